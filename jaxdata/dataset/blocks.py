@@ -1,0 +1,83 @@
+"""Which rows of a dataset are cheap to read together."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from jaxdata.dataset.batches import Indices
+
+BLOCK_BYTES = 256 << 10
+_MOST_EVEN_BLOCKS = 1 << 16
+
+
+def starts_of(lengths: Sequence[int] | Indices) -> Indices:
+    """Where each of consecutive runs starts, and then where the last one ends."""
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def ranges(starts: Indices, lengths: Indices) -> Indices:
+    """`range(start, start + length)` for each pair, joined."""
+    offsets = starts_of(lengths)
+    joined: Indices = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+    return joined
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """The runs of rows that are cheap to read together, and the files that hold them.
+
+    Saved loader states depend on these numbers, so they must follow from the data alone.
+
+    Attributes:
+        starts: Each block's first row, and then the row count. It rises strictly.
+        file_starts: Each file's first row, and then the row count. All are in `starts`.
+        nbytes: The size of the rows once inflated, or 0 where any order is as cheap as another.
+        sequential: Whether a block can only be read from its start, as a compressed file.
+    """
+
+    starts: Indices
+    file_starts: Indices
+    nbytes: int = 0
+    sequential: bool = False
+
+    @classmethod
+    def of_files(cls, counts: Sequence[int] | Indices, sizes: Sequence[int] | Indices) -> Self:
+        """Cuts files of `counts` rows and `sizes` bytes into blocks of about 256 KiB."""
+        file_starts = starts_of(counts)
+        cuts = [
+            np.arange(start, start + count, -(-int(count) * BLOCK_BYTES // max(int(size), 1)))
+            for start, count, size in zip(file_starts[:-1], counts, sizes, strict=True)
+            if count
+        ]
+        return cls(np.concatenate([*cuts, file_starts[-1:]]), file_starts, int(sum(sizes)))
+
+    @classmethod
+    def even(cls, rows: int) -> Self:
+        """Stands in for the blocks of a dataset that declares none."""
+        starts = np.arange(0, rows, max(256, rows // _MOST_EVEN_BLOCKS))
+        return cls(np.append(starts, rows), np.array([0, rows]))
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        """The blocks of datasets that follow one another."""
+        offsets = starts_of([part.starts[-1] for part in parts])
+        placed = list(zip(parts, offsets[:-1], strict=True))
+        return cls(
+            np.concatenate([*(part.starts[:-1] + at for part, at in placed), offsets[-1:]]),
+            np.concatenate([*(part.file_starts[:-1] + at for part, at in placed), offsets[-1:]]),
+            sum(part.nbytes for part in parts),
+            any(part.sequential for part in parts),
+        )
+
+    def renumbered(self, rows_before: Callable[[Indices], Indices]) -> Self:
+        """The blocks of a view that keeps source order, and has `rows_before` each source row."""
+        starts = rows_before(self.starts)
+        touched = int(np.diff(self.starts)[np.diff(starts) > 0].sum())
+        return replace(
+            self,
+            starts=np.unique(starts),
+            file_starts=rows_before(self.file_starts),
+            nbytes=self.nbytes * touched // max(int(self.starts[-1]), 1),
+        )

@@ -1,0 +1,121 @@
+"""Datasets made of the rows of several others."""
+
+import copy
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata.dataset.base import Dataset, SourceDataset, source_of
+from jaxdata.dataset.batches import Batch, Indices, column_name
+from jaxdata.dataset.blocks import Blocks, starts_of
+from jaxdata.dataset.collate import scatter
+from jaxdata.dataset.request import Request
+from jaxdata.dataset.source import ENDLESS, Location, Source
+
+
+def concat(datasets: Iterable[Dataset]) -> Dataset:
+    """The rows of each dataset, one dataset after another. All must have the same columns."""
+    if isinstance(datasets, Dataset):
+        raise TypeError("concat takes a list of datasets, as in concat([first, second]).")
+    return SourceDataset(Concat([source_of(dataset) for dataset in datasets]))
+
+
+def group_rows(owners: Indices) -> Iterator[tuple[int, Indices]]:
+    """Each distinct value of `owners`, with the rows that have it."""
+    rows = np.argsort(owners, kind="stable")
+    for group in np.split(rows, np.flatnonzero(np.diff(owners[rows])) + 1):
+        yield int(owners[group[0]]), group
+
+
+class Combined(Source):
+    """A source that takes each row from one of its children."""
+
+    def __init__(self, children: Sequence[Source]) -> None:
+        if not children:
+            raise ValueError("There must be at least one dataset to combine.")
+        _check_same_columns(children)
+        self.children = tuple(children)
+        self.random_steps = max(child.random_steps for child in children)
+        self.lookahead = max(child.lookahead for child in children)
+        agree = len({child.classes for child in children}) == 1
+        self.classes = children[0].classes if agree else None
+
+    @abstractmethod
+    def route(self, request: Request) -> Iterable[tuple[Source, Indices, Request]]:
+        """Each child that is needed, the rows that it fills, and the request for them."""
+
+    def read(self, request: Request) -> Batch:
+        parts = [(rows, child.read(part)) for child, rows, part in self.route(request)]
+        return scatter(parts, request)
+
+    def expect(self, request: Request) -> None:
+        for child, _, part in self.route(request):
+            child.expect(part)
+
+    @cached_property
+    def spec(self) -> Any:
+        return next((child for child in self.children if child.size), self.children[0]).spec
+
+    def locate(self, index: int) -> Location:
+        [(child, _, part)] = self.route(Request.direct([index]))
+        return child.locate(int(part.indices[0]))
+
+    def narrowed(self, columns: Sequence[str]) -> Source:
+        narrow = copy.copy(self)
+        vars(narrow).pop("spec", None)
+        narrow.children = tuple(c.narrowed(columns) if c.size else c for c in self.children)
+        return narrow
+
+
+class Concat(Combined):
+    def __init__(self, children: Sequence[Source]) -> None:
+        super().__init__(children)
+        if any(child.size == ENDLESS for child in children):
+            raise ValueError("concat cannot take an endless dataset. Give mix a length=.")
+        self.starts = starts_of([child.size for child in children])
+        self.size = int(self.starts[-1])
+
+    def route(self, request: Request) -> Iterator[tuple[Source, Indices, Request]]:
+        for number, rows in group_rows(self.starts.searchsorted(request.indices, "right") - 1):
+            part = request.take(rows)
+            yield self.children[number], rows, part.at(part.indices - self.starts[number])
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        return Blocks.join([child.blocks for child in self.children])
+
+    def identity(self, consumed: int) -> Any:
+        return [child.identity(child.size) for child in self.children]
+
+    def describe(self) -> str:
+        return f"concat of {len(self.children)}"
+
+
+def _check_same_columns(children: Sequence[Source]) -> None:
+    def columns(source: Source) -> dict[str, Any]:
+        return {column_name(path): leaf for path, leaf in jax.tree.leaves_with_path(source.spec)}
+
+    def show(leaf: Any) -> str:
+        return "missing" if leaf is None else f"{leaf.dtype}{list(leaf.shape)}"
+
+    described = [(number, columns(child)) for number, child in enumerate(children) if child.size]
+    for number, found in described[1:]:
+        first, expected = described[0]
+        for name in sorted(expected.keys() | found.keys()):
+            if not _alike(expected.get(name), found.get(name)):
+                raise ValueError(
+                    f"Column {name!r} is {show(expected.get(name))} in dataset {first} and "
+                    f"{show(found.get(name))} in dataset {number}. "
+                    "Make them agree with select or map."
+                )
+
+
+def _alike(ours: Any, theirs: Any) -> bool:
+    if ours is None or theirs is None or ours.dtype != theirs.dtype:
+        return False
+    # A spec may come from one example, and sequences vary in length until they are packed.
+    return bool(ours.shape == theirs.shape or ours.ndim == theirs.ndim == 1)

@@ -1,0 +1,97 @@
+"""Views that pass rows through a user's function."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.random.bit_generator import ISeedSequence
+
+from jaxdata.dataset.batches import Array, Batch, Uneven, adopt, examples
+from jaxdata.dataset.collate import collate
+from jaxdata.dataset.request import Request
+from jaxdata.dataset.source import Rowwise, Source
+from jaxdata.hashing import derive, scramble
+
+
+def row_keys(request: Request, ordinal: int) -> Array:
+    """A 64-bit key for each row: a hash of seed, epoch, index and the random step's ordinal."""
+    step_key = derive("random step", request.seed, ordinal)
+    return scramble(scramble(step_key, request.epochs), request.indices)
+
+
+class _Seed(ISeedSequence):
+    """Ready-made generator state. A SeedSequence would cost more than many maps do."""
+
+    def __init__(self, words: Array) -> None:
+        self.words = words
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Array:
+        state: Array = self.words.view(dtype)[:n_words]
+        return state
+
+
+def _generators(request: Request, ordinal: int) -> Iterator[np.random.Generator]:
+    for words in scramble(row_keys(request, ordinal)[:, None], np.arange(4)):
+        yield np.random.Generator(np.random.PCG64(_Seed(words)))  # type: ignore[arg-type]
+
+
+class _Applying(Rowwise):
+    method: str
+
+    def __init__(self, parent: Source, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise TypeError(f"{self.method} needs a function, not {function!r}.")
+        super().__init__(parent)
+        self.function = function
+
+    def describe(self) -> str:
+        return f"{self.parent.describe()}.{self.method}"
+
+
+class MapBatch(_Applying):
+    """Applies a function to any run of rows."""
+
+    method = "map_batch"
+
+    def read(self, request: Request) -> Batch:
+        batch = self.parent.read(request)
+        with request.report.stage("map"):
+            return adopt(self.function(batch), len(request), "The map_batch function")
+
+
+class Map(_Applying):
+    """Applies a function to each example."""
+
+    method = "map"
+
+    def _results(self, rows: list[Any], request: Request) -> Iterator[Any]:
+        return (self.function(row) for row in rows)
+
+    def read(self, request: Request) -> Batch:
+        batch = self.parent.read(request)
+        with request.report.stage("map"):
+            # A ragged column that the function passes on stays ragged, even if its rows match.
+            ragged = {
+                id(value)
+                for column in jax.tree.leaves(batch)
+                if column.dtype == object and not isinstance(column, Uneven)
+                for value in column
+                if isinstance(value, np.ndarray | list)
+            }
+            results = list(self._results(examples(batch), request))
+            return collate(results, request, ragged)
+
+
+class RandomMap(Map):
+    """Applies a function to each example and a generator of its own."""
+
+    method = "random_map"
+
+    def __init__(self, parent: Source, function: Callable[..., Any]) -> None:
+        super().__init__(parent, function)
+        self.random_steps = parent.random_steps + 1
+
+    def _results(self, rows: list[Any], request: Request) -> Iterator[Any]:
+        generators = _generators(request, self.parent.random_steps)
+        return (self.function(*pair) for pair in zip(rows, generators, strict=True))

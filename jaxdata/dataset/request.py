@@ -1,0 +1,78 @@
+"""What a loader asks of a dataset, and what the dataset says back besides the rows."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, TypeAlias
+
+import jax
+import numpy as np
+
+from jaxdata.dataset.batches import Indices
+
+# (source, seed, epochs, positions) -> the source's indices at those positions of those epochs.
+Arrange: TypeAlias = Callable[[Any, int, Indices, Indices], Indices]
+
+
+@dataclass
+class Report:
+    """Notes on one read. A request shares its report with all the requests made from it."""
+
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    bytes_read: int = 0
+    bytes_used: int = 0
+    # The slots that hold a stand-in for a bad record.
+    substituted: list[int] = field(default_factory=list)
+    # Set when the result depends on which rows were read together, as a custom collation's may.
+    batchwise: bool = False
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        """Books time to "read", "decode", "map" or "transfer", less that of stages inside."""
+        booked = sum(self.seconds.values())
+        start = time.perf_counter()
+        try:
+            with jax.profiler.TraceAnnotation(f"jaxdata.{name}"):
+                yield
+        finally:
+            inner = sum(self.seconds.values()) - booked
+            self.seconds[name] += time.perf_counter() - start - inner
+
+
+@dataclass(frozen=True)
+class Request:
+    """Rows to read. The arrays have one entry a row, and indices may repeat."""
+
+    indices: Indices
+    epochs: Indices
+    # For each row, the row of the outermost request that it ends up in.
+    slots: Indices
+    seed: int = 0
+    # The loader's shuffle, given only to a source that `orders_itself`.
+    arrange: Arrange | None = None
+    report: Report = field(default_factory=Report)
+
+    @classmethod
+    def direct(cls, indices: Any) -> Self:
+        """A request from outside a loader: seed 0, epoch 0."""
+        rows = np.asarray(indices, np.int64)
+        return cls(rows, np.zeros_like(rows), np.arange(len(rows)))
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def at(self, indices: Indices) -> Self:
+        """The same rows, under the indices that a parent knows them by."""
+        return replace(self, indices=indices)
+
+    def take(self, rows: Indices | slice) -> Self:
+        """The request for some of the rows, which may repeat."""
+        return replace(
+            self, indices=self.indices[rows], epochs=self.epochs[rows], slots=self.slots[rows]
+        )
+
+    def mark_substituted(self, rows: Indices) -> None:
+        """Notes that these rows hold a stand-in for a bad record."""
+        self.report.substituted.extend(self.slots[rows].tolist())

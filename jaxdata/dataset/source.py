@@ -1,0 +1,105 @@
+"""The inside of a dataset: what formats and views implement, and what loaders call."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from jaxdata.dataset.batches import Batch, spec_of
+from jaxdata.dataset.blocks import Blocks
+from jaxdata.dataset.request import Request
+
+# The size of a source that never ends. No run reaches it, so arithmetic needs no special case.
+ENDLESS = 1 << 62
+
+
+class Location(NamedTuple):
+    """Where a row comes from: a file, or `None` for data in memory, and the record's number."""
+
+    file: str | None
+    record: int
+
+
+class Source(ABC):
+    """Rows that can be read by index. Immutable, picklable and safe to read from many threads."""
+
+    size: int
+    classes: tuple[str, ...] | None = None
+    # How many random steps the rows have been through.
+    random_steps = 0
+    # How many rows ahead of `read` a loader should call `expect`.
+    lookahead = 0
+    # True for a mix: the loader asks for rows in order, and lends its shuffle in the request.
+    orders_itself = False
+
+    @abstractmethod
+    def read(self, request: Request) -> Batch:
+        """The rows at `request.indices`, of which there is at least one, and all in range.
+
+        The caller owns the arrays: no other column, batch or dataset shares their memory.
+        """
+
+    def expect(self, request: Request) -> None:  # noqa: B027
+        """Says that these rows will be read soon. Never waits for them, and never fails on them."""
+
+    @cached_property
+    def spec(self) -> Any:
+        """One row's shapes and dtypes. A source that knows them without reading overrides this."""
+        if not self.size:
+            raise ValueError("An empty dataset has no example to take shapes and dtypes from.")
+        return spec_of(self.read(Request.direct([0])))
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        return Blocks.even(self.size)
+
+    def locate(self, index: int) -> Location:
+        return Location(None, index)
+
+    def identity(self, consumed: int) -> Any:
+        """What a saved state must match once `consumed` rows have been handed out.
+
+        It goes to `hashing.digest`, and holds sizes, never paths.
+        """
+        return self.size
+
+    def narrowed(self, columns: Sequence[str]) -> "Source":
+        """The same rows, free to leave out every top-level column but these."""
+        return self
+
+    def describe(self) -> str:
+        """A few words for `repr`."""
+        return type(self).__name__
+
+    def refuse_random(self, what: str) -> None:
+        """Raises if `what`, which reads each row once, would freeze a random step."""
+        if self.random_steps:
+            raise ValueError(
+                f"{what} would freeze the random step before it at its first draw. "
+                f"Put the random step after {what}, or use the loader's transform."
+            )
+
+
+class Rowwise(Source):
+    """A source whose row i is made from its parent's row i."""
+
+    def __init__(self, parent: Source) -> None:
+        self.parent = parent
+        self.size = parent.size
+        self.classes = parent.classes
+        self.random_steps = parent.random_steps
+        self.lookahead = parent.lookahead
+        self.orders_itself = parent.orders_itself
+
+    def expect(self, request: Request) -> None:
+        self.parent.expect(request)
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        return self.parent.blocks
+
+    def locate(self, index: int) -> Location:
+        return self.parent.locate(index)
+
+    def identity(self, consumed: int) -> Any:
+        return self.parent.identity(consumed)

@@ -1,0 +1,96 @@
+"""Views that choose rows or columns."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxdata.dataset.batches import Batch, Indices
+from jaxdata.dataset.blocks import Blocks
+from jaxdata.dataset.request import Request
+from jaxdata.dataset.source import Location, Rowwise, Source
+
+
+class Subset(Source):
+    """The parent's rows at `rows`: a range, which takes no memory, or an array."""
+
+    def __init__(self, parent: Source, rows: range | Indices) -> None:
+        self.parent = parent
+        self.rows = rows
+        self.size = len(rows)
+        self.classes = parent.classes
+        self.random_steps = parent.random_steps
+        self.lookahead = parent.lookahead
+
+    def _in_parent(self, indices: Indices) -> Indices:
+        if isinstance(self.rows, range):
+            return indices * self.rows.step + self.rows.start
+        return self.rows[indices]
+
+    def read(self, request: Request) -> Batch:
+        return self.parent.read(request.at(self._in_parent(request.indices)))
+
+    def expect(self, request: Request) -> None:
+        self.parent.expect(request.at(self._in_parent(request.indices)))
+
+    @cached_property
+    def spec(self) -> Any:
+        return self.parent.spec
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        rows = self.rows
+        if isinstance(rows, range):
+            if rows.step > 0:
+                return self.parent.blocks.renumbered(
+                    lambda before: np.clip(-((rows.start - before) // rows.step), 0, self.size)
+                )
+        elif np.all(rows[:-1] <= rows[1:]):
+            return self.parent.blocks.renumbered(rows.searchsorted)
+        return Blocks.even(self.size)
+
+    def locate(self, index: int) -> Location:
+        return self.parent.locate(int(self.rows[index]))
+
+    def identity(self, consumed: int) -> Any:
+        rows = self.rows
+        chosen = [rows.start, len(rows), rows.step] if isinstance(rows, range) else rows
+        return {"rows": chosen, "of": self.parent.identity(self.parent.size)}
+
+    def narrowed(self, columns: Sequence[str]) -> Source:
+        return Subset(self.parent.narrowed(columns), self.rows)
+
+    def describe(self) -> str:
+        return f"{self.parent.describe()}.subset"
+
+
+class Select(Rowwise):
+    """Some top-level columns of the parent."""
+
+    def __init__(self, parent: Source, columns: Sequence[str]) -> None:
+        self.columns = tuple(columns)
+        if parent.size:
+            self._pick(parent.spec)
+        super().__init__(parent.narrowed(columns))
+
+    def _pick(self, tree: Any) -> dict[str, Any]:
+        if not isinstance(tree, Mapping):
+            raise TypeError("select needs examples that are dicts. Use map to pick from others.")
+        for name in self.columns:
+            if name not in tree:
+                raise KeyError(f"There is no column {name!r}. The columns are {list(tree)}.")
+        return {name: tree[name] for name in self.columns}
+
+    def read(self, request: Request) -> Batch:
+        return self._pick(self.parent.read(request))
+
+    @cached_property
+    def spec(self) -> Any:
+        return self._pick(self.parent.spec)
+
+    def narrowed(self, columns: Sequence[str]) -> Source:
+        return self.parent.narrowed(columns)
+
+    def describe(self) -> str:
+        return f"{self.parent.describe()}.select"

@@ -1,0 +1,1 @@
+"""Which rows this host needs, and how they reach its devices."""

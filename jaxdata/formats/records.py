@@ -1,0 +1,45 @@
+"""What the formats that hold records of bytes have in common."""
+
+from abc import abstractmethod
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxdata.dataset.batches import Batch, Indices, objects
+from jaxdata.dataset.request import Request
+from jaxdata.dataset.source import Source
+from jaxdata.errors import DataError
+
+
+class Records(NamedTuple):
+    """Records in one buffer: row i is `data[starts[i]:ends[i]]`. Nobody writes to the buffer."""
+
+    data: NDArray[np.uint8]
+    starts: Indices
+    ends: Indices
+
+
+class RecordFiles(Source):
+    """Files of records. As a source, its rows are `bytes`; a parser takes `records` instead."""
+
+    @abstractmethod
+    def records(self, request: Request) -> Records:
+        """The requested records, checked against whatever checksums the format has."""
+
+    def error_at(self, index: int, problem: str, column: str | None = None) -> DataError:
+        """The error for a bad record. A format that knows byte offsets adds them."""
+        file, record = self.locate(index)
+        return DataError(problem, file=file, record=record, column=column)
+
+    def read(self, request: Request) -> Batch:
+        data, starts, ends = self.records(request)
+        view = data.data
+        spans = zip(starts.tolist(), ends.tolist(), strict=True)
+        return objects([view[start:end].tobytes() for start, end in spans])
+
+    @cached_property
+    def spec(self) -> Any:
+        return jax.ShapeDtypeStruct((), np.dtype(object))

@@ -1,0 +1,1 @@
+"""Where bytes come from: file lists, byte ranges, indexes and downloads."""
