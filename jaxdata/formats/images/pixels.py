@@ -1,0 +1,173 @@
+"""Decodes one image: ordinary JPEGs with libjpeg-turbo, and everything else with Pillow."""
+
+import functools
+import io
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxdata.errors import import_extra
+from jaxdata.formats.images.headers import JpegHeader, exif_orientation, jpeg_header
+
+Pixels: TypeAlias = NDArray[np.uint8]
+
+MOST_PIXELS = 1 << 27
+# Pillow knows more, among them some that run an outside program.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "PPM", "TIFF", "JPEG2000", "AVIF")
+_PILLOW_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_JPEG_COLORSPACES = {1: "GRAY", 3: "RGB", 4: "RGBA"}
+# A row's colours are interpolated from the next row of blocks, which is this high at most.
+_TALLEST_BLOCK = 32
+
+_codec = functools.cache(functools.partial(import_extra, extra="images"))
+
+
+def decode_rgb(encoded: Any) -> Pixels:
+    """The upright RGB pixels of an encoded image. Raises a ValueError that says what is wrong."""
+    return open_image(encoded).decode()
+
+
+def decode_into(encoded: Any, out: Pixels) -> None:
+    """Fills `out`, of shape (height, width, channels), with gray, RGB or RGBA pixels.
+
+    Raises a ValueError that says what is wrong, also when the image has another size.
+    """
+    height, width, channels = out.shape
+    image = open_image(encoded)
+    if (image.height, image.width) != (height, width):
+        raise ValueError(
+            f"The image is {image.height} high and {image.width} wide, not {height} and {width}. "
+            "Keep images of varying size as bytes, and pass the dataset to jd.decode_images."
+        )
+    out[...] = image.decode(channels)
+
+
+def open_image(encoded: Any) -> "EncodedImage":
+    """Reads the header of an image held in a bytes-like object."""
+    data = bytes(encoded)
+    header = jpeg_header(data)
+    return _PillowImage(data) if header is None else _Jpeg(data, header)
+
+
+class EncodedImage(ABC):
+    """An image whose header has been read. `height` and `width` are its upright size."""
+
+    def __init__(self, height: int, width: int, orientation: int) -> None:
+        if height * width > MOST_PIXELS:
+            raise ValueError(
+                f"The image claims {height} x {width} pixels, and the limit is {MOST_PIXELS:,}."
+            )
+        self.height, self.width = (width, height) if orientation > 4 else (height, width)
+        self.orientation = orientation
+
+    def decode(self, channels: int = 3, reduction: int = 1, rows: int | None = None) -> Pixels:
+        """The upright pixels, contiguous and perhaps read-only.
+
+        Args:
+            channels: 1 for gray, 3 for RGB or 4 for RGBA.
+            reduction: 1, 2, 4 or 8. Each side is divided by it, and rounded up.
+            rows: If given, only so many rows of the result need be there and be right.
+        """
+        if self.orientation == 1:
+            return self._stored(channels, reduction, rows)
+        return _upright(self._stored(channels, reduction, None), self.orientation)
+
+    @abstractmethod
+    def _stored(self, channels: int, reduction: int, rows: int | None) -> Pixels: ...
+
+
+class _Jpeg(EncodedImage):
+    def __init__(self, data: bytes, header: JpegHeader) -> None:
+        super().__init__(header.height, header.width, header.orientation)
+        self.data = data
+        self.header = header
+
+    def _stored(self, channels: int, reduction: int, rows: int | None) -> Pixels:
+        height, width, _, height_offset = self.header
+        data: bytes | bytearray = self.data
+        if rows is not None and height_offset is not None:
+            # Told that the image is shorter, the decoder spares the rest of the entropy decoding.
+            height = min(height, rows * reduction + _TALLEST_BLOCK)
+            data = bytearray(data)
+            data[height_offset : height_offset + 2] = height.to_bytes(2, "big")
+        pixels = np.empty((-(-height // reduction), -(-width // reduction), channels), np.uint8)
+        try:
+            decoded = _codec("simplejpeg").decode_jpeg(
+                data,
+                _JPEG_COLORSPACES[channels],
+                min_height=len(pixels),
+                min_width=pixels.shape[1],
+                buffer=pixels,
+            )
+            if decoded.shape == pixels.shape:
+                return pixels
+        except ValueError as error:
+            # Bytes left over are noticed only once every row is written.
+            if height_offset is not None and str(error).endswith("bytes before marker 0xd9"):
+                return pixels
+        # Many real files have harmless flaws. Pillow tells those from the ones that lose pixels.
+        return _PillowImage(self.data)._stored(channels, reduction, None)
+
+
+class _PillowImage(EncodedImage):
+    def __init__(self, data: bytes) -> None:
+        pillow = _codec("PIL.Image")
+        with _explained(data):
+            self.image = pillow.open(io.BytesIO(data), formats=_FORMATS)
+        self.data = data
+        orientation = exif_orientation(self.image.info.get("exif", b""))
+        super().__init__(self.image.height, self.image.width, orientation)
+
+    def _stored(self, channels: int, reduction: int, rows: int | None) -> Pixels:
+        image, mode = self.image, _PILLOW_MODES[channels]
+        if image.mode == "F":
+            raise ValueError("The image holds floats, which have no set range. Decode it in a map.")
+        with _explained(self.data):
+            # Only a JPEG heeds this, and may then decode at a smaller scale.
+            if image.draft(None, (image.width // reduction, image.height // reduction)):
+                reduction = 1
+            if image.mode.startswith("I"):  # 16-bit gray, which convert would clip
+                high_bytes = np.clip(np.asarray(image) >> 8, 0, 255).astype(np.uint8)
+                image = _codec("PIL.Image").fromarray(high_bytes)
+            if image.mode == "P" and "transparency" in image.info:
+                image = image.convert("RGBA")
+            if image.mode != mode:
+                image = image.convert(mode)
+            if reduction > 1:
+                image = image.reduce(reduction)
+            pixels = np.frombuffer(image.tobytes(), np.uint8)
+        return pixels.reshape(image.height, image.width, channels)
+
+
+@contextmanager
+def _explained(data: bytes) -> Iterator[None]:
+    """Turns the many kinds of error that Pillow raises on bad bytes into a ValueError."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except _codec("PIL").UnidentifiedImageError:
+        raise ValueError(
+            f"These {len(data)} bytes, which begin {data[:16]!r}, are not an image, or its header "
+            f"is damaged. The formats read are {', '.join(_FORMATS)}."
+        ) from None
+    except _codec("PIL.Image").DecompressionBombError as error:
+        raise ValueError(f"The image is past the limit of {MOST_PIXELS:,} pixels.") from error
+    except Exception as error:
+        raise ValueError(f"The image cannot be decoded: {error}") from error
+
+
+def _upright(pixels: Pixels, orientation: int) -> Pixels:
+    # numpy moves whole pixels several times faster than it moves their channels.
+    grid = pixels.view(f"V{pixels.shape[2]}")
+    if orientation > 4:
+        grid = grid.swapaxes(0, 1)
+    if orientation in (2, 3, 6, 7):
+        grid = grid[:, ::-1]
+    if orientation in (3, 4, 7, 8):
+        grid = grid[::-1]
+    return grid.copy().view(np.uint8)
