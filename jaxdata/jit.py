@@ -1,0 +1,61 @@
+"""The decorator for compiled kernels. Importing this loads numba, so do it on first use."""
+
+import contextlib
+import functools
+import hashlib
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numba
+from numba.core.caching import FunctionCache
+
+_PACKAGE_IMPORT = re.compile(r"^from (jaxdata[\w.]*) import", re.MULTILINE)
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiles `function` on its first call, to run without the GIL.
+
+    Nothing is bounds-checked, so a kernel checks every length that it reads from a file.
+    """
+    compiled: Any = numba.njit(nogil=True, error_model="numpy")(function)
+    with contextlib.suppress(RuntimeError):  # no folder is writable: each process compiles
+        compiled._cache = _Cache(function)
+    return compiled  # type: ignore[no-any-return]
+
+
+def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A step that only kernels call. It becomes part of each, and is cached with them."""
+    options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return numba.njit(error_model="numpy", **options)(function)  # type: ignore[no-any-return]
+
+
+class _Cache(FunctionCache):
+    """Numba's cache, made to notice callees in other files and to survive a full disk."""
+
+    def _index_key(self, sig: Any, codegen: Any) -> Any:
+        sources = _sources_digest(self._py_func.__module__)
+        return *super()._index_key(sig, codegen), sources, numba.config.BOUNDSCHECK
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        import filelock
+
+        # Two processes that save at once could give one file name to two signatures.
+        with contextlib.suppress(OSError), filelock.FileLock(Path(self.cache_path, "lock"), 10):
+            super().save_overload(sig, data)
+
+
+@functools.cache
+def _sources_digest(name: str) -> str:
+    """A digest of a module's source, and of the package's modules that it imports."""
+    module = sys.modules[name]
+    source = Path(str(module.__file__)).read_text("utf-8")
+    if not (name.startswith("jaxdata") and "jaxdata.jit" in _PACKAGE_IMPORT.findall(source)):
+        return hashlib.sha256(source.encode()).hexdigest()
+    held = [value.__name__ for value in vars(module).values() if isinstance(value, ModuleType)]
+    imports = {*_PACKAGE_IMPORT.findall(source), *(n for n in held if n.startswith("jaxdata."))}
+    parts = [source, *map(_sources_digest, sorted(imports - {name}))]
+    return hashlib.sha256("".join(parts).encode()).hexdigest()

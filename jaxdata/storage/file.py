@@ -1,0 +1,120 @@
+"""One version of one file, on a disk or in a bucket."""
+
+import io
+import os
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, BinaryIO, ClassVar, Self
+
+from jaxdata.errors import DataError
+from jaxdata.storage.atomic import atomic_write
+
+
+@dataclass(frozen=True)
+class File(ABC):
+    """A file as it was when it was listed. It pickles, and holds no descriptor.
+
+    Attributes:
+        path: An absolute path, or a URL.
+        size: Its length in bytes.
+        version: Its modification time or etag.
+    """
+
+    path: str
+    size: int
+    version: str
+    remote: ClassVar[bool]
+
+    def read(self, offset: int = 0, length: int | None = None) -> bytes:
+        """`length` bytes from `offset`, fewer only at the end. A changed file is a `DataError`."""
+        left = self.size - offset
+        length = left if length is None else min(length, left)
+        return self._read(offset, length) if length > 0 else b""
+
+    def open(self, buffer_size: int = 1 << 16) -> BinaryIO:
+        """A seekable stream over `read`."""
+        return io.BufferedReader(_Stream(self), buffer_size)
+
+    def changed(self) -> DataError:
+        """The error for a file that is no longer this version."""
+        return DataError(
+            "The file has changed or gone since the dataset was opened. Open the dataset again.",
+            file=self.path,
+        )
+
+    @abstractmethod
+    def _read(self, offset: int, length: int) -> bytes: ...
+
+    @abstractmethod
+    def read_beside(self, suffix: str) -> bytes | None:
+        """All of the file whose name is this one's plus `suffix`, if there is one."""
+
+    @abstractmethod
+    def write_beside(self, suffix: str, content: bytes) -> None:
+        """Writes the file whose name is this one's plus `suffix`."""
+
+
+class LocalFile(File):
+    remote = False
+
+    @classmethod
+    def at(cls, path: str | os.PathLike[str]) -> Self:
+        """The file that is at `path` now."""
+        status = os.stat(path)
+        return cls(os.path.abspath(path), status.st_size, str(status.st_mtime_ns))
+
+    def _read(self, offset: int, length: int) -> bytes:
+        try:
+            with open(self.path, "rb") as stream:
+                stream.seek(offset)
+                content = stream.read(length)
+                # Checked afterwards, so that a write during the read is caught too.
+                status = os.fstat(stream.fileno())
+        except FileNotFoundError:
+            raise self.changed() from None
+        found = (len(content), status.st_size, str(status.st_mtime_ns))
+        if found != (length, self.size, self.version):
+            raise self.changed()
+        return content
+
+    def read_beside(self, suffix: str) -> bytes | None:
+        try:
+            with open(self.path + suffix, "rb") as stream:
+                return stream.read()
+        except OSError:
+            return None
+
+    def write_beside(self, suffix: str, content: bytes) -> None:
+        with atomic_write(self.path + suffix) as stream:
+            stream.write(content)
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, file: File) -> None:
+        self._file = file
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self._file.size)[whence]
+        if position < 0:
+            raise OSError(f"Cannot seek to byte {position} of {self._file.path}.")
+        self._position = position
+        return position
+
+    def readall(self) -> bytes:
+        content = self._file.read(self._position)
+        self._position += len(content)
+        return content
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        content = self._file.read(self._position, len(view))
+        view[: len(content)] = content
+        self._position += len(content)
+        return len(content)

@@ -1,0 +1,166 @@
+"""From what users pass as `files` to a list of files."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol, TypeAlias
+
+from jaxdata.storage.atomic import PARTIAL_SUFFIX
+from jaxdata.storage.file import File, LocalFile
+from jaxdata.storage.index import SIDECAR_SUFFIX
+
+Files: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+StorageOptions: TypeAlias = Mapping[str, Any] | None
+
+_URL = re.compile(r"[A-Za-z][\w+.-]+://")
+_SHARDED = re.compile(r"(.*)@(\d+)((?:\.\w+)*)", re.DOTALL)
+_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
+_COMMA_OUTSIDE_BRACES = re.compile(r",(?![^{}]*\})")
+_MOST_NAMES = 1_000_000
+
+
+class Place(Protocol):
+    """A disk, or a kind of bucket."""
+
+    def look_up(self, paths: list[str]) -> list[File | None]:
+        """The file at each path, or `None`."""
+
+    def is_pattern(self, text: str) -> bool: ...
+
+    def matches(self, pattern: str) -> list[File]:
+        """The files that a glob matches, in any order."""
+
+
+def expand(files: Files, storage_options: StorageOptions = None) -> list[File]:
+    """The files that `files` names, of which there is at least one.
+
+    Each entry is a path, URL, glob, `name@128`, a `{000..127}` range, or several of these joined by
+    commas. Entries keep their order, and a glob's matches are sorted. The name of an existing
+    file is never taken for a pattern.
+    """
+    entries = list(files) if _is_collection(files) else [files]  # type: ignore[arg-type]
+    if not entries:
+        raise ValueError("The list of files is empty.")
+    texts = [_text_of(entry) for entry in entries]
+    found = _look_up(texts, storage_options)
+    return [
+        each
+        for text, file in zip(texts, found, strict=True)
+        for each in ([file] if file else _expand_pattern(text, storage_options))
+    ]
+
+
+def is_url(path: str | os.PathLike[str]) -> bool:
+    return bool(_URL.match(os.fspath(path)))
+
+
+def _is_collection(files: object) -> bool:
+    return isinstance(files, Iterable) and not isinstance(files, str | bytes | os.PathLike)
+
+
+def _text_of(entry: Any) -> str:
+    if not isinstance(entry, str | bytes | os.PathLike):
+        raise TypeError(f"files must be a path, a URL, a glob or a list of these, not {entry!r}.")
+    return os.path.expanduser(os.fsdecode(entry).removeprefix("file://"))
+
+
+def _place_of(text: str, options: StorageOptions) -> Place:
+    if not is_url(text):
+        return _Disk()
+    from jaxdata.storage.remote import Remote
+
+    return Remote.of(text, options)
+
+
+def _look_up(paths: list[str], options: StorageOptions) -> list[File | None]:
+    """Asks each place once, so that a bucket can look all its paths up together."""
+    schemes: dict[str, list[str]] = {}
+    for path in paths:
+        schemes.setdefault(path.partition("://")[0] if is_url(path) else "", []).append(path)
+    found: dict[str, File | None] = {}
+    for group in schemes.values():
+        found.update(zip(group, _place_of(group[0], options).look_up(group), strict=True))
+    return [found[path] for path in paths]
+
+
+def _expand_pattern(text: str, options: StorageOptions) -> list[File]:
+    try:
+        return _expand_one(text, options)
+    except FileNotFoundError:
+        # Only now, since a comma may as well be part of a folder's name.
+        parts = [part.strip() for part in _COMMA_OUTSIDE_BRACES.split(text) if part.strip()]
+        if parts in ([], [text]):
+            raise
+    try:
+        return expand(parts, options)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"{error} It is a part of {text!r}.") from None
+
+
+def _expand_one(text: str, options: StorageOptions) -> list[File]:
+    place = _place_of(text, options)
+    names = _spelt_out(text)
+    literal = place.look_up(names) if names != [text] else [None]
+    files: list[File] = []
+    for name, file in zip(names, literal, strict=True):
+        found = [file] if file else place.matches(name) if place.is_pattern(name) else []
+        if not file:
+            found = [f for f in found if not f.path.endswith((SIDECAR_SUFFIX, PARTIAL_SUFFIX))]
+        if not found:
+            raise _no_match(name, text)
+        files += sorted(found, key=lambda each: each.path)
+    return files
+
+
+def _spelt_out(text: str) -> list[str]:
+    """The names that shard counts and braces stand for."""
+    if sharded := _SHARDED.fullmatch(text):
+        stem, count, suffix = sharded[1], int(sharded[2]), sharded[3]
+        _check_count(count, text)
+        return [
+            f"{name}-{shard:05d}-of-{count:05d}{suffix}"
+            for name in _spelt_out(stem)
+            for shard in range(count)
+        ]
+    if not (braces := _BRACES.search(text)):
+        return [text]
+    first, last, words = braces.groups()
+    rests = _spelt_out(text[braces.end() :])
+    if words is None:
+        _check_count((int(last) - int(first) + 1) * len(rests), text)
+        choices = [str(number).zfill(len(first)) for number in range(int(first), int(last) + 1)]
+    else:
+        choices = words.split(",")
+    return [text[: braces.start()] + choice + rest for choice in choices for rest in rests]
+
+
+def _check_count(count: int, text: str) -> None:
+    if not 0 < count <= _MOST_NAMES:
+        raise ValueError(f"{text!r} must stand for 1 to {_MOST_NAMES:,} files, not {count:,}.")
+
+
+def _no_match(name: str, text: str) -> OSError:
+    if os.path.isdir(name):
+        pattern = os.path.join(name, "*")
+        return IsADirectoryError(f"{name!r} is a folder. Name its files, as in {pattern!r}.")
+    within = "" if name == text else f", which {text!r} stands for"
+    where = "" if is_url(name) or os.path.isabs(name) else f" The working folder is {os.getcwd()}."
+    return FileNotFoundError(f"No file matches {name!r}{within}.{where}")
+
+
+class _Disk:
+    def look_up(self, paths: list[str]) -> list[File | None]:
+        return [LocalFile.at(path) if os.path.isfile(path) else None for path in paths]
+
+    def is_pattern(self, text: str) -> bool:
+        return glob.escape(text) != text
+
+    def matches(self, pattern: str) -> list[File]:
+        # A folder that exists is meant as it stands, whatever brackets its name has.
+        folder = os.path.dirname(pattern)
+        while folder and not os.path.isdir(folder):
+            folder = os.path.dirname(folder)
+        paths = glob.glob(glob.escape(folder) + pattern[len(folder) :], recursive=True)
+        # A broken link raises here: leaving a shard out in silence would be worse.
+        return [LocalFile.at(path) for path in paths if not os.path.isdir(path)]

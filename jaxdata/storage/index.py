@@ -1,0 +1,175 @@
+"""What a scan of a file found, kept in the cache folder or in a sidecar beside the file."""
+
+import hashlib
+import json
+import logging
+import struct
+import zlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxdata.progress import progress_bar
+from jaxdata.storage.atomic import atomic_write
+from jaxdata.storage.cache_folder import cache_folder
+from jaxdata.storage.file import File
+
+# Arrays of numbers, and values that JSON can hold, by name.
+Index: TypeAlias = dict[str, Any]
+
+SIDECAR_SUFFIX = ".jdindex"
+_MAGIC = b"jdindex1"
+_PREFIX = struct.Struct("<8sII")  # magic, CRC-32 of the rest, length of the JSON header
+_SAMPLE_BYTES = 4096
+_LOCAL_THREADS = 4
+_REMOTE_THREADS = 16
+
+_log = logging.getLogger("jaxdata")
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """Finds the indexes of one format's files.
+
+    Attributes:
+        kind: The format, and the version of its index, as in "tfrecord-1".
+        scan: Reads a file and returns its index. Several threads call it at once.
+    """
+
+    kind: str
+    scan: Callable[[File], Index]
+
+    def index(self, file: File) -> Index:
+        """A file's index: from the cache, or else its sidecar, or else a scan."""
+        index = self._cached(file)
+        return self._build(file) if index is None else index
+
+    def indexes(self, files: Sequence[File]) -> list[Index]:
+        """`index` for each file, several at a time, with a progress bar if that takes long."""
+        found = {file: self._cached(file) for file in files}
+        missing = [file for file, index in found.items() if index is None]
+        found.update(zip(missing, _for_each(self._build, missing), strict=True))
+        return [found[file] or {} for file in files]
+
+    def write_sidecars(self, files: Sequence[File]) -> list[Index]:
+        """Scans each file, writes its index beside it, and returns the indexes."""
+
+        def write(file: File) -> Index:
+            index = self.scan(file)
+            self.write_sidecar(file, index)
+            return index
+
+        return _for_each(write, files)
+
+    def write_sidecar(self, file: File, index: Index) -> None:
+        """Writes `index`, which must be what a scan would find, beside the file."""
+        file.write_beside(SIDECAR_SUFFIX, _encode(self._label(file, _sample(file)), index))
+
+    def _label(self, file: File, sample: str | None = None) -> dict[str, Any]:
+        place = hashlib.sha256(file.path.encode(errors="surrogatepass")).hexdigest()[:32]
+        names = ("kind", "place", "size", "version", "sample")
+        return dict(zip(names, (self.kind, place, file.size, file.version, sample), strict=True))
+
+    def _cache_path(self, file: File) -> Path:
+        return cache_folder() / "indexes" / f"{self._label(file)['place']}.{self.kind}"
+
+    def _cached(self, file: File) -> Index | None:
+        try:
+            label, index = _decode(self._cache_path(file).read_bytes())
+        except (OSError, ValueError):
+            return None
+        # Without a version, nothing would tell that the file has changed.
+        return index if label == self._label(file) and file.version else None
+
+    def _from_sidecar(self, file: File) -> Index | None:
+        content = file.read_beside(SIDECAR_SUFFIX)
+        if content is None:
+            return None
+        ours = self._label(file)
+        try:
+            label, index = _decode(content)
+        except ValueError:
+            label, index = {}, {}
+        if (label.get("kind"), label.get("size")) == (self.kind, file.size):
+            if label.get("place") == ours["place"] and file.version:
+                if label.get("version") == file.version:
+                    return index
+            elif label.get("sample") == _sample(file):  # a copy has a version of its own
+                return index
+        _log.warning(
+            "Ignoring %s, which is damaged or older than its file. `jaxdata index` renews it.",
+            file.path + SIDECAR_SUFFIX,
+        )
+        return None
+
+    def _build(self, file: File) -> Index:
+        index = self._from_sidecar(file)
+        if index is not None and not file.remote:
+            return index
+        if index is None:
+            index = self.scan(file)
+        try:
+            with atomic_write(self._cache_path(file), durable=False) as stream:
+                stream.write(_encode(self._label(file), index))
+        except OSError as error:
+            _log.info("The index of %s is not cached: %s", file.path, error)
+        return index
+
+
+def _for_each(work: Callable[[File], Index], files: Sequence[File]) -> list[Index]:
+    if not files:
+        return []
+    pool = ThreadPoolExecutor(_REMOTE_THREADS if files[0].remote else _LOCAL_THREADS)
+    indexes = []
+    try:
+        with progress_bar("Indexing", sum(file.size for file in files), "B") as bar:
+            for file, index in zip(files, pool.map(work, files), strict=True):
+                indexes.append(index)
+                bar.update(file.size)
+    finally:
+        pool.shutdown(wait=len(indexes) == len(files), cancel_futures=True)
+    return indexes
+
+
+def _sample(file: File) -> str:
+    """A digest of both ends of a file, by which a sidecar knows a copy of it."""
+    ends = file.read(0, _SAMPLE_BYTES) + file.read(max(file.size - _SAMPLE_BYTES, 0))
+    return hashlib.sha256(ends).hexdigest()[:32]
+
+
+def _encode(label: dict[str, Any], index: Index) -> bytes:
+    arrays: dict[str, NDArray[Any]] = {
+        name: value for name, value in index.items() if isinstance(value, np.ndarray)
+    }
+    header = {
+        "label": label,
+        "values": {name: value for name, value in index.items() if name not in arrays},
+        "arrays": [[name, array.dtype.str, array.shape] for name, array in arrays.items()],
+    }
+    parts = [json.dumps(header).encode(), *(array.tobytes() for array in arrays.values())]
+    padded = [part + b" " * (-len(part) % 8) for part in parts]
+    body = b"".join(padded)
+    return _PREFIX.pack(_MAGIC, zlib.crc32(body), len(padded[0])) + body
+
+
+def _decode(content: bytes) -> tuple[dict[str, Any], Index]:
+    """The label and the index. Raises `ValueError` on anything that `_encode` did not write."""
+    try:
+        magic, checksum, header_size = _PREFIX.unpack_from(content)
+        if (magic, checksum) != (_MAGIC, zlib.crc32(memoryview(content)[_PREFIX.size :])):
+            raise ValueError("not an index")
+        at = _PREFIX.size + header_size
+        header = json.loads(content[_PREFIX.size : at])
+        index = dict(header["values"])
+        for name, dtype, shape in header["arrays"]:
+            count = int(np.prod(shape))
+            index[name] = np.frombuffer(content, dtype, count, at).reshape(shape)
+            at += index[name].nbytes + -index[name].nbytes % 8
+        return dict(header["label"]), index
+    except (struct.error, KeyError, TypeError, OverflowError) as error:
+        raise ValueError("not an index") from error
