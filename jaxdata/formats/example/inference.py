@@ -1,0 +1,142 @@
+"""Works out a features dict from records."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from jaxdata import features as F
+from jaxdata.dataset.request import Request
+from jaxdata.errors import DataError
+from jaxdata.formats.example import codes
+from jaxdata.formats.example.advice import DTYPES, explain
+from jaxdata.formats.example.parser import Key, memory_of
+from jaxdata.formats.records import RecordFiles, Records
+
+_SAMPLE_RECORDS = 1000
+_SAMPLE_BYTES = 16 << 20
+
+
+class Seen(NamedTuple):
+    """The Features under one key: a bit for each kind, and their least and most values.
+
+    An absent one has -1 values.
+    """
+
+    kinds: int
+    least: int
+    most: int
+
+
+_UNSEEN = {codes.CONTEXT: Seen(0, -1, -1), codes.FEATURE_LISTS: Seen(0, 1 << 62, -1)}
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What some records hold."""
+
+    records: int
+    keys: dict[Key, Seen]
+
+    @classmethod
+    def of_record(cls, records: Records, row: int) -> Self | None:
+        """`None` if the record is no Example."""
+        from jaxdata.formats.example.kernels import survey
+
+        sound, entries = survey(
+            *memory_of(records.data),
+            records.starts[row],
+            records.ends[row],
+            np.zeros(1, codes.COLUMN),
+            np.empty(codes.SCRATCH_BYTES, np.uint8),
+        )
+        view = records.data.data
+        keys = {
+            (section, str(view[start:stop], "utf-8", "surrogateescape")): Seen(*seen)
+            for section, start, stop, *seen in entries
+        }
+        return cls(1, keys) if sound else None
+
+    @classmethod
+    def of_first_records(cls, files: RecordFiles) -> Self:
+        """Bad records are passed over here, and raise when they are read."""
+        surveys: list[Self] = []
+        errors: list[DataError] = []
+        for index, records, row in _sample(files, errors):
+            if survey := cls.of_record(records, row):
+                surveys.append(survey)
+            else:
+                errors.append(files.error_at(index, explain(codes.MALFORMED, None, 0)))
+        if not surveys:
+            raise errors[0] if errors else ValueError("There is no record to infer features from.")
+        return cls.joined(surveys)
+
+    @classmethod
+    def joined(cls, surveys: list[Self]) -> Self:
+        found: dict[Key, list[Seen]] = {}
+        for survey in surveys:
+            for key, seen in survey.keys.items():
+                found.setdefault(key, []).append(seen)
+        keys = {}
+        for key, sightings in sorted(found.items()):
+            if len(sightings) < len(surveys):
+                sightings.append(_UNSEEN[key[0]])
+            kinds, least, most = zip(*sightings, strict=True)
+            keys[key] = Seen(int(np.bitwise_or.reduce(kinds)), min(least), max(most))
+        return cls(sum(survey.records for survey in surveys), keys)
+
+    def clashes(self) -> dict[str, str]:
+        """For each key that no feature can read, the kinds of list that it holds."""
+        return {
+            name: " and ".join(codes.LIST_NAMES[kind] for kind in _kinds(seen))
+            for (_, name), seen in self.keys.items()
+            if len(_kinds(seen)) > 1
+        }
+
+    def features(self) -> dict[str, F.Feature]:
+        """The tightest features that read all of these records, but for the `clashes`."""
+        features: dict[str, F.Feature] = {}
+        for (section, key), seen in self.keys.items():
+            kinds = _kinds(seen)
+            if section == codes.FEATURE_LISTS and seen.kinds and not kinds:
+                kinds = [codes.BYTES]  # steps with no kind fit a list of any kind
+            if len(kinds) != 1:
+                continue
+            dtype = DTYPES[kinds[0]]
+            feature: F.Feature = F.VarLen(dtype)
+            if seen.least == seen.most == 1:
+                feature = F.Bytes() if dtype == "bytes" else F.Fixed((), dtype)
+            elif seen.least == seen.most > 1 and dtype != "bytes":
+                feature = F.Fixed((seen.most,), dtype)
+            name = key
+            if section == codes.FEATURE_LISTS:
+                while name in features or (name != key and (section, name) in self.keys):
+                    name += "_steps"
+                feature = F.Sequence(feature, key=None if name == key else key)
+            features[name] = feature
+        return features
+
+
+def _kinds(seen: Seen) -> list[int]:
+    return [kind for kind in codes.LIST_NAMES if seen.kinds >> kind & 1]
+
+
+def _sample(files: RecordFiles, errors: list[DataError]) -> Iterator[tuple[int, Records, int]]:
+    """The first records, each with its index and its row in a run. Notes those that are bad."""
+    start, length, nbytes = 0, 1, 0
+    while start < min(files.size, _SAMPLE_RECORDS) and nbytes < _SAMPLE_BYTES:
+        indices = np.arange(start, min(start + length, files.size, _SAMPLE_RECORDS))
+        try:
+            records = files.records(Request.direct(indices))
+        except DataError as error:
+            if error.record is None:
+                raise
+            if length == 1:
+                errors.append(error)
+                start += 1
+            length = 1
+            continue
+        yield from ((index, records, row) for row, index in enumerate(indices.tolist()))
+        nbytes += int((records.ends - records.starts).sum())
+        start, length = start + len(indices), 2 * length

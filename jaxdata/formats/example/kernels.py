@@ -1,0 +1,219 @@
+"""The compiled loops over whole records."""
+
+from typing import Any
+
+import numpy as np
+from numpy import uint64
+
+from jaxdata.formats.example.codes import (
+    ABSENCES,
+    ABSENT,
+    CONTEXT,
+    COUNTS_AT,
+    FEATURE_LISTS,
+    FILLED,
+    FINE,
+    MALFORMED,
+    MISSING,
+    OTHER_SECTION,
+    UNKNOWN_KEY,
+    VALUES_AT,
+    VALUES_SIZE,
+    WRONG_COUNT,
+    WRONG_KIND,
+)
+from jaxdata.formats.example.memory import bytes_at, clear, put
+from jaxdata.formats.example.wire import (
+    BROKEN,
+    FIELD_1,
+    FIELD_2,
+    field,
+    map_entry,
+    read_feature,
+    word_before,
+)
+from jaxdata.jit import inlined, kernel
+
+_GOLDEN = uint64(0x9E3779B97F4A7C15)
+# Where a key was last seen: the row, the span of its first value, and the end of its entry.
+_ROW, _START, _STOP, _ENTRY_END = range(4)
+
+
+@inlined
+def _borrowed(array: Any) -> Any:
+    """An array's bytes without a reference count, which threads would contend for."""
+    return bytes_at(np.int64(array.ctypes.data), array.size * array.itemsize)
+
+
+@inlined
+def _hash(data: Any, start: int, stop: int) -> Any:
+    word = uint64(0)
+    while start < stop:
+        word = (word ^ word_before(data, start, stop)) * _GOLDEN
+        word ^= word >> uint64(32)
+        start += 8
+    return np.int64(word * _GOLDEN >> uint64(32))
+
+
+@inlined
+def _is_key(key: Any, names: Any, section: int, data: Any, start: int, stop: int) -> Any:
+    if key.section != section or key.stop - key.start != stop - start:
+        return False
+    at = key.start
+    while start < stop and word_before(data, start, stop) == word_before(names, at, key.stop):
+        start += 8
+        at += 8
+    return start >= stop
+
+
+@kernel
+def parse(
+    address: int,
+    size: int,
+    starts: Any,
+    ends: Any,
+    key_names: Any,
+    keys: Any,
+    columns: Any,
+    outputs: Any,
+    sections: int,
+    strict: bool,
+    scratch_memory: Any,
+) -> Any:
+    """Fills `outputs` from the records in the buffer at `address`.
+
+    The first `sections` fields of a record must be sound maps. With 0, a record is a lone Feature.
+    `strict` refuses a key that is not in `keys`. Returns a problem, its row, column and cause.
+    """
+    data, names = bytes_at(address, size), _borrowed(key_names)
+    scratch = _borrowed(scratch_memory)
+    seen = np.full((len(keys), 4), -1)
+    mask = 15
+    while mask < 8 * len(keys):
+        mask = 2 * mask + 1
+    slots = np.full(mask + 1, -1)
+    for number in range(len(keys)):
+        slot = _hash(names, keys[number].start, keys[number].stop) + keys[number].section & mask
+        while slots[slot] >= 0:
+            slot = slot + 1 & mask
+        slots[slot] = number
+
+    for row in range(len(starts)):
+        at, end = starts[row], ends[row]
+        if not sections:
+            seen[0, _ROW], seen[0, _START], seen[0, _STOP], seen[0, _ENTRY_END] = row, at, end, end
+            at = end
+        while at < end:
+            tag, inside, at = field(data, at, end)
+            if tag == BROKEN:
+                return MALFORMED, row, -1, 0
+            if tag not in (FIELD_1, FIELD_2):
+                continue
+            section = tag >> 3
+            while inside < at:
+                tag, entry, inside = field(data, inside, at)
+                if tag not in (FIELD_1, BROKEN):
+                    continue
+                sound, key_start, key_stop, start, stop = map_entry(data, entry, inside)
+                if tag == BROKEN or not sound:
+                    if section <= sections:
+                        return MALFORMED, row, -1, 0
+                    break
+                slot = _hash(data, key_start, key_stop) + section & mask
+                while slots[slot] >= 0 and not _is_key(
+                    keys[slots[slot]], names, section, data, key_start, key_stop
+                ):
+                    slot = slot + 1 & mask
+                number = slots[slot]
+                if number >= 0:
+                    seen[number, _ROW], seen[number, _ENTRY_END] = row, inside
+                    seen[number, _START], seen[number, _STOP] = start, stop
+                elif strict and start < stop:
+                    return UNKNOWN_KEY, row, -1, 0
+
+        for number in range(len(columns)):
+            column = columns[number]
+            counts = bytes_at(outputs[number, COUNTS_AT], 4 * len(starts))
+            room = column.group * (counts.view(np.int32)[row] if column.ragged else column.kept)
+            if not outputs[number, VALUES_AT]:
+                room = 0
+            filled = outputs[number, FILLED]
+            outputs[number, FILLED] = filled + room * column.itemsize
+            values = bytes_at(outputs[number, VALUES_AT], outputs[number, VALUES_SIZE])
+            out = values[filled : filled + room * column.itemsize]
+
+            key, kind, count, problem, cause = column.key, ABSENT, 0, FINE, 0
+            if seen[key, _ROW] == row:
+                start, stop, entry_end = seen[key, _START], seen[key, _STOP], seen[key, _ENTRY_END]
+                kind, count, problem, cause = read_feature(
+                    data, start, stop, entry_end, column, out, room, scratch
+                )
+            elif column.mistaken >= 0 and seen[column.mistaken, _ROW] == row:
+                problem = OTHER_SECTION
+            if kind not in (ABSENT, column.kind) and problem != MALFORMED:
+                problem, cause = WRONG_KIND, kind
+            if problem:
+                return problem, row, number, cause
+
+            elements = count if column.group == 1 else count // max(column.group, 1)
+            if kind == ABSENT:
+                if column.required:
+                    return MISSING, row, number, 0
+                outputs[number, ABSENCES] += 1
+                elements = column.absent_count
+            elif elements * column.group != count or not column.least <= elements <= column.most:
+                return WRONG_COUNT, row, number, count
+            if count < room:
+                clear(out, count * column.itemsize, (room - count) * column.itemsize)
+            if outputs[number, COUNTS_AT] and not column.ragged:
+                put(counts, 4 * row, np.int32(min(elements, column.kept)))
+    return FINE, 0, 0, 0
+
+
+@kernel
+def _kind_and_count(
+    data: Any, start: int, stop: int, entry_end: int, column: Any, scratch: Any
+) -> Any:
+    kind, count, problem, _ = read_feature(
+        data, start, stop, entry_end, column, scratch, 0, scratch
+    )
+    return BROKEN if problem else kind, count if kind else -1
+
+
+@kernel
+def survey(address: int, size: int, at: int, end: int, blank: Any, scratch: Any) -> Any:
+    """Whether a record is sound, and a tuple for each of its entries.
+
+    A tuple holds the section, the key's span, a bit for each kind of list, and the least and the
+    most values in one Feature, where one with no kind has -1. `blank` holds one column of zeros.
+    """
+    data, column = bytes_at(address, size), blank[0]
+    entries = [(0, 0, 0, 0, 0, 0) for _ in range(0)]
+    while at < end:
+        tag, inside, at = field(data, at, end)
+        if tag == BROKEN:
+            return False, entries
+        section = tag >> 3 if tag in (FIELD_1, FIELD_2) else 0
+        while section and inside < at:
+            tag, entry, inside = field(data, inside, at)
+            if tag not in (FIELD_1, BROKEN):
+                continue
+            sound, key_start, key_stop, start, stop = map_entry(data, entry, inside)
+            if tag == BROKEN or not sound:
+                return False, entries
+            kinds, least, most = 0, 1 << 62, -1
+            if section == CONTEXT:
+                kind, most = _kind_and_count(data, start, stop, inside, column, scratch)
+                if kind == BROKEN:
+                    return False, entries
+                kinds, least = 1 << kind, most
+            while section == FEATURE_LISTS and start < stop:
+                tag, step, start = field(data, start, stop)
+                if tag not in (FIELD_1, BROKEN):
+                    continue
+                kind, count = _kind_and_count(data, step, start, start, column, scratch)
+                if BROKEN in (tag, kind):
+                    return False, entries
+                kinds, least, most = kinds | 1 << kind, min(least, count), max(most, count)
+            entries.append((section, key_start, key_stop, kinds, least, most))
+    return True, entries
