@@ -19,7 +19,9 @@ def assert_same(actual, expected):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
         if ours.dtype == object:
             for row, other in zip(ours.flat, theirs.flat, strict=True):
-                np.testing.assert_equal(row, other)
+                (assert_same if isinstance(row, np.ndarray) else np.testing.assert_equal)(
+                    row, other
+                )
         else:
             assert ours.tobytes() == theirs.tobytes()
 
@@ -62,8 +64,7 @@ def check_dataset(dataset):
         column[...] = 0
     assert_same(dataset.get_batch(rows), before)
 
-    if hasattr(jd, "Loader"):
-        _check_loaders(dataset, everything)
+    _check_loaders(dataset, everything)
     return everything
 
 

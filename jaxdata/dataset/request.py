@@ -28,6 +28,14 @@ class Report:
     # Set when the result depends on which rows were read together, as a custom collation's may.
     batchwise: bool = False
 
+    def add(self, other: "Report", share_of_time: float = 1.0) -> None:
+        for name, seconds in other.seconds.items():
+            self.seconds[name] += seconds * share_of_time
+        self.bytes_read += other.bytes_read
+        self.bytes_used += other.bytes_used
+        self.substituted += other.substituted
+        self.batchwise |= other.batchwise
+
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
         """Books time to "read", "decode", "map" or "transfer", less that of stages inside."""
@@ -53,6 +61,8 @@ class Request:
     # The loader's shuffle, given only to a source that `orders_itself`.
     arrange: Arrange | None = None
     report: Report = field(default_factory=Report)
+    # Whether the order goes through blocks a few at a time, so that what was read can be dropped.
+    streaming: bool = False
 
     @classmethod
     def direct(cls, indices: Any) -> Self:

@@ -1,0 +1,38 @@
+"""The little that hosts say to each other. Call it from the thread that launches computations."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxdata.dataset.batches import Array
+from jaxdata.device.placement import Target
+
+
+def _identity(array: jax.Array) -> jax.Array:
+    return array
+
+
+def exchange(message: Array, devices: Sequence[Any]) -> dict[int, Array]:
+    """Each host's `message`, by process index, among the hosts that own one of `devices`.
+
+    The messages must agree in shape and dtype. A host that owns none of them hears nothing.
+    """
+    speakers = {device.process_index: device for device in devices}
+    if jax.process_index() not in speakers:
+        return {}
+    if len(speakers) == 1:
+        return {jax.process_index(): message}
+    mesh = Mesh(np.array(list(speakers.values())), ("hosts",))
+    sent = np.ascontiguousarray(message).reshape(1, 1, -1).view(np.uint8)
+    shape = (len(speakers), sent.size)
+    own_row = np.array([list(speakers).index(jax.process_index())])
+    [spread] = Target(NamedSharding(mesh, PartitionSpec("hosts")), shape, np.uint8, own_row).put(
+        sent
+    )
+    with jax.set_mesh(mesh):
+        gathered = jax.jit(_identity, out_shardings=NamedSharding(mesh, PartitionSpec()))(spread)
+    received = np.asarray(gathered.addressable_data(0)).view(message.dtype)
+    return dict(zip(speakers, received.reshape(-1, *message.shape), strict=True))

@@ -1,0 +1,141 @@
+"""Moves this host's rows onto its devices. Nothing here communicates, so any thread may call it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jaxlib import xla_client
+
+from jaxdata.dataset.batches import Array, Batch, Indices, column_name
+from jaxdata.device.layout import Layout, check_divisible
+from jaxdata.device.narrowing import device_dtype, narrow, stays_on_host
+
+# The call that device_put ends in. It is three times quicker, but JAX does not promise to keep it.
+_BATCHED_PUT = getattr(xla_client, "batched_device_put", None)
+_MOST_TARGETS = 4096
+
+
+class Target:
+    """Makes global arrays of one shape, dtype and sharding.
+
+    Args:
+        rows: The rows that this host has, where that is not all of them.
+        stack: If given, each array is a stack of that many along a new, unsplit first axis.
+    """
+
+    def __init__(
+        self,
+        sharding: Sharding,
+        shape: tuple[int, ...],
+        dtype: Any,
+        rows: Indices | None = None,
+        stack: int | None = None,
+    ) -> None:
+        places: dict[Any, Any] = dict(sharding.addressable_devices_indices_map(shape))
+        self._devices = list(places)
+        self._places = [_among(rows, place, shape) for place in places.values()]
+        if stack is not None:
+            shape = (stack, *shape)
+            self._places = [(slice(None), *place) for place in self._places]
+            if isinstance(sharding, NamedSharding):
+                sharding = sharding.update(spec=PartitionSpec(None, *sharding.spec))
+        self.spec = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+        with jax.enable_x64(True):
+            self._type = jax.typeof(self.spec)
+
+    def put(self, local: Array) -> list[jax.Array]:
+        """An array for each entry along the first axis of `local`, which is handed over."""
+        pieces = zip(*(local[:, *place, ...] for place in self._places), strict=True)
+        if not self._devices:
+            return [self._assemble(()) for _ in local]
+        if _BATCHED_PUT is None:
+            return [self._assemble(group) for group in pieces]
+        kind, sharding, devices = self._type, self.spec.sharding, self._devices
+        return [_BATCHED_PUT(kind, sharding, group, devices, enable_x64=True) for group in pieces]
+
+    def _assemble(self, pieces: Sequence[Array]) -> jax.Array:
+        spec = self.spec
+        with jax.enable_x64(True):
+            placed = jax.device_put(list(pieces), self._devices)
+            return jax.make_array_from_single_device_arrays(
+                spec.shape, spec.sharding, placed, dtype=spec.dtype
+            )
+
+
+def _among(rows: Indices | None, place: Any, shape: tuple[int, ...]) -> tuple[slice, ...]:
+    """A device's part of a global array, as an index into an array that has only `rows`."""
+    if rows is None:
+        return tuple(place)
+    run = range(shape[0])[place[0]]
+    start = int(rows.searchsorted(run.start))
+    return (slice(start, start + len(run)), *place[1:])
+
+
+class Placer:
+    """Places runs of batches under a layout, or with no layout leaves them as numpy arrays.
+
+    With `stack`, a run becomes one batch of stacks, filled up to that length with zeros.
+    """
+
+    def __init__(self, layout: Layout | None, x64: bool, stack: int | None = None) -> None:
+        self.layout = layout
+        self._x64 = x64
+        self._stack = stack
+        self._targets: dict[Any, Target] = {}
+
+    def rows(self, height: int) -> Indices:
+        return np.arange(height) if self.layout is None else self.layout.rows(height)
+
+    def spec(self, row_spec: Any, height: int, *, lenient: bool = False) -> Any:
+        """What `place` gives for rows like `row_spec`."""
+
+        def column_spec(path: Any, leaf: Any) -> Any:
+            if self.layout is None or stays_on_host(leaf.dtype):
+                return jax.ShapeDtypeStruct((len(self.rows(height)), *leaf.shape), leaf.dtype)
+            dtype = device_dtype(leaf.dtype, self._x64)
+            return self._target(path, (height, *leaf.shape), dtype, lenient).spec
+
+        return jax.tree.map_with_path(column_spec, row_spec)
+
+    def place(self, run: Batch, count: int, height: int, *, lenient: bool = False) -> list[Batch]:
+        """Splits this host's rows of `count` batches into global batches. Takes `run` over."""
+        structure: Any
+        columns, structure = jax.tree.flatten_with_path(run)
+        placed: list[Any] = []
+        for path, column in columns:
+            column = column.reshape(count, len(column) // count, *column.shape[1:])
+            if self.layout is None or stays_on_host(column.dtype):
+                placed.append(column)
+            else:
+                column = narrow(column, column_name(path), self._x64)
+                target = self._target(path, (height, *column.shape[2:]), column.dtype, lenient)
+                placed.append(target.put(self._stacked(column)))
+        return [structure.unflatten(leaves) for leaves in zip(*placed, strict=True)]
+
+    def replicate(self, values: Array) -> list[jax.Array]:
+        """Gives every device the whole of each step's entry of `values`."""
+        assert self.layout is not None
+        target = Target(self.layout.replicated, values.shape[1:], values.dtype, stack=self._stack)
+        return target.put(self._stacked(values))
+
+    def _stacked(self, by_step: Array) -> Array:
+        if self._stack is None:
+            return by_step
+        if missing := self._stack - len(by_step):
+            blank = np.zeros((missing, *by_step.shape[1:]), by_step.dtype)
+            by_step = np.concatenate([by_step, blank])
+        return by_step[None]
+
+    def _target(self, path: Any, shape: tuple[int, ...], dtype: Any, lenient: bool) -> Target:
+        target = self._targets.get(key := (path, shape, dtype))
+        if target is None:
+            assert self.layout is not None
+            sharding = self.layout.sharding(path, len(shape), lenient=lenient)
+            check_divisible(sharding, shape, column_name(path))
+            if len(self._targets) > _MOST_TARGETS:
+                self._targets = {}
+            target = Target(sharding, shape, dtype, self.rows(shape[0]), self._stack)
+            self._targets[key] = target
+        return target

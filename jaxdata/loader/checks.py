@@ -1,0 +1,50 @@
+"""Checks that a schedule suits the devices and hosts."""
+
+import math
+import warnings
+from collections.abc import Iterable, Mapping
+
+from jaxdata.device.layout import Layout
+from jaxdata.order.schedule import Schedule
+
+
+def check_split(schedule: Schedule, layout: Layout | None) -> None:
+    size, batch_size = schedule.size, schedule.batch_size
+    if schedule.remainder == "drop" and size < batch_size:
+        raise ValueError(
+            f'remainder="drop" leaves no batch: the dataset has {size} examples and batch_size is '
+            f'{batch_size}. Use a smaller batch, or remainder="pad".'
+        )
+    if layout is None:
+        return
+    parts = layout.row_parts
+    if rest := batch_size % parts:
+        near = [str(rows) for rows in (batch_size - rest, batch_size - rest + parts) if rows]
+        raise ValueError(
+            f"batch_size={batch_size} cannot be split over {layout.describe_row_parts()}. "
+            f"Use {' or '.join(near)}."
+        )
+    if schedule.remainder == "short" and size % batch_size % parts:
+        raise ValueError(
+            f"The last batch has {size % batch_size} rows, which cannot be split over "
+            f'{layout.describe_row_parts()}. Use remainder="pad", which fills it and adds a '
+            '"row_mask", or "drop".'
+        )
+
+
+def warn_of_shared_lanes(schedule: Schedule, rows_by_host: Mapping[int, Iterable[range]]) -> None:
+    """Hosts that share a lane of a shard shuffle each read all of its blocks."""
+    lanes, batch_size = schedule.lanes, schedule.batch_size
+    parts = {frozenset(runs) for runs in rows_by_host.values()}
+    rows_a_lane, rest = divmod(batch_size, lanes)
+    # A host's run of rows that ends where another of its own starts makes no border.
+    borders = [{run.start for run in part} ^ {run.stop for run in part} for part in parts]
+    if len(parts) > 1 and (rest or any(row % rows_a_lane for rows in borders for row in rows)):
+        fitting = math.gcd(batch_size, *(row for rows in borders for row in rows))
+        better = math.lcm(batch_size // fitting, math.gcd(lanes, batch_size))
+        warnings.warn(
+            f"The shard shuffle's {lanes} lanes do not divide among {len(parts)} hosts, so hosts "
+            f"read blocks of which they use only part. Use jd.ShardShuffle(parallelism={better}), "
+            f"or file_parallelism={better} on RecordInput. That changes the order of the batches.",
+            stacklevel=3,
+        )

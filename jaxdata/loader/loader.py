@@ -1,0 +1,277 @@
+"""`Loader`: its settings and its position."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+from jaxdata.dataset.arrays import from_arrays
+from jaxdata.dataset.base import Dataset, source_of
+from jaxdata.dataset.batches import Batch, Indices
+from jaxdata.dataset.source import ENDLESS, Source
+from jaxdata.device.layout import Layout
+from jaxdata.device.resident import Resident
+from jaxdata.errors import one_of, whole_number
+from jaxdata.loader import state as states
+from jaxdata.loader.checks import check_split, warn_of_shared_lanes
+from jaxdata.loader.delivery import Delivery
+from jaxdata.loader.feed import Feed
+from jaxdata.loader.plan import Plan
+from jaxdata.loader.stats import Stats
+from jaxdata.order.schedule import REMAINDERS, Schedule
+from jaxdata.order.shuffles import Shuffle, lanes_of, requested, resolve
+from jaxdata.progress import progress_bar
+
+
+class Loader:
+    """Turns a dataset into batches that are sharded and prefetched.
+
+    A batch depends only on the data, the settings, the seed and the step.
+
+    Args:
+        dataset: A `Dataset`, an array, or a pytree of arrays.
+        batch_size: The rows of a batch, over all hosts.
+        shuffle: `True`, `GlobalShuffle()` or `ShardShuffle(...)`. `True` is the global one, except
+            for files that hold more than 1 GiB.
+        seed: Decides the shuffle, the random steps and the transform's keys.
+        epochs: How many a `for` loop runs. `None` is endless.
+        sharding: A `Sharding`, `PartitionSpec` or `Device`, a pytree of them, or "host" for numpy
+            arrays. `None` splits the rows over every device.
+        remainder: What fills an epoch's last batch: "wrap" (the next epoch), "pad" (copies, with a
+            "row_mask"), "drop" or "short". The default is "wrap" when shuffled or endless, else
+            "short".
+        transform: `fn(batch, key)`, jitted and run on the devices over the global batch.
+        prefetch: The most batches to make ahead. By default it follows their size and cost.
+        threads: How many threads read. By default, up to one a core. With 0 the caller reads.
+        processes: How many worker processes read, for Python maps that hold the GIL.
+        resident: Whether to keep the dataset on the devices and gather batches there.
+        progress: Whether each loop shows a progress bar.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        shuffle: Shuffle = False,
+        seed: int = 0,
+        epochs: int | None = 1,
+        sharding: Any = None,
+        remainder: str | None = None,
+        transform: Callable[[Any, jax.Array], Any] | None = None,
+        prefetch: int | None = None,
+        threads: int | None = None,
+        processes: int = 0,
+        resident: bool = False,
+        progress: bool = False,
+    ) -> None:
+        self.dataset = dataset if isinstance(dataset, Dataset) else from_arrays(dataset)
+        source = source_of(self.dataset)
+        batch_size = whole_number("batch_size", batch_size, 1)
+        self._epochs = None if epochs is None else whole_number("epochs", epochs, 1)
+        if source.size == ENDLESS:
+            self._epochs = None
+        if not source.size:
+            raise ValueError("The dataset is empty. Check its files, and any slice or filter.")
+        if transform is not None and not callable(transform):
+            raise TypeError(f"transform must be a function of (batch, key), not {transform!r}.")
+
+        self._choices = requested(shuffle)
+        in_order = self._choices["kind"] == "sequential"
+        self._is_evaluation = in_order and self._epochs == 1
+        if remainder is None:
+            remainder = "short" if in_order and self._epochs is not None else "wrap"
+        one_of("remainder", remainder, *REMAINDERS)
+        resolved = resolve(self._choices, source, batch_size)
+        schedule = Schedule(source.size, batch_size, remainder, lanes_of(resolved, source))
+
+        layout = None
+        if not (isinstance(sharding, str) and sharding == "host"):
+            layout = Layout(sharding, lenient=transform is not None)
+        check_split(schedule, layout)
+        if layout is not None and "buffer_size" in resolved and not source.orders_itself:
+            warn_of_shared_lanes(schedule, layout.rows_by_host(batch_size))
+        x64 = bool(jax.config.jax_enable_x64)  # type: ignore[attr-defined]
+        held = _resident(source, layout, x64) if resident else None
+        self._feed = Feed(
+            Plan(held or source, schedule, resolved, whole_number("seed", seed)),
+            Delivery(layout, x64, transform, held),
+            prefetch=None if prefetch is None else whole_number("prefetch", prefetch),
+            threads=None if threads is None else whole_number("threads", threads),
+            processes=0 if held else whole_number("processes", processes),
+        )
+        weakref.finalize(self, self._feed.close)
+        self._progress = progress
+        self._step = 0
+        self._just_moved = False
+        self._loop_number = 0
+
+    @property
+    def step(self) -> int:
+        """The number of the next batch."""
+        return self._step
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next batch starts in."""
+        return self._schedule.epoch_of(self._step)
+
+    @property
+    def batch_size(self) -> int:
+        return self._schedule.batch_size
+
+    @property
+    def spec(self) -> Any:
+        """A batch's `jax.ShapeDtypeStruct`s, with their shardings."""
+        return self._feed.delivery.spec(self._feed.plan)
+
+    @property
+    def stats(self) -> Stats:
+        """How fast the loader has been, whether the caller waited, and on what."""
+        return self._feed.meter.stats()
+
+    @property
+    def _schedule(self) -> Schedule:
+        return self._feed.plan.schedule
+
+    def _coming_loop(self) -> tuple[int, int]:
+        """The first step of the next loop, and the step at which it ends."""
+        if self._epochs is None:
+            return self._step, ENDLESS
+        schedule = self._schedule
+        first_epoch = self.epoch - self.epoch % self._epochs
+        start, end = (schedule.epoch_start(first_epoch + n) for n in (0, self._epochs))
+        if self._just_moved:
+            finished = self._step == start > 0
+            return self._step, self._step if finished else end
+        return max(start, schedule.first_step) if self._is_evaluation else self._step, end
+
+    def _begin_loop(self) -> int:
+        """Moves to the start of the coming loop, and returns its end."""
+        start, end = self._coming_loop()
+        self._feed.begin_loop(start, end)
+        self._loop_number += 1
+        self._step, self._just_moved = start, False
+        return end
+
+    def __len__(self) -> int:
+        """The number of batches in the coming loop."""
+        if self._epochs is None:
+            raise TypeError("An endless loader has no length. Set epochs=, or use islice.")
+        start, end = self._coming_loop()
+        return end - start
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Batch]:
+        loop = _Loop(self, self._begin_loop())
+        return _with_progress(loop, loop.remaining) if self._progress else loop
+
+    def scan(self, fn: Callable[[Any, Any], tuple[Any, Any]], carry: Any) -> tuple[Any, Any]:
+        """Runs the coming loop on the devices, as `jax.lax.scan(fn, carry, batches)` would.
+
+        Returns the last carry and the stacked outputs, which are `None` if the loop is empty.
+        Columns that stay on the host are left out. If `fn` or a read fails, the position stays.
+        """
+        if self._epochs is None:
+            raise ValueError("scan runs a whole loop, and this one is endless. Set epochs=.")
+        end = self._begin_loop()
+        result = self._feed.scan(fn, carry, self._step, end)
+        self._step = end
+        return result
+
+    def _checked_step(self, step: int) -> int:
+        step = whole_number("step", step)
+        if step < (first := self._schedule.first_step):
+            raise ValueError(
+                f"Step {step} had another batch size, which changed at step {first}. "
+                "Replay it on a loader with the earlier batch size."
+            )
+        return step
+
+    def batch_at(self, step: int) -> Batch:
+        """The batch of any step. The position does not move."""
+        return self._feed.batch_at(self._checked_step(step))
+
+    def indices_at(self, step: int) -> Indices:
+        """The dataset's index behind each row of a step's global batch."""
+        return self._feed.plan.indices_at(self._checked_step(step))
+
+    def seek(self, step: int) -> None:
+        """Makes `step` the next batch. The next loop ends where an unbroken one would have."""
+        self._step = self._checked_step(step)
+        self._just_moved = True
+        self._loop_number += 1
+
+    def get_state(self) -> dict[str, Any]:
+        """The position as a small JSON-able dict, the same on every host."""
+        return states.save(self._feed.plan, self._step)
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Goes on from a state that any topology saved. Refuses other data or settings."""
+        plan, step = states.restore(state, self._feed.plan, self._choices)
+        self._feed.use(plan)
+        self.seek(step)
+
+    def close(self) -> None:
+        """Stops the threads and processes now, rather than when the loader is dropped.
+
+        The position stays, and another loop starts them again.
+        """
+        self._feed.close()
+
+    def __repr__(self) -> str:
+        plan = self._feed.plan
+        return (
+            f"<{type(self).__name__} of {repr(self.dataset).strip('<>')}: "
+            f"batch_size={self.batch_size}, shuffle={plan.shuffle['kind']}, seed={plan.seed}, "
+            f"epochs={self._epochs}, remainder={plan.schedule.remainder}, at step {self._step}>"
+        )
+
+
+class _Loop:
+    """One `for` loop. After an error, `next` tries the same step again."""
+
+    def __init__(self, loader: Loader, end: int) -> None:
+        self._loader = loader
+        self._feed = loader._feed
+        self._number = loader._loop_number
+        self._end = end
+        self._ended = False
+        self.remaining = None if end == ENDLESS else end - loader.step
+        # An evaluation is seldom run again at once, so reading ahead of its end would be waste.
+        self._stop = end if loader._is_evaluation else ENDLESS
+        if self.remaining != 0:
+            self._feed.run_from(loader.step, self._stop)
+
+    def __iter__(self) -> "_Loop":
+        return self
+
+    def __next__(self) -> Batch:
+        loader = self._loader
+        if self._number != loader._loop_number and not self._ended:
+            raise RuntimeError(
+                "This iterator was retired by a later iter(), seek, set_state or scan on its "
+                "loader. Start a new loop, or use batch_at(step) to look at a batch without moving."
+            )
+        if self._ended or loader._step >= self._end:
+            self._ended = True
+            raise StopIteration
+        batch = self._feed.take(loader._step, self._stop)
+        loader._step += 1
+        return batch
+
+
+def _with_progress(batches: Iterator[Batch], total: int | None) -> Iterator[Batch]:
+    with progress_bar("batches", total, "batch", requested=True) as bar:
+        for batch in batches:
+            bar.update()
+            yield batch
+
+
+def _resident(source: Source, layout: Layout | None, x64: bool) -> Resident:
+    if layout is None:
+        raise ValueError('resident=True keeps data on devices, so it cannot have sharding="host".')
+    return Resident(source, layout, x64)

@@ -1,0 +1,118 @@
+"""Reads steps in grain's worker processes, for Python maps that hold the GIL."""
+
+import os
+import pickle
+import signal
+import sys
+import threading
+import traceback
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from jaxdata.dataset.source import ENDLESS
+from jaxdata.loader.reader import Reader, Run
+
+_ROWS_A_TASK = 64
+_TASKS_AHEAD = 4
+_starting = threading.Lock()
+
+
+class Processes:
+    """Reads one task after another. Task t is the `count` steps from `step + t * count` on."""
+
+    @staticmethod
+    def steps_a_task(reader: Reader) -> int:
+        return -(-_ROWS_A_TASK // reader.rows_a_step)
+
+    def __init__(self, reader: Reader, processes: int, step: int, count: int) -> None:
+        import grain
+
+        tasks = grain.MapDataset.source(_Tasks(reader, step, count))
+        in_order = tasks.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
+        options = grain.MultiprocessingOptions(processes, per_worker_buffer_size=_TASKS_AHEAD)
+        self._lock = threading.Lock()
+        self._closed = False
+        with _as_children_need():
+            self._stream = iter(in_order.mp_prefetch(options, worker_init_fn=_start_child))
+            # grain starts its processes in the background. A reply from each shows that it has.
+            self._replies = deque(next(self._stream) for _ in range(processes))
+
+    def runs(self, step: int, count: int, threads: int) -> Iterator[Run]:
+        """The next task's runs. Tasks must be asked for in order."""
+        with self._lock:
+            reply = self._replies.popleft() if self._replies else next(self._stream)
+        runs, error, remote_traceback = pickle.loads(reply)
+        yield from runs
+        if error is not None:
+            raise error from _WorkerTraceback(remote_traceback)
+
+    def close(self) -> None:
+        """Does not wait, since grain lets each process finish its task."""
+        if not self._closed:
+            self._closed = True
+            threading.Thread(target=self._close_stream, name="jaxdata-closer", daemon=True).start()
+
+    def _close_stream(self) -> None:
+        with self._lock:
+            self._stream.close()
+
+
+class _WorkerTraceback(Exception):
+    """Shows where in the worker process an error came from."""
+
+
+class _Tasks:
+    """A grain source of pickled (runs, error, traceback)s."""
+
+    def __init__(self, reader: Reader, first: int, count: int) -> None:
+        self._reader = reader
+        self._first = first
+        self._count = count
+
+    def __len__(self) -> int:
+        return ENDLESS // self._count
+
+    def __getitem__(self, task: int) -> bytes:
+        import cloudpickle
+
+        runs: list[Run] = []
+        try:
+            runs.extend(self._reader.runs(self._first + task * self._count, self._count))
+        except Exception as error:
+            text = "\n" + traceback.format_exc()
+            try:
+                pickle.loads(reply := cloudpickle.dumps((runs, error, text)))
+            except Exception:
+                reply = cloudpickle.dumps((runs, RuntimeError(repr(error)), text))
+            return bytes(reply)
+        return bytes(cloudpickle.dumps((runs, None, "")))
+
+
+def _start_child(number: int, count: int) -> None:
+    # Ctrl-C goes to the whole process group, and the parent alone should answer it.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+@contextmanager
+def _as_children_need() -> Iterator[None]:
+    """Keeps spawned processes off the accelerator, and from running the user's script again.
+
+    They do not need the script, since cloudpickle sends its functions by value.
+    """
+    hidden = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+    main = sys.modules["__main__"]
+    origin = {name: getattr(main, name, None) for name in ("__spec__", "__file__")}
+    with _starting:
+        environment = {name: os.environ.get(name) for name in hidden}
+        os.environ.update(hidden)
+        vars(main).update(dict.fromkeys(origin))
+        try:
+            yield
+        finally:
+            vars(main).update(origin)
+            for name, value in environment.items():
+                if value is None:
+                    del os.environ[name]
+                else:
+                    os.environ[name] = value

@@ -1,0 +1,119 @@
+"""The saved state of a loader, and the check that hosts agree."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxdata.dataset.source import ENDLESS
+from jaxdata.device.hosts import exchange
+from jaxdata.hashing import derive, digest
+from jaxdata.loader.plan import Plan
+from jaxdata.order.shuffles import Resolved, lanes_of
+
+FORMAT = 1
+
+
+def save(plan: Plan, step: int) -> dict[str, Any]:
+    schedule = plan.schedule
+    state = {
+        "format": FORMAT,
+        "step": step,
+        "seed": plan.seed,
+        "batch_size": schedule.batch_size,
+        "remainder": schedule.remainder,
+        "shuffle": dict(plan.shuffle),
+        "data": plan.data_identity(schedule.examples_before(step)),
+        "first_step": schedule.first_step,
+        "first_example": schedule.first_example,
+    }
+    return state | {"checksum": digest(state)}
+
+
+def restore(state: Any, plan: Plan, choices: Resolved) -> tuple[Plan, int]:
+    """The plan and step that go on from `state`. `choices` are the user's own for the shuffle."""
+    state = _intact(state)
+    schedule, step, shuffle = plan.schedule, state["step"], state["shuffle"]
+    _require_same("seed", state["seed"], plan.seed)
+    # Numbers that the user left open, some of which follow the batch size, come from the state.
+    for name, value in (choices | {"kind": plan.shuffle["kind"]}).items():
+        _require_same(f"shuffle {name}", shuffle.get(name), value)
+    _require_same("remainder", state["remainder"], schedule.remainder)
+    if schedule.remainder != "wrap":
+        advice = ' Only remainder="wrap" can resume with another.'
+        _require_same("batch_size", state["batch_size"], schedule.batch_size, advice)
+
+    numbers = {name: state[name] for name in ("batch_size", "first_step", "first_example")}
+    saved = replace(schedule, lanes=lanes_of(shuffle, plan.source), **numbers)
+    consumed = saved.examples_before(step)
+    data = plan.data_identity(consumed)
+    if state["data"] != data:
+        counts = [identity["examples"] or "endless" for identity in (state["data"], data)]
+        how = "its files, shapes or weights differ" if counts[0] == counts[1] else "its length"
+        raise ValueError(
+            f"The state was saved for other data: {how} (examples: {counts[0]} then, {counts[1]} "
+            "now). Use the same data, or go to the same step of this data with loader.seek(step)."
+        )
+    if saved.batch_size != schedule.batch_size:
+        saved = replace(
+            saved, batch_size=schedule.batch_size, first_step=step, first_example=consumed
+        )
+    return replace(plan, schedule=saved, shuffle=shuffle), step
+
+
+def _intact(state: Any) -> dict[str, Any]:
+    if not isinstance(state, Mapping):
+        raise TypeError(f"A state is the dict that get_state returns, not {type(state).__name__}.")
+    # Checkpoint libraries may hand numbers back as arrays.
+    plain: dict[str, Any] = json.loads(json.dumps(dict(state), default=_plain_number))
+    if plain.get("format", FORMAT) != FORMAT:
+        raise ValueError(
+            f"The state has format {plain['format']!r}, and this jaxdata reads format {FORMAT}. "
+            "If a later release wrote it, upgrade jaxdata."
+        )
+    if plain.pop("checksum", None) != digest(plain):
+        raise ValueError(
+            "The state is damaged: its checksum is missing or does not match. Pass the whole dict "
+            "from get_state, unchanged. To go to a step of your own, use loader.seek(step)."
+        )
+    return plain
+
+
+def _plain_number(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else repr(value)
+
+
+def _require_same(name: str, saved: Any, current: Any, advice: str = "") -> None:
+    if saved != current:
+        raise ValueError(
+            f"The state was saved with {name} {saved!r}, but this loader has {name} {current!r}. "
+            f"Make the loader with the saved setting.{advice}"
+        )
+
+
+def check_hosts_agree(plan: Plan, step: int, end: int, devices: Sequence[Any]) -> None:
+    """Raises on every host if any has other data, other settings or another step."""
+    schedule = plan.schedule
+    facts = {
+        "data (its files or their sizes)": plan.data_identity(ENDLESS),
+        "seed": plan.seed,
+        "batch_size": schedule.batch_size,
+        "remainder": schedule.remainder,
+        "shuffle": plan.shuffle,
+        "step": [step, schedule.first_step, schedule.first_example],
+        "last step (epochs)": end,
+    }
+    own = np.array([derive(digest(fact)) for fact in facts.values()], np.uint64)
+    heard = exchange(own, devices)
+    for number, name in enumerate(facts):
+        camps: dict[int, list[int]] = {}
+        for host, message in sorted(heard.items()):
+            camps.setdefault(int(message[number]), []).append(host)
+        if len(camps) > 1:
+            sides = " against ".join(map(str, camps.values()))
+            raise ValueError(
+                f"The hosts' loaders disagree on the {name}: processes {sides}. Give every host "
+                "the same full dataset, settings and state; each then reads only its own rows."
+            )

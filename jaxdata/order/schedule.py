@@ -1,0 +1,87 @@
+"""Which positions of which epochs make up each step."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from jaxdata.dataset.batches import Array, Indices
+
+REMAINDERS = ("wrap", "pad", "drop", "short")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    size: int
+    batch_size: int
+    remainder: str
+    lanes: int = 1
+    # After a resume with another batch size: the step at which this one took over, and how many
+    # examples had been handed out by then.
+    first_step: int = 0
+    first_example: int = 0
+
+    @property
+    def _steps_an_epoch(self) -> int:
+        whole, rest = divmod(self.size, self.batch_size)
+        return whole + (rest > 0 and self.remainder != "drop")
+
+    @property
+    def heights(self) -> set[int]:
+        """The numbers of rows that a batch can have."""
+        first = self.epoch_start(1)
+        return {self.height(first), self.height(first - 1)}
+
+    def examples_before(self, step: int) -> int:
+        """How far `step` is into the epochs, laid end to end."""
+        if self.remainder == "wrap":
+            return self.first_example + (step - self.first_step) * self.batch_size
+        epoch, inside = divmod(step, self._steps_an_epoch)
+        return epoch * self.size + inside * self.batch_size
+
+    def epoch_of(self, step: int) -> int:
+        return self.examples_before(step) // self.size
+
+    def epoch_start(self, epoch: int) -> int:
+        """The first step that starts in `epoch` or later."""
+        if self.remainder == "wrap":
+            return self.first_step - (self.first_example - epoch * self.size) // self.batch_size
+        return epoch * self._steps_an_epoch
+
+    def real_rows(self, step: int) -> int:
+        """How many rows of `step` are not padding."""
+        if self.remainder == "wrap":
+            return self.batch_size
+        return min(self.batch_size, self.size - self.examples_before(step) % self.size)
+
+    def height(self, step: int) -> int:
+        """How many rows `step` has."""
+        return self.real_rows(step) if self.remainder == "short" else self.batch_size
+
+    def alike(self, step: int, most: int) -> int:
+        """How many steps from `step` on, up to `most`, have the same height."""
+        if self.remainder != "short" or self.size % self.batch_size in (0, self.size):
+            return most
+        short_step = self.epoch_start(self.epoch_of(step) + 1) - 1
+        return min(most, max(short_step - step, 1))
+
+    def positions(self, step: int, count: int, rows: Indices) -> tuple[Indices, Indices, Array]:
+        """The epoch and position behind `rows` of `count` alike steps, and whether each is real."""
+        offsets = _offsets(self.height(step), self.lanes)[rows]
+        if self.remainder == "wrap":
+            epoch, start = divmod(self.examples_before(step), self.size)
+            positions = (start + np.arange(count)[:, None] * self.batch_size + offsets).ravel()
+            later = positions // self.size
+            return epoch + later, positions - later * self.size, np.ones(len(positions), bool)
+        epochs, inside = np.divmod(np.arange(step, step + count), self._steps_an_epoch)
+        positions = (inside[:, None] * self.batch_size + offsets).ravel()
+        real = positions < self.size
+        # Padding copies the same row of the step before, which this host has just read.
+        positions[~real] = (positions[~real] - self.batch_size) % self.size
+        return np.repeat(epochs, len(rows)), positions, real
+
+
+@lru_cache(16)
+def _offsets(height: int, lanes: int) -> Indices:
+    """Each row's position within its batch. The rows of a lane stand together."""
+    return np.argsort(np.arange(height) % lanes, kind="stable")
