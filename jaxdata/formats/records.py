@@ -21,6 +21,11 @@ class Records(NamedTuple):
     starts: Indices
     ends: Indices
 
+    def as_bytes(self) -> list[bytes]:
+        view = self.data.data
+        spans = zip(self.starts.tolist(), self.ends.tolist(), strict=True)
+        return [view[start:end].tobytes() for start, end in spans]
+
 
 class RecordFiles(Source):
     """Files of records. As a source, its rows are `bytes`; a parser takes `records` instead."""
@@ -35,10 +40,7 @@ class RecordFiles(Source):
         return DataError(problem, file=file, record=record, column=column)
 
     def read(self, request: Request) -> Batch:
-        data, starts, ends = self.records(request)
-        view = data.data
-        spans = zip(starts.tolist(), ends.tolist(), strict=True)
-        return objects([view[start:end].tobytes() for start, end in spans])
+        return objects(self.records(request).as_bytes())
 
     @cached_property
     def spec(self) -> Any:
