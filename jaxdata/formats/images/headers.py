@@ -8,6 +8,7 @@ _SEQUENTIAL_FRAMES = (0xFFC0, 0xFFC1)
 _PROGRESSIVE_FRAME = 0xFFC2
 _START_OF_SCAN = 0xFFDA
 _RESTART_INTERVAL = 0xFFDD
+_WITHOUT_LENGTH = range(0xFFD0, 0xFFDA)
 _APP1 = 0xFFE1
 _EXIF = b"Exif\0\0"
 _ORIENTATION_TAG = 0x0112
@@ -33,7 +34,7 @@ def jpeg_header(data: bytes) -> JpegHeader | None:
             marker, length = struct.unpack_from(">HH", data, at)
             if marker == _START_OF_SCAN:
                 break
-            if not 0xFFC0 <= marker < 0xFFFF:
+            if not 0xFFC0 <= marker < 0xFFFF or marker in _WITHOUT_LENGTH:
                 return None
             if marker in _SEQUENTIAL_FRAMES or marker == _PROGRESSIVE_FRAME:
                 frame_at = at

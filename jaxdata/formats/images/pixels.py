@@ -22,6 +22,8 @@ _PILLOW_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _JPEG_COLORSPACES = {1: "GRAY", 3: "RGB", 4: "RGBA"}
 # A row's colours are interpolated from the next row of blocks, which is this high at most.
 _TALLEST_BLOCK = 32
+# What each EXIF orientation needs, in this order.
+_TRANSPOSED, _MIRRORED, _UPSIDE_DOWN = (5, 6, 7, 8), (2, 3, 6, 7), (3, 4, 7, 8)
 
 _codec = functools.cache(functools.partial(import_extra, extra="images"))
 
@@ -61,7 +63,7 @@ class EncodedImage(ABC):
             raise ValueError(
                 f"The image claims {height} x {width} pixels, and the limit is {MOST_PIXELS:,}."
             )
-        self.height, self.width = (width, height) if orientation > 4 else (height, width)
+        self.height, self.width = (width, height) if orientation in _TRANSPOSED else (height, width)
         self.orientation = orientation
 
     def decode(self, channels: int = 3, reduction: int = 1, rows: int | None = None) -> Pixels:
@@ -75,6 +77,12 @@ class EncodedImage(ABC):
         if self.orientation == 1:
             return self._stored(channels, reduction, rows)
         return _upright(self._stored(channels, reduction, None), self.orientation)
+
+    def corner(self, reduction: int) -> tuple[float, float]:
+        """Where the top left corner is once reduced. Mirroring puts the part pixel there."""
+        top = -self.height % reduction if self.orientation in _UPSIDE_DOWN else 0
+        left = -self.width % reduction if self.orientation in _MIRRORED else 0
+        return top / reduction, left / reduction
 
     @abstractmethod
     def _stored(self, channels: int, reduction: int, rows: int | None) -> Pixels: ...
@@ -164,10 +172,10 @@ def _explained(data: bytes) -> Iterator[None]:
 def _upright(pixels: Pixels, orientation: int) -> Pixels:
     # numpy moves whole pixels several times faster than it moves their channels.
     grid = pixels.view(f"V{pixels.shape[2]}")
-    if orientation > 4:
+    if orientation in _TRANSPOSED:
         grid = grid.swapaxes(0, 1)
-    if orientation in (2, 3, 6, 7):
+    if orientation in _MIRRORED:
         grid = grid[:, ::-1]
-    if orientation in (3, 4, 7, 8):
+    if orientation in _UPSIDE_DOWN:
         grid = grid[::-1]
     return grid.copy().view(np.uint8)

@@ -1,0 +1,134 @@
+"""The steps that draw nothing: scaling, layout, labels and whitening."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxdata.augment.checks import floating, image_batch, share
+from jaxdata.errors import whole_number
+
+
+class Zca(NamedTuple):
+    """A whitening, as `fit_zca` finds it, over images flattened to one axis."""
+
+    mean: ArrayLike
+    matrix: ArrayLike
+
+
+def full_scale(dtype: Any) -> int:
+    """The value that counts as 1: 255 for uint8, 65535 for uint16, and 1 for any other type."""
+    return int(np.iinfo(dtype).max) if dtype in (np.uint8, np.uint16) else 1
+
+
+def normalize(
+    images: ArrayLike, mean: Any = 0.0, std: Any = 1.0, *, dtype: DTypeLike = jnp.float32
+) -> jax.Array:
+    """`(images / 255 - mean) / std`, with one mean and deviation or one for each channel.
+
+    uint16 images are divided by 65535 instead, and those of any other type by nothing.
+    """
+    pixels = image_batch(images)
+    top = full_scale(pixels.dtype)
+    if top > 1 and np.any(_known(mean) > 1):
+        raise ValueError(
+            f"mean={mean} is on the scale of the pixels. normalize first brings them to the range "
+            f"0 to 1, so divide mean and std by {top}."
+        )
+    if np.any(_known(std) <= 0):
+        raise ValueError(f"std must be above 0, not {std}.")
+    rows = _rows(pixels)
+    if top > 1:
+        # XLA would divide by multiplying with a rounded 1 / top, and miss by a bit half the time.
+        coarse = 65536 // top / 65536
+        rows = rows * coarse + rows * (1 / top - coarse)
+    result = (rows - _along_row("mean", mean, pixels)) * (1 / _along_row("std", std, pixels))
+    return result.astype(floating(dtype)).reshape(pixels.shape)
+
+
+def rescale(
+    images: ArrayLike,
+    source: tuple[float, float] = (0, 255),
+    target: tuple[float, float] = (0, 1),
+    *,
+    mean: Any = 0.0,
+    dtype: DTypeLike = jnp.float32,
+) -> jax.Array:
+    """Subtracts `mean`, in the pixels' own units, and maps the `source` range onto `target`."""
+    if source[0] == source[1]:
+        raise ValueError(f"source must be a range with two different ends, not {source!r}.")
+    pixels = image_batch(images)
+    slope = (target[1] - target[0]) / (source[1] - source[0])
+    result = (_rows(pixels) - (_along_row("mean", mean, pixels) + source[0])) * slope + target[0]
+    return result.astype(floating(dtype)).reshape(pixels.shape)
+
+
+def _known(value: Any) -> Any:
+    """The numbers in a setting, or none of them if it is traced."""
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    return np.asarray(() if traced else value)
+
+
+def _rows(pixels: jax.Array) -> jax.Array:
+    """Each row of pixels as one run of floats. A CPU cannot vectorise over three channels."""
+    count, height, width, channels = pixels.shape
+    return pixels.reshape(count, height, width * channels).astype(jnp.float32)
+
+
+def _along_row(name: str, values: Any, pixels: jax.Array) -> jax.Array:
+    width, channels = pixels.shape[2:]
+    each = jnp.asarray(values, jnp.float32)
+    if each.shape not in ((), (1,), (channels,)):
+        raise ValueError(
+            f"{name} has shape {each.shape}, and the images have {channels} channels on their "
+            "last axis. Give one number or one for each channel, and call channels_first last."
+        )
+    return jnp.tile(jnp.broadcast_to(each, (channels,)), width)
+
+
+def channels_first(images: ArrayLike) -> jax.Array:
+    """The images as (batch, channels, height, width). The other functions go before this one."""
+    return image_batch(images).transpose(0, 3, 1, 2)
+
+
+def reverse_channels(images: ArrayLike) -> jax.Array:
+    """RGB as BGR, or the other way round."""
+    return image_batch(images)[..., ::-1]
+
+
+def one_hot(
+    labels: ArrayLike, classes: int, *, smoothing: float = 0.0, dtype: DTypeLike = jnp.float32
+) -> jax.Array:
+    """A row of `classes` numbers for each label. `smoothing` is spread evenly over all of them."""
+    hot = jax.nn.one_hot(labels, whole_number("classes", classes, 1))
+    smoothed: jax.Array = hot * (1 - share("smoothing", smoothing)) + smoothing / classes
+    return smoothed.astype(floating(dtype))
+
+
+def contrast_normalize(
+    images: ArrayLike, norm: float = 55.0, *, dtype: DTypeLike = jnp.float32
+) -> jax.Array:
+    """Subtracts each image's own mean, and scales it to an L2 norm of `norm`."""
+    pixels = image_batch(images)
+    rows = _rows(pixels)
+    # The mean of equal floats can miss them, and the division would blow that up.
+    rows -= rows[:, :1, :1]
+    rows -= rows.mean((1, 2), keepdims=True)
+    divisor = jnp.sqrt(jnp.square(rows).sum((1, 2), keepdims=True)) / norm
+    result = rows / jnp.where(divisor < 1e-8, 1, divisor)
+    return result.astype(floating(dtype)).reshape(pixels.shape)
+
+
+def whiten(images: ArrayLike, zca: Zca, *, dtype: DTypeLike = jnp.float32) -> jax.Array:
+    """Applies ZCA whitening to images that are prepared as those given to `fit_zca` were."""
+    pixels = image_batch(images)
+    flat = jax.lax.collapse(pixels, 1).astype(jnp.float32)
+    if np.shape(zca.mean) != flat.shape[1:]:
+        raise ValueError(
+            f"This whitening was fitted to images of {np.size(zca.mean)} values, and these have "
+            f"shape {pixels.shape[1:]}."
+        )
+    result = jnp.matmul(flat - zca.mean, zca.matrix, precision="highest")
+    return result.astype(floating(dtype)).reshape(pixels.shape)

@@ -1,0 +1,152 @@
+"""The steps that draw. Draws are made for the whole batch, so no device count changes them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxdata.augment.checks import image_batch, share
+from jaxdata.errors import one_of, whole_number
+from jaxdata.formats.images.crops import sides_of
+from jaxdata.hashing import derive
+
+
+def _own_key(key: jax.Array, step: str) -> jax.Array:
+    return jax.random.fold_in(key, derive("augment", step) >> 33)
+
+
+def _below(uniform: jax.Array, limit: int) -> jax.Array:
+    """Integers in `range(limit)`. One draw serves all of a step: each costs as much as a flip."""
+    return jnp.minimum((uniform * limit).astype(jnp.int32), limit - 1)
+
+
+def random_crop(
+    images: ArrayLike,
+    key: jax.Array,
+    size: int | tuple[int, int] | None = None,
+    *,
+    padding: int = 0,
+    mode: str = "constant",
+) -> jax.Array:
+    """Pads each side, and cuts a window of `size`, by default the images' own, at a random place.
+
+    `mode` is "constant" for zeros, "reflect" or "edge".
+    """
+    one_of("mode", mode, "constant", "reflect", "edge")
+    pixels = image_batch(images)
+    count, height, width, channels = pixels.shape
+    margin = whole_number("padding", padding)
+    if size is None and not margin:
+        raise ValueError("random_crop needs a size or some padding, as in padding=4.")
+    rows, columns = (height, width) if size is None else sides_of(size)
+    spare = height + 2 * margin - rows, width + 2 * margin - columns
+    if min(spare) < 0:
+        raise ValueError(
+            f"size={size} does not fit in images of {height} x {width} with padding={padding}."
+        )
+    draws = jax.random.uniform(_own_key(key, "crop"), (count, 2))
+    tops, lefts = _below(draws[:, 0], spare[0] + 1), _below(draws[:, 1], spare[1] + 1)
+
+    # With a row of pixels as one axis, a CPU copies long runs and not three values at a time.
+    if mode == "constant":
+        widths = (0, 0), (margin, margin), (margin * channels, margin * channels)
+        padded = jnp.pad(jax.lax.collapse(pixels, 2), widths)
+    else:
+        edges = (0, 0), (margin, margin), (margin, margin), (0, 0)
+        padded = jax.lax.collapse(jnp.pad(pixels, edges, mode), 2)
+
+    def window(image: jax.Array, top: jax.Array, left: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_slice(image, (top, left * channels), (rows, columns * channels))
+
+    return jax.vmap(window)(padded, tops, lefts).reshape(count, rows, columns, channels)
+
+
+def random_flip(
+    images: ArrayLike, key: jax.Array, *, probability: float = 0.5, vertical: bool = False
+) -> jax.Array:
+    """Mirrors each image left to right, or if `vertical` top to bottom, with that probability."""
+    pixels = image_batch(images)
+    axis = 1 if vertical else 2
+    draws = jax.random.uniform(_own_key(key, f"flip {axis}"), (len(pixels), 1, 1, 1))
+    return jnp.where(draws < share("probability", probability), jnp.flip(pixels, axis), pixels)
+
+
+def cutout(
+    images: ArrayLike,
+    key: jax.Array,
+    size: int | tuple[int, int],
+    *,
+    fill: Any = 0,
+    probability: float = 1.0,
+) -> jax.Array:
+    """Sets a box of `size` to `fill`. It is centred on any pixel, so an edge may cut it."""
+    pixels = image_batch(images)
+    draws = jax.random.uniform(_own_key(key, "cutout"), (len(pixels), 3))
+    inside = _boxes(draws, sides_of(size), pixels.shape)
+    chosen = draws[:, 2, None, None, None] < share("probability", probability)
+    return jnp.where(inside & chosen, jnp.asarray(fill, pixels.dtype), pixels)
+
+
+def _boxes(draws: jax.Array, sides: tuple[Any, Any], shape: tuple[int, ...]) -> jax.Array:
+    """A mask for each image of a box with these sides, placed by the first two of its draws."""
+
+    def along(axis: int) -> jax.Array:
+        limit, side = shape[axis + 1], jnp.reshape(sides[axis], (-1, 1))
+        offsets = jnp.arange(limit) - (_below(draws[:, axis, None], limit) - side // 2)
+        return (offsets >= 0) & (offsets < side)
+
+    return along(0)[:, :, None, None] & along(1)[:, None, :, None]
+
+
+def mixup(
+    images: ArrayLike, labels: ArrayLike, key: jax.Array, *, alpha: float = 0.2
+) -> tuple[jax.Array, jax.Array]:
+    """Blends each float image and one-hot label with the one before it in the batch.
+
+    An example's own weight is drawn from Beta(alpha, alpha).
+    """
+    pixels = image_batch(images)
+    if not jnp.issubdtype(pixels.dtype, jnp.floating):
+        raise TypeError(f"mixup needs float images, not {pixels.dtype}. Call normalize first.")
+    weights = _beta(_own_key(key, "mixup"), alpha, len(pixels))
+    return _blend(pixels, weights), _blend(_soft_labels(labels, len(pixels)), weights)
+
+
+def cutmix(
+    images: ArrayLike, labels: ArrayLike, key: jax.Array, *, alpha: float = 1.0
+) -> tuple[jax.Array, jax.Array]:
+    """Pastes into each image a box of the one before it, and mixes the one-hot labels by area.
+
+    The box's share of the area is drawn from Beta(alpha, alpha), before the edges cut it.
+    """
+    pixels = image_batch(images)
+    count, height, width, _ = pixels.shape
+    side = jnp.sqrt(_beta(_own_key(key, "cutmix area"), alpha, count))
+    sides = jnp.rint(side * height).astype(jnp.int32), jnp.rint(side * width).astype(jnp.int32)
+    inside = _boxes(jax.random.uniform(_own_key(key, "cutmix"), (count, 2)), sides, pixels.shape)
+    kept = 1 - inside.sum((1, 2, 3)) / (height * width)
+    mixed = jnp.where(inside, jnp.roll(pixels, 1, 0), pixels)
+    return mixed, _blend(_soft_labels(labels, count), kept)
+
+
+def _beta(key: jax.Array, alpha: float, count: int) -> jax.Array:
+    if not isinstance(alpha, jax.core.Tracer) and not alpha > 0:
+        raise ValueError(f"alpha must be above 0, not {alpha!r}. To mix nothing, skip the call.")
+    return jax.random.beta(key, alpha, alpha, (count,), jnp.float32)
+
+
+def _blend(rows: jax.Array, weights: jax.Array) -> jax.Array:
+    # Neighbours as partners: one row passes between devices, where a permutation moves them all.
+    own = jnp.expand_dims(weights, range(1, rows.ndim))
+    return (own * rows + (1 - own) * jnp.roll(rows, 1, 0)).astype(rows.dtype)
+
+
+def _soft_labels(labels: ArrayLike, count: int) -> jax.Array:
+    rows = jnp.asarray(labels)
+    if not jnp.issubdtype(rows.dtype, jnp.floating) or rows.shape[:1] != (count,):
+        raise TypeError(
+            f"Mixing needs a row of floats for each of the {count} images, not labels of "
+            f"{rows.dtype}{list(rows.shape)}. Pass one_hot(labels, classes)."
+        )
+    return rows

@@ -1,0 +1,150 @@
+"""Image files in a folder for each class."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata.dataset.base import Dataset, SourceDataset
+from jaxdata.dataset.batches import Batch, Indices, objects
+from jaxdata.dataset.request import Request
+from jaxdata.dataset.source import Location, Rowwise, Source
+from jaxdata.storage.contents import Contents
+from jaxdata.storage.file import File, LocalFile
+from jaxdata.storage.files import Files, StorageOptions, expand, is_url
+
+_EXTENSIONS = "jpg jpeg jpe jfif png webp gif bmp ppm pgm tif tiff jp2 avif"
+_IMAGE_NAME = re.compile(rf"\.({_EXTENSIONS.replace(' ', '|')})$", re.IGNORECASE)
+_PATTERN = re.compile(r"[*?\[{]")
+
+
+def image_folder(
+    files: Files, *, classes: Sequence[str] | None = None, storage_options: StorageOptions = None
+) -> Dataset:
+    """The encoded images in a folder per class, as "image" and "label". See `decode_images`.
+
+    Args:
+        files: The folder that holds the class folders, local or a URL; or a glob or list of
+            image files, each of which lies in its class's folder.
+        classes: The class names, in the order of their labels. By default they are the sorted
+            names of the folders that hold images.
+        storage_options: Settings for the fsspec file system of a URL.
+    """
+    found = _classified(files, storage_options)
+    if not found:
+        raise FileNotFoundError(
+            f"Found no image in a class folder of {files!r}. The layout is FOLDER/cat/1.jpg, "
+            f"FOLDER/dog/2.png, with these extensions: {_EXTENSIONS}. For images without classes, "
+            'pass a glob such as "FOLDER/*".'
+        )
+    present = {name for name, _ in found}
+    names = tuple(sorted(present) if classes is None else classes)
+    if isinstance(classes, str) or len(set(names)) < len(names):
+        raise ValueError(f"classes must be a list of distinct folder names, not {classes!r}.")
+    if unknown := sorted(present - set(names)):
+        raise ValueError(
+            f"The folders {unknown[:5]} hold images, and are not in classes. Add them, or name "
+            'the wanted ones in a glob such as "photos/{cat,dog}/*".'
+        )
+    label_of = {name: label for label, name in enumerate(names)}
+    found.sort(key=lambda entry: (label_of[entry[0]], entry[1].path))
+    labels = np.array([label_of[name] for name, _ in found], np.int32)
+    return SourceDataset(ImageFolder([file for _, file in found], labels, names))
+
+
+def _classified(files: Files, options: StorageOptions) -> list[tuple[str, File]]:
+    """Each image with the name of its class."""
+    text = os.fspath(files) if isinstance(files, str | os.PathLike) else ""
+    root = os.path.expanduser(text.removeprefix("file://"))
+    if os.path.isdir(root):
+        folders = [name for name in os.listdir(root) if not name.startswith(".")]
+        return [
+            (name, file)
+            for name in folders
+            if os.path.isdir(path := os.path.join(root, name))
+            for file in _images_below(path, (os.path.realpath(root),))
+        ]
+    depth = -2
+    if is_url(root) and not (_PATTERN.search(root) or _IMAGE_NAME.search(root)):
+        root = root.rstrip("/")
+        files, depth = f"{root}/*/**/*", root.count("/") + 1
+    found = []
+    for file in expand(files, options):
+        parts = file.path.replace(os.sep, "/").split("/")[depth:]
+        if _IMAGE_NAME.search(parts[-1]) and not any(part.startswith(".") for part in parts):
+            found.append((parts[0], file))
+    return found
+
+
+def _images_below(folder: str, ancestors: tuple[str, ...]) -> Iterator[File]:
+    """Follows links, but not round a loop. Unlike a glob, it raises on a folder it cannot list."""
+    real = os.path.realpath(folder)
+    if real in ancestors:
+        return
+    with os.scandir(folder) as entries:
+        visible = [entry for entry in entries if not entry.name.startswith(".")]
+    for entry in visible:
+        if entry.is_dir():
+            yield from _images_below(entry.path, (*ancestors, real))
+        elif _IMAGE_NAME.search(entry.name):
+            yield LocalFile.at(entry.path)
+
+
+class ImageFolder(Source):
+    def __init__(self, files: Sequence[File], labels: Any, classes: tuple[str, ...]) -> None:
+        self.size = len(files)
+        self.classes = classes
+        self.labels = labels
+        self.contents = Contents(files)
+        self.sizes = np.array([file.size for file in files], np.int64)
+        self.lookahead = self.contents.lookahead(self.size)
+
+    def _whole_files(self, request: Request) -> tuple[Indices, Indices, Indices]:
+        return request.indices, np.zeros_like(request.indices), self.sizes[request.indices]
+
+    def read(self, request: Request) -> Batch:
+        data, starts, ends = self.contents.read(*self._whole_files(request), request)
+        spans = zip(starts.tolist(), ends.tolist(), strict=True)
+        images = objects([data[start:end].tobytes() for start, end in spans])
+        return {"image": images, "label": self.labels[request.indices]}
+
+    def expect(self, request: Request) -> None:
+        self.contents.expect(*self._whole_files(request))
+
+    @cached_property
+    def spec(self) -> Any:
+        return {
+            "image": jax.ShapeDtypeStruct((), np.dtype(object)),
+            "label": jax.ShapeDtypeStruct((), np.int32),
+        }
+
+    def locate(self, index: int) -> Location:
+        return Location(self.contents.files[index].path, 0)
+
+    def identity(self, consumed: int) -> Any:
+        return [self.sizes, self.labels]
+
+    def narrowed(self, columns: Sequence[str]) -> Source:
+        return self if "image" in columns else _Labels(self)
+
+    def describe(self) -> str:
+        return "image_folder"
+
+
+class _Labels(Rowwise):
+    """A folder's labels alone, for which no file is opened."""
+
+    parent: ImageFolder
+
+    def read(self, request: Request) -> Batch:
+        return {"label": self.parent.labels[request.indices]}
+
+    def expect(self, request: Request) -> None:
+        pass
+
+    def describe(self) -> str:
+        return self.parent.describe()

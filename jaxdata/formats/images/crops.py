@@ -1,0 +1,168 @@
+"""The ways to crop: which part of an image is kept, and how little of it need be decoded."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from jaxdata.dataset.batches import Array
+from jaxdata.errors import whole_number
+from jaxdata.formats.images.cache import PixelCache
+from jaxdata.formats.images.pixels import Pixels, open_image
+from jaxdata.hashing import scramble
+
+_ATTEMPTS = 10
+# A reduced image keeps this many times the pixels, each way, that a fixed crop needs. Below that,
+# the result drifts visibly from resizing the whole image.
+_MARGIN = 2
+
+
+def sides_of(size: Any) -> tuple[int, int]:
+    """A `size` setting, which is one side or (height, width), as a pair."""
+    sides = size if isinstance(size, tuple | list) else (size, size)
+    if len(sides) != 2:
+        raise ValueError(f"size must be one number or (height, width), not {size!r}.")
+    return whole_number("size", sides[0], 1), whole_number("size", sides[1], 1)
+
+
+class Box(NamedTuple):
+    """A rectangle, in pixels from the image's top left corner."""
+
+    top: float
+    left: float
+    height: float
+    width: float
+
+
+@dataclass(frozen=True)
+class Crop(ABC):
+    """Cuts a box out of each image, and resizes it to `shape`."""
+
+    shape: tuple[int, int]
+    antialias: bool
+    draws_per_image: ClassVar[int] = 0
+
+    def draws(self, keys: Array) -> list[list[float]]:
+        """For each key, the uniform numbers that `fill` takes."""
+        words = scramble(keys[:, None], np.arange(self.draws_per_image))
+        uniform: list[list[float]] = ((words >> 11) * 2.0**-53).tolist()
+        return uniform
+
+    @abstractmethod
+    def fill(
+        self, out: Pixels, encoded: bytes, draws: Sequence[float], cache: PixelCache | None
+    ) -> None:
+        """Writes the crop of one image to `out`."""
+
+    @property
+    @abstractmethod
+    def cache_settings(self) -> str:
+        """All that decides the pixels which the cache holds."""
+
+    def _rows_needed(self, box: Box) -> int:
+        """How far down the filter reaches."""
+        return math.ceil(box.top + box.height + box.height / self.shape[0]) + 1
+
+    def _resize(self, pixels: Pixels, box: Box, out: Pixels) -> None:
+        from jaxdata.formats.images.resize import resize
+
+        pixels.flags.writeable = False  # or numba would compile once for each kind
+        resize(pixels, *map(float, box), self.antialias, out)
+
+
+@dataclass(frozen=True)
+class FixedCrop(Crop):
+    """A centre crop, or with no `fraction` the whole image. The cache holds the result."""
+
+    fraction: float | None
+
+    @property
+    def cache_settings(self) -> str:
+        return f"fixed {self.shape} {self.antialias} {self.fraction}"
+
+    def fill(
+        self, out: Pixels, encoded: bytes, draws: Sequence[float], cache: PixelCache | None
+    ) -> None:
+        if cache is None:
+            self._decode(encoded, out)
+        else:
+            out[...] = cache.pixels(encoded, lambda data: self._decode(data, np.empty_like(out)))
+
+    def _decode(self, encoded: bytes, out: Pixels) -> Pixels:
+        image = open_image(encoded)
+        box = self._box(image.height, image.width)
+        reduction = _reduction(min(box.height / self.shape[0], box.width / self.shape[1]) / _MARGIN)
+        top, left, height, width = (side / reduction for side in box)
+        above, before = image.corner(reduction)
+        box = Box(above + top, before + left, height, width)
+        self._resize(image.decode(reduction=reduction, rows=self._rows_needed(box)), box, out)
+        return out
+
+    def _box(self, height: int, width: int) -> Box:
+        if self.fraction is None:
+            return Box(0, 0, height, width)
+        zoom = self.fraction * min(height / self.shape[0], width / self.shape[1])
+        rows, columns = zoom * self.shape[0], zoom * self.shape[1]
+        return Box((height - rows) / 2, (width - columns) / 2, rows, columns)
+
+
+@dataclass(frozen=True)
+class RandomCrop(Crop):
+    """The Inception crop. The cache holds the reduced image that boxes are drawn on."""
+
+    scale: tuple[float, float]
+    ratio: tuple[float, float]
+    # The box's place, and then an area and a ratio for each attempt.
+    draws_per_image: ClassVar[int] = 2 + 2 * _ATTEMPTS
+
+    @property
+    def cache_settings(self) -> str:
+        return f"random {self.shape} {self.scale[0]}"
+
+    def fill(
+        self, out: Pixels, encoded: bytes, draws: Sequence[float], cache: PixelCache | None
+    ) -> None:
+        if cache is None:
+            image = open_image(encoded)
+            reduction = self._reduction(image.height, image.width)
+            box = self.box(-(-image.height // reduction), -(-image.width // reduction), draws)
+            pixels = image.decode(reduction=reduction, rows=self._rows_needed(box))
+        else:
+            pixels = cache.pixels(encoded, self._reduced)
+            box = self.box(pixels.shape[0], pixels.shape[1], draws)
+        self._resize(pixels, box, out)
+
+    def box(self, height: int, width: int, draws: Sequence[float]) -> Box:
+        """The first drawn box that fits, or else the largest centred one of an allowed ratio.
+
+        That is the distribution of torchvision's `RandomResizedCrop`.
+        """
+        (least, most), (narrowest, widest) = self.scale, self.ratio
+        for at in range(2, len(draws), 2):
+            area = height * width * (least + (most - least) * draws[at])
+            ratio = narrowest * (widest / narrowest) ** draws[at + 1]
+            rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+            if 0 < rows <= height and 0 < columns <= width:
+                top, left = draws[0] * (height - rows + 1), draws[1] * (width - columns + 1)
+                return Box(int(top), int(left), rows, columns)
+        rows = min(height, max(round(width / narrowest), 1))
+        columns = min(width, max(round(height * widest), 1))
+        return Box((height - rows) // 2, (width - columns) // 2, rows, columns)
+
+    def _reduced(self, encoded: bytes) -> Pixels:
+        image = open_image(encoded)
+        return image.decode(reduction=self._reduction(image.height, image.width))
+
+    def _reduction(self, height: int, width: int) -> int:
+        """The reduction at which even the smallest box holds as many pixels as the result."""
+        rows, columns = self.shape
+        by_area = math.sqrt(self.scale[0] * height * width / (rows * columns))
+        return _reduction(min(by_area, height / rows, width / columns))
+
+
+def _reduction(spare: float) -> int:
+    """The largest of libjpeg's fast reductions for an image `spare` times as large as needed."""
+    return next((factor for factor in (8, 4, 2) if factor <= spare), 1)

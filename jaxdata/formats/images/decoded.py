@@ -1,0 +1,191 @@
+"""`decode_images`: the view that turns a column of encoded images into pixels."""
+
+import copy
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata.dataset.base import Dataset, SourceDataset, source_of
+from jaxdata.dataset.batches import Array, Batch, column_name, empty
+from jaxdata.dataset.collate import collate
+from jaxdata.dataset.maps import row_keys
+from jaxdata.dataset.request import Request
+from jaxdata.dataset.source import Rowwise, Source
+from jaxdata.dataset.substitute import with_error_policy
+from jaxdata.errors import DataError, one_of
+from jaxdata.formats.images.cache import PixelCache, pixel_cache
+from jaxdata.formats.images.crops import Crop, FixedCrop, RandomCrop, sides_of
+from jaxdata.formats.images.pixels import Pixels, decode_rgb
+
+
+def decode_images(
+    dataset: Dataset,
+    size: int | tuple[int, int] | None = None,
+    *,
+    crop: str | None = "center",
+    antialias: bool = True,
+    column: str = "image",
+    cache: bool | int | str | os.PathLike[str] = False,
+    fraction: float = 1.0,
+    scale: tuple[float, float] = (0.08, 1.0),
+    ratio: tuple[float, float] = (3 / 4, 4 / 3),
+    on_error: str = "raise",
+) -> Dataset:
+    """The dataset with a column of encoded images turned into upright RGB pixels, as uint8.
+
+    Args:
+        dataset: Any dataset that holds encoded images.
+        size: The side of the result, or its (height, width). None keeps each image's own size.
+        crop: "center", "random" for the Inception random resized crop, or None to resize the
+            whole image whatever its proportions.
+        antialias: Whether to filter when shrinking. Without it, the resize is plain bilinear.
+        column: The column's name. Join the names of nested columns with "/".
+        cache: Keeps the pixels from before the random crop: True for 4 GiB of memory, a number
+            of bytes, or a folder.
+        fraction: How much of each side a centre crop keeps. ImageNet evaluation uses 0.875.
+        scale: The least and the most of the image's area that a random crop covers.
+        ratio: The least and the most width over height of a random crop.
+        on_error: "substitute" puts a good row in place of one whose image cannot be decoded.
+    """
+    one_of("crop", crop, "center", "random", None)
+    if not 0 < fraction <= 1:
+        raise ValueError(f"fraction must be above 0 and at most 1, not {fraction!r}.")
+    if fraction != 1 and (crop != "center" or size is None):
+        raise ValueError('fraction needs a size and crop="center". A random crop takes scale=.')
+    ranges = _range("scale", scale, 1), _range("ratio", ratio, math.inf)
+    cropping: Crop | None = None
+    if crop == "random":
+        if size is None:
+            raise ValueError('crop="random" needs a size, as in decode_images(dataset, 224, ...).')
+        cropping = RandomCrop(sides_of(size), bool(antialias), *ranges)
+    elif size is not None:
+        cropping = FixedCrop(sides_of(size), bool(antialias), float(fraction) if crop else None)
+    kept = pixel_cache(cache, cropping.cache_settings if cropping else "whole")
+    source = Decoded(source_of(dataset), column, cropping, kept)
+    return SourceDataset(with_error_policy(source, on_error))
+
+
+def _range(name: str, pair: Any, most: float) -> tuple[float, float]:
+    if np.shape(pair) != (2,) or not 0 < pair[0] <= pair[1] <= most:
+        limit = f" <= {most}" if most < math.inf else ""
+        raise ValueError(f"{name} must be (low, high) with 0 < low <= high{limit}, not {pair!r}.")
+    return float(pair[0]), float(pair[1])
+
+
+def _is_struct(node: Any) -> bool:
+    """Whether `node` is the pair of columns in which Hugging Face keeps an image."""
+    return isinstance(node, Mapping) and node.keys() == {"bytes", "path"}
+
+
+def _encoded(node: Any) -> Any:
+    return node["bytes"] if _is_struct(node) else node
+
+
+def _find(spec: Any, column: str) -> tuple[Any, ...]:
+    """The pytree path of the encoded images."""
+    encoded = {}
+    for path, node in jax.tree.leaves_with_path(spec, is_leaf=_is_struct):
+        leaf = _encoded(node)
+        if leaf.dtype == object and not leaf.shape:
+            encoded[column_name(path) if path else column] = path
+        elif not path or column_name(path) == column:
+            raise TypeError(
+                f"Column {column!r} is {leaf.dtype}{list(leaf.shape)}, not one encoded image a "
+                "row. Pixels need no decoding: crop them in the loader's transform."
+            )
+    if column not in encoded:
+        raise KeyError(
+            f"There is no column {column!r}. Set column= to the one that holds the images; those "
+            f"with bytes or text are {list(encoded)}."
+        )
+    return tuple(encoded[column])
+
+
+class Decoded(Rowwise):
+    """The parent with one column decoded. With no `crop`, each image keeps its own size."""
+
+    def __init__(
+        self, parent: Source, column: str, crop: Crop | None, cache: PixelCache | None
+    ) -> None:
+        super().__init__(parent)
+        self.column = column
+        self.path = _find(parent.spec, column)
+        self.crop = crop
+        self.cache = cache
+        # Kept, so that leaving out other columns and their random steps leaves the draws alone.
+        self.ordinal = parent.random_steps
+        self.random_steps += isinstance(crop, RandomCrop)
+
+    def read(self, request: Request) -> Batch:
+        batch = self.parent.read(request)
+        with request.report.stage("decode"):
+            return self._replaced(batch, lambda images: self._decode(images, request))
+
+    def _decode(self, images: Array, request: Request) -> Batch:
+        if self.crop is None:
+            rows = [self._whole(value, request, row) for row, value in enumerate(images)]
+            return collate(rows, request)
+        out = empty((len(images), *self.crop.shape, 3), np.uint8)
+        for row, draws in enumerate(self.crop.draws(row_keys(request, self.ordinal))):
+            with self._naming(request, row):
+                self.crop.fill(out[row], _as_bytes(images[row]), draws, self.cache)
+        return out
+
+    def _whole(self, value: Any, request: Request, row: int) -> Pixels:
+        with self._naming(request, row):
+            data = _as_bytes(value)
+            return self.cache.pixels(data, decode_rgb) if self.cache else decode_rgb(data)
+
+    @contextmanager
+    def _naming(self, request: Request, row: int) -> Iterator[None]:
+        """Says which image a decoding error is about."""
+        try:
+            yield
+        except ValueError as error:
+            index, problem = int(request.indices[row]), str(error)
+            file, record = self.locate(index)
+            if request.arrange is not None:  # locate knows only the unshuffled order of a mix
+                file, record = None, index
+                problem += " To learn its file, apply decode_images before the mix."
+            raise DataError(problem, file=file, record=record, column=self.column) from error
+
+    def _replaced(self, tree: Any, change: Callable[[Any], Any]) -> Any:
+        def visit(path: tuple[Any, ...], node: Any) -> Any:
+            return change(_encoded(node)) if path == self.path else node
+
+        return jax.tree.map_with_path(visit, tree, is_leaf=_is_struct)
+
+    @cached_property
+    def spec(self) -> Any:
+        if self.crop is None:
+            return super().spec
+        pixels = jax.ShapeDtypeStruct((*self.crop.shape, 3), np.uint8)
+        return self._replaced(self.parent.spec, lambda _: pixels)
+
+    def narrowed(self, columns: Sequence[str]) -> Source:
+        parent = self.parent.narrowed(columns)
+        if column_name(self.path[:1]) not in columns:
+            return parent
+        narrow = copy.copy(self)
+        vars(narrow).pop("spec", None)
+        narrow.parent = parent
+        return narrow
+
+    def describe(self) -> str:
+        return f"{self.parent.describe()}.decode_images"
+
+
+def _as_bytes(value: Any) -> bytes:
+    is_byte_array = isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim == 1
+    if not (isinstance(value, bytes | bytearray | memoryview) or is_byte_array):
+        raise ValueError(
+            f"Expected the bytes of one image, not {type(value).__name__}. If the column holds "
+            "paths, read the files in a map, or use jd.image_folder."
+        )
+    return bytes(value)

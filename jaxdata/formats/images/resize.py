@@ -1,0 +1,116 @@
+"""Cuts a box out of RGB pixels and resizes it, with the triangle filter of Pillow's BILINEAR.
+
+OpenCV has no such filter and Pillow's is several times slower than decoding can afford. The
+arithmetic is in integers, so every CPU gives the same pixels.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from jaxdata.jit import kernel
+
+# Weights add up to 256, so that a weighted sum of bytes fits in 16 bits.
+_WEIGHT_BITS = 8
+_HALF = 1 << (_WEIGHT_BITS - 1)
+_HALF_IN_EACH_CHANNEL = _HALF * 0x0001_0001_0001_0001
+
+
+@kernel
+def _taps(start: float, length: float, count: int, limit: int, antialias: bool) -> Any:
+    """For each output along an axis, its first input and the weights of the inputs from there.
+
+    The number of weights is even. They add up over inputs in `range(limit)`, and are 0 past it.
+    """
+    step = length / count
+    radius = max(step, 1.0) if antialias else 1.0
+    firsts = np.empty(count, np.int64)
+    weights = np.zeros((count, 2 * int(np.ceil(radius))), np.uint16)
+    sums = np.empty(weights.shape[1])
+    for output in range(count):
+        centre = start + (output + 0.5) * step - 0.5
+        first = firsts[output] = min(max(int(np.floor(centre - radius)) + 1, 0), limit - 1)
+        used = min(len(sums), limit - first)
+        total = 0.0
+        for tap in range(used):
+            total += max(radius - abs(first + tap - centre), 1e-9)
+            sums[tap] = total
+        # Rounding the running sum, not each weight, keeps flat areas exactly flat.
+        factor, given = (1 << _WEIGHT_BITS) / total, 0
+        for tap in range(used):
+            due = int(sums[tap] * factor + 0.5)
+            weights[output, tap] = due - given
+            given = due
+    return firsts, weights
+
+
+@kernel
+def _blend_rows(rows: Any, first: int, weights: Any, start: int, line: Any) -> None:
+    """Sets `line` to the weighted mean of the rows from `first` on, from value `start` on."""
+    last = len(rows) - 1
+    for tap in range(0, len(weights), 2):
+        upper, lower = (
+            rows[min(first + tap, last), start:],
+            rows[min(first + tap + 1, last), start:],
+        )
+        a, b = weights[tap], weights[tap + 1]
+        keep = np.uint16(0xFFFF if tap else 0)
+        half = np.uint16(0 if tap else _HALF)
+        shift = np.uint16(_WEIGHT_BITS if tap + 2 == len(weights) else 0) & 15
+        for at in range(len(line)):
+            line[at] = np.uint16((line[at] & keep) + half + a * upper[at] + b * lower[at]) >> shift
+
+
+@kernel
+def _blend_columns(source: Any, firsts: Any, weights: Any, sums: Any) -> None:
+    """Sets `sums` to weighted sums of the pixels in `source`. A pixel is one 64-bit word."""
+    one, two, three = np.uint64(1), np.uint64(2), np.uint64(3)
+    half = np.uint64(_HALF_IN_EACH_CHANNEL)
+    if weights.shape[1] == 2:
+        for x in range(len(sums)):
+            at = firsts[x]
+            sums[x] = half + weights[x, 0] * source[at] + weights[x, 1] * source[at + one]
+    elif weights.shape[1] == 4:
+        for x in range(len(sums)):
+            at = firsts[x]
+            near = weights[x, 0] * source[at] + weights[x, 1] * source[at + one]
+            far = weights[x, 2] * source[at + two] + weights[x, 3] * source[at + three]
+            sums[x] = half + near + far
+    else:
+        for x in range(len(sums)):
+            at, total = firsts[x], half
+            for tap in range(0, weights.shape[1], 2):
+                total += weights[x, tap] * source[at] + weights[x, tap + 1] * source[at + one]
+                at += two
+            sums[x] = total
+
+
+@kernel
+def _as_words(values: Any, count: int) -> Any:
+    """RGB in 16-bit values as overlapping 64-bit words, so that one product weighs a pixel."""
+    return as_strided(values[: len(values) // 4 * 4].view(np.uint64), (count,), (6,))
+
+
+@kernel
+def resize(
+    pixels: Any, top: float, left: float, height: float, width: float, antialias: bool, out: Any
+) -> None:
+    """Fills `out` from a box of `pixels`. The filter also sees pixels just outside the box."""
+    out_height, out_width, _ = out.shape
+    row_firsts, row_weights = _taps(top, height, out_height, pixels.shape[0], antialias)
+    firsts, weights = _taps(left, width, out_width, pixels.shape[1], antialias)
+    start, stop = firsts[0], firsts[-1] + weights.shape[1]
+    firsts, weights = (firsts - start).astype(np.uint64), weights.astype(np.uint64)
+
+    line = np.zeros(3 * (stop - start) + 4, np.uint16)
+    sums = np.empty(3 * out_width + 4, np.uint16)
+    inside = line[: 3 * (min(stop, pixels.shape[1]) - start)]
+    line_words, sum_words = _as_words(line, stop - start), _as_words(sums, out_width)
+    rows, out_rows = pixels.reshape(len(pixels), -1), out.reshape(out_height, -1)
+    for y in range(out_height):
+        _blend_rows(rows, row_firsts[y], row_weights[y], 3 * start, inside)
+        _blend_columns(line_words, firsts, weights, sum_words)
+        out_row = out_rows[y]
+        for at in range(len(out_row)):
+            out_row[at] = sums[at] >> _WEIGHT_BITS

@@ -1,0 +1,39 @@
+"""Real photographs, and Pillow as the judge of what an image file holds."""
+
+import functools
+import io
+
+import numpy as np
+from PIL import Image, ImageOps
+from sklearn.datasets import load_sample_images
+
+
+@functools.cache
+def _photos():
+    return [Image.fromarray(pixels) for pixels in load_sample_images().images]
+
+
+def photo(height=75, width=101, number=0):
+    return _photos()[number % 2].resize((width, height), Image.Resampling.BICUBIC)
+
+
+def encode(image, format="JPEG", **options):
+    stream = io.BytesIO()
+    image.save(stream, format, **options)
+    return stream.getvalue()
+
+
+def opened(data):
+    return ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB")
+
+
+def difference(ours, theirs):
+    assert ours.shape == np.shape(theirs)
+    return np.abs(ours.astype(int) - np.asarray(theirs))
+
+
+def exif(orientation, endian="<"):
+    tags = Image.Exif()
+    tags.endian = endian
+    tags[0x010F], tags[0x0112] = "A camera", orientation
+    return tags
