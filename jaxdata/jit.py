@@ -21,16 +21,31 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
     Nothing is bounds-checked, so a kernel checks every length that it reads from a file.
     """
-    compiled: Any = numba.njit(nogil=True, error_model="numpy")(function)
-    with contextlib.suppress(RuntimeError):  # no folder is writable: each process compiles
-        compiled._cache = _Cache(function)
-    return compiled  # type: ignore[no-any-return]
+    return _cached(function, nogil=True)
+
+
+def brief(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A kernel that keeps the GIL, since it takes less time than getting the GIL back would."""
+    return _cached(function, nogil=False)
 
 
 def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
     """A step that only kernels call. It becomes part of each, and is cached with them."""
     options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return numba.njit(error_model="numpy", **options)(function)  # type: ignore[no-any-return]
+
+
+def uncounted(compiled: Any) -> Callable[..., Any]:
+    """Spares a kernel the atomic counting of references to its arrays. It cannot allocate."""
+    compiled.targetoptions["_nrt"] = False
+    return compiled  # type: ignore[no-any-return]
+
+
+def _cached(function: Callable[..., Any], nogil: bool) -> Callable[..., Any]:
+    compiled: Any = numba.njit(nogil=nogil, error_model="numpy", no_cfunc_wrapper=True)(function)
+    with contextlib.suppress(RuntimeError):  # no folder is writable: each process compiles
+        compiled._cache = _Cache(function)
+    return compiled  # type: ignore[no-any-return]
 
 
 class _Cache(FunctionCache):

@@ -1,16 +1,32 @@
 """Many byte ranges of many files at once, wherever they lie and however they are compressed."""
 
+import time
+import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxdata.dataset.batches import Indices
-from jaxdata.dataset.blocks import starts_of
-from jaxdata.dataset.request import Report
-from jaxdata.storage.file import File
-from jaxdata.storage.inflate import open_content
+from jaxdata.dataset.batches import Array, Indices, empty
+from jaxdata.dataset.blocks import BLOCK_BYTES, Blocks
+from jaxdata.dataset.request import Request
+from jaxdata.errors import DataError
+from jaxdata.storage import chunks, cursors
+from jaxdata.storage.file import File, warn_if_slow
+
+if TYPE_CHECKING:
+    from jaxdata.storage.remote import RemoteFile
+
+# A shard shuffle has 1,024 blocks open, so on a disk a chunk is a part of a block.
+_DISK_CHUNKS_A_BLOCK = 4
+# A read loads at most this many times its own bytes from disks, and takes the rest directly.
+_LOAD_RATIO = 16
+# One more block for each that a shard shuffle has open.
+_LOOKAHEAD_BYTES = 256 << 20
+_MOST_LOOKAHEAD_ROWS = 1 << 19
 
 
 class Spans(NamedTuple):
@@ -22,7 +38,11 @@ class Spans(NamedTuple):
 
 
 class Contents:
-    """The bytes of some files. Offsets and `sizes` count a compressed file's inflated bytes."""
+    """The bytes of some files. Offsets and `sizes` count a compressed file's inflated bytes.
+
+    Ranges are given as three arrays: each one's file number, offset and length. A compressed
+    file's size may be an estimate, if `align` is called before the file is read.
+    """
 
     def __init__(
         self,
@@ -31,22 +51,209 @@ class Contents:
         sizes: Sequence[int] | None = None,
     ) -> None:
         self.files = list(files)
-        self.compressions = list(compressions or [None] * len(files))
+        self._compressions = list(compressions or [None] * len(files))
+        self._sizes = [file.size for file in files] if sizes is None else list(map(int, sizes))
+        self._nbytes = sum(self._sizes)
+        self._borders: dict[int, Indices] = {}
+        self._any_remote = any(file.remote for file in files)
+        self._start_cache()
+
+    def _start_cache(self) -> None:
+        self._fits = self._nbytes <= chunks.budget()
+        # What took a network or an inflater to get is worth keeping for the next epoch.
+        self._keep_all = self._fits and (self._any_remote or any(self._compressions))
+        with chunks.lock:
+            self._table = chunks.ChunkTable(self.files)
+        self._cursors = cursors.Cursors(self._nbytes, self._keep_all)
+        self._fetches: dict[int, Future[bytes]] = {}
+        self._fetched_bytes = self._reported_bytes = 0
+        weakref.finalize(self, _cancel, self._fetches)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("_table", "_cursors", "_fetches")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_cache()
+
+    def align(self, number: int, offsets: Indices) -> None:
+        """Says where a file's rows start, and then where the last one ends.
+
+        Its chunks then match its `Blocks.of_files`, so that no byte is fetched twice.
+        """
+        from jaxdata.storage.chunk_kernels import DIRECT_BYTES
+
+        file, rows = self.files[number], len(offsets) - 1
+        if self._compressions[number]:
+            self._sizes[number] = int(offsets[-1])
+            return
+        cuts = Blocks.of_files([rows], [file.size]).starts
+        if not file.remote:
+            parts = np.arange(_DISK_CHUNKS_A_BLOCK if file.size < rows * DIRECT_BYTES else 0)
+            cuts = cuts[:-1, None] + np.diff(cuts)[:, None] * parts // _DISK_CHUNKS_A_BLOCK
+        inside = offsets[cuts[(cuts > 0) & (cuts < rows)]]
+        self._borders[number] = np.unique(np.concatenate([[0], inside, [file.size]]))
 
     def lookahead(self, rows: int) -> int:
         """The `Source.lookahead` for a source that makes `rows` rows of these files."""
-        return 0
+        if not (self._any_remote and rows):
+            return 0
+        nbytes = min(_LOOKAHEAD_BYTES, chunks.budget() // 4)
+        return max(min(rows * nbytes // max(self._nbytes, 1), rows, _MOST_LOOKAHEAD_ROWS), 1)
 
     def expect(self, numbers: Indices, offsets: Indices, lengths: Indices) -> None:
-        """Starts to fetch these ranges of the files with these `numbers`, and does not wait."""
+        """Starts to fetch these ranges, and does not wait."""
+        from jaxdata.storage import chunk_kernels as kernels
 
-    def read(self, numbers: Indices, offsets: Indices, lengths: Indices, report: Report) -> Spans:
+        if not self._any_remote:
+            return
+        found, total = self._find(*_as_indices(numbers, offsets, lengths))
+        absent = np.empty(total, np.int64)
+        with chunks.lock:
+            count = kernels.expect(self._table.chunks, found, absent)
+        for chunk, number, start in self._described(absent[:count]):
+            file, compression = self.files[number], self._compressions[number]
+            if compression:
+                if file.remote:
+                    self._cursors.prepare(number, file, compression, start)
+            # Rows that are scattered over large data would need more blocks than the cache holds.
+            elif self._fits or len(self._fetches) * BLOCK_BYTES < chunks.budget() // 2:
+                self._fetch(chunk)
+
+    def read(self, numbers: Indices, offsets: Indices, lengths: Indices, request: Request) -> Spans:
         """These ranges, one after another in a new buffer. Fills the report's byte counts."""
-        bounds = starts_of(lengths)
-        data = np.empty(bounds[-1], np.uint8)
-        for number in np.unique(numbers):
-            with open_content(self.files[number], self.compressions[number]) as stream:
-                content = np.frombuffer(stream.read(), np.uint8)
-            for row in np.flatnonzero(numbers == number):
-                data[bounds[row] : bounds[row + 1]] = content[offsets[row] :][: lengths[row]]
-        return Spans(data, bounds[:-1], bounds[1:])
+        from jaxdata.storage import chunk_kernels as kernels
+
+        numbers, offsets, lengths = _as_indices(numbers, offsets, lengths)
+        table, started = self._table, time.monotonic()
+        found, total = self._find(numbers, offsets, lengths)
+        data = empty((found[2, -1],), np.uint8)
+        allowance = _LOAD_RATIO * len(data) if self._fits or request.streaming else 0
+        loads, listed = np.empty((total, 2), np.int64), np.empty(total, np.int64)
+        with chunks.lock:
+            load_count, absent_count = kernels.pin(table.chunks, found, allowance, loads, listed)
+        loads, good = loads[:load_count], False
+        try:
+            if absent_count:
+                self._bring(np.unique(listed[:absent_count]), request)
+            ranges = numbers, offsets, found
+            disk_bytes, failed = kernels.gather(table.files, table.chunks, *ranges, loads, data)
+            good = failed < 0
+        finally:
+            with chunks.lock:
+                if load_count:
+                    table.adopt(loads, good)
+                streaming = request.streaming and not self._keep_all
+                if spent := kernels.unpin(table.chunks, offsets, found, streaming, listed):
+                    table.drop(listed[:spent])
+                brought = self._fetched_bytes + self._cursors.inflated_bytes
+                request.report.bytes_read += brought - self._reported_bytes
+                self._reported_bytes = brought
+        if not good:
+            file = self.files[failed]
+            file.read(0, 1)  # raises the reason, unless it was a passing one
+            raise OSError(f"The disk failed to read {file.path}.")
+        warn_if_slow(started, (self.files[number].path for number in numbers))
+        request.report.bytes_read += disk_bytes
+        request.report.bytes_used += len(data)
+        return Spans(data, found[2, :-1], found[2, 1:])
+
+    def _find(self, numbers: Indices, offsets: Indices, lengths: Indices) -> tuple[Array, int]:
+        from jaxdata.storage import chunk_kernels as kernels
+
+        table = self._table
+        found = np.empty((3, len(numbers) + 1), np.int64)
+        with chunks.lock:
+            total = kernels.find(table.files, table.chunks, numbers, offsets, lengths, found)
+            if total >= 0:
+                return found, total
+            for row in np.flatnonzero(found[0, :-1] == kernels.OUTSIDE):
+                problem = f"{lengths[row]:,} bytes are wanted here, but the file ends sooner."
+                raise DataError(problem, file=self.files[numbers[row]].path, offset=offsets[row])
+            new = np.unique(numbers[found[0, :-1] == kernels.NOT_LAID_OUT]).tolist()
+            table.lay_out([self._layout(number) for number in new])
+        return self._find(numbers, offsets, lengths)
+
+    def _layout(self, number: int) -> chunks.Layout:
+        file, size = self.files[number], self._sizes[number]
+        on_disk = not (file.remote or self._compressions[number])
+        if number in self._borders:
+            return chunks.Layout(number, file, self._borders[number], on_disk)
+        step = cursors.CHUNK_BYTES // (
+            _DISK_CHUNKS_A_BLOCK if on_disk and size > BLOCK_BYTES else 1
+        )
+        return chunks.Layout(number, file, np.array([*range(0, size, step), size]), on_disk)
+
+    def _described(self, numbers: Indices) -> list[tuple[int, int, int]]:
+        """Each of these chunks, with its file and its offset."""
+        entries = self._table.chunks[numbers]
+        columns = numbers.tolist(), entries["file"].tolist(), entries["start"].tolist()
+        return list(zip(*columns, strict=True))
+
+    def _bring(self, absent: Indices, request: Request) -> None:
+        """Waits until these pinned chunks are in memory."""
+        fetches = {}
+        compressed: dict[int, list[tuple[int, int]]] = {}
+        for chunk, number, start in self._described(absent):
+            if self._compressions[number]:
+                compressed.setdefault(number, []).append((chunk, start))
+            elif fetch := self._fetch(chunk):
+                fetches[chunk] = fetch
+        if compressed:
+            with request.report.stage("decode"):
+                self._inflate(compressed)
+        for chunk, fetch in fetches.items():
+            content = fetch.result()
+            with chunks.lock:
+                self._table.store(chunk, content)
+
+    def _fetch(self, chunk: int) -> Future[bytes] | None:
+        """The fetch of a remote chunk, started if need be, or `None` if it is in memory."""
+        with chunks.lock:
+            if self._table.holds(chunk):
+                return None
+            if chunk in self._fetches:
+                return self._fetches[chunk]
+            entry = self._table.chunks[chunk]
+            file = cast("RemoteFile", self.files[entry["file"]])
+            fetch = file.fetch(int(entry["start"]), int(entry["end"] - entry["start"]))
+            self._fetches[chunk] = fetch
+        fetch.add_done_callback(partial(_arrived, weakref.ref(self), chunk))
+        return fetch
+
+    def _inflate(self, wanted: dict[int, list[tuple[int, int]]]) -> None:
+        # Threads mostly need the same files, so each takes whichever is free before it waits.
+        table = self._table
+        while wanted:
+            locks = {number: self._cursors.lock_of(number) for number in wanted}
+            free = (number for number, lock in locks.items() if not lock.locked())
+            number = next(free, next(iter(wanted)))
+            file = self.files[number], cast(str, self._compressions[number])
+            with locks[number]:
+                for chunk, start in wanted.pop(number):
+                    if table.holds(chunk):
+                        continue
+                    size = self._sizes[number]
+                    for offset, content in self._cursors.inflate(number, *file, start, size):
+                        with chunks.lock:
+                            table.store(chunk + (offset - start) // cursors.CHUNK_BYTES, content)
+
+
+def _as_indices(*arrays: Array) -> list[Indices]:
+    return [np.require(array, np.int64, "CW") for array in arrays]
+
+
+def _arrived(owner: weakref.ref[Contents], chunk: int, fetch: Future[bytes]) -> None:
+    """Stores a fetched chunk. A failure is left for the read that needs the chunk to meet."""
+    if (contents := owner()) is None:
+        return
+    with chunks.lock:
+        del contents._fetches[chunk]
+        if not fetch.cancelled() and fetch.exception() is None:
+            contents._fetched_bytes += len(fetch.result())
+            contents._table.store(chunk, fetch.result())
+
+
+def _cancel(fetches: dict[int, Future[bytes]]) -> None:
+    for fetch in list(fetches.values()):
+        fetch.cancel()

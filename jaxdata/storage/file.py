@@ -1,13 +1,29 @@
 """One version of one file, on a disk or in a bucket."""
 
 import io
+import logging
 import os
+import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, BinaryIO, ClassVar, Self
 
 from jaxdata.errors import DataError
 from jaxdata.storage.atomic import atomic_write
+
+_SLOW_SECONDS = 10.0
+
+_log = logging.getLogger("jaxdata")
+
+
+def warn_if_slow(started: float, paths: Iterable[str]) -> None:
+    """Logs a read of these files that began long ago, by `time.monotonic`."""
+    if (seconds := time.monotonic() - started) > _SLOW_SECONDS:
+        first, *others = dict.fromkeys(paths)
+        rest = f" and {len(others):,} other files" if others else ""
+        _log.warning("A read of %s%s took %.0f s.", first, rest, seconds)
 
 
 @dataclass(frozen=True)
@@ -29,7 +45,14 @@ class File(ABC):
         """`length` bytes from `offset`, fewer only at the end. A changed file is a `DataError`."""
         left = self.size - offset
         length = left if length is None else min(length, left)
-        return self._read(offset, length) if length > 0 else b""
+        started = time.monotonic()
+        content = self._read(offset, length) if length > 0 else b""
+        warn_if_slow(started, [self.path])
+        return content
+
+    def read_later(self, offset: int, length: int) -> Callable[[], bytes]:
+        """Starts a `read`, if starting early helps. The function returned waits for it."""
+        return partial(self.read, offset, length)
 
     def open(self, buffer_size: int = 1 << 16) -> BinaryIO:
         """A seekable stream over `read`."""

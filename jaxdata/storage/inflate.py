@@ -1,17 +1,25 @@
 """Reading gzip and zlib files from their start."""
 
+import copy
 import io
-from typing import Any, BinaryIO
+from collections import deque
+from collections.abc import Callable
+from typing import Any, BinaryIO, Self
 
 from jaxdata.errors import DataError
 from jaxdata.storage.file import File
 
-_READ_BYTES = 1 << 18
-_REMOTE_READ_BYTES = 1 << 22
+_WINDOW_BITS = {"gzip": 31, "zlib": 15}
+_PIECE_BYTES = 128 << 10
+_REMOTE_PIECE_BYTES = 256 << 10
+_REMOTE_SCAN_BYTES = 4 << 20
 
 
 class BrokenStream(DataError):
-    """Compressed data that is damaged or cut short. What came before it was good."""
+    """Compressed data that is damaged or cut short."""
+
+    # If it is only cut short, what came before is good.
+    truncated = False
 
 
 def compression_of(head: bytes) -> str | None:
@@ -26,59 +34,100 @@ def compression_of(head: bytes) -> str | None:
 def open_content(file: File, compression: str | None) -> BinaryIO:
     """A stream of a file's bytes, inflated if it is compressed. It seeks only if it is not."""
     if compression is None:
-        return file.open(_REMOTE_READ_BYTES if file.remote else 1 << 16)
-    return io.BufferedReader(Inflater(file, compression))
+        return file.open(_REMOTE_SCAN_BYTES if file.remote else 1 << 16)
+    return io.BufferedReader(_Stream(Inflater(file, compression)))
 
 
-class Inflater(io.RawIOBase):
-    """The inflated bytes of a file, which may have several members."""
+class Inflater:
+    """A place in the inflated bytes of a file, which may have several members.
+
+    Attributes:
+        position: How many bytes have been inflated.
+        pieces_ahead: How many pieces of a remote file are kept on their way.
+    """
 
     def __init__(self, file: File, compression: str) -> None:
+        self.position = 0
+        self.pieces_ahead = 16
         self._file = file
         self._compression = compression
         self._member: Any = None
+        self._input = b""
         self._offset = 0
-        self._position = 0
+        self._coming: deque[Callable[[], bytes]] = deque()
+
+    def copy(self) -> Self:
+        """An inflater that goes on from here by itself."""
+        twin = copy.copy(self)
+        twin._member = self._member and self._member.copy()
+        twin._coming = deque()
+        return twin
+
+    def read(self, length: int) -> bytes:
+        """The next `length` bytes, fewer only at the end."""
+        parts = []
+        while length and (part := self.read_some(length)):
+            parts.append(part)
+            length -= len(part)
+        return b"".join(parts)
+
+    def read_some(self, most: int) -> bytes:
+        """The next bytes: at most `most`, and at least one unless the file has ended."""
+        from zlib_ng import zlib_ng
+
+        while True:
+            if self._member is None or self._member.eof:
+                # Some writers pad a file with zeros.
+                while not (rest := self._input.lstrip(b"\0")):
+                    if not self._refill():
+                        return b""
+                self._input = rest
+                self._member = zlib_ng.decompressobj(_WINDOW_BITS[self._compression])
+            # Without input there may still be output, which the last call had no room for.
+            exhausted = not (self._input or self._refill())
+            member = self._member
+            try:
+                content: bytes = member.decompress(self._input, most)
+            except zlib_ng.error as error:
+                raise self._broken(f"is damaged ({error})") from None
+            self._input = member.unused_data if member.eof else member.unconsumed_tail
+            if content:
+                self.position += len(content)
+                return content
+            if exhausted and not member.eof:
+                raise self._broken("ends early, so the file is truncated", truncated=True)
+
+    def fetch_ahead(self) -> None:
+        """Starts the reads of the next pieces."""
+        remote = self._file.remote
+        size, count = (_REMOTE_PIECE_BYTES, self.pieces_ahead) if remote else (_PIECE_BYTES, 1)
+        end = min(self._offset + count * size, self._file.size)
+        for offset in range(self._offset + len(self._coming) * size, end, size):
+            self._coming.append(self._file.read_later(offset, size))
+
+    def _refill(self) -> bool:
+        self.fetch_ahead()
+        self._input = self._coming.popleft()() if self._coming else b""
+        self._offset += len(self._input)
+        return bool(self._input)
+
+    def _broken(self, what: str, truncated: bool = False) -> BrokenStream:
+        error = BrokenStream(f"The {self._compression} stream {what}.", file=self._file.path)
+        error.truncated = truncated
+        return error
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, inflater: Inflater) -> None:
+        self._inflater = inflater
 
     def readable(self) -> bool:
         return True
 
     def tell(self) -> int:
-        return self._position
+        return self._inflater.position
 
     def readinto(self, buffer: Any) -> int:
-        content = self.inflate(len(buffer))
+        content = self._inflater.read_some(len(buffer))
         buffer[: len(content)] = content
         return len(content)
-
-    def inflate(self, most: int) -> bytes:
-        """The next bytes: at least one unless the file has ended, and at most `most`."""
-        from isal import igzip_lib
-
-        while True:
-            pending = b""
-            if self._member is None or self._member.eof:
-                pending = self._member.unused_data if self._member else b""
-                while not (pending := pending.lstrip(b"\0")):  # tapes and tars pad with zeros
-                    if not (pending := self._more()):
-                        return b""
-                flag = getattr(igzip_lib, f"DECOMP_{self._compression.upper()}")
-                self._member = igzip_lib.IgzipDecompressor(flag)
-            elif self._member.needs_input and not (pending := self._more()):
-                raise self._broken("ends early, so the file is truncated")
-            try:
-                content: bytes = self._member.decompress(pending, most)
-            except igzip_lib.IsalError as error:
-                raise self._broken(f"is damaged ({error})") from None
-            if content:
-                self._position += len(content)
-                return content
-
-    def _more(self) -> bytes:
-        length = _REMOTE_READ_BYTES if self._file.remote else _READ_BYTES
-        content = self._file.read(self._offset, length)
-        self._offset += len(content)
-        return content
-
-    def _broken(self, what: str) -> BrokenStream:
-        return BrokenStream(f"The {self._compression} stream {what}.", file=self._file.path)

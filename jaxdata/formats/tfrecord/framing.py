@@ -1,0 +1,161 @@
+"""Telling a TFRecord file by its content, finding its records, and framing new ones."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxdata.dataset.batches import Indices
+from jaxdata.errors import DataError
+from jaxdata.formats.records import Records
+from jaxdata.storage.file import File
+from jaxdata.storage.index import Index, Indexer
+from jaxdata.storage.inflate import BrokenStream, Inflater, compression_of
+
+HEAD_BYTES = 32
+_SCAN_BYTES = 1 << 20
+_REMOTE_SCAN_BYTES = 4 << 20
+# Past a record this long on a disk, only the next header is worth reading.
+_SKIPPED_RECORD_BYTES = 128 << 10
+
+
+def frame(records: Records) -> NDArray[np.uint8]:
+    """The bytes that hold these records in a TFRecord file."""
+    from jaxdata.formats.tfrecord import kernels
+
+    data, starts, ends = records
+    lengths = ends - starts
+    if lengths.max(initial=0) > kernels.MOST_RECORD_BYTES:
+        raise ValueError(f"A record of {lengths.max():,} bytes is over the limit of 2 GiB.")
+    out = np.empty(lengths.sum() + len(lengths) * kernels.FRAME_BYTES, np.uint8)
+    kernels.write_frames(np.ascontiguousarray(data), starts, ends, out)
+    return out
+
+
+def is_tfrecord(file: File) -> bool:
+    """Whether a file starts as a TFRecord file does, plain or compressed. An empty one does."""
+    try:
+        head = file.read(0, HEAD_BYTES)
+        if compression := compression_in(file, head):
+            head = Inflater(file, compression).read(HEAD_BYTES)
+    except DataError:
+        return False
+    return not head or _starts_with_header(head)
+
+
+def compression_in(file: File, head: bytes) -> str | None:
+    """The compression of a TFRecord file whose first `HEAD_BYTES` are `head`."""
+    # A plain file's first length can look like either magic number, so its checksum decides.
+    if not head or _starts_with_header(head):
+        return None
+    if compression := compression_of(head):
+        return compression
+    raise _not_tfrecord(file, head)
+
+
+def _starts_with_header(head: bytes) -> bool:
+    from jaxdata.formats.tfrecord import kernels
+
+    ends, status = _walk(head[: kernels.HEADER_BYTES])
+    return len(ends) > 0 or status == kernels.TOO_LONG
+
+
+def _not_tfrecord(file: File, head: bytes) -> DataError:
+    hint = ""
+    if head.lstrip().startswith(b"<"):
+        hint = " It looks like a web page, so its download may have failed."
+    elif head.startswith(b"version https://git-lfs"):
+        hint = " It is a Git LFS pointer: run `git lfs pull`."
+    problem = f"This is not a TFRecord file, or its start is damaged: it begins with {head!r}."
+    return DataError(problem + hint, file=file.path, offset=0)
+
+
+def _walk(content: bytes) -> tuple[Indices, int]:
+    from jaxdata.formats.tfrecord import kernels
+
+    ends = np.empty(len(content) // kernels.FRAME_BYTES + 1, np.int64)
+    count, status = kernels.walk(np.frombuffer(content, np.uint8), ends)
+    return ends[:count], status
+
+
+def problem_of(status: int) -> str:
+    """What a kernel's status says is wrong with a record."""
+    from jaxdata.formats.tfrecord import kernels
+
+    return {
+        kernels.BAD_HEADER: "The record's length does not match its checksum: the file is damaged.",
+        kernels.TOO_LONG: "The record's length is over the limit of 2 GiB.",
+        kernels.OTHER_LENGTH: "The record is not as long as the index says. Run `jaxdata index`.",
+        kernels.BAD_PAYLOAD: "The record does not match its checksum: the file is damaged.",
+    }[status]
+
+
+def _scan(file: File) -> Index:
+    """A file's `compression`, and the `offsets` at which its records start and the last one ends.
+
+    If the framing breaks, the offsets stop there, and `problem` says why.
+    """
+    from jaxdata.formats.tfrecord import kernels
+
+    compression = compression_in(file, file.read(0, HEAD_BYTES))
+    reader = _Inflated(file, compression) if compression else _Plain(file)
+    parts = [np.zeros(1, np.int64)]
+    at, problem = 0, None
+    try:
+        while content := reader.read_from(at):
+            ends, status = _walk(content)
+            if len(ends):
+                parts.append(ends + at)
+                at += int(ends[-1])
+            if at == 0 and status == kernels.BAD_HEADER:
+                raise _not_tfrecord(file, content[:HEAD_BYTES])
+            if status != kernels.GOOD:
+                problem = problem_of(status)
+            if problem or not len(ends):
+                break
+    except BrokenStream as error:
+        problem = error.problem
+    if problem is None and at != reader.reached:
+        problem = "The file ends inside this record, so it is truncated."
+    offsets = np.concatenate(parts)
+    offsets = offsets[: offsets.searchsorted(reader.reached, "right")]
+    return {"compression": compression, "offsets": offsets, "problem": problem}
+
+
+class _Plain:
+    def __init__(self, file: File) -> None:
+        self.reached = file.size
+        self._file = file
+        self._end = 0
+
+    def read_from(self, offset: int) -> bytes:
+        """Some bytes from `offset` on: a header's worth or more, unless the file ends first."""
+        length = _REMOTE_SCAN_BYTES if self._file.remote else _SCAN_BYTES
+        if offset - self._end > (
+            _REMOTE_SCAN_BYTES if self._file.remote else _SKIPPED_RECORD_BYTES
+        ):
+            length = HEAD_BYTES
+        self._end = offset + length
+        return self._file.read(offset, length)
+
+
+class _Inflated:
+    def __init__(self, file: File, compression: str) -> None:
+        self._inflater = Inflater(file, compression)
+        self._held = b""
+
+    @property
+    def reached(self) -> int:
+        return self._inflater.position
+
+    def read_from(self, offset: int) -> bytes:
+        from jaxdata.formats.tfrecord.kernels import HEADER_BYTES
+
+        while True:
+            self._held = self._held[len(self._held) - max(self.reached - offset, 0) :]
+            if len(self._held) >= HEADER_BYTES or not (
+                more := self._inflater.read_some(_SCAN_BYTES)
+            ):
+                return self._held
+            self._held += more
+
+
+INDEXER = Indexer("tfrecord-1", _scan)

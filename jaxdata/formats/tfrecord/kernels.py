@@ -1,0 +1,139 @@
+"""The loops over TFRecord frames: a length, its checksum, the payload, and its checksum."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxdata.formats.example.memory import copy, put, word_at
+from jaxdata.formats.tfrecord.crc import INITIAL, add_bytes, add_word, masked
+from jaxdata.jit import brief, inlined, kernel, uncounted
+from jaxdata.storage.native import load
+
+HEADER_BYTES = 12
+FRAME_BYTES = 16
+MOST_RECORD_BYTES = (1 << 31) - 1
+GOOD, BAD_HEADER, TOO_LONG, OTHER_LENGTH, BAD_PAYLOAD = range(5)
+
+
+@uncounted
+@inlined
+def _checksum_before(data: Any, end: int) -> Any:
+    return (np.int64(word_at(data, end - 8)) >> 32) & 0xFFFFFFFF
+
+
+@uncounted
+@inlined
+def _has_good_header(data: Any, at: int) -> Any:
+    expected = masked(add_word(INITIAL, word_at(data, at)))
+    return expected == _checksum_before(data, at + HEADER_BYTES)
+
+
+@uncounted
+@kernel
+def walk(data: Any, ends: Any) -> Any:
+    """Follows the frames from the start of `data`, until a header is bad or does not fit.
+
+    Notes where each frame ends, which for the last may be past `data`. Returns their count, and
+    what is wrong with the next header.
+    """
+    count = at = 0
+    while at + HEADER_BYTES <= len(data):
+        length = np.int64(word_at(data, at))
+        if not _has_good_header(data, at):
+            return count, BAD_HEADER
+        if not 0 <= length <= MOST_RECORD_BYTES:
+            return count, TOO_LONG
+        at += length + FRAME_BYTES
+        ends[count] = at
+        count += 1
+    return count, GOOD
+
+
+@uncounted
+@brief
+def frames_of(indices: Any, file_starts: Any, known: Any, tables: Any, ranges: Any) -> Any:
+    """Fills `ranges` with each row's file, offset and length, and counts the rows that have none.
+
+    A file has `known` frames, whose offsets lie at its address in `tables`. Other rows get length 0.
+    """
+    files, missing = len(known), 0
+    density = files / file_starts[files]
+    for row in range(len(indices)):
+        index = indices[row]
+        low, high = 0, files - 1
+        # Files are mostly of one length, so the first guess is mostly right.
+        file = min(max(np.int64(index * density), 0), high)
+        while low < high and not file_starts[file] <= index < file_starts[file + 1]:
+            if file_starts[file] > index:
+                high = file - 1
+            else:
+                low = file + 1
+            file = max((low + high) >> 1, 0)
+        record = index - file_starts[file]
+        start = end = 0
+        if 0 <= record < known[file]:
+            start, end = load(tables[file] + 8 * record), load(tables[file] + 8 * record + 8)
+        else:
+            missing += 1
+        ranges[0, row], ranges[1, row], ranges[2, row] = file, start, end - start
+    return missing
+
+
+@uncounted
+@kernel
+def unframe(data: Any, starts: Any, ends: Any, check_crc: bool, payloads: Any) -> Any:
+    """Checks frames, and fills `payloads` with their payloads' starts and ends.
+
+    Returns a bad row, or -1, and what is wrong with it.
+    """
+    rows = len(starts)
+    for row in range(rows):
+        start, end = starts[row], ends[row]
+        if end - start < FRAME_BYTES or not _has_good_header(data, start):
+            return row, BAD_HEADER
+        if np.int64(word_at(data, start)) != end - start - FRAME_BYTES:
+            return row, OTHER_LENGTH
+        payloads[0, row], payloads[1, row] = start + HEADER_BYTES, end - 4
+    if not check_crc:
+        return -1, GOOD
+    # Each step of one checksum waits for the last, so four go side by side as far as they can.
+    for first in range(0, rows, 4):
+        group = (
+            first,
+            min(first + 1, rows - 1),
+            min(first + 2, rows - 1),
+            min(first + 3, rows - 1),
+        )
+        shared = MOST_RECORD_BYTES
+        for row in group:
+            shared = min(shared, (payloads[1, row] - payloads[0, row]) & -8)
+        at_a, at_b = payloads[0, group[0]], payloads[0, group[1]]
+        at_c, at_d = payloads[0, group[2]], payloads[0, group[3]]
+        a = b = c = d = np.int64(INITIAL)
+        for step in range(0, shared, 8):
+            a = add_word(a, word_at(data, at_a + step))
+            b = add_word(b, word_at(data, at_b + step))
+            c = add_word(c, word_at(data, at_c + step))
+            d = add_word(d, word_at(data, at_d + step))
+        states = (a, b, c, d)
+        for row in range(first, min(first + 4, rows)):
+            state = add_bytes(
+                states[row - first], data, payloads[0, row] + shared, payloads[1, row]
+            )
+            if masked(state) != _checksum_before(data, ends[row]):
+                return row, BAD_PAYLOAD
+    return -1, GOOD
+
+
+@uncounted
+@kernel
+def write_frames(data: Any, starts: Any, ends: Any, out: Any) -> None:
+    at = 0
+    for row in range(len(starts)):
+        start, end = starts[row], ends[row]
+        length = end - start
+        put(out, at, length)
+        put(out, at + 8, np.uint32(masked(add_word(INITIAL, length))))
+        copy(out, at + HEADER_BYTES, data, start, length)
+        at += length + FRAME_BYTES
+        put(out, at - 4, np.uint32(masked(add_bytes(np.int64(INITIAL), data, start, end))))

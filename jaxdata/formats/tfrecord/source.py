@@ -1,0 +1,206 @@
+"""The records of TFRecord files, by index."""
+
+import logging
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxdata.dataset.batches import Array, Indices
+from jaxdata.dataset.blocks import Blocks, starts_of
+from jaxdata.dataset.request import Request
+from jaxdata.dataset.source import Location
+from jaxdata.errors import DataError
+from jaxdata.formats.records import RecordFiles, Records
+from jaxdata.formats.tfrecord.framing import HEAD_BYTES, INDEXER, compression_in, problem_of
+from jaxdata.storage.contents import Contents
+from jaxdata.storage.file import File
+from jaxdata.storage.index import Index
+
+_log = logging.getLogger("jaxdata")
+
+
+class TFRecordFiles(RecordFiles):
+    """With `counts`, a file is indexed when it is first read. Without, all are indexed at once.
+
+    Attributes:
+        paths: Each file's name, empty files included.
+        compressions: Each file's "gzip", "zlib" or `None`.
+    """
+
+    def __init__(
+        self, files: Sequence[File], counts: Sequence[int] | None, check_crc: bool, lenient: bool
+    ) -> None:
+        self.files = list(files)
+        self.paths = [file.path for file in files]
+        self._check_crc = check_crc
+        indexes = {}
+        if counts is None:
+            indexes = dict(enumerate(map(_checked, files, INDEXER.indexes(files))))
+            counts = [_count(files[number], index, lenient) for number, index in indexes.items()]
+            self.compressions = [index["compression"] for index in indexes.values()]
+        else:
+            heads = [file.read_later(0, HEAD_BYTES) for file in files]
+            self.compressions = list(map(compression_in, files, (head() for head in heads)))
+        self._counts = np.array(counts, np.int64)
+        self._file_starts = starts_of(self._counts)
+        self.size = int(self._file_starts[-1])
+        self._sizes = self._inflated_sizes(indexes)
+        self._contents = Contents(files, self.compressions, self._sizes)
+        self.lookahead = self._contents.lookahead(self.size)
+        self._indexes: dict[int, Index] = {}
+        self._start_tables()
+        for number, index in indexes.items():
+            self._admit(number, index)
+
+    def _inflated_sizes(self, indexes: dict[int, Index]) -> list[int]:
+        """Scaled from the largest compressed file's, even where all are known, since the order
+        depends on their sum and must be the same with `counts`.
+        """
+        sizes = [file.size for file in self.files]
+        compressed = [n for n, kind in enumerate(self.compressions) if kind and self._counts[n]]
+        if not compressed:
+            return sizes
+        model = max(compressed, key=sizes.__getitem__)
+        if model not in indexes:
+            indexes[model] = _checked(self.files[model], INDEXER.index(self.files[model]))
+        inflated, stored = int(indexes[model]["offsets"][-1]), sizes[model]
+        for number in compressed:
+            by_count = inflated * int(self._counts[number]) // int(self._counts[model])
+            sizes[number] = max(by_count, inflated * sizes[number] // stored)
+        return sizes
+
+    def _start_tables(self) -> None:
+        self._lock = threading.Lock()
+        # For kernels: how many frames of each file are known, and the address of their offsets.
+        self._known, self._tables = np.zeros((2, len(self.files)), np.int64)
+        for number in self._indexes:
+            self._show_kernels(number)
+
+    def _show_kernels(self, number: int) -> None:
+        offsets = self._indexes[number]["offsets"]
+        self._tables[number] = offsets.ctypes.data
+        self._known[number] = len(offsets) - 1
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            state = vars(self) | {"_indexes": dict(self._indexes)}
+        return {k: v for k, v in state.items() if k not in ("_lock", "_known", "_tables", "blocks")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_tables()
+
+    def _admit(self, number: int, index: Index) -> None:
+        found, count, path = len(index["offsets"]) - 1, self._counts[number], self.paths[number]
+        if found > count or (found < count and not index["problem"]):
+            problem = f"The file holds {found:,} records, but its count was given as {count:,}."
+            raise DataError(problem, file=path)
+        if index["problem"]:
+            _log.warning("Nothing can be read past a break. %s", _break_in(path, index))
+        self._contents.align(number, index["offsets"])
+        self._indexes[number] = index
+        self._show_kernels(number)
+
+    def _index(self, numbers: Indices) -> None:
+        with self._lock:
+            new = [number for number in np.unique(numbers).tolist() if number not in self._indexes]
+            files = [self.files[number] for number in new]
+            for number, file, index in zip(new, files, INDEXER.indexes(files), strict=True):
+                self._admit(number, _checked(file, index))
+
+    def _frames(self, indices: Indices) -> tuple[Array, int]:
+        """Each row's file number, offset and length, and how many rows have no known frame."""
+        from jaxdata.formats.tfrecord import kernels
+
+        frames = np.empty((3, len(indices)), np.int64)
+        tables = self._file_starts, self._known, self._tables
+        return frames, kernels.frames_of(np.require(indices, np.int64, "CW"), *tables, frames)
+
+    def expect(self, request: Request) -> None:
+        frames, missing = self._frames(request.indices)
+        self._contents.expect(*(frames[:, frames[2] > 0] if missing else frames))
+
+    def records(self, request: Request) -> Records:
+        from jaxdata.formats.tfrecord import kernels
+
+        frames, missing = self._frames(request.indices)
+        if missing:
+            self._index(frames[0, frames[2] == 0])
+            frames, missing = self._frames(request.indices)
+        if missing:
+            row = int(np.argmin(frames[2]))
+            index = self._indexes[frames[0, row]]
+            problem = f"The file breaks at record {len(index['offsets']) - 1}. {index['problem']}"
+            raise self.error_at(request.indices[row], problem)
+        data, starts, ends = self._contents.read(frames[0], frames[1], frames[2], request)
+        payloads = np.empty((2, len(request)), np.int64)
+        row, status = kernels.unframe(data, starts, ends, self._check_crc, payloads)
+        if row >= 0:
+            raise self.error_at(request.indices[row], problem_of(status))
+        return Records(data, payloads[0], payloads[1])
+
+    def _place(self, index: int) -> tuple[int, int]:
+        number = int(self._file_starts.searchsorted(index, "right")) - 1
+        return number, int(index - self._file_starts[number])
+
+    def locate(self, index: int) -> Location:
+        number, record = self._place(index)
+        return Location(self.paths[number], record)
+
+    def error_at(self, index: int, problem: str, column: str | None = None) -> DataError:
+        error = super().error_at(index, problem, column)
+        number, record = self._place(index)
+        if number in self._indexes:
+            error.offset = int(self._indexes[number]["offsets"][min(record, self._known[number])])
+        return error
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        compressed = np.array(self.compressions, bool) & (self._counts > 0)
+        # Called one byte long, a compressed file stays in one block.
+        blocks = Blocks.of_files(self._counts, np.where(compressed, 1, self._sizes))
+        return replace(blocks, nbytes=sum(self._sizes), sequential=bool(compressed.any()))
+
+    def identity(self, consumed: int) -> Any:
+        return {"counts": self._counts, "sizes": np.array([file.size for file in self.files])}
+
+    def describe(self) -> str:
+        return f"tfrecord of {len(self.files):,} file{'s' * (len(self.files) != 1)}"
+
+
+def _checked(file: File, index: Index) -> Index:
+    """`index`, once it is safe for kernels to trust: a sidecar may come from anywhere."""
+    from jaxdata.formats.tfrecord.kernels import FRAME_BYTES, MOST_RECORD_BYTES
+
+    offsets, compression = index.get("offsets"), index.get("compression", "")
+    if isinstance(offsets, np.ndarray) and offsets.dtype == np.int64 and offsets.ndim == 1:
+        lengths = np.diff(offsets) - FRAME_BYTES
+        # Deflate shrinks data by 1,032 times at most.
+        most = file.size * (1032 if compression else 1)
+        if (
+            compression in (None, "gzip", "zlib")
+            and isinstance(index.get("problem", 0), str | None)
+            and offsets[:1].tolist() == [0]
+            and offsets[-1] <= most
+            and 0 <= lengths.min(initial=0) <= lengths.max(initial=0) <= MOST_RECORD_BYTES
+        ):
+            return index
+    raise DataError("The file's index makes no sense. Run `jaxdata index`.", file=file.path)
+
+
+def _break_in(path: str, index: Index, advice: str = "") -> DataError:
+    offsets = index["offsets"]
+    problem = index["problem"] + advice
+    return DataError(problem, file=path, record=len(offsets) - 1, offset=int(offsets[-1]))
+
+
+def _count(file: File, index: Index, lenient: bool) -> int:
+    """A file's rows. What follows a break cannot be counted, so it makes one bad row."""
+    if index["problem"] and not lenient:
+        advice = ' Replace the file, or pass on_error="substitute" to use the records before.'
+        raise _break_in(file.path, index, advice)
+    return len(index["offsets"]) - 1 + bool(index["problem"])

@@ -1,0 +1,187 @@
+"""The cache: chunks of files in this process's memory, under one budget.
+
+Mapping a file would be simpler, but a mapped file that shrinks kills the process.
+"""
+
+import ctypes
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxdata.dataset.batches import Array, Indices
+from jaxdata.dataset.blocks import starts_of
+from jaxdata.storage.file import File
+
+_DEFAULT_BUDGET_MIB = 1280
+
+_FILE_FIELDS = [
+    ("first", "i8"),  # its first chunk, or -1 before it is laid out
+    ("count", "i8"),
+    ("extent", "i8"),  # where its last chunk ends
+    ("density", "f8"),  # chunks a byte
+    ("path", "i8"),  # for a local file, the address of its path as a C string
+    ("size", "i8"),
+    ("mtime_ns", "i8"),
+]
+_CHUNK_FIELDS = [
+    ("start", "i8"),
+    ("end", "i8"),
+    ("address", "i8"),  # of its bytes, or 0
+    ("used", "i8"),  # bytes that a streaming order has read
+    ("file", "i4"),
+    ("pins", "i4"),  # ranges that are being read
+    ("expected", "i4"),  # ranges that will be
+    ("arrival", "f4"),
+    ("on_disk", "?"),  # whether it can be read directly, and so is never waited for
+    ("coming", "?"),
+]
+
+# Guards every table. Nothing that waits runs under it.
+lock = threading.RLock()
+_tables: weakref.WeakSet["ChunkTable"] = weakref.WeakSet()
+_arrivals = itertools.count()
+# Through PyDLL, a call keeps the GIL.
+_free = ctypes.PyDLL(None).free
+_free.argtypes, _free.restype = [ctypes.c_void_p], None
+
+
+def budget() -> int:
+    """The most bytes that the cache holds, beyond those of the reads in progress."""
+    setting = os.environ.get("JAXDATA_READ_CACHE_MIB") or str(_DEFAULT_BUDGET_MIB)
+    if not setting.isdecimal():
+        raise ValueError(f"JAXDATA_READ_CACHE_MIB must be a whole number, not {setting!r}.")
+    return int(setting) << 20
+
+
+def held_bytes() -> int:
+    """How many bytes the cache holds."""
+    with lock:
+        return sum(table.nbytes for table in _tables)
+
+
+def _address_of(content: bytes) -> int:
+    return ctypes.c_size_t.from_buffer(ctypes.c_char_p(content)).value
+
+
+class Layout(NamedTuple):
+    """A file, and the `borders` of its chunks, which rise strictly from 0."""
+
+    number: int
+    file: File
+    borders: Indices
+    on_disk: bool
+
+
+class ChunkTable:
+    """The chunks of some files, and which of them are in memory. Callers hold `lock`."""
+
+    def __init__(self, files: Sequence[File]) -> None:
+        self.files = np.zeros(len(files), np.dtype(_FILE_FIELDS, align=True))
+        self.files["first"] = -1
+        self.chunks = np.zeros(0, np.dtype(_CHUNK_FIELDS, align=True))
+        self.nbytes = 0
+        self._count = 0
+        self._paths: list[bytes] = []
+        # The owners of chunks that were fetched or inflated. The others come from malloc.
+        self._owners: dict[int, bytes] = {}
+        self._budget = budget()
+        _tables.add(self)
+
+    def __del__(self, free: Any = _free) -> None:
+        for address in self.chunks["address"][self.chunks["on_disk"]].tolist():
+            free(address)
+
+    def lay_out(self, layouts: Sequence[Layout]) -> None:
+        """Makes the chunks of some files."""
+        numbers, files, borders, on_disk = zip(*layouts, strict=True)
+        counts = np.array([len(each) - 1 for each in borders])
+        firsts = self._count + starts_of(counts)
+        self._count = int(firsts[-1])
+        if self._count > len(self.chunks):
+            grown = np.zeros(self._count * 5 // 4, self.chunks.dtype)
+            grown[: len(self.chunks)] = self.chunks
+            self.chunks = grown
+        chunks = self.chunks[firsts[0] : self._count]
+        chunks["start"] = np.concatenate([each[:-1] for each in borders])
+        chunks["end"] = np.concatenate([each[1:] for each in borders])
+        chunks["file"], chunks["on_disk"] = np.repeat(numbers, counts), np.repeat(on_disk, counts)
+        self.files[list(numbers)] = [
+            (first, count, each[-1], count / max(each[-1], 1), *self._local_fields(file))
+            for first, count, each, file in zip(firsts[:-1], counts, borders, files, strict=True)
+        ]
+
+    def _local_fields(self, file: File) -> tuple[int, int, int]:
+        if file.remote:
+            return 0, 0, 0
+        self._paths.append(os.fsencode(file.path))
+        return _address_of(self._paths[-1]), file.size, int(file.version)
+
+    def holds(self, chunk: int) -> bool:
+        return chunk in self._owners
+
+    def store(self, chunk: int, content: bytes) -> None:
+        """Takes in a chunk that was fetched or inflated."""
+        if self.holds(chunk):
+            return
+        self._owners[chunk] = content
+        entry = self.chunks[chunk]
+        entry["address"] = _address_of(content)
+        entry["arrival"], entry["coming"] = next(_arrivals), False
+        self._grow(len(content))
+
+    def adopt(self, loads: Array, good: bool) -> None:
+        """Takes in the (chunk, address) pairs that a read loaded, or frees them if it failed."""
+        numbers, addresses = loads.T
+        chunks = self.chunks
+        chunks["coming"][numbers] = False
+        if not good:
+            # Another read may be using those that were made known before the failure.
+            unknown = chunks["address"][numbers] == 0
+            for address in addresses[unknown].tolist():
+                _free(address)
+            addresses = np.where(unknown, 0, addresses)
+        chunks["address"][numbers] = addresses
+        chunks["arrival"][numbers] = next(_arrivals)
+        self._grow(int(self._sizes(numbers[addresses != 0]).sum()))
+
+    def drop(self, numbers: Indices) -> None:
+        """Frees chunks that are in memory and not pinned."""
+        addresses = self.chunks["address"]
+        for number, address in zip(numbers.tolist(), addresses[numbers].tolist(), strict=True):
+            if self._owners.pop(number, None) is None:
+                _free(address)
+        addresses[numbers] = 0
+        self.nbytes -= int(self._sizes(numbers).sum())
+
+    def _sizes(self, numbers: Indices) -> Indices:
+        sizes: Indices = self.chunks["end"][numbers] - self.chunks["start"][numbers]
+        return sizes
+
+    def _grow(self, nbytes: int) -> None:
+        self.nbytes += nbytes
+        excess = held_bytes() - self._budget
+        if excess > 0:
+            # More than is needed, since finding the oldest takes a pass over every table.
+            _evict(excess + self._budget // 16)
+
+
+def _evict(nbytes: int) -> None:
+    """Frees about `nbytes` of the chunks that came first, in whichever tables they are."""
+    idle = {
+        table: np.flatnonzero((table.chunks["address"] != 0) & (table.chunks["pins"] == 0))
+        for table in _tables
+    }
+    arrivals = np.concatenate([table.chunks["arrival"][numbers] for table, numbers in idle.items()])
+    sizes = np.concatenate([table._sizes(numbers) for table, numbers in idle.items()])
+    order = np.argsort(arrivals)
+    doomed = np.zeros(len(order), bool)
+    doomed[order[: np.cumsum(sizes[order]).searchsorted(nbytes) + 1]] = True
+    for table, numbers in idle.items():
+        ours, doomed = numbers[doomed[: len(numbers)]], doomed[len(numbers) :]
+        table.drop(ours)
+        table.chunks["expected"][ours] = 0

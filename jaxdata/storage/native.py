@@ -1,0 +1,116 @@
+"""What kernels need of the C library and the processor. Addresses are plain integers."""
+
+import os
+import sys
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from jaxdata.jit import inlined, uncounted
+
+
+def _libc(name: str, result: Any, *arguments: Any) -> Any:
+    return types.ExternalFunction(name, result(*arguments))
+
+
+_INT, _WORD = types.int32, types.int64
+malloc = _libc("malloc", _WORD, _WORD)
+close = _libc("close", _INT, _INT)
+_open = _libc("open", _INT, _WORD, _INT)
+_pread = _libc("pread", _WORD, _INT, _WORD, _WORD, _WORD)
+_OPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC
+_MOST_PREAD_BYTES = 1 << 30
+
+# A file's status as 64-bit words. Linux's statx has one layout on every processor.
+STATUS_WORDS = 32
+if sys.platform == "linux":
+    _statx = _libc("statx", _INT, _INT, _WORD, _INT, _INT, _WORD)
+    _AT_FDCWD, _STATX_MTIME_AND_SIZE = -100, 0x240
+    _SIZE_WORD, _MTIME_WORD = 5, 14
+
+    @inlined
+    def _stat(path: int, status: int) -> Any:
+        return _statx(_AT_FDCWD, path, 0, _STATX_MTIME_AND_SIZE, status)
+else:
+    _stat = _libc("stat", _INT, _WORD, _WORD)
+    _SIZE_WORD, _MTIME_WORD = 12, 6
+
+
+@uncounted
+@inlined
+def address_of(array: Any) -> Any:
+    return np.int64(array.ctypes.data)
+
+
+@inlined
+def open_for_reading(path: int) -> Any:
+    """A descriptor, or a negative number."""
+    return _open(path, _OPEN_FLAGS)
+
+
+@inlined
+def read_exactly(descriptor: int, offset: int, length: int, target: int) -> bool:
+    while length > 0:
+        done = _pread(descriptor, target, min(length, _MOST_PREAD_BYTES), offset)
+        if done <= 0:
+            return False
+        offset, length, target = offset + done, length - done, target + done
+    return True
+
+
+@inlined
+def is_unchanged(path: int, size: int, mtime_ns: int, status: Any) -> Any:
+    if _stat(path, address_of(status)) != 0:
+        return False
+    found = status[_MTIME_WORD] * 1_000_000_000 + (status[_MTIME_WORD + 1] & 0xFFFFFFFF)
+    return status[_SIZE_WORD] == size and found == mtime_ns
+
+
+def _pointer(builder: Any, address: Any, bits: int = 8) -> Any:
+    return builder.inttoptr(address, ir.IntType(bits).as_pointer())
+
+
+def _copy(_: Any, target: Any, source: Any, length: Any) -> Any:
+    def generate(_: Any, builder: Any, __: Any, values: Any) -> None:
+        pointers = (_pointer(builder, address) for address in values[:2])
+        cgutils.raw_memcpy(builder, *pointers, values[2], 1)
+
+    return types.void(_WORD, _WORD, _WORD), generate
+
+
+def _load(_: Any, address: Any) -> Any:
+    def generate(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        return builder.load(_pointer(builder, values[0], 64), align=1)
+
+    return _WORD(_WORD), generate
+
+
+def _prefetch(_: Any, address: Any) -> Any:
+    def generate(_: Any, builder: Any, __: Any, values: Any) -> None:
+        int32 = ir.IntType(32)
+        # For reading, to be kept close, as data.
+        arguments = [_pointer(builder, values[0]), int32(0), int32(3), int32(1)]
+        shape = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
+        builder.call(function, arguments)
+
+    return types.void(_WORD), generate
+
+
+def _publish(_: Any) -> Any:
+    def generate(_: Any, builder: Any, *__: Any) -> None:
+        builder.fence("release")
+
+    return types.void(), generate
+
+
+copy = intrinsic(_copy)
+# The little-endian word at an address, which need not be aligned.
+load = intrinsic(_load)
+prefetch = intrinsic(_prefetch)
+# Makes the writes before it visible to other threads no later than those after it.
+publish = intrinsic(_publish)

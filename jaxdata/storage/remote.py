@@ -1,0 +1,260 @@
+"""Files in buckets and on web servers, through fsspec's clients and its one I/O thread."""
+
+import asyncio
+import os
+import re
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any, TypeVar
+
+import fsspec
+from fsspec.asyn import get_loop
+from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
+from fsspec.utils import tokenize
+
+from jaxdata.errors import import_extra
+from jaxdata.storage.file import File
+from jaxdata.storage.files import StorageOptions
+from jaxdata.storage.retry import Passing, status_of, with_retries
+
+_T = TypeVar("_T")
+
+# Enough for gigabits a second at a bucket's latency, and few enough for `ulimit -n 256`.
+_CONNECTIONS = 96
+_READ_TRIES = 11
+# Fewer, so that a mistyped host shows quickly.
+_LOOK_UP_TRIES = 6
+_PATTERN_SYNTAX = re.compile(r"[*\[{,]|@\d")
+_MOST_BYTES_WITHOUT_RANGES = 4 << 20
+
+_remotes: dict[str, "Remote"] = {}
+
+
+class _Changed(Exception):
+    """The file is no longer the version that was asked for."""
+
+
+def _start(work: Coroutine[Any, Any, _T]) -> Future[_T]:
+    return asyncio.run_coroutine_threadsafe(work, get_loop())
+
+
+@dataclass(frozen=True)
+class RemoteFile(File):
+    # They may hold secrets, so `repr` leaves them out.
+    options: StorageOptions = field(repr=False, compare=False)
+    remote = True
+
+    def __reduce__(self) -> Any:
+        return type(self), (self.path, self.size, self.version, self.options)
+
+    @cached_property
+    def _place(self) -> "Remote":
+        return Remote.of(self.path, self.options)
+
+    def fetch(self, offset: int, length: int) -> Future[bytes]:
+        """Starts to read a range that lies inside the file."""
+        return _start(self._place.read(self, offset, length))
+
+    def read_later(self, offset: int, length: int) -> Callable[[], bytes]:
+        length = min(length, self.size - offset)
+        return self.fetch(offset, length).result if length > 0 else bytes
+
+    def _read(self, offset: int, length: int) -> bytes:
+        return self.fetch(offset, length).result()
+
+    def read_beside(self, suffix: str) -> bytes | None:
+        try:
+            [file] = self._place.look_up([self._place.beside(self.path, suffix)])
+        except PermissionError:  # how S3 says "missing" to those who may not list a bucket
+            return None
+        return None if file is None else file.read()
+
+    def write_beside(self, suffix: str, content: bytes) -> None:
+        self._place.write(self._place.beside(self.path, suffix), content)
+
+
+class Remote:
+    """One fsspec client. Subclasses ask for one version of a file, which fsspec has no word for."""
+
+    needs: tuple[str, str] | None = None  # a module, and the extra that has it
+    version_keys: tuple[str, ...] = ("etag", "ETag", "mtime", "last_modified", "created")
+
+    def __init__(self, scheme: str, options: StorageOptions) -> None:
+        if self.needs:
+            import_extra(*self.needs)
+        self._scheme = scheme
+        self._options = options
+        # A remembered listing would hide a change from a dataset that is opened again.
+        client = fsspec.filesystem(scheme, **self._settings({"use_listings_cache": False}))
+        self._client = client if client.async_impl else AsyncFileSystemWrapper(client)
+        self._slots = asyncio.Semaphore(_CONNECTIONS)
+
+    @staticmethod
+    def of(url: str, options: StorageOptions) -> "Remote":
+        """The client for a URL, shared by all who have the same options."""
+        scheme = url.partition("://")[0].lower()
+        key = tokenize(os.getpid(), scheme, dict(options or {}))
+        if key not in _remotes:
+            _remotes.setdefault(key, _KINDS.get(scheme, Remote)(scheme, options))
+        return _remotes[key]
+
+    def look_up(self, paths: list[str]) -> list[File | None]:
+        async def all_of_them() -> list[Any]:
+            return await asyncio.gather(*map(self._look_up, paths), return_exceptions=True)
+
+        results = _start(all_of_them()).result()
+        for result in results:
+            if isinstance(result, BaseException):
+                raise result
+        return results
+
+    def is_pattern(self, text: str) -> bool:
+        return any(character in text for character in "*?[")
+
+    def matches(self, pattern: str) -> list[File]:
+        listing = partial(self._client._glob, pattern, detail=True)
+        found = _start(self._try(listing, pattern, _LOOK_UP_TRIES)).result()
+        files = {self._url(name): info for name, info in found.items() if info["type"] == "file"}
+        return self._listed(files)
+
+    def beside(self, url: str, suffix: str) -> str:
+        return url + suffix
+
+    def write(self, url: str, content: bytes) -> None:
+        _start(self._try(partial(self._client._pipe_file, url, content), url, _READ_TRIES)).result()
+
+    async def read(self, file: File, offset: int, length: int) -> bytes:
+        async def attempt() -> bytes:
+            content = await self._range(file, offset, offset + length)
+            if len(content) == length:
+                return content
+            now = self._file(file.path, await self._info(file.path))
+            raise Passing("the reply was cut short") if now == file else _Changed
+
+        try:
+            return await self._try(attempt, file.path, _READ_TRIES, length)
+        except (_Changed, FileNotFoundError):
+            raise file.changed() from None
+
+    def _settings(self, defaults: dict[str, Any]) -> dict[str, Any]:
+        return defaults | dict(self._options or {})
+
+    def _url(self, name: str) -> str:
+        return name if "://" in name else f"{self._scheme}://{name}"
+
+    def _listed(self, files: dict[str, Any]) -> list[File]:
+        return [self._file(url, info) for url, info in files.items()]
+
+    def _file(self, url: str, info: dict[str, Any]) -> File:
+        if info["size"] is None:
+            raise OSError(f"The server does not give the size of {url}. Download the file first.")
+        version = next((str(info[key]) for key in self.version_keys if info.get(key)), "")
+        return RemoteFile(url, int(info["size"]), version, self._options)
+
+    async def _try(self, call: Callable[[], Any], url: str, tries: int, nbytes: int = 0) -> Any:
+        return await with_retries(call, url, tries, nbytes, self._slots)
+
+    async def _look_up(self, url: str) -> File | None:
+        try:
+            info = await self._try(partial(self._info, url), url, _LOOK_UP_TRIES)
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            # A server may refuse a pattern as a name, yet serve the files that it stands for.
+            if not isinstance(error, ConnectionError) and _PATTERN_SYNTAX.search(url):
+                return None
+            raise
+        return self._file(url, info) if info["type"] == "file" else None
+
+    async def _info(self, url: str) -> Any:
+        return await self._client._info(url)
+
+    async def _range(self, file: File, start: int, end: int) -> bytes:
+        return bytes(await self._client._cat_file(file.path, start=start, end=end))
+
+
+class _Web(Remote):
+    needs = ("aiohttp", "http")
+    version_keys = ("ETag", "Last-Modified")
+
+    def is_pattern(self, text: str) -> bool:
+        return super().is_pattern(text.partition("?")[0])
+
+    def beside(self, url: str, suffix: str) -> str:
+        path, mark, query = url.partition("?")
+        return path + suffix + mark + query
+
+    def _listed(self, files: dict[str, Any]) -> list[File]:
+        # A page of links gives neither sizes nor versions.
+        looked_up = self.look_up(list(files))
+        for url, file in zip(files, looked_up, strict=True):
+            if file is None:
+                raise FileNotFoundError(f"The server lists {url}, but does not have it.")
+        return [file for file in looked_up if file]
+
+    async def _info(self, url: str) -> Any:
+        try:
+            return await self._client._info(url)
+        except FileNotFoundError as error:
+            # fsspec reports every failure as a missing file, with the real one as its cause.
+            raise (error.__cause__ or error) from None
+
+    async def _range(self, file: File, start: int, end: int) -> bytes:
+        # fsspec's own call hides the reply's status and version.
+        settings = dict(self._client.kwargs)
+        ours = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        settings["headers"] = {**settings.get("headers", {}), **ours}
+        session = await self._client.set_session()
+        async with session.get(self._client.encode_url(file.path), **settings) as reply:
+            if reply.status == 416:
+                raise _Changed
+            reply.raise_for_status()
+            versions = [reply.headers[key] for key in self.version_keys if key in reply.headers]
+            size = reply.headers.get("Content-Range", "").rpartition("/")[2]
+            if file.version and versions and file.version not in versions:
+                raise _Changed
+            if size.isdecimal() and int(size) != file.size:
+                raise _Changed
+            if reply.status == 206:
+                return bytes(await reply.read())
+            if file.size > max(end - start, _MOST_BYTES_WITHOUT_RANGES):
+                raise OSError("the server ignores Range headers, so download the file first")
+            return bytes((await reply.read())[start:end])
+
+
+class _S3(Remote):
+    needs = ("s3fs", "s3")
+
+    def _settings(self, defaults: dict[str, Any]) -> dict[str, Any]:
+        settings = super()._settings(defaults)
+        config = {"max_pool_connections": _CONNECTIONS, **settings.get("config_kwargs", {})}
+        return settings | {"config_kwargs": config}
+
+    async def _range(self, file: File, start: int, end: int) -> bytes:
+        bucket, key, version = self._client.split_path(file.path)
+        request = {"Bucket": bucket, "Key": key, "Range": f"bytes={start}-{end - 1}"}
+        request |= {"VersionId": version} if version else {}
+        request |= {"IfMatch": file.version} if file.version else {}
+        try:
+            reply = await self._client._call_s3("get_object", **request, **self._client.req_kw)
+        except OSError as error:
+            raise _Changed if status_of(error) in (412, 416) else error from error.__cause__
+        try:
+            return bytes(await reply["Body"].read())
+        finally:
+            reply["Body"].close()
+
+
+class _GoogleStorage(Remote):
+    needs = ("gcsfs", "gcs")
+    version_keys = ("generation",)
+
+    async def _range(self, file: File, start: int, end: int) -> bytes:
+        # A generation that has been replaced is reported as missing.
+        read = self._client._cat_file(file.path, start=start, end=end, generation=file.version)
+        return bytes(await read)
+
+
+_KINDS = {"http": _Web, "https": _Web, "s3": _S3, "gs": _GoogleStorage, "gcs": _GoogleStorage}
