@@ -1,6 +1,7 @@
 """Examples as the protobuf library writes and reads them, and record files in memory."""
 
 import numpy as np
+from array_record.python.array_record_module import ArrayRecordWriter
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
 from jaxdata.dataset.base import SourceDataset
@@ -92,3 +93,10 @@ class InMemory(RecordFiles):
 
 def dataset(records, features):
     return SourceDataset(parsed(InMemory(records), features))
+
+
+def write_array_record(path, records, options="group_size:1"):
+    writer = ArrayRecordWriter(str(path), options)
+    for record in records:
+        writer.write(record)
+    writer.close()

@@ -161,12 +161,12 @@ def _raw_array(value: Any, feature: F.Raw) -> Array:
 
 
 def _inflated(value: Any, limit: int) -> bytes:
-    from isal import isal_zlib
+    from zlib_ng import zlib_ng
 
-    inflater = isal_zlib.decompressobj()
+    inflater = zlib_ng.decompressobj()
     try:
         inflated: bytes = inflater.decompress(value, limit + 1)
-    except isal_zlib.error as error:
+    except zlib_ng.error as error:
         raise ValueError(f"It is not zlib data ({error}).") from None
     if len(inflated) > limit:
         raise ValueError(f"It inflates to more than {limit:,} bytes.")

@@ -8,11 +8,11 @@ import numpy as np
 
 from jaxdata import features as F
 from jaxdata.dataset.request import Request
+from jaxdata.dataset.source import Source
 from jaxdata.errors import DataError
 from jaxdata.formats.example import codes
 from jaxdata.formats.example.advice import DTYPES, explain
 from jaxdata.formats.example.parser import Key, memory_of
-from jaxdata.formats.records import RecordFiles, Records
 
 _SAMPLE_RECORDS = 1000
 _SAMPLE_BYTES = 16 << 20
@@ -40,34 +40,31 @@ class Survey:
     keys: dict[Key, Seen]
 
     @classmethod
-    def of_record(cls, records: Records, row: int) -> Self | None:
+    def of_record(cls, record: bytes) -> Self | None:
         """`None` if the record is no Example."""
         from jaxdata.formats.example.kernels import survey
 
-        sound, entries = survey(
-            *memory_of(records.data),
-            records.starts[row],
-            records.ends[row],
-            np.zeros(1, codes.COLUMN),
-            np.empty(codes.SCRATCH_BYTES, np.uint8),
-        )
-        view = records.data.data
+        blank, scratch = np.zeros(1, codes.COLUMN), np.empty(codes.SCRATCH_BYTES, np.uint8)
+        sound, entries = survey(*memory_of(np.frombuffer(record, np.uint8)), blank, scratch)
         keys = {
-            (section, str(view[start:stop], "utf-8", "surrogateescape")): Seen(*seen)
+            (section, record[start:stop].decode(errors="surrogateescape")): Seen(*seen)
             for section, start, stop, *seen in entries
         }
         return cls(1, keys) if sound else None
 
     @classmethod
-    def of_first_records(cls, files: RecordFiles) -> Self:
+    def of_first_records(cls, source: Source) -> Self:
         """Bad records are passed over here, and raise when they are read."""
         surveys: list[Self] = []
         errors: list[DataError] = []
-        for index, records, row in _sample(files, errors):
-            if survey := cls.of_record(records, row):
+        for index, record in _sample(source, errors):
+            if survey := cls.of_record(record):
                 surveys.append(survey)
             else:
-                errors.append(files.error_at(index, explain(codes.MALFORMED, None, 0)))
+                file, number = source.locate(index)
+                errors.append(
+                    DataError(explain(codes.MALFORMED, None, 0), file=file, record=number)
+                )
         if not surveys:
             raise errors[0] if errors else ValueError("There is no record to infer features from.")
         return cls.joined(surveys)
@@ -122,13 +119,14 @@ def _kinds(seen: Seen) -> list[int]:
     return [kind for kind in codes.LIST_NAMES if seen.kinds >> kind & 1]
 
 
-def _sample(files: RecordFiles, errors: list[DataError]) -> Iterator[tuple[int, Records, int]]:
-    """The first records, each with its index and its row in a run. Notes those that are bad."""
+def _sample(source: Source, errors: list[DataError]) -> Iterator[tuple[int, bytes]]:
+    """The first records, each with its index. Those that cannot be read go to `errors`."""
     start, length, nbytes = 0, 1, 0
-    while start < min(files.size, _SAMPLE_RECORDS) and nbytes < _SAMPLE_BYTES:
-        indices = np.arange(start, min(start + length, files.size, _SAMPLE_RECORDS))
+    limit = min(source.size, _SAMPLE_RECORDS)
+    while start < limit and nbytes < _SAMPLE_BYTES:
+        indices = range(start, min(start + length, limit))
         try:
-            records = files.records(Request.direct(indices))
+            records = source.read(Request.direct(indices))
         except DataError as error:
             if error.record is None:
                 raise
@@ -137,6 +135,8 @@ def _sample(files: RecordFiles, errors: list[DataError]) -> Iterator[tuple[int, 
                 start += 1
             length = 1
             continue
-        yield from ((index, records, row) for row, index in enumerate(indices.tolist()))
-        nbytes += int((records.ends - records.starts).sum())
-        start, length = start + len(indices), 2 * length
+        if not (isinstance(records, np.ndarray) and isinstance(records[0], bytes)):
+            raise TypeError("Features are inferred from rows of bytes. Leave out features=.")
+        yield from zip(indices, records, strict=True)
+        nbytes += sum(map(len, records))
+        start, length = indices.stop, 2 * length

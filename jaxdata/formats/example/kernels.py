@@ -22,7 +22,7 @@ from jaxdata.formats.example.codes import (
     WRONG_COUNT,
     WRONG_KIND,
 )
-from jaxdata.formats.example.memory import bytes_at, clear, put
+from jaxdata.formats.example.memory import bytes_at, clear, put, uncounted
 from jaxdata.formats.example.wire import (
     BROKEN,
     FIELD_1,
@@ -39,12 +39,7 @@ _GOLDEN = uint64(0x9E3779B97F4A7C15)
 _ROW, _START, _STOP, _ENTRY_END = range(4)
 
 
-@inlined
-def _borrowed(array: Any) -> Any:
-    """An array's bytes without a reference count, which threads would contend for."""
-    return bytes_at(np.int64(array.ctypes.data), array.size * array.itemsize)
-
-
+@uncounted
 @inlined
 def _hash(data: Any, start: int, stop: int) -> Any:
     word = uint64(0)
@@ -55,6 +50,7 @@ def _hash(data: Any, start: int, stop: int) -> Any:
     return np.int64(word * _GOLDEN >> uint64(32))
 
 
+@uncounted
 @inlined
 def _is_key(key: Any, names: Any, section: int, data: Any, start: int, stop: int) -> Any:
     if key.section != section or key.stop - key.start != stop - start:
@@ -72,21 +68,20 @@ def parse(
     size: int,
     starts: Any,
     ends: Any,
-    key_names: Any,
+    names: Any,
     keys: Any,
     columns: Any,
     outputs: Any,
     sections: int,
     strict: bool,
-    scratch_memory: Any,
+    scratch: Any,
 ) -> Any:
     """Fills `outputs` from the records in the buffer at `address`.
 
     The first `sections` fields of a record must be sound maps. With 0, a record is a lone Feature.
     `strict` refuses a key that is not in `keys`. Returns a problem, its row, column and cause.
     """
-    data, names = bytes_at(address, size), _borrowed(key_names)
-    scratch = _borrowed(scratch_memory)
+    data = bytes_at(address, size)
     seen = np.full((len(keys), 4), -1)
     mask = 15
     while mask < 8 * len(keys):
@@ -170,6 +165,7 @@ def parse(
     return FINE, 0, 0, 0
 
 
+@uncounted
 @kernel
 def _kind_and_count(
     data: Any, start: int, stop: int, entry_end: int, column: Any, scratch: Any
@@ -181,13 +177,14 @@ def _kind_and_count(
 
 
 @kernel
-def survey(address: int, size: int, at: int, end: int, blank: Any, scratch: Any) -> Any:
+def survey(address: int, size: int, blank: Any, scratch: Any) -> Any:
     """Whether a record is sound, and a tuple for each of its entries.
 
     A tuple holds the section, the key's span, a bit for each kind of list, and the least and the
     most values in one Feature, where one with no kind has -1. `blank` holds one column of zeros.
     """
     data, column = bytes_at(address, size), blank[0]
+    at, end = 0, size
     entries = [(0, 0, 0, 0, 0, 0) for _ in range(0)]
     while at < end:
         tag, inside, at = field(data, at, end)

@@ -3,12 +3,19 @@
 All are plain LLVM, with no CPU's own instructions, so they compile for every target.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+
+def uncounted(compiled: Any) -> Callable[..., Any]:
+    """Spares a compiled function the counting of references to its arrays. It cannot allocate."""
+    compiled.targetoptions["_nrt"] = False
+    return compiled  # type: ignore[no-any-return]
 
 
 def _pointer(context: Any, builder: Any, kind: Any, array: Any, offset: Any, size: Any) -> Any:

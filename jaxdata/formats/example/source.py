@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxdata import features as F
+from jaxdata.dataset.base import Dataset, source_of
 from jaxdata.dataset.batches import Batch
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Rowwise, Source
@@ -34,12 +35,12 @@ def parsed(files: RecordFiles, features: FeaturesSetting) -> Source:
     return Examples(files, features)
 
 
-def infer_features(files: RecordFiles) -> dict[str, F.Feature]:
-    """The features that `features="infer"` stands for."""
-    return _survey(files).features()
+def infer_features(dataset: Dataset) -> dict[str, F.Feature]:
+    """The features that `features="infer"` stands for, from a dataset of unparsed records."""
+    return _survey(source_of(dataset)).features()
 
 
-def _survey(files: RecordFiles) -> Survey:
+def _survey(files: Source) -> Survey:
     survey = Survey.of_first_records(files)
     if survey.clashes() or not survey.features():
         problem = _features_to_use(survey) if survey.clashes() else "Its records hold none."
@@ -97,7 +98,8 @@ class Examples(Rowwise):
                 raise self.files.error_at(index, problem, bad.column) from None
 
     def _problem(self, bad: BadRow, records: Records) -> str:
-        record = Survey.of_record(records, bad.row) if bad.disagrees else None
+        content = records.data[records.starts[bad.row] : records.ends[bad.row]]
+        record = Survey.of_record(content.tobytes()) if bad.disagrees else None
         if record is None:
             return bad.problem
         if self.survey:

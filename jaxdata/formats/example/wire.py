@@ -20,7 +20,15 @@ from jaxdata.formats.example.codes import (
     STEPS,
     WRONG_SIZE,
 )
-from jaxdata.formats.example.memory import byte_at, copy, lowest_bit, put, top_bits, word_at
+from jaxdata.formats.example.memory import (
+    byte_at,
+    copy,
+    lowest_bit,
+    put,
+    top_bits,
+    uncounted,
+    word_at,
+)
 from jaxdata.jit import inlined, kernel
 
 BROKEN = -1
@@ -32,6 +40,7 @@ _TOP_BITS = uint64(0x8080808080808080)
 _SCRATCH_WORDS = SCRATCH_BYTES // 8
 
 
+@uncounted
 @inlined
 def word_before(data: Any, at: int, end: int) -> Any:
     """Up to 8 bytes as a word, with zeros from `end` on."""
@@ -44,6 +53,7 @@ def word_before(data: Any, at: int, end: int) -> Any:
     return word if end - at >= 8 else word & ((_ONE << uint64(8 * (end - at))) - _ONE)
 
 
+@uncounted
 @inlined
 def _squeeze(word: Any) -> Any:
     """The low 56 bits of the varint that a word starts with."""
@@ -54,6 +64,7 @@ def _squeeze(word: Any) -> Any:
     return word & uint64(0x000000000FFFFFFF) | (word & uint64(0x0FFFFFFF00000000)) >> uint64(4)
 
 
+@uncounted
 @inlined
 def _varint(data: Any, at: int, end: int) -> Any:
     """A varint, and where it stops: past `end` if it is broken."""
@@ -69,6 +80,7 @@ def _varint(data: Any, at: int, end: int) -> Any:
     return value, at + 1
 
 
+@uncounted
 @kernel
 def _any_field(data: Any, at: int, end: int) -> Any:
     depth = 0
@@ -95,6 +107,7 @@ def _any_field(data: Any, at: int, end: int) -> Any:
     return BROKEN, end, end
 
 
+@uncounted
 @inlined
 def field(data: Any, at: int, end: int) -> Any:
     """The next field's tag, or BROKEN, and its value's start and stop. A group is one field."""
@@ -108,6 +121,7 @@ def field(data: Any, at: int, end: int) -> Any:
     return _any_field(data, at, end)
 
 
+@uncounted
 @inlined
 def map_entry(data: Any, at: int, end: int) -> Any:
     """Whether a map's entry is sound, the span of its key, and that of its first value."""
@@ -124,6 +138,7 @@ def map_entry(data: Any, at: int, end: int) -> Any:
     return True, key_start, key_stop, value_start, value_stop
 
 
+@uncounted
 @inlined
 def _short_varints(data: Any, at: int, end: int, scratch: Any) -> Any:
     """Decodes varints of up to 8 bytes into `scratch`. Returns how many, and where they stop.
@@ -151,6 +166,7 @@ def _short_varints(data: Any, at: int, end: int, scratch: Any) -> Any:
     return count, at
 
 
+@uncounted
 @inlined
 def _put_integer(out: Any, index: int, itemsize: int, value: int) -> None:
     if itemsize == 4:
@@ -163,6 +179,18 @@ def _put_integer(out: Any, index: int, itemsize: int, value: int) -> None:
         put(out, 2 * index, np.int16(value))
 
 
+@uncounted
+@inlined
+def _put_integers(out: Any, first: int, itemsize: int, scratch: Any, count: int) -> Any:
+    lowest = highest = 0
+    for i in range(count):
+        value = np.int64(word_at(scratch, 8 * i))
+        lowest, highest = min(lowest, value), max(highest, value)
+        _put_integer(out, first + i, itemsize, value)
+    return lowest, highest
+
+
+@uncounted
 @kernel
 def _packed_integers(
     data: Any, at: int, end: int, itemsize: int, out: Any, first: int, room: int, scratch: Any
@@ -176,14 +204,17 @@ def _packed_integers(
                 value, at = _varint(data, at, end)
                 put(scratch, 8 * count, value)
                 count += 1
-        for i in range(min(count, room - total)):
-            value = np.int64(word_at(scratch, 8 * i))
-            lowest, highest = min(lowest, value), max(highest, value)
-            _put_integer(out, first + total + i, itemsize, value)
+        stored = min(count, room - total)
+        if itemsize == 4:  # the usual size gets a loop without a choice in it
+            low, high = _put_integers(out, first + total, 4, scratch, stored)
+        else:
+            low, high = _put_integers(out, first + total, itemsize, scratch, stored)
+        lowest, highest = min(lowest, low), max(highest, high)
         total += count
     return total if at == end else BROKEN, lowest, highest
 
 
+@uncounted
 @inlined
 def _values(
     data: Any,
@@ -242,6 +273,7 @@ def _values(
     return count, problem, cause
 
 
+@uncounted
 @inlined
 def read_feature(
     data: Any, at: int, end: int, entry_end: int, column: Any, out: Any, room: int, scratch: Any

@@ -1,0 +1,100 @@
+"""One open ArrayRecord file."""
+
+import os
+import re
+import tempfile
+import threading
+from typing import Any
+
+from jaxdata.errors import DataError
+from jaxdata.formats.array_record.copies import local_copy
+from jaxdata.storage.file import File, LocalFile
+from jaxdata.storage.index import Index
+
+_RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
+_FIRST_TAIL_BYTES = 256 << 10
+# A batched read first goes over all of the file's groups. This many cost as much as another call.
+_GROUPS_PER_CALL = 4096
+
+
+class Shard:
+    """Google's reader on one file. It closes when nobody holds it any more."""
+
+    def __init__(self, file: File, path: str | os.PathLike[str] | None = None) -> None:
+        self.file = file
+        # For whoever decodes groups, so that two threads do not decode the same ones.
+        self.lock = threading.Lock()
+        if path is None and file.remote:
+            with local_copy(file) as copy:
+                self._reader = self._open(copy)
+        else:
+            self._reader = self._open(path or file.path)
+        self.count: int = self._reader.num_records()
+        options = re.search(r"group_size:(\d+)", self._reader.writer_options_string() or "")
+        self.group_size = int(options[1]) if options else 1
+
+    def _open(self, path: str | os.PathLike[str]) -> Any:
+        from array_record.python.array_record_module import ArrayRecordReader
+
+        reader = ArrayRecordReader(os.fsencode(path), _RANDOM_ACCESS, file_reader_buffer_size=4096)
+        try:
+            if not reader.ok():
+                reader.close()  # only this tells why
+        except RuntimeError as error:
+            self._check_file(error)
+            raise DataError(
+                f"This is no whole ArrayRecord file; it may be cut short, or be of another format. "
+                f"Google's reader says: {error}",
+                file=self.file.path,
+            ) from None
+        return reader
+
+    def read(self, records: list[int]) -> list[bytes]:
+        try:
+            if len(records) * _GROUPS_PER_CALL < self.count // self.group_size:
+                rows = [self._reader.read(record, record + 1)[0] for record in records]
+            else:
+                rows = self._reader.read(records)
+        except RuntimeError as error:
+            self._check_file(error)
+            if len(records) == 1:
+                problem = f"The record is damaged. Google's reader says: {error}"
+                raise DataError(problem, file=self.file.path, record=records[0]) from None
+        else:
+            self._check_file()
+            return rows
+        half = len(records) // 2
+        return self.read(records[:half]) + self.read(records[half:])
+
+    def _check_file(self, error: RuntimeError | None = None) -> None:
+        """Raises if the file has changed, or if the system and not the data is behind `error`."""
+        try:
+            if not self.file.remote and LocalFile.at(self.file.path) != self.file:
+                raise self.file.changed()
+        except FileNotFoundError:
+            raise self.file.changed() from None
+        if error and re.search(r"\w\(\) failed", str(error)):
+            raise OSError(f"{self.file.path} cannot be read: {error}")
+
+
+def scan(file: File) -> Index:
+    """A file's record count and group size."""
+    shard = _tail_only(file) if file.remote else Shard(file)
+    return {"count": shard.count, "group_size": shard.group_size}
+
+
+def _tail_only(file: File) -> Shard:
+    """Opens a sparse copy that holds just enough of the file's end to have the footer."""
+    start, length = file.size, _FIRST_TAIL_BYTES
+    with tempfile.NamedTemporaryFile() as sparse:
+        while True:
+            start, stop = max(start - length, 0), start
+            sparse.seek(start)
+            sparse.write(file.read(start, stop - start))
+            sparse.flush()
+            try:
+                return Shard(file, sparse.name)
+            except DataError:
+                if not start or length >= 1 << 28:
+                    raise
+            length *= 4

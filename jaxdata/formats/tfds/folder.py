@@ -1,0 +1,180 @@
+"""The files of a TFDS folder, and the splits that they make."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from jaxdata import features as F
+from jaxdata.dataset.base import Dataset, SourceDataset
+from jaxdata.dataset.splits import Splits
+from jaxdata.dataset.substitute import with_error_policy
+from jaxdata.errors import DataError, one_of
+from jaxdata.formats.array_record import ArrayRecords
+from jaxdata.formats.example import parsed
+from jaxdata.formats.records import RecordFiles
+from jaxdata.formats.tfds.layout import features_of, leaves, rebuilt
+from jaxdata.formats.tfds.schema import Schema, read_schema
+from jaxdata.formats.tfrecord import open_records
+from jaxdata.storage.file import File
+from jaxdata.storage.files import StorageOptions, expand
+
+_INFO = "dataset_info.json"
+_DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+_VERSION = re.compile(r"\d+\.\d+\.\d+")
+
+
+def tfds(
+    folder: str | os.PathLike[str],
+    *,
+    features: F.Features | None = None,
+    on_error: str = "raise",
+    storage_options: StorageOptions = None,
+) -> Splits:
+    """The splits of a dataset that TensorFlow Datasets has prepared, each opened on first use.
+
+    Args:
+        folder: The path or URL of the folder that holds dataset_info.json. The folder of a dataset
+            or of one of its configs stands for its newest version.
+        features: How to read the records, in place of what features.json says.
+        on_error: "raise", or "substitute" to put a good row in place of each bad record.
+        storage_options: Passed to fsspec for a URL.
+    """
+    one_of("on_error", on_error, "raise", "substitute")
+    info_file = _find_info(os.fspath(folder).rstrip("/"), storage_options)
+    prepared = _Prepared(os.path.dirname(info_file.path), storage_options, features, on_error)
+    with _reading(info_file):
+        info = json.loads(info_file.read())
+        file_format = info.get("fileFormat", "tfrecord")
+        if file_format not in ("tfrecord", "array_record"):
+            raise ValueError(f"Its shards are {file_format}, not tfrecord or array_record.")
+        openers = {}
+        for split in info["splits"]:
+            counts = [int(count) for count in split.get("shardLengths", ())]
+            shards = len(counts) or int(split.get("numShards", 0))
+            template = split.get("filepathTemplate") or _DEFAULT_TEMPLATE
+            words = {"DATASET": info["name"], "SPLIT": split["name"], "FILEFORMAT": file_format}
+            names = [_shard_name(template, words, shard, shards) for shard in range(shards)]
+            openers[split["name"]] = partial(
+                prepared.split, split["name"], file_format, names, counts
+            )
+    return Splits(openers)
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    folder: str
+    storage_options: StorageOptions
+    features: F.Features | None
+    on_error: str
+
+    def split(self, name: str, file_format: str, shards: list[str], counts: list[int]) -> Dataset:
+        if not shards:
+            raise DataError(f"It lists no shard for {name!r}.", file=f"{self.folder}/{_INFO}")
+        paths = [f"{self.folder}/{shard}" for shard in shards]
+        files: RecordFiles
+        try:
+            if file_format == "array_record":
+                files = ArrayRecords(expand(paths, self.storage_options), counts or None)
+            else:
+                files = open_records(
+                    paths,
+                    counts=counts or None,
+                    on_error=self.on_error,
+                    storage_options=self.storage_options,
+                )
+        except FileNotFoundError as error:
+            raise FileNotFoundError(f"The split {name!r} lacks a shard. {error}") from None
+
+        schema: Schema = {}
+        features = self.features
+        if described := self._file("features.json"):
+            with _reading(described):
+                schema = self._schema(described)
+                features = features_of(schema) if features is None else features
+        source = parsed(files, "infer" if features is None else features)
+        if self.features is None:
+            source = rebuilt(source, schema)
+        source.classes = self._classes(schema)
+        return SourceDataset(with_error_policy(source, self.on_error))
+
+    def _schema(self, file: File) -> Schema:
+        try:
+            return read_schema(json.loads(file.read()))
+        except ValueError:
+            if self.features is None:
+                raise
+            return {}  # features= is the way around a feature class that is not known
+
+    def _classes(self, schema: Schema) -> tuple[str, ...] | None:
+        """The names of "label", or else of the only class label."""
+        labels = [path for path, leaf in leaves(schema) if leaf.is_label]
+        if not schema or ("label",) in labels:
+            labels = [("label",)]
+        if len(labels) != 1:
+            return None
+        file = self._file("-".join(labels[0]).replace("/", ".") + ".labels.txt")
+        if file is None:
+            return None
+        with _reading(file):
+            content = file.read()
+            lines = re.split("[\r\n]", content.decode(json.detect_encoding(content)))
+        return tuple(line.strip() for line in lines if line.strip()) or None
+
+    def _file(self, name: str) -> File | None:
+        return next(iter(_matches(f"{self.folder}/{name}", self.storage_options)), None)
+
+
+def _matches(pattern: str, options: StorageOptions) -> list[File]:
+    try:
+        return expand(pattern, options)
+    except (FileNotFoundError, IsADirectoryError):
+        return []
+
+
+def _find_info(folder: str, options: StorageOptions) -> File:
+    for depth in range(4):
+        found = _matches(f"{folder}/{'*/' * depth}{_INFO}", options)
+        if not depth and found:
+            return found[0]
+        versions = {}
+        for file in found:
+            config, version = os.path.split(os.path.dirname(file.path))
+            if _VERSION.fullmatch(version):
+                versions[config, tuple(map(int, version.split(".")))] = file
+        configs = sorted({config for config, _ in versions})
+        if len(configs) > 1:
+            raise ValueError(f"{folder!r} holds several datasets. Name one of {configs}.")
+        if configs:
+            return versions[max(versions)]
+    raise FileNotFoundError(
+        f"There is no {_INFO} in {folder!r} or below it. tfds reads a folder that TensorFlow "
+        'Datasets has prepared, such as "~/tensorflow_datasets/mnist/3.0.1".'
+    )
+
+
+def _shard_name(template: str, words: dict[str, str], shard: int, shards: int) -> str:
+    width = max(5, len(str(shards)))
+    index, count = str(shard).zfill(width), str(shards).zfill(width)
+    words = {
+        **words,
+        "SHARD_INDEX": index,
+        "NUM_SHARDS": count,
+        "SHARD_X_OF_Y": f"{index}-of-{count}",
+    }
+    return re.sub(r"\{(\w+)\}", lambda match: words[match[1]], template)
+
+
+@contextmanager
+def _reading(file: File) -> Iterator[None]:
+    """Names the file in whatever its content makes go wrong."""
+    try:
+        yield
+    except DataError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        cause = f"It lacks {error}." if isinstance(error, KeyError) else str(error)
+        raise DataError(f"It cannot be read as TFDS metadata. {cause}", file=file.path) from error

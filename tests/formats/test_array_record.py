@@ -1,0 +1,129 @@
+import gc
+import os
+import resource
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from array_record.python.array_record_module import ArrayRecordReader
+from contract import check_dataset
+from protos import Example, example, write_array_record
+
+import jaxdata as jd
+from jaxdata import features as F
+from jaxdata.formats.array_record import is_array_record, source
+from jaxdata.formats.array_record.recent import Recent
+from jaxdata.storage.file import LocalFile
+
+FEATURES = {"n": F.Fixed((), "int32")}
+
+
+def numbered(folder, counts, options="group_size:1"):
+    """Files in which record n holds n."""
+    starts = np.cumsum([0, *counts])
+    for number, (start, count) in enumerate(zip(starts, counts, strict=False)):
+        records = [example({"n": n, "fill": b"x" * 50}) for n in range(start, start + count)]
+        write_array_record(folder / f"data-{number:03d}", records, options)
+    return f"{folder}/data-*"
+
+
+@pytest.mark.parametrize(
+    "options",
+    ["group_size:1", "group_size:1,uncompressed", "group_size:4,brotli", "group_size:3,snappy", ""],
+)
+def test_every_layout_keeps_the_contract(tmp_path, options):
+    folder = tmp_path / "dàta [1], 2"
+    folder.mkdir()
+    files = numbered(folder, [10, 0, 7], options)
+    assert check_dataset(jd.array_record(files, features=FEATURES))["n"].tolist() == [*range(17)]
+    raw = jd.array_record(files)
+    assert Example.FromString(check_dataset(raw)[12]).features.feature["n"].int64_list.value == [12]
+    assert raw.locate(10) == (str(folder / "data-002"), 0)
+    assert is_array_record(LocalFile.at(folder / "data-001"))
+
+
+def test_a_few_rows_of_a_long_file(tmp_path):
+    write_array_record(
+        tmp_path / "long", [b"%d" % n for n in range(9000)], "group_size:1,uncompressed"
+    )
+    assert jd.array_record(tmp_path / "long").get_batch([8999, 7]).tolist() == [b"8999", b"7"]
+
+
+def test_blocks_hold_whole_groups_and_a_group_is_inflated_once(tmp_path):
+    rng = np.random.default_rng(0)
+    write_array_record(tmp_path / "x", [rng.bytes(2000) for _ in range(950)], "group_size:100")
+    data = jd.array_record(tmp_path / "x")
+    assert len(data.blocks.starts) > 3
+    assert not np.any(data.blocks.starts[:-1] % 100)
+    reads = [jd.dataset.request.Request.direct([index]) for index in (0, 99)]
+    for request in reads:
+        data.source.read(request)
+    assert [request.report.bytes_read for request in reads] == [200_000, 0]
+
+
+@pytest.mark.parametrize(("group_size", "bad"), [(1, [5]), (4, [4, 5, 6, 7])])
+def test_a_damaged_record_is_named_or_substituted(tmp_path, group_size, bad):
+    records = [b"record %d" % n for n in range(10)]
+    path = tmp_path / "x"
+    write_array_record(path, records, f"group_size:{group_size},uncompressed")
+    path.write_bytes(path.read_bytes().replace(b"record 5", b"record X"))
+    with pytest.raises(jd.DataError, match="damaged") as caught:
+        jd.array_record(path).get_batch([0, 5, 9])
+    assert (caught.value.file, caught.value.record) == (str(path), 5)
+    expected = [records[0 if n in bad else n] for n in range(10)]
+    assert jd.array_record(path, on_error="substitute").to_numpy().tolist() == expected
+
+
+@pytest.mark.parametrize("keep", [0, 100, 70_000, -1])
+def test_a_file_that_is_cut_short_is_refused(tmp_path, keep):
+    files = numbered(tmp_path, [5])
+    path = tmp_path / "data-000"
+    path.write_bytes(path.read_bytes()[:keep])
+    with pytest.raises(jd.DataError, match="data-000: This is no whole ArrayRecord file"):
+        jd.array_record(files)
+
+
+@pytest.mark.parametrize("change", [os.remove, lambda path: os.truncate(path, 10)])
+def test_a_file_that_changes_is_never_substituted(tmp_path, change):
+    data = jd.array_record(numbered(tmp_path, [5]), on_error="substitute")
+    data[0]
+    change(tmp_path / "data-000")
+    with pytest.raises(jd.DataError, match="changed"):
+        data[1]
+
+
+def test_more_files_than_descriptors(tmp_path):
+    files = numbered(tmp_path, [2] * 100)
+    program = (
+        "import resource, sys, jaxdata as jd\n"
+        f"resource.setrlimit({resource.RLIMIT_NOFILE}, (64, 64))\n"
+        "data = jd.array_record(sys.argv[1])\n"
+        "assert len({*data.to_numpy(), *data.to_numpy()}) == 200"
+    )
+    subprocess.run([sys.executable, "-c", program, files], check=True)
+
+
+def test_files_close_with_their_dataset(tmp_path):
+    files = numbered(tmp_path, [2] * 5)
+    gc.collect()
+    before = len(os.listdir("/dev/fd"))
+    jd.array_record(files).to_numpy()
+    gc.collect()
+    assert len(os.listdir("/dev/fd")) <= before
+
+
+def test_groups_that_do_not_fit_in_memory_are_read_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(source, "_groups", Recent(1000))
+    data = jd.array_record(numbered(tmp_path, [40], "group_size:4"), features=FEATURES)
+    assert [row["n"] for _ in range(2) for row in data] == [*range(40)] * 2
+    assert source._groups._cost <= 1000
+
+
+def test_real_files(real_files):
+    for name in ("digits", "c4"):
+        paths = sorted((real_files / "array_record" / name).iterdir())
+        expected = [record for path in paths for record in ArrayRecordReader(str(path)).read_all()]
+        assert check_dataset(jd.array_record(paths)).tolist() == expected
+    texts = [Example.FromString(r).features.feature["text"].bytes_list.value[0] for r in expected]
+    assert jd.array_record(paths, features="infer").to_numpy()["text"].tolist() == texts
