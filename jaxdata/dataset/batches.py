@@ -1,18 +1,18 @@
 """Batches: pytrees of numpy arrays, one array a column, with rows along the first axis."""
 
-import math
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
+
+from jaxdata.dataset.buffers import empty as empty
 
 Array: TypeAlias = NDArray[Any]
 Indices: TypeAlias = NDArray[np.int64]
 Batch: TypeAlias = Any
-
-_ALIGNMENT = 64
 
 
 class Uneven(np.ndarray[Any, np.dtype[np.object_]]):
@@ -21,16 +21,6 @@ class Uneven(np.ndarray[Any, np.dtype[np.object_]]):
     Whether that happens depends on which rows are read together, so a loader refuses it. A column
     that is ragged by declaration is a plain object array.
     """
-
-
-def empty(shape: Sequence[int], dtype: DTypeLike) -> Array:
-    """`np.empty`, aligned so that a CPU device can take the memory over without a copy."""
-    dtype = np.dtype(dtype)
-    if dtype.hasobject:
-        return np.empty(shape, dtype)
-    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
-    address = memory.__array_interface__["data"][0]
-    return np.ndarray(shape, dtype, memory, -address % _ALIGNMENT)
 
 
 def objects(values: Iterable[Any]) -> Array:
@@ -105,3 +95,14 @@ def examples(batch: Batch) -> list[Any]:
 def spec_of(batch: Batch) -> Any:
     """The shapes and dtypes of one row of a batch."""
     return jax.tree.map(lambda column: jax.ShapeDtypeStruct(column.shape[1:], column.dtype), batch)
+
+
+def host_bytes(batch: Batch) -> int:
+    """About how much memory a batch takes. Objects are judged by a few of them."""
+    total = 0
+    for column in jax.tree.leaves(batch):
+        total += column.nbytes
+        if column.dtype == object and column.size:
+            sample = column.ravel()[:: column.size // 8 + 1]
+            total += sum(map(sys.getsizeof, sample)) * column.size // len(sample)
+    return total

@@ -84,6 +84,7 @@ class Placer:
         self._x64 = x64
         self._stack = stack
         self._targets: dict[Any, Target] = {}
+        self.moves_no_data = layout is None or layout.devices[0].platform == "cpu"
 
     def rows(self, height: int) -> Indices:
         return np.arange(height) if self.layout is None else self.layout.rows(height)

@@ -1,7 +1,6 @@
 """From rows on the host to the batch that the caller gets."""
 
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +13,6 @@ from jaxdata.device.placement import Placer
 from jaxdata.device.resident import Resident
 from jaxdata.device.transform import Transform, key_words
 from jaxdata.errors import DataError
-from jaxdata.loader.pipeline import Chunk
 from jaxdata.loader.plan import Plan
 from jaxdata.loader.reader import Run
 
@@ -22,19 +20,14 @@ from jaxdata.loader.reader import Run
 class Staged(NamedTuple):
     """A batch on the devices that still needs the work that only the caller's thread may launch."""
 
+    height: int
     inputs: Any
     key_words: Any
     mask: Any
     host_columns: Any
 
-
-class Item(NamedTuple):
-    """What a pipeline carries: a batch, or a `Staged` one, and what to count for it."""
-
-    batch: Any
-    height: int
-    examples: int
-    substituted: int
+    def on_devices(self) -> tuple[Any, Any, Any]:
+        return self.inputs, self.key_words, self.mask
 
 
 class Delivery:
@@ -63,31 +56,28 @@ class Delivery:
         if layout is not None and (transform is not None or resident is not None):
             self.transform = Transform(transform, layout)
 
-    def fill(self, chunk: Chunk, plan: Plan, runs: Iterable[Run]) -> None:
-        """Places `runs` as the chunk's items."""
-        for run in runs:
-            chunk.nbytes += _host_bytes(run.batch)
-            with run.report.stage("transfer"):
-                try:
-                    chunk.items += self._items(plan, run)
-                except DataError:
-                    # A value that does not fit must not cost the steps before its own.
-                    for single in _single_steps(run):
-                        chunk.items += self._items(plan, single)
-            chunk.report.add(run.report)
-
-    def _items(self, plan: Plan, run: Run) -> list[Item]:
-        schedule = plan.schedule
-        if self.transform is None:
-            batches = self.placer.place(run.batch, run.steps, schedule.height(run.step))
-            if schedule.remainder == "pad":
-                batches = list(map(with_mask, batches, self._masks(self.placer, plan, run)))
+    def place(self, plan: Plan, run: Run, items: list[Any]) -> None:
+        """Appends (what `finish` takes, examples, substituted rows) for each step of a run."""
+        try:
+            batches = self._batches(plan, run)
+        except DataError as error:
+            if run.steps == 1:
+                error.add_note(f"jaxdata was placing step {run.step}.")
+                raise
         else:
-            batches = self.stage(self.placer, plan, run)
-        height = schedule.height(run.step)
-        examples = map(schedule.real_rows, range(run.step, run.step + run.steps))
-        substituted = run.substituted.reshape(run.steps, -1 if run.mask.size else 0).sum(axis=1)
-        return list(map(Item, batches, [height] * run.steps, examples, substituted.tolist()))
+            items += zip(batches, *run.counts(plan.schedule), strict=True)
+            return
+        # A value that does not fit must not cost the steps before its own.
+        for single in run.single_steps():
+            self.place(plan, single, items)
+
+    def _batches(self, plan: Plan, run: Run) -> list[Any]:
+        if self.transform is not None:
+            return self.stage(self.placer, plan, run)
+        batches = self.placer.place(run.batch, run.steps, plan.schedule.height(run.step))
+        if plan.schedule.remainder == "pad":
+            return list(map(with_mask, batches, self._masks(self.placer, plan, run)))
+        return batches
 
     def _masks(self, placer: Placer, plan: Plan, run: Run) -> list[Any]:
         placed = placer.place({MASK: run.mask}, run.steps, plan.schedule.batch_size, lenient=True)
@@ -101,24 +91,24 @@ class Delivery:
         placed = placer.place(inputs, run.steps, height, lenient=bool(self.resident))
         masks = self._masks(placer, plan, run) if plan.schedule.remainder == "pad" else nothing
         kept = self.placer.place(host, run.steps, height)
-        return list(map(Staged, placed or nothing, words, masks, kept or nothing))
+        parts = zip(placed or nothing, words, masks, kept or nothing, strict=False)
+        return [Staged(height, *each) for each in parts]
 
-    def finish(self, item: Item) -> Batch:
+    def finish(self, placed: Any) -> Batch:
         if self.transform is None or self.layout is None:
-            return item.batch
-        staged = item.batch
+            return placed
+        data = self.resident.data if self.resident else None
         with jax.set_mesh(self.layout.mesh):
-            data = self.resident.data if self.resident else None
-            batch = self.transform(item.height, staged.inputs, staged.key_words, data)
-        batch = with_mask(rejoin(batch, staged.host_columns), staged.mask)
+            batch = self.transform(placed.height, placed.inputs, placed.key_words, data)
+        batch = with_mask(rejoin(batch, placed.host_columns), placed.mask)
         return jax.tree.map(np.array, batch) if self._back_to_host else batch
 
-    def finish_traced(self, height: int, staged: Staged, data: Batch) -> Batch:
+    def finish_traced(self, height: int, on_devices: Any, data: Batch) -> Batch:
         """`finish` inside a compiled loop, which columns that stay on the host cannot enter."""
-        batch = staged.inputs
+        batch, words, mask = on_devices
         if self.transform is not None:
-            batch = self.transform(height, batch, staged.key_words, data)
-        return with_mask(batch, staged.mask)
+            batch = self.transform(height, batch, words, data)
+        return with_mask(batch, mask)
 
     def spec(self, plan: Plan) -> Any:
         """The shapes, dtypes and shardings of a full batch."""
@@ -136,22 +126,3 @@ class Delivery:
         if self._back_to_host:
             return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), spec)
         return spec
-
-
-def _single_steps(run: Run) -> Iterable[Run]:
-    height = len(run.mask) // run.steps
-    for number in range(run.steps):
-        rows = slice(number * height, (number + 1) * height)
-        batch = jax.tree.map(lambda column: column[rows], run.batch)  # noqa: B023
-        yield Run(run.step + number, 1, batch, run.mask[rows], run.substituted[rows], run.report)
-
-
-def _host_bytes(batch: Batch) -> int:
-    """About how much memory a batch takes. Objects are judged by a few of them."""
-    total = 0
-    for column in jax.tree.leaves(batch):
-        total += column.nbytes
-        if column.dtype == object and column.size:
-            sample = column.ravel()[:: column.size // 8 + 1]
-            total += sum(map(sys.getsizeof, sample)) * column.size // len(sample)
-    return total

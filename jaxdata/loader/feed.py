@@ -2,17 +2,19 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
 
-from jaxdata.dataset.batches import Batch
+from jaxdata.dataset.batches import Batch, host_bytes
 from jaxdata.dataset.source import ENDLESS
 from jaxdata.device.placement import Placer
 from jaxdata.device.scan import Scanner
 from jaxdata.loader.delivery import Delivery
-from jaxdata.loader.pipeline import Chunk, Pace, Pipeline, default_threads
+from jaxdata.loader.pace import Chunk, Pace, default_threads
+from jaxdata.loader.pipeline import Pipeline, Work
 from jaxdata.loader.plan import Plan
 from jaxdata.loader.processes import Processes
 from jaxdata.loader.reader import Lookahead, Reader, Run
@@ -22,6 +24,34 @@ from jaxdata.loader.stats import Meter
 _log = logging.getLogger("jaxdata")
 _STACK_BYTES = 4 << 20
 _LONGEST_STACK = 256
+
+# Appends an item for each step of a run to a list.
+Place = Callable[[Run, list[Any]], None]
+
+
+class _Steps(Work):
+    def __init__(self, reader: Reader, supply: Lookahead | Processes, place: Place) -> None:
+        self._reader = reader
+        self._supply = supply
+        self._place = place
+
+    def read(self, chunk: Chunk) -> None:
+        for run in self._supply.runs(chunk.step, chunk.count, chunk.threads):
+            chunk.runs.append(run)
+            chunk.nbytes += host_bytes(run.batch)
+            chunk.report.add(run.report)
+
+    def place(self, chunk: Chunk) -> None:
+        with chunk.report.stage("transfer"):
+            for run in chunk.runs:
+                self._place(run, chunk.items)
+
+    def stalled(self, step: int, seconds: float) -> None:
+        _log.warning("Waited %.0f s for step %d%s.", seconds, step, self._reader.files_of(step))
+
+    def close(self) -> None:
+        if isinstance(self._supply, Processes):
+            self._supply.close()
 
 
 class Feed:
@@ -36,10 +66,9 @@ class Feed:
     ) -> None:
         self.delivery = delivery
         self.meter = Meter()
-        self._prefetch = prefetch
         self._threads = threads
         self._process_count = processes
-        self._pace = Pace(threads, prefetch)
+        self._pace = Pace(threads, prefetch, placing_holds_gil=delivery.placer.moves_no_data)
         self._pipeline: Pipeline | None = None
         self._scanner: Scanner | None = None
         self.use(plan)
@@ -72,47 +101,32 @@ class Feed:
         """The pipeline whose next item is `step`'s. It is started if there is none."""
         pipeline = self._pipeline
         if pipeline is None or pipeline.closed or pipeline.step != step or step >= pipeline.stop:
-            plan, delivery = self.plan, self.delivery
-            pipeline = self._start(lambda chunk, runs: delivery.fill(chunk, plan, runs), step, stop)
+            pipeline = self._start(partial(self.delivery.place, self.plan), step, stop)
         return pipeline
 
-    def _start(self, fill: Any, step: int, stop: int, count: int | None = None) -> Pipeline:
-        """Starts a pipeline whose chunks are read here and placed by `fill(chunk, runs)`."""
+    def _start(self, place: Place, step: int, stop: int, count: int | None = None) -> Pipeline:
+        """Starts a pipeline. `count` fixes the steps in a chunk."""
         self.close()
-        reader, pace, on_close = self._reader, self._pace, None
+        reader = self._reader
+        supply: Lookahead | Processes
         if self._process_count and reader.rows_a_step:
             count = count or Processes.steps_a_task(reader)
-            processes = Processes(reader, self._process_count, step, count)
-            read, on_close = processes.runs, processes.close
-            # One thread places what the processes read, in order. Starting them is slow, so they
-            # go on past the end of an evaluation.
+            supply = Processes(reader, self._process_count, step, count)
+            # One thread takes their replies, in order. Starting them is slow, so they go on past
+            # the end of an evaluation.
             pace, stop = Pace(1, None, (count, count)), ENDLESS
         else:
-            read = Lookahead(reader, stop).runs
-            if count is not None:
-                pace = Pace(self._threads, self._prefetch and None, (count, count))
-
-        def produce(chunk: Chunk) -> None:
-            fill(chunk, read(chunk.step, chunk.count, chunk.threads))
-
-        def stalled(step: int, seconds: float) -> None:
-            _log.warning("Waited %.0f s for step %d%s.", seconds, step, reader.files_of(step))
-
-        self._pipeline = Pipeline(produce, step, stop, pace, self.meter, stalled, on_close)
+            supply = Lookahead(reader, stop)
+            pace = self._pace if count is None else Pace(self._threads, None, (count, count))
+        self._pipeline = Pipeline(_Steps(reader, supply, place), step, stop, pace, self.meter)
         return self._pipeline
-
-    def take(self, step: int, stop: int) -> Batch:
-        pipeline = self.run_from(step, stop)
-        item = pipeline.peek()
-        batch = self.delivery.finish(item)
-        pipeline.advance()
-        self.meter.handed_over(item.examples, item.substituted)
-        return batch
 
     def batch_at(self, step: int) -> Batch:
         self._load_resident()
-        self.delivery.fill(chunk := Chunk(step, 1), self.plan, self._reader.runs(step, 1))
-        return self.delivery.finish(chunk.items[0])
+        [run] = self._reader.runs(step, 1)
+        items: list[Any] = []
+        self.delivery.place(self.plan, run, items)
+        return self.delivery.finish(items[0][0])
 
     def scan(self, fn: Any, carry: Any, step: int, end: int) -> tuple[Any, Any]:
         delivery, plan = self.delivery, self.plan
@@ -126,25 +140,23 @@ class Feed:
         length = max(min(fitting, _LONGEST_STACK), 1)
         placer = Placer(delivery.layout, delivery.x64, stack=length)
 
-        def fill(chunk: Chunk, runs: Iterator[Run]) -> None:
-            for run in runs:
-                with run.report.stage("transfer"):
-                    [staged] = delivery.stage(placer, plan, run)
-                chunk.items += [(run, staged._replace(host_columns=None))] * run.steps
-                chunk.nbytes += row_bytes * len(run.mask)
-                chunk.report.add(run.report)
+        def place(run: Run, items: list[Any]) -> None:
+            [staged] = delivery.stage(placer, plan, run)
+            counts = zip(*run.counts(plan.schedule), strict=True)
+            items += [(staged, run.steps, each) for each in counts]
 
         def stacks(pipeline: Pipeline) -> Iterator[tuple[int, int, Any]]:
-            while pipeline.step < end:
-                run, staged = pipeline.peek()
-                steps = range(run.step, min(run.step + run.steps, end))
-                pipeline.advance(run.steps)
-                examples = sum(map(plan.schedule.real_rows, steps))
-                self.meter.handed_over(examples, int(run.substituted.sum()), len(steps))
-                yield plan.schedule.height(run.step), len(steps), staged
+            while (first := pipeline.step) < end:
+                pipeline.refill()
+                staged, steps, _ = pipeline.ready[0]
+                steps = min(steps, end - first)
+                for _ in range(steps):
+                    self.meter.handed_over(*pipeline.ready.popleft()[2])
+                yield staged.height, steps, staged.on_devices()
 
         data = delivery.resident.data if delivery.resident else None
         try:
-            return self._scanner.scan(fn, carry, stacks(self._start(fill, step, end, length)), data)
+            pipeline = self._start(place, step, end, length)
+            return self._scanner.scan(fn, carry, stacks(pipeline), data)
         finally:
             self.close()

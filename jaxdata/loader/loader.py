@@ -1,8 +1,9 @@
 """`Loader`: its settings and its position."""
 
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 
@@ -17,11 +18,14 @@ from jaxdata.loader import state as states
 from jaxdata.loader.checks import check_split, warn_of_shared_lanes
 from jaxdata.loader.delivery import Delivery
 from jaxdata.loader.feed import Feed
+from jaxdata.loader.pipeline import Pipeline
 from jaxdata.loader.plan import Plan
 from jaxdata.loader.stats import Stats
 from jaxdata.order.schedule import REMAINDERS, Schedule
 from jaxdata.order.shuffles import Shuffle, lanes_of, requested, resolve
 from jaxdata.progress import progress_bar
+
+_ENDED = -1
 
 
 class Loader:
@@ -236,32 +240,45 @@ class _Loop:
 
     def __init__(self, loader: Loader, end: int) -> None:
         self._loader = loader
-        self._feed = loader._feed
         self._number = loader._loop_number
         self._end = end
-        self._ended = False
         self.remaining = None if end == ENDLESS else end - loader.step
-        # An evaluation is seldom run again at once, so reading ahead of its end would be waste.
-        self._stop = end if loader._is_evaluation else ENDLESS
-        if self.remaining != 0:
-            self._feed.run_from(loader.step, self._stop)
+        self._finish = loader._feed.delivery.finish
+        self._count = loader._feed.meter.handed_over
+        self._ready = deque[Any]() if self.remaining == 0 else self._pipeline().ready
+
+    def _pipeline(self) -> Pipeline:
+        loader = self._loader
+        # An evaluation is seldom run again at once, so reading past its end would be waste.
+        return loader._feed.run_from(loader.step, self._end if loader._is_evaluation else ENDLESS)
 
     def __iter__(self) -> "_Loop":
         return self
 
     def __next__(self) -> Batch:
         loader = self._loader
-        if self._number != loader._loop_number and not self._ended:
-            raise RuntimeError(
-                "This iterator was retired by a later iter(), seek, set_state or scan on its "
-                "loader. Start a new loop, or use batch_at(step) to look at a batch without moving."
-            )
-        if self._ended or loader._step >= self._end:
-            self._ended = True
-            raise StopIteration
-        batch = self._feed.take(loader._step, self._stop)
+        if self._number != loader._loop_number or loader._step >= self._end:
+            self._raise_end()
+        if not self._ready:
+            pipeline = self._pipeline()
+            pipeline.refill()
+            self._ready = pipeline.ready
+        placed, examples, substituted = self._ready[0]
+        batch = self._finish(placed)
+        # Nothing is called between these two, so Ctrl-C cannot part them.
+        del self._ready[0]
         loader._step += 1
+        self._count(examples, substituted)
         return batch
+
+    def _raise_end(self) -> NoReturn:
+        if self._number in (self._loader._loop_number, _ENDED):
+            self._number = _ENDED
+            raise StopIteration
+        raise RuntimeError(
+            "This iterator was retired by a later iter(), seek, set_state or scan on its "
+            "loader. Start a new loop, or use batch_at(step) to look at a batch without moving."
+        )
 
 
 def _with_progress(batches: Iterator[Batch], total: int | None) -> Iterator[Batch]:

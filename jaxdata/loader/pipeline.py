@@ -1,119 +1,54 @@
 """Makes numbered items on background threads, several at a time, and hands them over in order."""
 
 import atexit
-import os
 import threading
 import time
 import weakref
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
-from jaxdata.dataset.request import Report
+from jaxdata.loader.pace import Chunk, Pace
 from jaxdata.loader.stats import Meter
 
-_CHUNK_BYTES = 4 << 20
-_CHUNK_SECONDS = 0.01
-_AHEAD_BYTES = 1 << 30
-_MOST_THREADS = 32
 _IDLE_SECONDS = 1.0
 _SECONDS_TO_WAIT_AT_EXIT = 1.0
 _SECONDS_BEFORE_COMPLAINING = 15.0
 
 
-@dataclass
-class Chunk:
-    """The work of one thread at one time. `error` belongs to the step after the last item."""
+class Work(ABC):
+    """What a pipeline does. It must not refer to the pipeline's owner, or keep it alive."""
 
-    step: int
-    count: int
-    threads: int = 1
-    items: list[Any] = field(default_factory=list)
-    nbytes: int = 0
-    report: Report = field(default_factory=Report)
-    error: BaseException | None = None
-    done: bool = False
+    @abstractmethod
+    def read(self, chunk: Chunk) -> None:
+        """Appends to `chunk.runs`, up to the first step that fails."""
 
+    @abstractmethod
+    def place(self, chunk: Chunk) -> None:
+        """Turns `chunk.runs` into `chunk.items`, up to the first step that fails."""
 
-def default_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_THREADS)
+    @abstractmethod
+    def stalled(self, step: int, seconds: float) -> None:
+        """Called when the caller has waited for long."""
 
-
-class Pace:
-    """Chooses how many steps a chunk has, and how far to run ahead, from what chunks have cost.
-
-    Args:
-        threads: `None` starts with two, and adds more while the caller has to wait.
-        prefetch: The most steps to run ahead, or `None` to choose.
-        counts: The least and the most steps in a chunk.
-    """
-
-    def __init__(
-        self, threads: int | None, prefetch: int | None, counts: tuple[int, int] = (1, 128)
-    ) -> None:
-        self._most_threads = default_threads() if threads is None else threads
-        self.threads = min(self._most_threads, 2) if threads is None else threads
-        self.background = self.threads > 0 and prefetch != 0
-        self._prefetch = prefetch
-        self._counts = counts
-        self.count = counts[0]
-        self.ahead = min(prefetch or 2, 2) * self.count
-        # How many threads share one chunk, where memory has room for fewer chunks than threads.
-        self.sharing = 1
-
-    def caller_waited(self) -> None:
-        self.threads = min(self.threads * 2, self._most_threads)
-
-    def learn(self, chunk: Chunk, seconds: float) -> None:
-        if not self.background:
-            return
-        step_bytes = max(chunk.nbytes / chunk.count, 1)
-        step_seconds = seconds * chunk.threads / chunk.count
-        slots = self.threads + 2
-        count = min(_CHUNK_BYTES / step_bytes, _CHUNK_SECONDS / step_seconds, 4 * chunk.count)
-        if self._prefetch is not None:
-            count = min(count, self._prefetch / slots)
-        self.count = max(min(int(count), self._counts[1]), self._counts[0])
-        room = max(int(_AHEAD_BYTES / step_bytes), 2)
-        self.ahead = max(self._prefetch or min(self.count * slots, room), self.count)
-        slow = self.count == 1 and step_seconds > 2 * _CHUNK_SECONDS
-        self.sharing = -(-self.threads // self.ahead) if slow else 1
+    def close(self) -> None:  # noqa: B027
+        """Called when the pipeline closes, perhaps more than once."""
 
 
 class Pipeline:
-    """Items `step` up to `stop`, one a step.
+    """Items `step` up to `stop`, one a step. Threads end when idle, and start again on demand."""
 
-    Args:
-        produce: Appends a chunk's items to it. It must not refer to the pipeline's owner, or the
-            threads would keep their owner alive.
-        stalled: Called with the step and the seconds, when the caller has waited for long.
-        on_close: Called when the pipeline closes, perhaps more than once.
-    """
-
-    def __init__(
-        self,
-        produce: Callable[[Chunk], None],
-        step: int,
-        stop: int,
-        pace: Pace,
-        meter: Meter,
-        stalled: Callable[[int, float], None] | None = None,
-        on_close: Callable[[], None] | None = None,
-    ) -> None:
-        self._on_close = on_close
-        self.step = step
+    def __init__(self, work: Work, step: int, stop: int, pace: Pace, meter: Meter) -> None:
         self.stop = stop
         self.closed = False
-        self._produce = produce
+        # The caller takes items from the left, and calls `refill` when there are none.
+        self.ready: deque[Any] = deque()
+        self._work = work
         self._pace = pace
         self._meter = meter
-        self._stalled = stalled
-        self._first_step = step
-        self._unclaimed = step
-        self._handed = step
-        self._ready: deque[Any] = deque()
+        self._first_step = self._unclaimed = self._after_ready = self._counted_from = step
+        self._last_refill: tuple[int, float] | None = None
         self._error: BaseException | None = None
         self._chunks: deque[Chunk] = deque()
         lock = threading.Lock()
@@ -125,73 +60,78 @@ class Pipeline:
         with self._room:
             self._rouse()
 
-    def peek(self) -> Any:
-        """The next item. It stays the next until `advance`, so an interrupt loses nothing."""
-        while not self._ready:
-            self._refill()
-        return self._ready[0]
+    @property
+    def step(self) -> int:
+        """The step of the next item."""
+        return self._after_ready - len(self.ready)
 
-    def advance(self, steps: int = 1) -> None:
-        for _ in range(steps):
-            self._ready.popleft()
-        self.step += steps
+    def refill(self) -> None:
+        """Waits until an item is ready, or raises its step's error and closes."""
+        try:
+            while not self.ready:
+                if self._error is not None:
+                    raise self._error
+                self._receive()
+        except BaseException:
+            # After Ctrl-C too, since a chunk may be half handed over.
+            self._error = None
+            self.close()
+            raise
 
     def close(self) -> None:
         """Lets the threads end once they finish what they are doing. Does not wait."""
-        # No lock: the garbage collector may call this on a thread that holds it.
         self.closed = True
-        self._ready.clear()
+        self.ready.clear()
+        # The garbage collector may call this on a thread that holds the lock.
         if self._room.acquire(blocking=False):
             self._room.notify_all()
+            self._finished.notify_all()
             self._room.release()
-        if self._on_close is not None:
-            self._on_close()
+        self._work.close()
 
     def join(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         for worker in self._workers.copy():
             worker.join(max(deadline - time.monotonic(), 0))
 
-    def _refill(self) -> None:
-        if (error := self._error) is not None:
-            self._error = None
-            self.close()
-            raise error
-        if self.closed:
-            raise RuntimeError("The loader was closed while this loop was waiting for a batch.")
-        start = time.perf_counter()
+    def _receive(self) -> None:
+        start, step = time.perf_counter(), self._after_ready
+        if self._last_refill is not None:
+            steps, since = self._last_refill
+            self._pace.caller_took((start - since) / steps)
         if self._pace.background:
-            chunk = self._take()
+            chunk = self._wait_for_chunk()
         else:
-            self._fill(chunk := Chunk(self.step, min(self._pace.count, self.stop - self.step)))
-            self._ready.extend(chunk.items)
+            self._read(chunk := Chunk(step, min(self._pace.count, self.stop - step)))
+        self._place(chunk)
+        self.ready.extend(chunk.items)
+        self._after_ready += len(chunk.items)
         self._error = chunk.error
-        self._meter.waited(time.perf_counter() - start)
-        self._meter.add(chunk.report)
+        self._last_refill = chunk.count, time.perf_counter()
+        self._meter.received(chunk.report, self._last_refill[1] - start)
 
-    def _take(self) -> Chunk:
+    def _wait_for_chunk(self) -> Chunk:
         with self._finished:
             waited = 0.0
             while not (self._chunks and self._chunks[0].done):
-                if self.step > self._first_step:
+                if self.closed:
+                    raise RuntimeError("The loader was closed while a loop waited for a batch.")
+                if self._after_ready > self._first_step:
                     self._pace.caller_waited()
                 self._rouse()
-                if not self._finished.wait(_SECONDS_BEFORE_COMPLAINING) and self._stalled:
+                if not self._finished.wait(_SECONDS_BEFORE_COMPLAINING):
                     waited += _SECONDS_BEFORE_COMPLAINING
-                    self._stalled(self.step, waited)
+                    self._work.stalled(self._after_ready, waited)
             chunk = self._chunks.popleft()
-            self._ready.extend(chunk.items)
-            self._handed = chunk.step + 1
+            self._counted_from = chunk.step + 1
             self._rouse()
-        return chunk
+            return chunk
 
     def _has_room(self) -> bool:
         if self.closed or self._unclaimed >= self.stop:
             return False
-        return (
-            not self._chunks
-            or self._unclaimed + self._pace.count <= self._handed + self._pace.ahead
-        )
+        claimed = self._unclaimed - self._counted_from
+        return not self._chunks or claimed + self._pace.count <= self._pace.ahead
 
     def _rouse(self) -> None:
         """Sets one more thread to work if there is room. That one rouses the next."""
@@ -200,7 +140,7 @@ class Pipeline:
         if self._idle:
             self._room.notify()
         elif len(self._workers) < self._pace.threads:
-            worker = threading.Thread(target=self._work, name="jaxdata-worker", daemon=True)
+            worker = threading.Thread(target=self._run, name="jaxdata-worker", daemon=True)
             self._workers.add(worker)
             worker.start()
 
@@ -218,9 +158,11 @@ class Pipeline:
             self._rouse()
             return chunk
 
-    def _work(self) -> None:
+    def _run(self) -> None:
         while chunk := self._claim():
-            self._fill(chunk)
+            self._read(chunk)
+            if not (self._pace.caller_places or self.closed):
+                self._place(chunk)
             with self._finished:
                 chunk.done = True
                 if chunk.error is not None:
@@ -228,18 +170,31 @@ class Pipeline:
                 self._finished.notify()
             del chunk  # An idle thread must not keep batches alive.
 
-    def _fill(self, chunk: Chunk) -> None:
-        start = time.perf_counter()
-        try:
-            self._produce(chunk)
-        except StopIteration as error:
-            # Passed on as it is, it would end the caller's loop as if the data had run out.
-            chunk.error = RuntimeError("Reading a batch raised StopIteration.")
-            chunk.error.__cause__ = error
-        except BaseException as error:
-            chunk.error = error
-        else:
-            self._pace.learn(chunk, time.perf_counter() - start)
+    def _read(self, chunk: Chunk) -> None:
+        chunk.read_seconds = _attempt(self._work.read, chunk)
+
+    def _place(self, chunk: Chunk) -> None:
+        if chunk.runs:
+            seconds = _attempt(self._work.place, chunk)
+            chunk.runs = []
+            if chunk.error is None:
+                self._pace.learn(chunk, seconds)
+
+
+def _attempt(stage: Callable[[Chunk], None], chunk: Chunk) -> float:
+    """Runs a stage, keeps any error in the chunk, and returns the seconds that it took."""
+    start = time.perf_counter()
+    try:
+        stage(chunk)
+    except StopIteration as error:
+        # Passed on as it is, it would end the caller's loop as if the data had run out.
+        chunk.error = RuntimeError("Reading a batch raised StopIteration.")
+        chunk.error.__cause__ = error
+    except BaseException as error:
+        chunk.error = error
+        if isinstance(error, KeyboardInterrupt):
+            chunk.runs, chunk.items = [], []  # Ctrl-C does not wait for its step.
+    return time.perf_counter() - start
 
 
 _pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from jaxdata.dataset.collate import scatter
 from jaxdata.dataset.request import Report, Request
 from jaxdata.errors import DataError
 from jaxdata.loader.plan import Plan
+from jaxdata.order.schedule import Schedule
 
 # A failing network is slow to fail, and is not worth asking again row by row.
 _SECONDS_TO_RETRY_IO = 2.0
@@ -30,6 +32,17 @@ class Run(NamedTuple):
     mask: Array
     substituted: Array
     report: Report
+
+    def counts(self, schedule: Schedule) -> tuple[list[int], list[int]]:
+        """For each step, its examples on all hosts, and its substituted rows on this one."""
+        by_step = self.substituted.reshape(self.steps, len(self.substituted) // self.steps)
+        return schedule.real_rows(self.step, self.steps), by_step.sum(axis=1).tolist()
+
+    def single_steps(self) -> Iterator["Run"]:
+        arrays = (self.batch, self.mask, self.substituted)
+        for number, rows in enumerate(np.split(np.arange(len(self.mask)), self.steps)):
+            parts = jax.tree.map(itemgetter(rows), arrays)
+            yield Run(self.step + number, 1, parts[0], parts[1], parts[2], self.report)
 
 
 class Reader:

@@ -101,21 +101,19 @@ class Meter:
     def start_loop(self) -> None:
         self._last_handover = None
 
-    def waited(self, seconds: float) -> None:
+    def received(self, report: Report, waited: float) -> None:
         if self._last_handover is None:
-            self._startup_seconds += seconds
+            self._startup_seconds += waited
         else:
-            self._wait_seconds += seconds
-
-    def add(self, report: Report) -> None:
+            self._wait_seconds += waited
         self._report.add(report)
         self._report.substituted.clear()
 
-    def handed_over(self, examples: int, substituted: int, batches: int = 1) -> None:
+    def handed_over(self, examples: int, substituted: int) -> None:
         now = time.perf_counter()
         self._seconds += now - (self._last_handover or now)
         self._last_handover = now
-        self._batches += batches
+        self._batches += 1
         self._examples += examples
         self._substituted += substituted
 

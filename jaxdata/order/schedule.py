@@ -48,15 +48,16 @@ class Schedule:
             return self.first_step - (self.first_example - epoch * self.size) // self.batch_size
         return epoch * self._steps_an_epoch
 
-    def real_rows(self, step: int) -> int:
-        """How many rows of `step` are not padding."""
+    def real_rows(self, step: int, count: int) -> list[int]:
+        """How many rows of each of `count` steps are not padding."""
         if self.remainder == "wrap":
-            return self.batch_size
-        return min(self.batch_size, self.size - self.examples_before(step) % self.size)
+            return [self.batch_size] * count
+        starts = map(self.examples_before, range(step, step + count))
+        return [min(self.batch_size, self.size - start % self.size) for start in starts]
 
     def height(self, step: int) -> int:
         """How many rows `step` has."""
-        return self.real_rows(step) if self.remainder == "short" else self.batch_size
+        return self.real_rows(step, 1)[0] if self.remainder == "short" else self.batch_size
 
     def alike(self, step: int, most: int) -> int:
         """How many steps from `step` on, up to `most`, have the same height."""

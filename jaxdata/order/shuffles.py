@@ -59,7 +59,7 @@ def requested(shuffle: Shuffle) -> Resolved:
         return {"kind": "global"}
     if shuffle not in (True, False):
         raise TypeError(
-            f"shuffle must be True, False, jd.GlobalShuffle() or jd.ShardShuffle(), not {shuffle!r}."
+            f"shuffle must be True, False, GlobalShuffle() or ShardShuffle(), not {shuffle!r}."
         )
     return {"kind": "auto" if shuffle else "sequential"}
 

@@ -1,0 +1,53 @@
+"""Memory for batches."""
+
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+_ALIGNMENT = 64
+_LEAST_REUSED = 1 << 17
+_MOST_SPARE_BYTES = 64 << 20
+
+# Memory that no array refers to any more, oldest first. malloc would hand it back to the system,
+# and faulting it in again costs as much as filling it. Threads and the garbage collector both come
+# here, so there is no lock, and only operations that are atomic.
+_spare: dict[int, NDArray[np.uint8]] = {}
+
+
+def empty(shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
+    """`np.empty`, aligned so that a CPU device can take the memory over without a copy."""
+    dtype = np.dtype(dtype)
+    if dtype.hasobject:
+        return np.empty(shape, dtype)
+    nbytes = int(math.prod(shape)) * dtype.itemsize + _ALIGNMENT
+    reused = _LEAST_REUSED <= nbytes <= _MOST_SPARE_BYTES // 2
+    memory = _lease(nbytes) if reused else np.empty(nbytes, np.uint8)
+    address = memory.__array_interface__["data"][0]
+    return np.ndarray(shape, dtype, memory, -address % _ALIGNMENT)
+
+
+def _lease(nbytes: int) -> NDArray[np.uint8]:
+    """Memory that becomes spare once its last view, or a JAX array over one, is gone."""
+    grain = 1 << (nbytes.bit_length() - 4)
+    nbytes += -nbytes % grain
+    for key, block in reversed(_spare.copy().items()):
+        if len(block) == nbytes and _spare.pop(key, None) is block:
+            break
+    else:
+        block = np.empty(nbytes, np.uint8)
+    # Through a memoryview, so that views hold on to the lease and not to the block behind it.
+    lease = np.frombuffer(block.data, np.uint8)
+    weakref.finalize(lease, _keep_spare, block).atexit = False
+    return lease
+
+
+def _keep_spare(block: NDArray[np.uint8]) -> None:
+    _spare[id(block)] = block
+    total = 0
+    for key, each in reversed(_spare.copy().items()):
+        if (total := total + len(each)) > _MOST_SPARE_BYTES:
+            _spare.pop(key, None)
