@@ -137,11 +137,13 @@ def gather(
     for load in range(len(loads)):
         chunk = chunks[loads[load, 0]]
         size = chunk.end - chunk.start
-        loads[load, 1] = address = malloc(size)
+        address = malloc(size)
+        loads[load, 1] = address
         if address:
             count = _append(reads, count, chunk.file, chunk.start, size, address)
             disk_bytes += size
-    if (failed := _read_disks(files, reads, count)) >= 0:
+    failed = _read_disks(files, reads, count)
+    if failed >= 0:
         return disk_bytes, failed
     publish()
     for load in range(len(loads)):

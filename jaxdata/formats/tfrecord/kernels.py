@@ -54,7 +54,7 @@ def walk(data: Any, ends: Any) -> Any:
 def frames_of(indices: Any, file_starts: Any, known: Any, tables: Any, ranges: Any) -> Any:
     """Fills `ranges` with each row's file, offset and length, and counts the rows that have none.
 
-    A file has `known` frames, whose offsets lie at its address in `tables`. Other rows get length 0.
+    A file has `known` frames, whose offsets lie at its address in `tables`. The rest get length 0.
     """
     files, missing = len(known), 0
     density = files / file_starts[files]
