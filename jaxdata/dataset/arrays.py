@@ -1,6 +1,7 @@
 """Datasets of arrays, in memory or on disk."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,14 +12,16 @@ from jaxdata.dataset.base import Dataset, SourceDataset
 from jaxdata.dataset.batches import (
     Array,
     Batch,
-    Indices,
     column_name,
     empty,
     is_plain_list,
     objects,
     owned,
 )
+from jaxdata.dataset.blocks import Blocks
+from jaxdata.dataset.on_disk import Chunked, Mapped, on_disk
 from jaxdata.dataset.request import Request
+from jaxdata.dataset.row_cache import take_rows
 from jaxdata.dataset.source import Source
 
 
@@ -26,13 +29,16 @@ def from_arrays(tree: Any, *, classes: Sequence[str] | None = None) -> Dataset:
     """A dataset whose row i is row i of each array in a pytree, or of one array.
 
     The arrays are not copied, so they must not change afterwards. Memmaps, HDF5 datasets and zarr
-    arrays stay on disk.
+    arrays stay on disk. An HDF5 file or group, or an opened .npz file, counts as a dict.
     """
     return SourceDataset(Arrays(tree, classes))
 
 
 class Arrays(Source):
-    def __init__(self, tree: Any, classes: Sequence[str] | None = None) -> None:
+    def __init__(
+        self, tree: Any, classes: Sequence[str] | None = None, name: str = "from_arrays"
+    ) -> None:
+        self.name = name
         self.tree = jax.tree.map_with_path(_as_column, tree, is_leaf=is_plain_list)
         lengths = {
             column_name(path): column.shape[0]
@@ -49,7 +55,7 @@ class Arrays(Source):
         self.classes = None if classes is None else tuple(classes)
 
     def read(self, request: Request) -> Batch:
-        return jax.tree.map(lambda column: _gather(column, request.indices), self.tree)
+        return jax.tree.map(lambda column: _gather(column, request), self.tree)
 
     @cached_property
     def spec(self) -> Any:
@@ -58,17 +64,34 @@ class Arrays(Source):
 
         return jax.tree.map(row_spec, self.tree)
 
+    @cached_property
+    def blocks(self) -> Blocks:
+        chunked = [column for column in jax.tree.leaves(self.tree) if isinstance(column, Chunked)]
+        if not chunked:
+            return Blocks.even(self.size)
+        widest = max(chunked, key=lambda column: column.row_bytes)
+        return widest.blocks(sum(column.cache.nbytes for column in chunked))
+
     def identity(self, consumed: int) -> Any:
         return [list(column.shape) for column in jax.tree.leaves(self.tree)]
 
     def narrowed(self, columns: Sequence[str]) -> Source:
-        return Arrays({name: self.tree[name] for name in columns}, self.classes)
+        return Arrays({name: self.tree[name] for name in columns}, self.classes, self.name)
 
     def describe(self) -> str:
-        return "from_arrays"
+        return self.name
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether `value` is a PyTorch tensor."""
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
 def _as_column(path: Sequence[Any], leaf: Any) -> Any:
+    if isinstance(leaf, Mapped | Chunked):
+        return leaf
+    if isinstance(leaf, Mapping):
+        return {name: _as_column((*path, jax.tree_util.DictKey(name)), leaf[name]) for name in leaf}
     if isinstance(leaf, list):
         if len({np.shape(row) for row in leaf}) > 1:
             return objects(map(np.asarray, leaf))
@@ -78,19 +101,29 @@ def _as_column(path: Sequence[Any], leaf: Any) -> Any:
             f"Column {column_name(path)!r} is a {type(leaf).__name__}, not an array with rows. "
             "For a list of examples or a dataset of another library, use jd.from_source."
         )
-    on_disk = isinstance(leaf, np.memmap) or hasattr(leaf, "chunks")
-    return leaf if on_disk else np.asarray(leaf)
+    if is_tensor(leaf):
+        torch = sys.modules["torch"]
+        if leaf.dtype == torch.bfloat16:  # PyTorch does not know that numpy can hold it
+            return leaf.view(torch.int16).numpy(force=True).view(jax.numpy.bfloat16)
+        return leaf.numpy(force=True)
+    return on_disk(leaf) or np.asarray(leaf)
 
 
-def _gather(column: Any, indices: Indices) -> Array:
-    if not isinstance(column, np.ndarray):
-        # HDF5 takes only indices that rise.
-        distinct, inverse = np.unique(indices, return_inverse=True)
-        column, indices = np.asarray(column[distinct]), inverse
-    # take() would first copy the whole of an array that is strided or misaligned.
-    direct = column.flags.c_contiguous and column.flags.aligned and column.dtype.isnative
-    if not direct or column.dtype.kind in "OSUT":
-        return owned(column[indices])
-    rows = empty((len(indices), *column.shape[1:]), column.dtype)
-    np.take(column, indices, axis=0, out=rows, mode="clip")  # "raise" would buffer the output
-    return rows
+def _gather(column: Any, request: Request) -> Array:
+    indices = request.indices
+    if isinstance(column, Chunked):
+        return column.take(indices, request.report)
+    if isinstance(column, Mapped):
+        column = column.array()
+    if column.flags.c_contiguous and column.dtype.isnative and column.dtype.kind not in "OSUT":
+        if column.flags.aligned:
+            return take_rows(column, indices)
+        # take() would first copy the whole of an array that is misaligned or strided.
+        rows = empty((len(indices), *column.shape[1:]), column.dtype)
+        _bytes_of(column).take(indices, axis=0, out=_bytes_of(rows), mode="clip")
+        return rows
+    return owned(column[indices])
+
+
+def _bytes_of(column: Array) -> Array:
+    return column.reshape(len(column), -1).view(np.uint8)

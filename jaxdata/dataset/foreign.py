@@ -1,17 +1,21 @@
 """Datasets that read from another library's dataset."""
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
+from jaxdata.dataset.arrays import from_arrays, is_tensor
 from jaxdata.dataset.base import Dataset, SourceDataset
 from jaxdata.dataset.batches import Batch, adopt
 from jaxdata.dataset.collate import collate
 from jaxdata.dataset.request import Request
-from jaxdata.dataset.source import Source
+from jaxdata.dataset.source import ENDLESS, Source
 
 
 def from_source(obj: Any, collate: Callable[[list[Any]], Any] | None = None) -> Dataset:
-    """A dataset over anything with `__len__` and `__getitem__`.
+    """A dataset over anything with `__len__` and `__getitem__`, which threads may call at once.
 
     That covers lists, grain sources and `MapDataset`s, and PyTorch and Hugging Face datasets.
     Examples are stacked leaf by leaf, unless `collate` turns a list of them into a batch. A loader
@@ -22,7 +26,36 @@ def from_source(obj: Any, collate: Callable[[list[Any]], Any] | None = None) -> 
             f"from_source needs an object with __len__ and __getitem__, not {type(obj).__name__}. "
             "To put an iterator's batches on devices, use jd.prefetch."
         )
+    if isinstance(obj, Mapping) and 0 not in obj:
+        raise TypeError(
+            f"from_source needs numbered examples, but this {type(obj).__name__} has the keys "
+            f"{list(obj)[:5]}. Pick one split of it, or give columns to jd.from_arrays."
+        )
+    if collate is None and (columnar := _without_examples(obj)) is not None:
+        return columnar
     return SourceDataset(Foreign(obj, collate))
+
+
+def _without_examples(obj: Any) -> Dataset | None:
+    """The same rows, read a batch at a time, if `obj` is known to hold whole columns."""
+    if isinstance(obj, Dataset):
+        return obj
+    if is_tensor(obj) or (isinstance(obj, np.ndarray) and obj.dtype != object):
+        return from_arrays(obj)
+    if _is_exactly(obj, "torch.utils.data", "TensorDataset"):
+        return from_arrays(tuple(obj.tensors))
+    if _is_exactly(obj, "torch.utils.data", "Subset"):
+        return from_source(obj.dataset).subset(obj.indices)
+    if _is_exactly(obj, "datasets", "Dataset") and obj.format["type"] != "custom":
+        from jaxdata.dataset.hugging_face import source_for
+
+        return SourceDataset(source_for(obj))
+    return None
+
+
+def _is_exactly(obj: Any, module: str, name: str) -> bool:
+    # A subclass may read its examples in another way.
+    return type(obj) is getattr(sys.modules.get(module), name, None)
 
 
 class Foreign(Source):
@@ -30,6 +63,11 @@ class Foreign(Source):
         self.obj = obj
         self.custom_collate = custom_collate
         self.size = len(obj)
+        if self.size >= ENDLESS:
+            raise ValueError(
+                f"This {type(obj).__name__} repeats for ever. Leave out its repeat(), "
+                "and give the loader epochs=None."
+            )
         names = getattr(obj, "classes", None)
         self.classes = tuple(names) if isinstance(names, list | tuple) else None
 
@@ -40,10 +78,22 @@ class Foreign(Source):
 
     def read(self, request: Request) -> Batch:
         rows = list(self._examples(request.indices.tolist()))
-        if self.custom_collate is None:
-            return collate(rows, request)
-        request.report.batchwise = True
-        return adopt(self.custom_collate(rows), len(request), "The collate function")
+        if len(rows) != len(request):
+            raise ValueError(
+                f"{type(self.obj).__name__}'s batched read gave {len(rows)} items for "
+                f"{len(request)} indices. It must give a list with one example for each index."
+            )
+        if self.custom_collate is not None:
+            request.report.batchwise = True
+            return adopt(self.custom_collate(rows), len(request), "The collate function")
+        if type(None) in map(type, rows):
+            index = request.indices[list(map(type, rows)).index(type(None))]
+            raise ValueError(
+                f"Example {index} of this {type(self.obj).__name__} is None, as those are that "
+                "grain's filter leaves out. Take the filter out of the grain pipeline, and use "
+                "jd.from_source(...).filter(predicate), which keeps the length exact."
+            )
+        return collate(rows, request)
 
     def describe(self) -> str:
         return f"from_source({type(self.obj).__name__})"
