@@ -1,0 +1,240 @@
+"""CIFAR-10 and CIFAR-100: binary or pickled, unpacked or in their archives."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxdata.dataset.arrays import Arrays
+from jaxdata.dataset.base import Dataset, SourceDataset
+from jaxdata.dataset.batches import Array
+from jaxdata.dataset.splits import Splits
+from jaxdata.errors import DataError
+from jaxdata.formats.array_pickle import load_dict, text
+from jaxdata.formats.small_files import (
+    PathLike,
+    checked_labels,
+    damaged,
+    existing,
+    opened,
+    with_valid,
+)
+from jaxdata.storage.downloads import Download
+
+_PIXELS = 3 * 32 * 32
+
+
+def cifar10(folder: PathLike | None = None, *, valid: float = 0) -> Splits:
+    """CIFAR-10: `"image"` is uint8[32, 32, 3] and `"label"` is int32.
+
+    Args:
+        folder: Where the files lie, or their archive. Without it, they are downloaded.
+        valid: How many training examples to set aside as `.valid`, or what fraction of them.
+    """
+    return _CIFAR10.splits(folder, valid)
+
+
+def cifar100(folder: PathLike | None = None, *, valid: float = 0) -> Splits:
+    """CIFAR-100, like `cifar10`. `"label"` has 100 classes, and `"coarse_label"` has 20."""
+    return _CIFAR100.splits(folder, valid)
+
+
+class _File(NamedTuple):
+    path: str
+    data: bytes
+
+
+class _Label(NamedTuple):
+    column: str
+    pickle_key: str
+    classes: int
+
+
+@dataclass(frozen=True)
+class _Cifar:
+    download: Download
+    prefix: str
+    # The names of each split's pickles. The binary files add ".bin".
+    parts: Mapping[str, Sequence[str]]
+    # In the order of a binary row.
+    labels: Sequence[_Label]
+    names_text: str
+    names_pickle: str
+    names_key: str
+
+    def splits(self, folder: PathLike | None, valid: float) -> Splits:
+        if folder is None:
+            return with_valid({s: partial(self._downloaded, s) for s in self.parts}, {}, valid)
+        root = existing(folder)
+        own = f"{self.prefix}-*"
+        patterns = (own, f"{own}/{own}", f"{self.download.name}/{own}")
+        places = [root, *(place for pattern in patterns for place in sorted(root.glob(pattern)))]
+        for place in places:
+            present = [
+                split
+                for split in self.parts
+                if any((place / name).is_file() for name in self._part_files(split))
+            ]
+            if present:
+                missing = {s: f"{place} has no {self.parts[s][0]}." for s in self.parts}
+                return with_valid(
+                    {s: partial(self._open, s, place) for s in present}, missing, valid
+                )
+        for place in filter(Path.is_file, places):
+            if place == root or place.name.endswith((".tar", ".tar.gz", ".tgz", "_archive")):
+                return with_valid({s: partial(self._open, s, place) for s in self.parts}, {}, valid)
+        raise FileNotFoundError(
+            f"{root} has no {self.parts['train'][0]} or {self.parts['test'][0]}, with .bin or "
+            f"without, and no {own} folder or archive. Without a folder, they are downloaded."
+        )
+
+    def _part_files(self, split: str) -> list[str]:
+        return [part + suffix for suffix in (".bin", "") for part in self.parts[split]]
+
+    def _downloaded(self, split: str) -> Dataset:
+        with self.download.fetched(*self.download.checksums) as [archive]:
+            return self._open(split, archive)
+
+    def _open(self, split: str, place: Path) -> Dataset:
+        wanted = [*self._part_files(split), self.names_text, self.names_pickle]
+        files = _from_archive(place, wanted) if place.is_file() else _from_folder(place, wanted)
+        parts = [self._part(name, files, place) for name in self.parts[split]]
+        images = np.empty((sum(len(pixels) for pixels, _ in parts), 32, 32, 3), np.uint8)
+        for channel in range(3):
+            planes = [pixels.reshape(-1, 3, 32, 32)[:, channel] for pixels, _ in parts]
+            np.concatenate(planes, out=images[..., channel])
+        columns = {
+            label.column: np.concatenate([labels[number] for _, labels in parts])
+            for number, label in enumerate(self.labels)
+        }
+        name = f"{self.download.name} {split}"
+        return SourceDataset(Arrays({"image": images, **columns}, self._classes(files), name))
+
+    def _part(
+        self, name: str, files: Mapping[str, _File], place: Path
+    ) -> tuple[Array, list[Array]]:
+        if file := files.get(f"{name}.bin"):
+            pixels, labels = self._parse_binary(file)
+        elif file := files.get(name):
+            pixels, labels = self._parse_pickle(file)
+        else:
+            raise FileNotFoundError(f"{place} has no {name}.bin or {name}. Get a complete copy.")
+        return pixels, [
+            checked_labels(values, len(pixels), label.classes, file.path)
+            for values, label in zip(labels, self.labels, strict=True)
+        ]
+
+    def _parse_binary(self, file: _File) -> tuple[Array, list[Array]]:
+        width = len(self.labels) + _PIXELS
+        if not file.data or len(file.data) % width:
+            raise damaged(file.path, f"Its {len(file.data):,} bytes are not rows of {width:,}.")
+        rows = np.frombuffer(file.data, np.uint8).reshape(-1, width)
+        return rows[:, -_PIXELS:], list(rows[:, :-_PIXELS].T)
+
+    def _parse_pickle(self, file: _File) -> tuple[Array, list[Array]]:
+        pixels, *labels = _unpickle(file, "data", *(label.pickle_key for label in self.labels))
+        if pixels.dtype != np.uint8 or pixels.shape[1:] != (_PIXELS,):
+            found = f"{pixels.dtype}{list(pixels.shape)}"
+            raise damaged(file.path, f"Its data is {found}, not uint8[count, {_PIXELS}].")
+        return pixels, labels
+
+    def _classes(self, files: Mapping[str, _File]) -> list[str] | None:
+        if file := files.get(self.names_text):
+            try:
+                lines = file.data.decode("utf-8-sig").splitlines()
+            except UnicodeDecodeError as error:
+                raise DataError(f"Save the names as UTF-8: {error}.", file=file.path) from error
+        elif file := files.get(self.names_pickle):
+            lines = [text(name) for name in _unpickle(file, self.names_key)[0].ravel().tolist()]
+        else:
+            return None
+        names = [line.strip() for line in lines if line.strip()]
+        if len(names) != self.labels[-1].classes:
+            raise DataError(
+                f"It must name {self.labels[-1].classes} classes, one a line, but it names "
+                f"{len(names)}. Restore the file, or delete it to go without names.",
+                file=file.path,
+            )
+        return names
+
+
+def _unpickle(file: _File, *keys: str) -> list[Array]:
+    try:
+        content = load_dict(file.data)
+        return [_flat_array(content[key]) for key in keys]
+    except KeyError as error:
+        raise damaged(file.path, f"It has no {error}, as this CIFAR's pickles do.") from error
+    except ValueError as error:
+        raise damaged(file.path, f"It is no CIFAR pickle: {error}.") from error
+
+
+def _flat_array(value: Any) -> Array:
+    # Lists that hold one another could make a tiny pickle into a vast array.
+    if isinstance(value, list) and all(isinstance(item, int | str | bytes) for item in value):
+        return np.array(value)
+    if not isinstance(value, np.ndarray):
+        raise ValueError(f"it has a {type(value).__name__} where an array or a flat list belongs")
+    return value
+
+
+def _from_folder(folder: Path, wanted: Sequence[str]) -> dict[str, _File]:
+    files = {}
+    for file in filter(Path.is_file, (folder / name for name in wanted)):
+        with opened(file) as stream:
+            files[file.name] = _File(str(file), stream.read())
+    return files
+
+
+def _from_archive(archive: Path, wanted: Sequence[str]) -> dict[str, _File]:
+    import tarfile
+
+    files = {}
+    try:
+        with opened(archive) as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
+            for member in tar:
+                name = PurePosixPath(member.name).name
+                if name in wanted and member.isfile() and (content := tar.extractfile(member)):
+                    files[name] = _File(f"{archive}/{member.name}", content.read())
+    except tarfile.TarError as error:
+        raise damaged(archive, f"It is no whole tar archive: {error}.") from error
+    return files
+
+
+_MIRRORS = ["https://www.cs.toronto.edu/~kriz/"]
+_CIFAR10 = _Cifar(
+    Download(
+        "cifar10",
+        _MIRRORS,
+        {
+            "cifar-10-binary.tar.gz": (
+                "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"
+            )
+        },
+    ),
+    prefix="cifar-10",
+    parts={"train": [f"data_batch_{number}" for number in range(1, 6)], "test": ["test_batch"]},
+    labels=[_Label("label", "labels", 10)],
+    names_text="batches.meta.txt",
+    names_pickle="batches.meta",
+    names_key="label_names",
+)
+_CIFAR100 = _Cifar(
+    Download(
+        "cifar100",
+        _MIRRORS,
+        {
+            "cifar-100-binary.tar.gz": (
+                "58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec"
+            )
+        },
+    ),
+    prefix="cifar-100",
+    parts={"train": ["train"], "test": ["test"]},
+    labels=[_Label("coarse_label", "coarse_labels", 20), _Label("label", "fine_labels", 100)],
+    names_text="fine_label_names.txt",
+    names_pickle="meta",
+    names_key="fine_label_names",
+)

@@ -1,0 +1,142 @@
+"""What the readers of datasets that are loaded whole have in common."""
+
+import gzip
+import io
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from numbers import Real
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from jaxdata.dataset.base import Dataset
+from jaxdata.dataset.batches import Array
+from jaxdata.dataset.splits import Splits
+from jaxdata.errors import DataError, whole_number
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+_STEP_BYTES = 4 << 20
+
+
+def existing(path: PathLike) -> Path:
+    """A user's path, which must be there."""
+    found = Path(path).expanduser().absolute()
+    if not found.exists():
+        raise FileNotFoundError(f"There is no local file or folder {str(path)!r}.")
+    return found
+
+
+def damaged(file: Path | str, problem: str) -> DataError:
+    return DataError(f"{problem} The file is damaged; get a fresh copy.", file=str(file))
+
+
+@contextmanager
+def opened(file: Path) -> Iterator[io.BufferedIOBase]:
+    """The content of a file, inflated if it is gzipped."""
+    from zlib_ng import gzip_ng, zlib_ng
+
+    with file.open("rb") as raw:
+        head = raw.peek(64)[:64]
+        if (
+            head.lstrip(b"\xef\xbb\xbf \t\r\n")
+            .lower()
+            .startswith((b"<!doctype", b"<html", b"<?xml"))
+        ):
+            raise DataError(
+                "This is a web page, not data: a download failed. Download the file again.",
+                file=str(file),
+            )
+        if not head.startswith(b"\x1f\x8b\x08"):
+            yield raw
+            return
+        try:
+            with gzip_ng.GzipNGFile(fileobj=raw) as stream:
+                yield stream
+                while stream.read(_STEP_BYTES):  # gzip's checksum comes last
+                    pass
+        except (EOFError, gzip.BadGzipFile, zlib_ng.error) as error:
+            raise damaged(file, f"It cannot be inflated: {error}.") from error
+
+
+def read_up_to(stream: Any, size: int) -> bytearray:
+    """Reads in steps, so that an absurd size costs only the bytes that are really there."""
+    data = bytearray()
+    while step := stream.read(min(size - len(data), _STEP_BYTES)):
+        data += step
+    return data
+
+
+def read_header(stream: io.BufferedIOBase, file: Path, count: int, dtype: str) -> list[int]:
+    """The next `count` numbers of a header."""
+    size = count * np.dtype(dtype).itemsize
+    data = stream.read(size)
+    if len(data) < size:
+        raise damaged(file, "It ends inside its header.")
+    return [int(number) for number in np.frombuffer(data, dtype)]
+
+
+def read_body(stream: io.BufferedIOBase, file: Path, shape: Sequence[int], dtype: str) -> Array:
+    """The rest of a stream, which must be exactly the array that its header promised."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    data = read_up_to(stream, size + 1)
+    if len(data) != size:
+        found = "more" if len(data) > size else f"only {len(data):,}"
+        raise damaged(
+            file,
+            f"Its header promises shape {tuple(shape)}, or {size:,} bytes, but {found} follow.",
+        )
+    try:
+        return np.frombuffer(data, dtype).reshape(shape)
+    except ValueError as error:
+        raise damaged(file, f"Its header gives the shape {tuple(shape)}: {error}.") from error
+
+
+def checked_labels(labels: Array, images: int, classes: int, file: Path | str) -> Array:
+    """Labels as int32, once it is sure that each image has one, and that each names a class."""
+    if labels.ndim != 1 or labels.dtype.kind not in "iu":
+        raise DataError(
+            f"Labels must be a list of integers, but this is {labels.dtype}{list(labels.shape)}.",
+            file=str(file),
+        )
+    if len(labels) != images:
+        raise DataError(
+            f"It has {len(labels):,} labels for {images:,} images. "
+            "Check that both come from the same split.",
+            file=str(file),
+        )
+    for record in np.flatnonzero((labels < 0) | (labels >= classes))[:1].tolist():
+        raise DataError(
+            f"The label is {labels[record]}, but there are {classes} classes. "
+            "The file is damaged, or belongs to another dataset.",
+            file=str(file),
+            record=record,
+        )
+    return labels.astype(np.int32)
+
+
+def with_valid(
+    openers: Mapping[str, Callable[[], Dataset]], missing: Mapping[str, str], valid: float
+) -> Splits:
+    """Splits in which `valid` rows of the training split, or that fraction, are set aside."""
+    is_fraction = isinstance(valid, Real) and 0 < valid < 1
+    if not (is_fraction or whole_number("valid, unless a fraction between 0 and 1,", valid)):
+        return Splits(openers, {"valid": "Pass valid=0.1 to take one from train.", **missing})
+    if "valid" in openers:
+        raise ValueError(f"These files have their own valid split, so leave out valid={valid}.")
+    if "train" not in openers:
+        raise ValueError(f"valid={valid} takes rows from the train split. {missing['train']}")
+    whole = Splits(openers)
+
+    def part(number: int) -> Dataset:
+        size = len(whole.train)
+        count = round(valid * size) if is_fraction else valid
+        if not 0 < count < size:
+            raise ValueError(f"valid={valid} leaves a split empty: train has {size:,} examples.")
+        return whole.train.split([size - count, count])[number]
+
+    others = {name: opener for name, opener in openers.items() if name != "train"}
+    return Splits({"train": lambda: part(0), "valid": lambda: part(1), **others}, missing)
