@@ -1,0 +1,39 @@
+"""Parquet files, read through pyarrow."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxdata.dataset.base import Dataset, SourceDataset
+from jaxdata.dataset.substitute import with_error_policy
+from jaxdata.errors import import_extra
+from jaxdata.storage.files import Files, StorageOptions, expand
+
+
+def parquet(
+    files: Files,
+    columns: Sequence[str] | None = None,
+    *,
+    fill: float | Mapping[str, Any] | None = None,
+    shapes: Mapping[str, Sequence[int] | None] | None = None,
+    on_error: str = "raise",
+    storage_options: StorageOptions = None,
+) -> Dataset:
+    """The rows of Parquet files, as dicts.
+
+    Structs become dicts. Lists of numbers become arrays if they all have one length, and are ragged
+    otherwise. Hugging Face's class names become `.classes`, and its images stay encoded `bytes`.
+
+    Args:
+        files: A path, URL or glob, or a list of these.
+        columns: The columns to read. The others are never fetched.
+        fill: What stands in for a null: a number for every numeric column that can hold it, or a
+            value for each named column. Without it, a null among numbers is a bad record.
+        shapes: For a column of lists, the shape of its rows, or `None` to keep it ragged.
+        on_error: `"substitute"` puts a good row in place of each bad one.
+        storage_options: What fsspec needs to reach a bucket.
+    """
+    import_extra("pyarrow.parquet", "parquet")
+    from jaxdata.formats.parquet.source import open_rows
+
+    source = open_rows(expand(files, storage_options), columns, fill, shapes or {})
+    return SourceDataset(with_error_policy(source, on_error))

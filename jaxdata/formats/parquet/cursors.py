@@ -1,0 +1,124 @@
+"""Decodes row groups a piece at a time, and remembers how far it has come in each."""
+
+import io
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from jaxdata.dataset.request import Request
+from jaxdata.formats.parquet.footers import RowGroups, read_footer
+from jaxdata.formats.parquet.remote import RemotePages
+
+# Twice as many as a default shard shuffle has under way.
+_MOST_PARKED = 512
+_BUFFER_BYTES = 128 << 10
+
+
+class Undecodable(Exception):
+    """A row group whose pages are damaged from here on."""
+
+
+class _Stream(io.RawIOBase):
+    """A file as pyarrow reads it, which books what is read to the request at hand."""
+
+    request: Request
+
+    def __init__(self, groups: RowGroups, number: int, remote: RemotePages | None) -> None:
+        self.file, self.number, self.remote = groups.files[number], number, remote
+        self.position = 0
+        # pyarrow reports bad pages as OSError too, so the storage's own errors are kept apart.
+        self.failure: Exception | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self.position = offset + (0, self.position, self.file.size)[whence]
+        return self.position
+
+    def read(self, size: int = -1) -> bytes:
+        try:
+            with self.request.report.stage("read"):
+                content = self._read(max(min(size, self.file.size - self.position), 0))
+        except Exception as error:
+            self.failure = error
+            raise
+        self.position += len(content)
+        return content
+
+    def _read(self, size: int) -> bytes:
+        if self.remote and size:
+            return self.remote.read(self.number, self.position, size, self.request)
+        self.request.report.bytes_read += size
+        return self.file.read(self.position, size)
+
+
+class Cursor:
+    """A way through one row group. It holds a page and a dictionary of each column."""
+
+    def __init__(
+        self,
+        groups: RowGroups,
+        group: int,
+        names: Sequence[str],
+        rows: int,
+        remote: RemotePages | None,
+    ) -> None:
+        self._stream = _Stream(groups, int(groups.file_numbers[group]), remote)
+        self._batches = self._decode(
+            self._stream, read_footer(self._stream.file), int(groups.numbers[group]), names, rows
+        )
+
+    @staticmethod
+    def _decode(
+        stream: _Stream, footer: Any, number: int, names: Sequence[str], rows: int
+    ) -> Iterator[Any]:
+        reader = pq.ParquetFile(
+            pa.PythonFile(stream, "r"),
+            metadata=footer,
+            buffer_size=_BUFFER_BYTES,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        )
+        yield from reader.iter_batches(rows, [number], list(names), use_threads=False)
+
+    def advance(self, rows: int, request: Request) -> Any:
+        """The next record batch, which must have this many rows."""
+        self._stream.request = request
+        try:
+            batch = next(self._batches, None)
+        except (pa.ArrowException, OSError, ValueError) as error:
+            if self._stream.failure:
+                raise self._stream.failure from None
+            raise Undecodable(str(error).strip()) from error
+        finally:
+            del self._stream.request
+        if batch is None or batch.num_rows != rows:
+            raise Undecodable("its pages do not hold the rows that the footer promises.")
+        return batch
+
+
+class Parked:
+    """Cursors that nobody is using, by the piece that each gives next. It pickles as empty."""
+
+    def __init__(self) -> None:
+        self._cursors: dict[int, Cursor] = {}
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> Any:
+        return Parked, ()
+
+    def take_nearest(self, pieces: range) -> tuple[int, Cursor] | None:
+        """The cursor before the last of these pieces that has one."""
+        with self._lock:
+            piece = next(filter(self._cursors.__contains__, reversed(pieces)), None)
+            return None if piece is None else (piece, self._cursors.pop(piece))
+
+    def put(self, piece: int, cursor: Cursor) -> None:
+        with self._lock:
+            self._cursors[piece] = cursor
+            if len(self._cursors) > _MOST_PARKED:
+                del self._cursors[next(iter(self._cursors))]

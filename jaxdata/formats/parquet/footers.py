@@ -1,0 +1,156 @@
+"""What the footers of Parquet files say of their row groups. Importing this loads pyarrow."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from jaxdata.dataset.arrow_columns import OBJECT_BYTES, Column, columns_of
+from jaxdata.dataset.batches import Indices
+from jaxdata.errors import DataError
+from jaxdata.storage.file import File
+from jaxdata.storage.index import Index, Indexer
+
+# What is noted of each column chunk: where it lies, its size there and as Python objects, and how
+# many values it has.
+OFFSET, STORED, AS_OBJECTS, VALUES = range(4)
+
+_TAIL_BYTES = 64 << 10
+
+
+@functools.lru_cache(maxsize=64)
+def read_footer(file: File) -> Any:
+    """pyarrow's description of a file."""
+    tail = file.read(max(file.size - _TAIL_BYTES, 0))
+    size = int.from_bytes(tail[-8:-4], "little") + 8
+    if tail[-4:] != b"PAR1" or size > file.size:
+        raise DataError(
+            "This is no whole Parquet file: it does not end in a footer and PAR1. It may be "
+            f"truncated or encrypted, or something else. It starts with {file.read(0, 24)!r}.",
+            file=file.path,
+        )
+    if size > len(tail):
+        tail = file.read(file.size - size)
+    try:
+        return pq.read_metadata(pa.BufferReader(tail))
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise _damaged(file, error) from error
+
+
+def _damaged(file: File, cause: Any) -> DataError:
+    return DataError(f"The Parquet footer is damaged: {cause}", file=file.path)
+
+
+def _scan(file: File) -> Index:
+    footer = read_footer(file)
+    try:
+        groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
+        leaves = range(footer.num_columns)
+        notes = [[_note(group.column(leaf)) for leaf in leaves] for group in groups]
+        chunks = np.array(notes, np.int64).reshape(len(groups), len(leaves), 5)
+        schema = footer.schema.to_arrow_schema().serialize()
+    except (pa.ArrowException, OSError, ValueError, IndexError, OverflowError) as error:
+        raise _damaged(file, error) from error
+    rows = np.array([group.num_rows for group in groups], np.int64)
+    ends = chunks[..., OFFSET] + chunks[..., STORED]
+    counts_agree = rows.sum() == footer.num_rows and (rows <= chunks[..., -1].T).all()
+    if not counts_agree or (rows < 0).any() or (chunks < 0).any() or (ends > file.size).any():
+        raise _damaged(file, "its counts and sizes do not add up.")
+    return {"rows": rows, "chunks": chunks[..., :-1], "schema": np.frombuffer(schema, np.uint8)}
+
+
+def _note(chunk: Any) -> tuple[int, ...]:
+    statistics, entries = chunk.statistics, chunk.num_values
+    content = chunk.total_uncompressed_size
+    # A dictionary can shrink text a thousandfold, and then only the statistics hint at its length.
+    is_repetitive = chunk.physical_type == "BYTE_ARRAY" and content < 4 * entries
+    if is_repetitive and statistics and statistics.has_min_max:
+        content += entries * (len(statistics.min_raw) + len(statistics.max_raw)) // 2
+    offset = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
+    # An empty or null list has an entry too, which counts as a null.
+    nulls = statistics.null_count if statistics and statistics.has_null_count else 0
+    return (
+        offset,
+        chunk.total_compressed_size,
+        content + entries * OBJECT_BYTES,
+        entries - nulls,
+        entries,
+    )
+
+
+_INDEXER = Indexer("parquet-1", _scan)
+
+
+@dataclass(frozen=True, eq=False)
+class RowGroups:
+    """The row groups that have rows, of all files, and their chunks of the chosen columns.
+
+    Attributes:
+        file_numbers: The file that each group is in.
+        numbers: Each group's number in its file.
+        rows: Each group's row count.
+        chunks: By group and column, the notes on its chunk.
+    """
+
+    files: Sequence[File]
+    file_numbers: Indices
+    numbers: Indices
+    rows: Indices
+    chunks: Indices
+
+    @classmethod
+    def of(cls, files: Sequence[File], indexes: Sequence[Index], columns: Sequence[Column]) -> Self:
+        @functools.cache
+        def leaves_in(schema: bytes) -> dict[tuple[str, ...], tuple[Column, int]]:
+            return _leaves(pa.ipc.read_schema(pa.py_buffer(schema)))
+
+        chunks = [np.zeros((0, len(columns), 4), np.int64)]
+        for file, index in zip(files, indexes, strict=True):
+            leaves = leaves_in(index["schema"].tobytes())
+            for column in columns if index["rows"].any() else ():
+                found = leaves[column.path][0].describe() if column.path in leaves else "missing"
+                if found != column.describe():
+                    raise DataError(
+                        f"It is {found} here, and {column.describe()} in the files before. "
+                        "Leave it out with columns=, or read these files apart.",
+                        file=file.path,
+                        column=column.name,
+                    )
+            if index["rows"].any():
+                chunks.append(_chosen(index, [leaves[column.path] for column in columns]))
+        numbers = [np.flatnonzero(index["rows"]) for index in indexes]
+        rows = np.concatenate([index["rows"] for index in indexes])
+        file_numbers = np.arange(len(files)).repeat([len(each) for each in numbers])
+        return cls(
+            files, file_numbers, np.concatenate(numbers), rows[rows > 0], np.concatenate(chunks)
+        )
+
+
+def _chosen(index: Index, leaves: Sequence[tuple[Column, int]]) -> Indices:
+    every = index["chunks"][index["rows"] > 0]
+    chosen: Indices = every[:, [number for _, number in leaves]]
+    for place, (column, number) in enumerate(leaves):
+        if column.kind == "file":  # its bytes and its path lie side by side
+            chosen[:, place, [STORED, AS_OBJECTS]] += every[:, number + 1, [STORED, AS_OBJECTS]]
+    return chosen
+
+
+def read_indexes(files: Sequence[File]) -> tuple[Any, list[Index]]:
+    """The Arrow schema of the first file that has rows, and the index of each file."""
+    indexes = _INDEXER.indexes(files)
+    first = next((index for index in indexes if index["rows"].any()), indexes[0])
+    return pa.ipc.read_schema(pa.py_buffer(first["schema"].tobytes())), indexes
+
+
+def _leaves(schema: Any) -> dict[tuple[str, ...], tuple[Column, int]]:
+    """Each column by its path, with the number of its first Parquet leaf."""
+    leaves, number = {}, 0
+    for field in schema:
+        for column in columns_of(field):
+            leaves[column.path] = column, number
+            number += 2 if column.kind == "file" else 1
+    return leaves

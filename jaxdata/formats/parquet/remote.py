@@ -1,0 +1,72 @@
+"""Fetches the pages of Parquet files in buckets before they are decoded."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from jaxdata.dataset.batches import Indices
+from jaxdata.dataset.blocks import ranges
+from jaxdata.dataset.request import Report, Request
+from jaxdata.formats.parquet.footers import OFFSET, STORED, RowGroups
+from jaxdata.storage.contents import Contents
+
+_FETCH_BYTES = 512 << 10
+# Writers aim at pages of 1 MiB, and a dictionary of that size may come before the first.
+_LEAD_BYTES = 2 << 20
+_LOOKAHEAD_BYTES = 64 << 20
+_MOST_LOOKAHEAD_ROWS = 1 << 19
+
+
+class RemotePages:
+    """pyarrow does not say where pages lie, so a piece is taken to lie in proportion to its rows.
+
+    Args:
+        first_pieces: Each row group's first piece, and then the count of pieces.
+    """
+
+    def __init__(self, groups: RowGroups, first_pieces: Indices) -> None:
+        self.groups, self.first_pieces = groups, first_pieces
+        self.contents = Contents(groups.files)
+        self.is_expected = np.zeros(first_pieces[-1], bool)
+        rows, stored = int(groups.rows.sum()), int(groups.chunks[..., STORED].sum())
+        self.lookahead = min(
+            rows * _LOOKAHEAD_BYTES // (stored + 1) + 1, rows, _MOST_LOOKAHEAD_ROWS
+        )
+
+        # Fetches end where the chosen columns do, so that the others stay in the bucket.
+        borders = groups.file_numbers.searchsorted(np.arange(1, len(groups.files)))
+        for number, chunks in enumerate(np.split(groups.chunks, borders)):
+            offsets, sizes = chunks[..., OFFSET].ravel(), chunks[..., STORED].ravel()
+            counts = sizes // _FETCH_BYTES + 1
+            cuts = offsets.repeat(counts) + ranges(0 * counts, counts) * _FETCH_BYTES
+            ends = [0, groups.files[number].size, *(offsets + sizes)]
+            self.contents.align(number, np.union1d(cuts, ends))
+
+    def expect(self, pieces: Indices) -> None:
+        """Starts to fetch these pieces, and does not wait."""
+        pieces = pieces[~self.is_expected[pieces]]
+        self.is_expected[pieces] = True
+        owners = self.first_pieces.searchsorted(pieces, "right") - 1
+        before = (pieces - self.first_pieces[owners])[:, None]
+        count = (self.first_pieces[owners + 1] - self.first_pieces[owners])[:, None]
+        chunks = self.groups.chunks[owners]
+        sizes = chunks[..., STORED]
+        starts = np.minimum(sizes * before // count + _LEAD_BYTES * (before > 0), sizes)
+        ends = np.minimum(sizes * (before + 1) // count + _LEAD_BYTES, sizes)
+        numbers = np.broadcast_to(self.groups.file_numbers[owners, None], sizes.shape)
+        if (due := ends > starts).any():
+            offsets = chunks[..., OFFSET] + starts
+            self.contents.expect(numbers[due], offsets[due], (ends - starts)[due])
+
+    def begin(self, pieces: Indices) -> None:
+        """Says that these pieces are being decoded now, so the next epoch must fetch them again."""
+        self.expect(pieces)
+        self.is_expected[pieces] = False
+
+    def read(self, number: int, offset: int, size: int, request: Request) -> bytes:
+        # Decoded rows are cached, so their bytes need not be.
+        once = replace(request, streaming=True, report=Report())
+        numbers, offsets, sizes = np.array([[number], [offset], [size]])
+        data = self.contents.read(numbers, offsets, sizes, once).data
+        request.report.bytes_read += once.report.bytes_read
+        return data.tobytes()

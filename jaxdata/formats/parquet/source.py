@@ -1,0 +1,216 @@
+"""The rows of Parquet files. Importing this loads pyarrow."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from jaxdata.dataset.arrow_columns import OBJECT_BYTES, Column
+from jaxdata.dataset.arrow_rows import ArrowRows, chosen_columns, piece_rows
+from jaxdata.dataset.batches import Array
+from jaxdata.dataset.blocks import Blocks, ranges, starts_of
+from jaxdata.dataset.request import Request
+from jaxdata.dataset.row_cache import RowCache
+from jaxdata.dataset.source import Location, Source
+from jaxdata.errors import whole_number
+from jaxdata.formats.parquet.cursors import Cursor, Parked, Undecodable
+from jaxdata.formats.parquet.footers import AS_OBJECTS, STORED, VALUES, RowGroups, read_indexes
+from jaxdata.formats.parquet.remote import RemotePages
+from jaxdata.storage.file import File
+
+# Threads ask for pieces a little out of order. A cursor further behind is another lane's.
+_REACH = 16
+_ROWS_FOR_A_SHAPE = 256
+
+
+def open_rows(
+    files: Sequence[File],
+    names: Sequence[str] | None,
+    fill: Any,
+    shapes: Mapping[str, Sequence[int] | None],
+) -> Source:
+    schema, indexes = read_indexes(files)
+    columns = chosen_columns(schema, _checked_names(names, schema.names))
+    groups = RowGroups.of(files, indexes, columns)
+    columns = _shaped(_filled(columns, fill), shapes, groups)
+    return _Rows(schema, columns, groups)
+
+
+def _checked_names(names: Sequence[str] | None, present: list[str]) -> list[str]:
+    if names is None:
+        names = [name for name in present if not name.startswith("__index_level_")]  # pandas's
+    if isinstance(names, str) or not len(names):
+        raise TypeError(f'columns must be a list of names, as in ["text"], not {names!r}.')
+    for name in names:
+        if present.count(name) != 1:
+            amount = "more than one" if name in present else "no"
+            raise KeyError(f"There is {amount} column {name!r}. The columns are {present}.")
+    return list(dict.fromkeys(names))
+
+
+def _named(setting: str, name: str, columns: Sequence[Column]) -> list[int]:
+    """The places of the column with this name, or of all columns in the struct with it."""
+    places = [n for n, column in enumerate(columns) if f"{column.name}/".startswith(f"{name}/")]
+    if not places:
+        raise KeyError(
+            f"{setting} names {name!r}, but the columns are {[c.name for c in columns]}."
+        )
+    return places
+
+
+def _filled(columns: list[Column], fill: Any) -> list[Column]:
+    if fill is None:
+        return columns
+    if not isinstance(fill, Mapping):
+        if not isinstance(fill, int | float | np.number):
+            raise TypeError(f"fill must be a number, or a dict by column, not {fill!r}.")
+        return [c if c.dtype == object else c.filled_with(fill) or c for c in columns]
+    for name, value in fill.items():
+        for place in _named("fill", name, columns):
+            filled = columns[place].filled_with(value)
+            if filled is None:
+                kind = columns[place].kind
+                raise ValueError(
+                    f"Column {columns[place].name!r} is {kind}, so it cannot hold {value!r}."
+                )
+            columns[place] = filled
+    return columns
+
+
+def _shaped(
+    columns: list[Column], shapes: Mapping[str, Sequence[int] | None], groups: RowGroups
+) -> list[Column]:
+    given = {place: shapes[name] for name in shapes for place in _named("shapes", name, columns)}
+    for place, column in enumerate(columns):
+        holds_lists = column.sizes and column.dtype != object
+        if place not in given:
+            if holds_lists and column.shape is None:
+                columns[place] = replace(column, shape=_common_shape(column, place, groups))
+        elif not holds_lists:
+            raise ValueError(
+                f"shapes is for lists of numbers; {column.name!r} is {column.describe()}."
+            )
+        elif (shape := given[place]) is None:
+            columns[place] = replace(column, shape=None)
+        elif not isinstance(shape, Sequence) or len(column.sizes) not in (1, len(shape)):
+            raise ValueError(
+                f"{column.name!r} is {column.describe()}, so {shape!r} is no shape for it."
+            )
+        else:
+            sizes = tuple(whole_number("A size in shapes", size, 1) for size in shape)
+            columns[place] = replace(column, shape=sizes)
+    return columns
+
+
+def _common_shape(column: Column, place: int, groups: RowGroups) -> tuple[int, ...] | None:
+    """The shape of the first rows, if it explains the count of values in every row group."""
+    values = groups.chunks[:, place, VALUES]
+    if not len(values) or np.any(values != groups.rows * (values[0] // groups.rows[0])):
+        return None
+    rows = min(int(groups.rows[0]), _ROWS_FOR_A_SHAPE)
+    try:
+        batch = Cursor(groups, 0, column.path[:1], rows, None).advance(rows, Request.direct([0]))
+    except Undecodable:
+        return None  # it raises at its own step
+    shape = column.common_shape(batch.column(column.path[0]))
+    return shape if shape and math.prod(shape) * groups.rows[0] == values[0] else None
+
+
+class _Rows(ArrowRows):
+    """Cuts row groups into pieces, which cursors decode in order and the cache keeps."""
+
+    null_advice = "Say what stands in for one, as in fill=0 or fill={column: value}."
+
+    def __init__(self, schema: Any, columns: Sequence[Column], groups: RowGroups) -> None:
+        super().__init__(schema, columns)
+        self.schema, self.groups = schema, groups
+        self.names = list(dict.fromkeys(column.path[0] for column in columns))
+        self.group_starts = starts_of(groups.rows)
+        self.size = int(self.group_starts[-1])
+        files = np.arange(len(groups.files) + 1)
+        self.file_starts = self.group_starts[groups.file_numbers.searchsorted(files)]
+
+        nbytes = sum(map(self._decoded_bytes, columns, groups.chunks.sum(axis=0).tolist()))
+        self.stored_per_row = int(groups.chunks[..., STORED].sum()) / max(self.size, 1)
+        usual_group = self.size // max(len(groups.rows), 1) + 1
+        self.piece_rows = min(piece_rows(len(columns), self.size, nbytes), 2 * usual_group)
+        counts = -(-groups.rows // self.piece_rows)
+        self.first_pieces = starts_of(counts)
+        owners = np.arange(len(counts)).repeat(counts)
+        starts = self.group_starts[owners] + ranges(0 * counts, counts) * self.piece_rows
+        self.cache = RowCache(np.append(starts, self.size), owners, nbytes)
+        self.parked = Parked()
+        # For each damaged group, its first piece that cannot be decoded, and why.
+        self.broken: dict[int, tuple[int, str]] = {}
+
+        self.remote = None
+        if any(file.remote for file in groups.files):
+            self.remote = RemotePages(groups, self.first_pieces)
+            self.lookahead = self.remote.lookahead
+
+    def _decoded_bytes(self, column: Column, totals: list[int]) -> int:
+        if column.dtype == object:
+            return totals[AS_OBJECTS]
+        if column.shape is None:
+            return totals[VALUES] * column.dtype.itemsize + self.size * OBJECT_BYTES
+        return self.size * math.prod(column.shape) * column.dtype.itemsize
+
+    def converted(self, request: Request) -> list[Array]:
+        request.report.bytes_used += int(len(request) * self.stored_per_row)
+        return self.cache.take(request.indices, partial(self._load, request))
+
+    def _load(self, request: Request, first: int, stop: int) -> Iterator[tuple[int, list[Array]]]:
+        group = int(self.cache.runs[first])
+        start, end = self.first_pieces[group : group + 2].tolist()
+        near = start if self.cache.holds_all else max(start, first - _REACH)
+        at, cursor = self.parked.take_nearest(range(near, first + 1)) or (start, None)
+        broken_at, problem = self.broken.get(group, (end, ""))
+        pieces = range(first if first >= broken_at else at, stop)
+        if self.remote:
+            self.remote.begin(np.array(pieces))
+        for piece in pieces:
+            rows = int(self.cache.starts[piece + 1] - self.cache.starts[piece])
+            with request.report.stage("decode"):
+                if piece < broken_at:
+                    cursor = cursor or Cursor(
+                        self.groups, group, self.names, self.piece_rows, self.remote
+                    )
+                    try:
+                        batch = cursor.advance(rows, request)
+                    except Undecodable as error:
+                        damage = f"Row group {self.groups.numbers[group]} is damaged: {error}"
+                        broken_at, problem = self.broken[group] = piece, damage
+                if piece < near:
+                    continue
+                columns = (
+                    self.convert(batch) if piece < broken_at else self.unreadable(rows, problem)
+                )
+            yield piece, columns
+        if cursor and stop < broken_at:
+            self.parked.put(stop, cursor)
+
+    def expect(self, request: Request) -> None:
+        if self.remote:
+            self.remote.expect(self.cache.missing(self.cache.pieces_of(request.indices)))
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        return Blocks(self.group_starts, self.file_starts, self.cache.nbytes, sequential=True)
+
+    def locate(self, index: int) -> Location:
+        number = int(self.file_starts.searchsorted(index, "right")) - 1
+        return Location(self.groups.files[number].path, index - int(self.file_starts[number]))
+
+    def identity(self, consumed: int) -> Any:
+        return {"files": self.file_starts, "row groups": self.group_starts}
+
+    def narrowed(self, columns: Sequence[str]) -> Source:
+        places = [n for n, column in enumerate(self.columns) if column.path[0] in columns]
+        groups = replace(self.groups, chunks=self.groups.chunks[:, places])
+        return _Rows(self.schema, [self.columns[place] for place in places], groups)
+
+    def describe(self) -> str:
+        return f"parquet of {len(self.groups.files):,} files"

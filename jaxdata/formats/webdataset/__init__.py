@@ -1,0 +1,43 @@
+"""WebDataset: tar archives in which files with the same stem make one sample."""
+
+from collections.abc import Mapping, Sequence
+
+from jaxdata.dataset.base import Dataset, SourceDataset
+from jaxdata.dataset.substitute import with_error_policy
+from jaxdata.storage.files import Files, StorageOptions, expand
+
+
+def webdataset(
+    files: Files,
+    *,
+    fields: Sequence[str] | Mapping[str, str] | None = None,
+    shapes: Mapping[str, Sequence[int] | None] | None = None,
+    on_error: str = "raise",
+    storage_options: StorageOptions = None,
+) -> Dataset:
+    """The samples of tar archives, plain or gzipped.
+
+    `cls` is read as int32, and `txt`, `json` and `npy` as their names say. All else stays `bytes`:
+    images until `decode_images`, and pickles for good.
+
+    Args:
+        files: A path, URL, glob or `{000..127}` range, or a list of these.
+        fields: The fields to read, as in `["jpg", "cls"]`, or the field of each column, as in
+            `{"image": "jpg;png", "key": "__key__"}`. By default those that at least half of the
+            samples have, with the image under `"image"` and `cls` under `"label"`.
+        shapes: For a `.npy` column, the shape of its rows, or `None` to keep it ragged. By default
+            it is stacked if all its files have one size.
+        on_error: `"substitute"` puts a good row in place of each bad one.
+        storage_options: What fsspec needs to reach a bucket.
+    """
+    from jaxdata.formats.webdataset.source import Samples
+
+    source = Samples(expand(files, storage_options), fields, shapes or {}, on_error != "raise")
+    return SourceDataset(with_error_policy(source, on_error))
+
+
+def write_sidecars(files: Files, storage_options: StorageOptions = None) -> None:
+    """Writes each archive's index beside it, so that no other machine has to scan it."""
+    from jaxdata.formats.webdataset.scan import INDEXER
+
+    INDEXER.write_sidecars(expand(files, storage_options))

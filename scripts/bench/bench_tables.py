@@ -1,0 +1,242 @@
+"""WebDataset, Parquet, Hugging Face datasets, and arrays on disk. All are shuffled."""
+
+import io
+import itertools
+import os
+import tarfile
+import warnings
+from functools import partial
+
+import numpy as np
+from bench_arrays import images_and_labels, numpy_loop, shuffled_batches_of_indices
+from harness import Race, case, data_folder, on_devices
+
+import jaxdata as jd
+
+BATCH = 256
+
+
+def ours(dataset):
+    return {"jaxdata": lambda: jd.Loader(dataset, BATCH, shuffle=True, epochs=None)}
+
+
+def placed(batches):
+    """Places the numbers of a peer's batches. Bytes and text stay on the host, as ours do."""
+    return on_devices(
+        {name: column for name, column in batch.items() if _is_numeric(column)} for batch in batches
+    )
+
+
+def _is_numeric(column):
+    return isinstance(column, np.ndarray) and column.dtype.kind in "biuf"
+
+
+def every_epoch(batches_of_epoch):
+    return itertools.chain.from_iterable(map(batches_of_epoch, itertools.count()))
+
+
+def write_tars(field, contents, mode, folder):
+    for shard in range(8):
+        with tarfile.open(folder / f"{shard}.tar", mode, format=tarfile.USTAR_FORMAT) as archive:
+            for number, content in enumerate(contents(shard)):
+                for name, data in ((field, content), ("cls", b"%d" % (number % 10))):
+                    member = tarfile.TarInfo(f"{shard}-{number:06}.{name}")
+                    member.size = len(data)
+                    archive.addfile(member, io.BytesIO(data))
+
+
+def small_arrays(shard):
+    for image in np.random.default_rng(shard).integers(16, size=(5_000, 28, 28, 1), dtype=np.uint8):
+        stream = io.BytesIO()
+        np.save(stream, image)
+        yield stream.getvalue()
+
+
+def encoded_images(shard):
+    """Stand-ins for JPEGs of 20 kB, which no contender decodes."""
+    rng = np.random.default_rng(shard)
+    return (rng.bytes(rng.integers(10_000, 30_000)) for _ in range(1_000))
+
+
+def webdataset_race(name, field, contents, mode="w"):
+    import webdataset
+
+    folder = data_folder(f"webdataset-{name}", partial(write_tars, field, contents, mode))
+    shards = sorted(map(str, folder.glob("*.tar")))
+    # The workers use no JAX, and spawning them would take longer than a run.
+    warnings.filterwarnings("ignore", ".*os.fork")
+
+    def peer(workers):
+        samples = webdataset.WebDataset(shards, shardshuffle=8).shuffle(1_000).decode()
+        batches = samples.to_tuple(field, "cls").batched(BATCH, partial=False).repeat()
+        if workers:
+            batches = webdataset.WebLoader(
+                batches,
+                batch_size=None,
+                num_workers=workers,
+                collate_fn=tuple,
+                multiprocessing_context="fork",
+            )
+        return placed({field: values, "cls": labels} for values, labels in batches)
+
+    peers = {f"webdataset, {workers} workers": partial(peer, workers) for workers in (0, 2)}
+    return Race(BATCH, ours(jd.webdataset(shards)), peers, {"webdataset": 3})
+
+
+@case("webdataset/arrays")
+def webdataset_arrays():
+    yield webdataset_race("arrays", "npy", small_arrays)
+
+
+@case("webdataset/gzip")
+def webdataset_gzip():
+    yield webdataset_race("gzip", "npy", small_arrays, "w:gz")
+
+
+@case("webdataset/encoded-images")
+def webdataset_images():
+    yield webdataset_race("images", "jpg", encoded_images)
+
+
+def pixel_rows(rng, count):
+    import pyarrow as pa
+
+    pixels = rng.integers(256, size=count * 784, dtype=np.uint8)
+    return {"image": pa.FixedSizeListArray.from_arrays(pixels, 784)}
+
+
+def scalar_rows(rng, count):
+    return {f"feature{number}": rng.random(count, np.float32) for number in range(30)}
+
+
+def text_rows(rng, count):
+    words = rng.choice(["a", "batch", "depends", "on", "the", "seed", "and", "step"], 100_000)
+    corpus = " ".join(words)
+    spans = zip(rng.integers(400_000, size=count), rng.integers(200, 1_800, count), strict=True)
+    return {"text": [corpus[start : start + length] for start, length in spans]}
+
+
+def parquet_files(rows, count):
+    def write(folder):
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        rng = np.random.default_rng(0)
+        for shard in range(8):
+            labels = rng.integers(10, size=count // 8, dtype=np.int32)
+            table = pa.table(rows(rng, count // 8) | {"label": labels})
+            pq.write_table(table, folder / f"{shard}.parquet", row_group_size=5_000)
+
+    return sorted(
+        map(str, data_folder(f"parquet-{rows.__name__}-{count}", write).glob("*.parquet"))
+    )
+
+
+def load_with_datasets(files, **options):
+    os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
+    import datasets
+
+    datasets.disable_progress_bars()
+    cache = str(data_folder("hugging-face-cache", lambda _: None))
+    return datasets.load_dataset(
+        "parquet", data_files=files, split="train", cache_dir=cache, **options
+    )
+
+
+def buffer_shuffled(iterable):
+    shuffled = iterable.shuffle(seed=0, buffer_size=10_000).with_format("numpy")
+
+    def epoch(number):
+        shuffled.set_epoch(number)
+        return shuffled.iter(BATCH, drop_last_batch=True)
+
+    return placed(every_epoch(epoch))
+
+
+def datasets_peers(table):
+    """The shuffles that the manual of `datasets` gives, on its own Arrow copy of the data."""
+    as_numpy = table.with_format("numpy")
+
+    def by_index():
+        return placed(as_numpy[rows] for rows in shuffled_batches_of_indices(len(table), BATCH))
+
+    def shuffled(epoch):
+        return as_numpy.shuffle(epoch, keep_in_memory=True).iter(BATCH, drop_last_batch=True)
+
+    return {
+        "datasets, shuffle().iter()": lambda: placed(every_epoch(shuffled)),
+        "datasets, a batch of indices": by_index,
+        "datasets, to_iterable_dataset": lambda: buffer_shuffled(table.to_iterable_dataset(64)),
+    }
+
+
+def parquet_race(rows, count):
+    files = parquet_files(rows, count)
+    return Race(
+        BATCH, ours(jd.parquet(files)), datasets_peers(load_with_datasets(files)), {"datasets": 3}
+    )
+
+
+@case("parquet/pixels")
+def parquet_pixels():
+    yield parquet_race(pixel_rows, 60_000)
+
+
+@case("parquet/scalars")
+def parquet_scalars():
+    yield parquet_race(scalar_rows, 400_000)
+
+
+@case("parquet/text-beyond-the-cache")
+def parquet_text():
+    """1.5 GB of text, so that jaxdata decodes every row again each epoch."""
+    yield parquet_race(text_rows, 1_440_000)
+
+
+@case("sources/hugging-face")
+def hugging_face():
+    table = load_with_datasets(parquet_files(pixel_rows, 60_000))
+    yield Race(BATCH, ours(jd.from_source(table)), datasets_peers(table), {"datasets": 2})
+
+
+@case("sources/hugging-face-beyond-the-cache")
+def large_hugging_face():
+    table = load_with_datasets(parquet_files(text_rows, 1_440_000))
+    yield Race(BATCH, ours(jd.from_source(table)), datasets_peers(table), {"datasets": 2})
+
+
+def write_arrays(folder):
+    import h5py
+
+    with h5py.File(folder / "arrays.h5", "w") as file:
+        for name, column in images_and_labels().items():
+            np.save(folder / f"{name}.npy", column)
+            file[f"plain/{name}"] = column
+            chunks = (64, *column.shape[1:])
+            file.create_dataset(f"gzip/{name}", data=column, chunks=chunks, compression="gzip")
+
+
+@case("sources/memmap")
+def memmap():
+    files = data_folder("arrays-on-disk", write_arrays).glob("*.npy")
+    columns = {file.stem: np.load(file, mmap_mode="r") for file in files}
+    views = {name: np.asarray(column) for name, column in columns.items()}  # quicker to index
+    peers = {"numpy loop": lambda: on_devices(numpy_loop(views, BATCH))}
+    yield Race(BATCH, ours(jd.from_arrays(columns)), peers, {"numpy loop": 2})
+
+
+@case("sources/hdf5")
+def hdf5():
+    import h5py
+
+    def sorted_reads(columns):
+        for rows in shuffled_batches_of_indices(60_000, BATCH):
+            yield {name: column[np.sort(rows)] for name, column in columns.items()}
+
+    path = data_folder("arrays-on-disk", write_arrays) / "arrays.h5"
+    # With a chunk cache that holds everything, as ours does.
+    with h5py.File(path, rdcc_nbytes=1 << 30, rdcc_nslots=100_003) as file:
+        for layout in ("plain", "gzip"):
+            columns = dict(file[layout])
+            peers = {f"h5py, {layout}": lambda c=columns: on_devices(sorted_reads(c))}
+            yield Race(BATCH, ours(jd.from_arrays(columns)), peers, {"h5py": 2})

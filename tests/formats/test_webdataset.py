@@ -1,0 +1,253 @@
+import contextlib
+import gzip
+import io
+import json
+import os
+import pickle
+import tarfile
+
+import numpy as np
+import pytest
+from contract import assert_same, check_dataset
+from mutations import mutations
+
+import jaxdata as jd
+from jaxdata.formats.webdataset import scan, write_sidecars
+
+
+def npy(array):
+    stream = io.BytesIO()
+    np.save(stream, array)
+    return stream.getvalue()
+
+
+def tar(members, form=tarfile.PAX_FORMAT):
+    """An archive of (name, content) pairs. Content `None` makes a folder."""
+    stream = io.BytesIO()
+    with tarfile.open(fileobj=stream, mode="w", format=form) as archive:
+        for name, content in members:
+            info = tarfile.TarInfo(name)
+            info.size, info.type = (0, tarfile.DIRTYPE) if content is None else (len(content), b"0")
+            archive.addfile(info, io.BytesIO(content or b""))
+    return stream.getvalue()
+
+
+def samples(numbers, size=20):
+    for n in numbers:
+        yield f"{n:04}.jpg", bytes([n % 256]) * (size + n)
+        yield f"{n:04}.cls", b"%d" % n
+
+
+@pytest.fixture
+def shard(tmp_path):
+    def write(content, name="shard [ä], 0.tar"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else tar(content))
+        os.utime(tmp_path / name, (0, next(times)))
+        return tmp_path / name
+
+    times = iter(range(1, 10**9))
+    return write
+
+
+@pytest.mark.parametrize("wrap", [bytes, gzip.compress])
+@pytest.mark.parametrize("form", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_fields_and_keys(shard, form, wrap):
+    keys = ["./a", "v1.0/ü", "f" * 120 + "/long", "f" * 120 + "/lone"]
+    members = [("v1.0", None), ("README", b"?"), ("__meta__/x.txt", b"?")]
+    for n, key in enumerate(keys):
+        members += [
+            (f"{key}.{'JPG' if n % 2 else 'png'}", b"image\0"[: n + 3]),
+            (f"v1.0/._{n}.jpg", b"what macOS adds"),
+            (f"{key}.cls", b" %d\n" % (n - 1)),
+            (f"{key}.txt.gz", gzip.compress(key.encode()))
+            if n % 2
+            else (f"{key}.txt", key.encode()),
+            (f"{key}.meta.json", json.dumps([n]).encode()),
+            (f"{key}.npy", npy(np.full((2, 3), n, ">i2" if n == 2 else "<i2"))),
+            (f"{key}.ids.npy", npy(np.arange(n))),
+            (f"{key}.pyd", pickle.dumps(n)),
+        ]
+    file = shard(wrap(tar([*members, (f"{keys[-1]}.rare", b"")], form)))
+    rows = jd.webdataset(file).to_numpy()
+    assert sorted(rows) == ["ids.npy", "image", "label", "meta.json", "npy", "pyd", "txt"]
+    assert rows["image"].tolist() == [b"ima", b"imag", b"image", b"image\0"]
+    assert_same(rows["label"], np.arange(-1, 3, dtype=np.int32))
+    assert_same(rows["npy"], np.arange(4, dtype=np.int16).repeat(6).reshape(4, 2, 3))
+    assert [row.tolist() for row in rows["ids.npy"]] == [[], [0], [0, 1], [0, 1, 2]]
+    assert rows["meta.json"].tolist() == [[0], [1], [2], [3]]
+    assert rows["pyd"].tolist() == [pickle.dumps(n) for n in range(4)]
+    chosen = jd.webdataset(
+        file, fields={"key": "__key__", "x": "jpg;png", "txt": "txt", "a": "npy"}
+    )
+    assert check_dataset(chosen)["key"].tolist() == rows["txt"].tolist() == keys
+
+
+def test_several_shards(shard, tmp_path):
+    shard(samples(range(5)), "0.tar")
+    shard([], "1.tar")
+    shard(gzip.compress(tar(samples(range(5, 8)))), "2.tar")
+    shard(tar(samples([8])) + tar(samples([9, 10])), "3.tar")
+    dataset = jd.webdataset(tmp_path / "{0..3}.tar", fields=["jpg", "cls"])
+    assert check_dataset(dataset)["cls"].tolist() == list(range(11))
+    assert dataset.locate(6) == (str(tmp_path / "2.tar"), 1)
+    assert len(jd.webdataset(tmp_path / "1.tar")) == 0
+
+
+@pytest.mark.parametrize("wrap", [bytes, gzip.compress])
+@pytest.mark.parametrize("size", [0, 700, 70_000])
+def test_members_across_the_scans_reads(shard, monkeypatch, wrap, size):
+    monkeypatch.setattr(scan, "_READ_BYTES", 1300)
+    members = [(f"ü{name}", content) for name, content in samples(range(30), size)]
+    rows = jd.webdataset(shard(wrap(tar(members)))).to_numpy()
+    assert rows["image"].tolist() == [content for _, content in members[::2]]
+
+
+def test_two_images_keep_their_names(shard):
+    assert list(jd.webdataset(shard([("a.jpg", b"x"), ("a.png", b"y")])).spec) == ["jpg", "png"]
+
+
+def test_real_files(real_files):
+    file = real_files / "webdataset/compressed.tar"
+    with tarfile.open(file) as archive:
+        texts = [gzip.decompress(archive.extractfile(m).read()) for m in archive if m.isfile()]
+    assert jd.webdataset(file).to_numpy()["txt"].tolist() == list(map(bytes.decode, texts))
+    file = real_files / "webdataset/sample.tgz"
+    with tarfile.open(file) as archive:
+        contents = [archive.extractfile(member).read() for member in archive]
+    rows = check_dataset(jd.webdataset(file))
+    assert rows["label"].tolist() == list(map(int, contents[::2]))
+    assert rows["image"].tolist() == contents[1::2]
+    assert jd.decode_images(jd.webdataset(file), (8, 8))[0]["image"].shape == (8, 8, 3)
+
+
+@pytest.mark.parametrize(
+    ("field", "content", "message"),
+    [
+        ("cls", b"seven", "decimal number"),
+        ("cls", b"", "decimal number"),
+        ("cls", b"2147483648", "fits int32"),
+        ("cls", None, "has no cls"),
+        ("txt", b"\xff", "cannot be decoded"),
+        ("txt.gz", b"plain", "cannot be decoded"),
+        ("json", b"{", "cannot be decoded"),
+        ("npy", npy(np.array([{}])), "never loads"),
+        ("npy", npy(np.zeros(2))[:-1], "not an array of"),
+        ("npy", npy(np.zeros(3)), r"float64\[3\], not float64\[2\]"),
+    ],
+)
+def test_a_bad_field(shard, field, content, message):
+    good = {"cls": b"1", "txt": b"a", "json": b"1", "npy": npy(np.zeros(2))}
+    column = field.removesuffix(".gz")
+    bad = {k: v for k, v in good.items() if k != column} | (
+        {} if content is None else {field: content}
+    )
+    file = shard(
+        (f"{n}.{k}", v) for n, each in enumerate([good, bad, good]) for k, v in each.items()
+    )
+    settings = {"fields": list(good), "shapes": {"npy": (2,)}}
+    with pytest.raises(jd.DataError, match=message) as caught:
+        jd.webdataset(file, **settings).to_numpy()
+    error = caught.value
+    assert (error.file, error.record, error.offset, error.column) == (str(file), 1, 4096, column)
+    others = [name for name in good if name != column]
+    assert len(jd.webdataset(file, **settings).select(*others).to_numpy()) == 3
+    tolerant = jd.webdataset(file, on_error="substitute", **settings)
+    [batch] = jd.Loader(tolerant, 3, remainder="pad", sharding="host")
+    assert batch["row_mask"].tolist() == [True, False, True]
+
+
+def test_a_field_twice(shard):
+    with pytest.raises(jd.DataError, match="two 'cls'"):
+        jd.webdataset(shard([("a.cls", b"1"), ("a.CLS", b"2")]))[0]
+
+
+@pytest.mark.parametrize(
+    ("damage", "whole", "message"),
+    [
+        (lambda good: good[: 3 * 2048 + 1540], 3, "truncated"),
+        (lambda good: good[: 3 * 2048 + 1024], 3, "truncated"),
+        (lambda good: good[: 3 * 2048 + 100], 2, "truncated"),
+        (lambda good: good[:7168] + b"X" + good[7169:], 3, "header at byte 7,168 is damaged"),
+        (lambda good: gzip.compress(good, 0)[:7400], 3, "truncated"),
+    ],
+)
+def test_an_archive_that_breaks(shard, damage, whole, message):
+    file = shard(damage(tar(samples(range(6)))))
+    with pytest.raises(jd.DataError, match=message):
+        jd.webdataset(file)
+    labels = jd.webdataset(file, on_error="substitute").to_numpy()["label"]
+    assert labels.tolist() == [*range(whole), 0]
+
+
+def test_what_is_no_webdataset(shard):
+    for content in (b"", b"<html>404</html>", b"<html>" * 1000, gzip.compress(b"text")):
+        with pytest.raises(jd.DataError, match="no tar archive"):
+            jd.webdataset(shard(content))
+    stored = gzip.compress(tar(samples(range(3))), 0)
+    with pytest.raises(jd.DataError, match="damaged"):
+        jd.webdataset(shard(stored[:530] + b"X" + stored[531:]), on_error="substitute")
+    with pytest.raises(ValueError, match="--sort=name"):
+        jd.webdataset(shard((f"{n}.{field}", b"1") for field in "abc" for n in range(3)))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"fields": ["png"]}, r"No sample has a field 'png'. The fields are \['cls', 'jpg'\]"),
+        ({"fields": "jpg"}, "fields must be like"),
+        ({"fields": ["jpg;cls"]}, "different things"),
+        ({"shapes": {"image": None}}, "the .npy columns are"),
+        ({"on_error": "skip"}, "on_error must be"),
+    ],
+)
+def test_bad_settings(shard, settings, message):
+    with pytest.raises((KeyError, TypeError, ValueError), match=message):
+        jd.webdataset(shard(samples(range(2))), **settings)
+
+
+def test_a_shard_that_changes(shard):
+    dataset = jd.webdataset(shard(samples(range(9))))
+    file = shard(samples(range(2)))
+    with pytest.raises(jd.DataError, match="changed"):
+        dataset.to_numpy()
+    assert len(jd.webdataset(file)) == 2
+
+
+def test_sidecars_spare_the_scan(shard, monkeypatch):
+    file = shard(samples(range(4)))
+    write_sidecars(file)
+    monkeypatch.delattr(scan.kernels, "scan")
+    assert jd.webdataset(file)[3]["label"] == 3
+
+
+def with_right_checksums(content, headers):
+    data = bytearray(content)
+    for at in headers:
+        if at + 512 <= len(data):
+            data[at + 148 : at + 156] = b" " * 8
+            data[at + 148 : at + 156] = b"%06o\0 " % sum(data[at : at + 512])
+    return bytes(data)
+
+
+@pytest.mark.parametrize("kind", ["pax", "gnu", "gzip"])
+def test_fuzz(shard, kind):
+    fields = {"cls": b"12", "npy": npy(np.arange(3)), "txt.gz": gzip.compress(b"a", mtime=0)}
+    members = [(f"{key}.{k}", v) for key in ("ü", "b" * 101) for k, v in fields.items()]
+    content = tar(members, tarfile.GNU_FORMAT if kind == "gnu" else tarfile.PAX_FORMAT)
+    headers = [at for at in range(0, len(content), 512) if content[at + 257 :].startswith(b"ustar")]
+    focus = np.add.outer(headers, np.r_[:8, 124:136, 156, 345, 512:600]).ravel()
+    if kind == "gzip":
+        content, headers, focus = gzip.compress(content, mtime=0), [], None
+    good = jd.webdataset(shard(content)).to_numpy()
+    for damaged in mutations(content, 100, focus):
+        file = shard(with_right_checksums(damaged, headers))
+        with contextlib.suppress(jd.DataError):
+            try:
+                dataset = jd.webdataset(file)
+            except ValueError as error:
+                assert isinstance(error, jd.DataError) or "--sort=name" in str(error)
+                continue
+            rows = dataset.to_numpy()
+            assert len(dataset) <= len(members) + 6
+            if kind == "gzip":
+                assert_same(rows, good)
