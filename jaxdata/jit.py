@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import pickle
 import re
 import sys
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from typing import Any
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 
 _PACKAGE_IMPORT = re.compile(r"^from (jaxdata[\w.]*) import", re.MULTILINE)
 
@@ -49,18 +51,31 @@ def _cached(function: Callable[..., Any], nogil: bool) -> Callable[..., Any]:
 
 
 class _Cache(FunctionCache):
-    """Numba's cache, made to notice callees in other files and to survive a full disk."""
+    """Numba's cache, made to notice callees in other files, load quickly and survive a full disk."""
 
     def _index_key(self, sig: Any, codegen: Any) -> Any:
         sources = _sources_digest(self._py_func.__module__)
         return *super()._index_key(sig, codegen), sources, numba.config.BOUNDSCHECK
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        # Numba would first import all that compiling needs, scipy included, for half a second.
+        # Finished code needs only the allocator, unless it hashes strings, which no kernel does.
+        rtsys.initialize(target_context)
+        try:
+            return self._load_overload(sig, target_context)
+        except (OSError, EOFError, pickle.UnpicklingError):  # unreadable, or cut short by a crash
+            return None
 
     def save_overload(self, sig: Any, data: Any) -> None:
         import filelock
 
         # Two processes that save at once could give one file name to two signatures.
         with contextlib.suppress(OSError), filelock.FileLock(Path(self.cache_path, "lock"), 10):
-            super().save_overload(sig, data)
+            try:
+                super().save_overload(sig, data)
+            except (EOFError, pickle.UnpicklingError):
+                self.flush()
+                super().save_overload(sig, data)
 
 
 @functools.cache

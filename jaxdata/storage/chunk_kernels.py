@@ -14,7 +14,6 @@ from jaxdata.storage.native import (
     close,
     copy,
     is_unchanged,
-    malloc,
     open_for_reading,
     prefetch,
     publish,
@@ -118,7 +117,7 @@ def pin(chunks: Any, found: Any, allowance: int, loads: Any, absent: Any) -> Any
             elif is_short and not chunk.coming and chunk.end - chunk.start <= allowance:
                 allowance -= chunk.end - chunk.start
                 chunk.coming = True
-                loads[load_count, 0], loads[load_count, 1] = number, 0
+                loads[load_count, 0] = number
                 load_count += 1
     return load_count, absent_count
 
@@ -127,9 +126,9 @@ def pin(chunks: Any, found: Any, allowance: int, loads: Any, absent: Any) -> Any
 def gather(
     files: Any, chunks: Any, numbers: Any, offsets: Any, found: Any, loads: Any, out: Any
 ) -> Any:
-    """Loads the chunks in `loads`, noting their addresses there, and copies the ranges to `out`.
+    """Loads the (chunk, address) pairs in `loads`, and copies the ranges to `out`.
 
-    Returns the bytes read from disks, and the number of a file that failed, or -1.
+    Returns the bytes read from disks, or -1 if loading failed, and a file that failed, or -1.
     """
     rows = len(numbers)
     reads = np.empty((max(len(loads), rows + _MOST_CHECKED), 5), np.int64)
@@ -137,14 +136,11 @@ def gather(
     for load in range(len(loads)):
         chunk = chunks[loads[load, 0]]
         size = chunk.end - chunk.start
-        address = malloc(size)
-        loads[load, 1] = address
-        if address:
-            count = _append(reads, count, chunk.file, chunk.start, size, address)
-            disk_bytes += size
+        count = _append(reads, count, chunk.file, chunk.start, size, loads[load, 1])
+        disk_bytes += size
     failed = _read_disks(files, reads, count)
     if failed >= 0:
-        return disk_bytes, failed
+        return -1, failed
     publish()
     for load in range(len(loads)):
         chunks[loads[load, 0]].address = loads[load, 1]

@@ -9,7 +9,7 @@ import os
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -45,9 +45,6 @@ _CHUNK_FIELDS = [
 lock = threading.RLock()
 _tables: weakref.WeakSet["ChunkTable"] = weakref.WeakSet()
 _arrivals = itertools.count()
-# Through PyDLL, a call keeps the GIL.
-_free = ctypes.PyDLL(None).free
-_free.argtypes, _free.restype = [ctypes.c_void_p], None
 
 
 def budget() -> int:
@@ -87,14 +84,9 @@ class ChunkTable:
         self.nbytes = 0
         self._count = 0
         self._paths: list[bytes] = []
-        # The owners of chunks that were fetched or inflated. The others come from malloc.
-        self._owners: dict[int, bytes] = {}
+        self._owners: dict[int, bytes | Array] = {}
         self._budget = budget()
         _tables.add(self)
-
-    def __del__(self, free: Any = _free) -> None:
-        for address in self.chunks["address"][self.chunks["on_disk"]].tolist():
-            free(address)
 
     def lay_out(self, layouts: Sequence[Layout]) -> None:
         """Makes the chunks of some files."""
@@ -134,28 +126,38 @@ class ChunkTable:
         entry["arrival"], entry["coming"] = next(_arrivals), False
         self._grow(len(content))
 
-    def adopt(self, loads: Array, good: bool) -> None:
-        """Takes in the (chunk, address) pairs that a read loaded, or frees them if it failed."""
-        numbers, addresses = loads.T
-        chunks = self.chunks
-        chunks["coming"][numbers] = False
-        if not good:
-            # Another read may be using those that were made known before the failure.
-            unknown = chunks["address"][numbers] == 0
-            for address in addresses[unknown].tolist():
-                _free(address)
-            addresses = np.where(unknown, 0, addresses)
-        chunks["address"][numbers] = addresses
-        chunks["arrival"][numbers] = next(_arrivals)
-        self._grow(int(self._sizes(numbers[addresses != 0]).sum()))
+    def make_room(self, loads: Array, together: bool) -> list[Array]:
+        """Memory for each chunk in the first column of `loads`, whose second gets the addresses.
+
+        Chunks that stay and go `together` share one array. It gets huge pages, which are quicker
+        to fill and to reach at random.
+        """
+        sizes = self._sizes(loads[:, 0])
+        if together:
+            starts = starts_of(sizes)
+            shared = np.empty(starts[-1], np.uint8)
+            loads[:, 1] = shared.ctypes.data + starts[:-1]
+            return [shared] * len(loads)
+        owners = [np.empty(size, np.uint8) for size in sizes.tolist()]
+        loads[:, 1] = [ctypes.addressof(ctypes.c_char.from_buffer(owner.data)) for owner in owners]
+        return owners
+
+    def adopt(self, loads: Array, owners: list[Array]) -> None:
+        """Takes in the chunks that a read was to load. There are no `owners` if it did not."""
+        numbers = loads[:, 0]
+        self.chunks["coming"][numbers] = False
+        if owners:
+            self._owners.update(zip(numbers.tolist(), owners, strict=True))
+            # The read noted the addresses itself, but the table may have moved since.
+            self.chunks["address"][numbers] = loads[:, 1]
+            self.chunks["arrival"][numbers] = next(_arrivals)
+            self._grow(int(self._sizes(numbers).sum()))
 
     def drop(self, numbers: Indices) -> None:
         """Frees chunks that are in memory and not pinned."""
-        addresses = self.chunks["address"]
-        for number, address in zip(numbers.tolist(), addresses[numbers].tolist(), strict=True):
-            if self._owners.pop(number, None) is None:
-                _free(address)
-        addresses[numbers] = 0
+        self.chunks["address"][numbers] = 0
+        for number in numbers.tolist():
+            del self._owners[number]
         self.nbytes -= int(self._sizes(numbers).sum())
 
     def _sizes(self, numbers: Indices) -> Indices:

@@ -132,24 +132,27 @@ class Contents:
         loads, listed = np.empty((total, 2), np.int64), np.empty(total, np.int64)
         with chunks.lock:
             load_count, absent_count = kernels.pin(table.chunks, found, allowance, loads, listed)
-        loads, good = loads[:load_count], False
+        loads, owners, disk_bytes = loads[:load_count], [], 0
         try:
             if absent_count:
                 self._bring(np.unique(listed[:absent_count]), request)
+            if load_count:
+                owners = table.make_room(loads, together=not request.streaming)
             ranges = numbers, offsets, found
             disk_bytes, failed = kernels.gather(table.files, table.chunks, *ranges, loads, data)
-            good = failed < 0
         finally:
             with chunks.lock:
                 if load_count:
-                    table.adopt(loads, good)
+                    # Once loaded, other reads may use them, even if this one was interrupted.
+                    loaded = disk_bytes > 0 or table.chunks["address"][loads[0, 0]]
+                    table.adopt(loads, owners if loaded else [])
                 streaming = request.streaming and not self._keep_all
                 if spent := kernels.unpin(table.chunks, offsets, found, streaming, listed):
                     table.drop(listed[:spent])
                 brought = self._fetched_bytes + self._cursors.inflated_bytes
                 request.report.bytes_read += brought - self._reported_bytes
                 self._reported_bytes = brought
-        if not good:
+        if failed >= 0:
             file = self.files[failed]
             file.read(0, 1)  # raises the reason, unless it was a passing one
             raise OSError(f"The disk failed to read {file.path}.")

@@ -13,6 +13,8 @@ from typing import Any, BinaryIO, ClassVar, Self
 from jaxdata.errors import DataError
 from jaxdata.storage.atomic import atomic_write
 
+# Systems cut a longer read short.
+MOST_PREAD_BYTES = 1 << 30
 _SLOW_SECONDS = 10.0
 
 _log = logging.getLogger("jaxdata")
@@ -87,14 +89,19 @@ class LocalFile(File):
         return cls(os.path.abspath(path), status.st_size, str(status.st_mtime_ns))
 
     def _read(self, offset: int, length: int) -> bytes:
+        # No file object: each of its extra system calls would hand the GIL over.
         try:
-            with open(self.path, "rb") as stream:
-                stream.seek(offset)
-                content = stream.read(length)
-                # Checked afterwards, so that a write during the read is caught too.
-                status = os.fstat(stream.fileno())
+            descriptor = os.open(self.path, os.O_RDONLY)
         except FileNotFoundError:
             raise self.changed() from None
+        try:
+            steps = range(0, length, MOST_PREAD_BYTES)
+            sizes = ((min(length - done, MOST_PREAD_BYTES), offset + done) for done in steps)
+            content = b"".join([os.pread(descriptor, *each) for each in sizes])
+            # Checked afterwards, so that a write during the read is caught too.
+            status = os.fstat(descriptor)
+        finally:
+            os.close(descriptor)
         found = (len(content), status.st_size, str(status.st_mtime_ns))
         if found != (length, self.size, self.version):
             raise self.changed()

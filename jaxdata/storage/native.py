@@ -11,6 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from jaxdata.jit import inlined, uncounted
+from jaxdata.storage.file import MOST_PREAD_BYTES
 
 
 def _libc(name: str, result: Any, *arguments: Any) -> Any:
@@ -18,12 +19,10 @@ def _libc(name: str, result: Any, *arguments: Any) -> Any:
 
 
 _INT, _WORD = types.int32, types.int64
-malloc = _libc("malloc", _WORD, _WORD)
 close = _libc("close", _INT, _INT)
 _open = _libc("open", _INT, _WORD, _INT)
 _pread = _libc("pread", _WORD, _INT, _WORD, _WORD, _WORD)
 _OPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC
-_MOST_PREAD_BYTES = 1 << 30
 
 # A file's status as 64-bit words. Linux's statx has one layout on every processor.
 STATUS_WORDS = 32
@@ -55,7 +54,7 @@ def open_for_reading(path: int) -> Any:
 @inlined
 def read_exactly(descriptor: int, offset: int, length: int, target: int) -> bool:
     while length > 0:
-        done = _pread(descriptor, target, min(length, _MOST_PREAD_BYTES), offset)
+        done = _pread(descriptor, target, min(length, MOST_PREAD_BYTES), offset)
         if done <= 0:
             return False
         offset, length, target = offset + done, length - done, target + done

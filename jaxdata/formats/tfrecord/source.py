@@ -36,7 +36,7 @@ class TFRecordFiles(RecordFiles):
     ) -> None:
         self.files = list(files)
         self.paths = [file.path for file in files]
-        self._check_crc = check_crc
+        self.check_crc = check_crc
         indexes = {}
         if counts is None:
             indexes = dict(enumerate(map(_checked, files, INDEXER.indexes(files))))
@@ -138,7 +138,7 @@ class TFRecordFiles(RecordFiles):
             raise self.error_at(request.indices[row], problem)
         data, starts, ends = self._contents.read(frames[0], frames[1], frames[2], request)
         payloads = np.empty((2, len(request)), np.int64)
-        row, status = kernels.unframe(data, starts, ends, self._check_crc, payloads)
+        row, status = kernels.unframe(data, starts, ends, self.check_crc, payloads)
         if row >= 0:
             raise self.error_at(request.indices[row], problem_of(status))
         return Records(data, payloads[0], payloads[1])

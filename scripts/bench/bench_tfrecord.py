@@ -1,0 +1,36 @@
+"""Shuffled, checked and parsed 0.8 kB Examples, beside tf.data and TensorFlow's RecordInput.
+
+jaxdata keeps data of up to 1 GiB in memory after its first epoch, so each kind of file also has
+a case that is larger than that.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import record_shards as shards
+from harness import Race, case
+
+
+def against_tensorflow(folder: Path, compression: str, goal: float) -> Race:
+    peers = shards.peers(folder, compression)
+    return Race(shards.BATCH, shards.ours(folder), peers, {"tf.data|tf.RecordInput": goal})
+
+
+@case("tfrecord/plain-330MB")
+def plain() -> Iterator[Race]:
+    yield against_tensorflow(shards.plain(), "", 5)
+
+
+@case("tfrecord/plain-3GB")
+def plain_streamed() -> Iterator[Race]:
+    yield against_tensorflow(shards.repeated(shards.plain(), 10), "", 5)
+
+
+@case("tfrecord/gzip-330MB")
+def gzipped() -> Iterator[Race]:
+    yield against_tensorflow(shards.gzipped(), "GZIP", 2.5)
+
+
+@case("tfrecord/gzip-3GB")
+def gzipped_streamed() -> Iterator[Race]:
+    yield against_tensorflow(shards.repeated(shards.gzipped(), 10), "GZIP", 2.5)
