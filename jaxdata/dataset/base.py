@@ -2,6 +2,7 @@
 
 import math
 import operator
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -13,6 +14,8 @@ from numpy.typing import ArrayLike
 
 from jaxdata.dataset.batches import Batch, Indices, adopt, examples
 from jaxdata.dataset.blocks import Blocks
+from jaxdata.dataset.cache import cached
+from jaxdata.dataset.filter import filtered
 from jaxdata.dataset.maps import Map, MapBatch, RandomMap
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import ENDLESS, Location, Source
@@ -130,6 +133,17 @@ class Dataset(ABC):
     def random_map(self, fn: Callable[[Any, np.random.Generator], Any]) -> "Dataset":
         """Applies `fn(example, rng)`, where `rng` depends on the seed, the epoch and the index."""
         return SourceDataset(RandomMap(source_of(self), fn))
+
+    def filter(self, predicate: Callable[[Any], Any]) -> "Dataset":
+        """The examples that `predicate` accepts, in order. It runs now, once for each example."""
+        return SourceDataset(filtered(source_of(self), predicate))
+
+    def cache(self, path: str | os.PathLike[str] | None = None) -> "Dataset":
+        """The same rows, computed now and kept: in memory, or in the folder `path`.
+
+        A folder's content is used again by any process that has the same data and functions.
+        """
+        return SourceDataset(cached(source_of(self), path))
 
 
 class SourceDataset(Dataset):

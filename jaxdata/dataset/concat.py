@@ -4,6 +4,7 @@ import copy
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -27,8 +28,22 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
 def group_rows(owners: Indices) -> Iterator[tuple[int, Indices]]:
     """Each distinct value of `owners`, with the rows that have it."""
     rows = np.argsort(owners, kind="stable")
-    for group in np.split(rows, np.flatnonzero(np.diff(owners[rows])) + 1):
-        yield int(owners[group[0]]), group
+    ordered = owners[rows]
+    borders = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(rows)]
+    for start, end in pairwise(borders):
+        yield int(ordered[start]), rows[start:end]
+
+
+def join_sources(sources: Sequence[Source]) -> tuple[Source, Indices] | None:
+    """One source that reads the rows of all these in one go, and where each one's rows start."""
+    first, *others = distinct = list(dict.fromkeys(sources))
+    if any(source.random_steps or type(source) is not type(first) for source in distinct):
+        return None
+    whole = first.joined(others) if others else first
+    if whole is None or whole.orders_itself:
+        return None
+    starts = dict(zip(distinct, starts_of([source.size for source in distinct]), strict=False))
+    return whole, np.array([starts[source] for source in sources])
 
 
 class Combined(Source):
@@ -37,7 +52,8 @@ class Combined(Source):
     def __init__(self, children: Sequence[Source]) -> None:
         if not children:
             raise ValueError("There must be at least one dataset to combine.")
-        _check_same_columns(children)
+        # A spec may come from one example, and sequences vary in length until they are packed.
+        check_same_columns(children, any_length=True)
         self.children = tuple(children)
         self.random_steps = max(child.random_steps for child in children)
         self.lookahead = max(child.lookahead for child in children)
@@ -49,16 +65,22 @@ class Combined(Source):
         """Each child that is needed, the rows that it fills, and the request for them."""
 
     def read(self, request: Request) -> Batch:
-        parts = [(rows, child.read(part)) for child, rows, part in self.route(request)]
-        return scatter(parts, request)
+        return self.gather(self.route(request), request)
+
+    def gather(self, routes: Iterable[tuple[Source, Indices, Request]], request: Request) -> Batch:
+        return scatter([(rows, child.read(part)) for child, rows, part in routes], request)
 
     def expect(self, request: Request) -> None:
         for child, _, part in self.route(request):
             child.expect(part)
 
+    @property
+    def _first_child(self) -> Source:
+        return next((child for child in self.children if child.size), self.children[0])
+
     @cached_property
     def spec(self) -> Any:
-        return next((child for child in self.children if child.size), self.children[0]).spec
+        return self._first_child.spec
 
     def locate(self, index: int) -> Location:
         [(child, _, part)] = self.route(Request.direct([index]))
@@ -91,31 +113,35 @@ class Concat(Combined):
     def identity(self, consumed: int) -> Any:
         return [child.identity(child.size) for child in self.children]
 
+    def lengths(self) -> Indices | None:
+        known = [lengths for child in self.children if (lengths := child.lengths()) is not None]
+        return np.concatenate(known) if len(known) == len(self.children) else None
+
     def describe(self) -> str:
         return f"concat of {len(self.children)}"
 
 
-def _check_same_columns(children: Sequence[Source]) -> None:
+def check_same_columns(children: Sequence[Source], *, any_length: bool) -> None:
+    """Raises for the first column that differs, though with `any_length` not in length alone."""
+
     def columns(source: Source) -> dict[str, Any]:
         return {column_name(path): leaf for path, leaf in jax.tree.leaves_with_path(source.spec)}
 
     def show(leaf: Any) -> str:
         return "missing" if leaf is None else f"{leaf.dtype}{list(leaf.shape)}"
 
+    def alike(ours: Any, theirs: Any) -> bool:
+        if ours is None or theirs is None or ours.dtype != theirs.dtype:
+            return False
+        return bool(ours.shape == theirs.shape or (any_length and ours.ndim == theirs.ndim == 1))
+
     described = [(number, columns(child)) for number, child in enumerate(children) if child.size]
     for number, found in described[1:]:
         first, expected = described[0]
         for name in sorted(expected.keys() | found.keys()):
-            if not _alike(expected.get(name), found.get(name)):
+            if not alike(expected.get(name), found.get(name)):
                 raise ValueError(
                     f"Column {name!r} is {show(expected.get(name))} in dataset {first} and "
                     f"{show(found.get(name))} in dataset {number}. "
                     "Make them agree with select or map."
                 )
-
-
-def _alike(ours: Any, theirs: Any) -> bool:
-    if ours is None or theirs is None or ours.dtype != theirs.dtype:
-        return False
-    # A spec may come from one example, and sequences vary in length until they are packed.
-    return bool(ours.shape == theirs.shape or ours.ndim == theirs.ndim == 1)

@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from jaxdata.dataset.batches import Batch, spec_of
+from jaxdata.dataset.batches import Array, Batch, Indices, spec_of
 from jaxdata.dataset.blocks import Blocks
 from jaxdata.dataset.request import Request
 
@@ -66,6 +66,18 @@ class Source(ABC):
     def narrowed(self, columns: Sequence[str]) -> "Source":
         """The same rows, free to leave out every top-level column but these."""
         return self
+
+    def joined(self, others: Sequence[Self]) -> "Source | None":
+        """A source that reads these rows and then those of `others` in one go, if there is one."""
+        return None
+
+    def lengths(self) -> Indices | None:
+        """How long each row's sequences are, if that is known without reading them."""
+        return None
+
+    def read_flat(self, request: Request, skips: Indices, counts: Indices) -> list[Array] | None:
+        """For each column, `row[skip : skip + count]` of all rows as one array, if it is quick."""
+        return None
 
     def describe(self) -> str:
         """A few words for `repr`."""

@@ -61,8 +61,20 @@ class Subset(Source):
     def narrowed(self, columns: Sequence[str]) -> Source:
         return Subset(self.parent.narrowed(columns), self.rows)
 
+    def lengths(self) -> Indices | None:
+        lengths = self.parent.lengths()
+        return None if lengths is None else lengths[self._in_parent(np.arange(self.size))]
+
     def describe(self) -> str:
         return f"{self.parent.describe()}.subset"
+
+
+def beneath_subsets(source: Source, indices: Indices) -> tuple[Source, Indices]:
+    """The source that a chain of subsets chooses from, and what `indices` are called there."""
+    while isinstance(source, Subset):
+        indices = source._in_parent(indices)
+        source = source.parent
+    return source, indices
 
 
 class Select(Rowwise):
@@ -91,6 +103,9 @@ class Select(Rowwise):
 
     def narrowed(self, columns: Sequence[str]) -> Source:
         return self.parent.narrowed(columns)
+
+    def lengths(self) -> Indices | None:
+        return self.parent.lengths()
 
     def describe(self) -> str:
         return f"{self.parent.describe()}.select"

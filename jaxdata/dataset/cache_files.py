@@ -1,0 +1,116 @@
+"""One cache as a folder, which appears whole or not at all."""
+
+import json
+import logging
+import os
+import secrets
+import shutil
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from jaxdata.dataset.batches import Array, Indices
+from jaxdata.dataset.cache_columns import Layout
+from jaxdata.errors import DataError
+
+VERSION = 1
+
+_log = logging.getLogger("jaxdata")
+
+
+class Kept(NamedTuple):
+    """All of a cache but its values."""
+
+    rows: int
+    layouts: Sequence[Layout]
+    shapes: Sequence[Indices]
+    substituted: Indices
+
+
+def ensure(folder: Path, columns: int, build: Callable[[Sequence[BinaryIO]], Kept]) -> None:
+    """Makes `folder` unless it exists. `build` writes each column's values to a stream."""
+    import filelock
+
+    if folder.exists():
+        return
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(folder.with_suffix(".lock")):
+        if folder.exists():
+            return
+        if others := len(list(folder.parent.glob("*/index"))):
+            _log.warning(
+                "Building the cache %s. The %d beside it are of other data or functions; "
+                "delete those that you no longer need.",
+                *(folder, others),
+            )
+        for abandoned in folder.parent.glob(f"{folder.name}.partial-*"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+        # Not mkdtemp, whose folder other users could not read.
+        partial = folder.with_suffix(f".partial-{secrets.token_hex(4)}")
+        partial.mkdir()
+        try:
+            _fill(partial, columns, build)
+            partial.rename(folder)
+        except OSError:
+            # Where locks do not reach across machines, another one may have finished first.
+            if not folder.exists():
+                raise
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def _fill(folder: Path, columns: int, build: Callable[[Sequence[BinaryIO]], Kept]) -> None:
+    with ExitStack() as stack:
+        streams = [stack.enter_context((folder / f"{n}.values").open("xb")) for n in range(columns)]
+        kept = build(streams)
+        header = {
+            "version": VERSION,
+            "rows": kept.rows,
+            "columns": [asdict(layout) for layout in kept.layouts],
+            "bytes": [stream.tell() for stream in streams],
+        }
+        numbers = [array.astype("<i8").tobytes() for array in (*kept.shapes, kept.substituted)]
+        body = b"".join([json.dumps(header).encode(), b"\n", *numbers])
+        # Last, since its name marks a finished cache.
+        index = stack.enter_context((folder / "index").open("xb"))
+        index.write(_checksum(body) + body)
+        for stream in (*streams, index):
+            stream.flush()
+            os.fsync(stream.fileno())
+
+
+def _checksum(body: bytes) -> bytes:
+    return zlib.crc32(body).to_bytes(4, "little")
+
+
+def load(folder: Path) -> tuple[Kept, list[Array]]:
+    """A cache's description, and the bytes of each column, mapped from the disk."""
+
+    def damaged(name: str) -> DataError:
+        problem = f"This cache file is damaged or missing. Delete {folder} to build it again."
+        return DataError(problem, file=str(folder / name))
+
+    try:
+        content = (folder / "index").read_bytes()
+    except FileNotFoundError:
+        raise damaged("index") from None
+    if len(content) <= 4 or content[:4] != _checksum(body := content[4:]):
+        raise damaged("index")
+    line, _, rest = body.partition(b"\n")
+    header, numbers = json.loads(line), np.frombuffer(rest, "<i8")
+    layouts = [Layout(**column) for column in header["columns"]]
+    shapes, contents = [], []
+    for number, (layout, size) in enumerate(zip(layouts, header["bytes"], strict=True)):
+        rows = header["rows"] if layout.shape is None else 0
+        shapes.append(numbers[: rows * layout.rank].reshape(rows, layout.rank))
+        numbers = numbers[rows * layout.rank :]
+        path = folder / f"{number}.values"
+        if not path.is_file() or path.stat().st_size != size:
+            raise damaged(path.name)
+        contents.append(np.asarray(np.memmap(path, mode="r")) if size else np.zeros(0, np.uint8))
+    return Kept(header["rows"], layouts, shapes, numbers), contents

@@ -1,0 +1,76 @@
+"""Reads every row of a source once, for the views that are worked out in advance."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jaxdata.dataset.batches import Batch
+from jaxdata.dataset.request import Request
+from jaxdata.dataset.source import ENDLESS, Source
+from jaxdata.progress import progress_bar
+
+_FIRST_RUN_ROWS = 16
+_MOST_RUN_ROWS = 4096
+_RUN_BYTES = 4 << 20
+_MOST_THREADS = 8
+
+Result = TypeVar("Result")
+
+
+def check_fixed(source: Source, what: str) -> None:
+    """Raises unless `what` can take all of the source's rows as they are now."""
+    source.refuse_random(what)
+    if source.size == ENDLESS:
+        raise ValueError(
+            f"{what} needs every row, and this dataset is endless. "
+            f"Apply {what} to each dataset before you mix them."
+        )
+
+
+def one_pass(
+    source: Source, label: str, work: Callable[[Request, Batch], Result]
+) -> Generator[Result, None, None]:
+    """`work` on each run of rows, in order. The runs are read, and worked on, by a few threads."""
+
+    def read(start: int, stop: int) -> tuple[int, int, Result]:
+        request = Request.direct(np.arange(start, stop))
+        batch = source.read(request)
+        return len(request), _rough_bytes(batch), work(request, batch)
+
+    # Runs of a compressed file that overtook each other would inflate it again from its start.
+    threads = 1 if source.blocks.sequential else min(os.cpu_count() or 1, _MOST_THREADS)
+    pending: deque[Future[tuple[int, int, Result]]] = deque()
+    run_rows, most_pending, started, expected = _FIRST_RUN_ROWS, 1, 0, 0
+    pool = ThreadPoolExecutor(threads, "jaxdata-pass")
+    try:
+        with progress_bar(label, source.size, " rows") as bar:
+            while pending or started < source.size:
+                while len(pending) < most_pending and started < source.size:
+                    stop = min(started + run_rows, source.size)
+                    ahead = min(stop + source.lookahead, source.size)
+                    if source.lookahead and expected < ahead:
+                        source.expect(Request.direct(np.arange(expected, ahead)))
+                    pending.append(pool.submit(read, started, stop))
+                    started, expected = stop, ahead
+                rows, size, result = pending.popleft().result()
+                run_rows = max(min(_RUN_BYTES * rows // max(size, 1), 2 * rows, _MOST_RUN_ROWS), 1)
+                most_pending = threads + 1
+                bar.update(rows)
+                yield result
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _rough_bytes(batch: Batch) -> int:
+    def row_bytes(value: Any) -> int:
+        return len(value) if isinstance(value, bytes | str) else getattr(value, "nbytes", 0)
+
+    return sum(
+        column.nbytes + (sum(map(row_bytes, column)) if column.dtype == object else 0)
+        for column in jax.tree.leaves(batch)
+    )

@@ -1,0 +1,59 @@
+"""Columns as sequences: how long they are, and their values end to end."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata.dataset.batches import Array, Batch, Indices, column_name
+from jaxdata.dataset.request import Request
+from jaxdata.dataset.source import Source
+from jaxdata.errors import DataError
+
+
+def sequence_lengths(source: Source, request: Request, batch: Batch) -> Indices:
+    """The length of each example in `batch`, which all its columns must agree on."""
+    (first_path, first), *others = (
+        (path, _lengths(column_name(path), column))
+        for path, column in jax.tree.leaves_with_path(batch)
+    )
+    for path, lengths in others:
+        for row in np.flatnonzero(lengths != first)[:1]:
+            problem = (
+                f"It is {lengths[row]} long, and {column_name(first_path)!r} is {first[row]}. "
+                "pack keeps columns aligned, so an example's columns must be equally long."
+            )
+            raise error_in(source, request.indices[row], problem, column_name(path))
+    return first
+
+
+def _lengths(name: str, column: Array) -> Indices:
+    if column.ndim > 1:
+        return np.full(len(column), column.shape[1])
+    if column.dtype != object or isinstance(column[0], str | bytes) or not np.ndim(column[0]):
+        raise TypeError(
+            f"pack joins sequences of numbers, but column {name!r} holds "
+            f"{type(column[0]).__name__} values. Leave it out with select, or map it to a sequence."
+        )
+    return np.fromiter(map(len, column), np.int64, len(column))
+
+
+def flatten(
+    name: str, column: Sequence[Any], skips: Indices, counts: Indices, like: Array
+) -> Array:
+    """`row[skip : skip + count]` of each row, joined into an array with the dtype of `like`."""
+    spans = zip(column, skips.tolist(), (skips + counts).tolist(), strict=True)
+    pieces = [row[start:stop] for row, start, stop in spans]
+    try:
+        return np.concatenate([like, *pieces], dtype=like.dtype, casting="safe")
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"Column {name!r} holds {like.dtype}{list(like.shape[1:])} values in the first "
+            f"example, and others elsewhere: {error}. Give every example the same dtype."
+        ) from None
+
+
+def error_in(source: Source, index: int, problem: str, column: str | None = None) -> DataError:
+    file, record = source.locate(int(index))
+    return DataError(problem, file=file, record=record, column=column)

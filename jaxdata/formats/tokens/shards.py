@@ -1,0 +1,181 @@
+"""Where the tokens lie in each kind of file."""
+
+import os
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from jaxdata.dataset.batches import Indices
+from jaxdata.dataset.blocks import starts_of
+from jaxdata.errors import DataError
+from jaxdata.formats import npy
+from jaxdata.storage.file import File
+from jaxdata.storage.files import Files, StorageOptions, expand
+
+_LLMC_HEADER_BYTES = 1024
+_LLMC_DTYPES = {20240520: "<u2", 20240801: "<u4"}
+_MEGATRON_HEADER = struct.Struct("<9sQBQQ")
+_MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_LONGEST_NPY_HEADER = 10_000
+_COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".xz", ".bz2", ".zip", ".npz")
+_THREADS = 16
+
+
+class Shard(NamedTuple):
+    """`tokens` values of `dtype`, from byte `offset` to the end of `file`."""
+
+    file: File
+    dtype: np.dtype[Any]
+    offset: int
+    tokens: int
+    # Each document's first token, and then `tokens`. Only where documents were asked for.
+    documents: Indices | None = None
+
+
+def open_shards(
+    files: Files, dtype: DTypeLike | None, options: StorageOptions, *, indexed: bool
+) -> list[Shard]:
+    """Reads the files' headers and, if they must be `indexed`, where their documents start."""
+    declared = None if dtype is None else np.dtype(dtype)
+    if declared is not None and declared.kind not in "iu":
+        raise ValueError(f'dtype must be an integer type, such as "uint16", not {declared}.')
+    open_one = partial(_open_shard, declared=declared, options=options, indexed=indexed)
+    with ThreadPoolExecutor(_THREADS) as pool:
+        shards = list(pool.map(open_one, _token_files(files, options)))
+    for shard in shards:
+        if shard.dtype != shards[0].dtype:
+            raise ValueError(
+                f"{shards[0].file.path} holds {shards[0].dtype} tokens, and {shard.file.path} "
+                f"{shard.dtype}. Open them as two datasets, and concat or mix those."
+            )
+    return shards
+
+
+def _token_files(files: Files, options: StorageOptions) -> list[File]:
+    """The files with tokens. An index stands for its .bin, and so does Megatron's bare prefix."""
+    try:
+        found = expand(files, options)
+    except FileNotFoundError:
+        if not isinstance(files, str | os.PathLike) or not (index := _index_of(files, options)):
+            raise
+        found = [index]
+    paths = {file.path for file in found}
+    chosen = []
+    for file in found:
+        if not file.path.endswith(".idx"):
+            chosen.append(file)
+        elif (partner := file.path.removesuffix(".idx") + ".bin") not in paths:
+            chosen += expand(partner, options)
+    return chosen
+
+
+def _index_of(prefix: str | os.PathLike[str], options: StorageOptions) -> File | None:
+    path = f"{os.fspath(prefix)}.idx"
+    try:
+        found = expand(path, options)
+    except FileNotFoundError:
+        return None
+    # A name that does not exist is tried as a pattern, which may match other files.
+    same_name = os.path.basename(found[0].path) == os.path.basename(path)
+    return found[0] if len(found) == 1 and same_name else None
+
+
+def _open_shard(
+    file: File, declared: np.dtype[Any] | None, options: StorageOptions, indexed: bool
+) -> Shard:
+    if file.path.endswith(_COMPRESSED_SUFFIXES):
+        raise DataError("Token files cannot be read compressed. Unpack it first.", file=file.path)
+    prefix = file.path.removesuffix(".bin")
+    if prefix != file.path and (index := _index_of(prefix, options)):
+        shard = _megatron(file, index, indexed)
+    elif indexed:
+        raise ValueError(
+            f"{file.path} has no Megatron .idx beside it, so its documents are unknown. "
+            "For rows of a fixed size, give a length, as in tokens(files, 2048)."
+        )
+    else:
+        shard = _by_header(file) or _headerless(file, declared)
+    if declared is not None and declared != shard.dtype:
+        raise ValueError(
+            f"dtype is {declared}, but {file.path} says that it holds {shard.dtype}. "
+            "Leave dtype out."
+        )
+    expected = shard.offset + shard.tokens * shard.dtype.itemsize
+    if shard.tokens < 0 or file.size != expected:
+        raise DataError(
+            f"It has {file.size:,} bytes, but {shard.tokens:,} tokens of {shard.dtype} would end "
+            f"at byte {expected:,}. It is cut short, or of another dtype.",
+            file=file.path,
+        )
+    return shard
+
+
+def _by_header(file: File) -> Shard | None:
+    head = file.read(0, 12)
+    if head.startswith(np.lib.format.MAGIC_PREFIX):
+        offset = npy.header_size(head)
+        try:
+            shape, _, dtype = npy.parse_header(file.read(0, min(offset, _LONGEST_NPY_HEADER)))
+        except ValueError as error:
+            raise DataError(f"It is no valid .npy file: {error}", file=file.path) from None
+        if len(shape) != 1 or dtype.kind not in "iu":
+            raise DataError(
+                f"It holds {dtype}{list(shape)}, not one run of integers. For rows that are cut "
+                'already, use jd.from_arrays(np.load(path, mmap_mode="r")).',
+                file=file.path,
+            )
+        return Shard(file, dtype, offset, shape[0])
+    magic, _, count = struct.unpack("<III", head.ljust(12, b"\0"))
+    if magic in _LLMC_DTYPES:
+        return Shard(file, np.dtype(_LLMC_DTYPES[magic]), _LLMC_HEADER_BYTES, count)
+    return None
+
+
+def _headerless(file: File, declared: np.dtype[Any] | None) -> Shard:
+    if declared is None:
+        raise ValueError(
+            f"{file.path} has no header and no .idx, so it does not say what type its tokens are. "
+            'Pass dtype, which is "uint16" for nanoGPT\'s files.'
+        )
+    return Shard(file, declared, 0, -(-file.size // declared.itemsize))
+
+
+def _megatron(file: File, index: File, indexed: bool) -> Shard:
+    def require(condition: Any, problem: str) -> None:
+        if not condition:
+            raise DataError(f"It is no valid Megatron index: {problem}.", file=index.path)
+
+    head = index.read(0, _MEGATRON_HEADER.size)
+    require(head.startswith(b"MMIDIDX\0\0"), f"it starts with {head[:9]!r}")
+    require(len(head) == _MEGATRON_HEADER.size, "it is cut short")
+    _, version, code, sequences, borders = _MEGATRON_HEADER.unpack(head)
+    require(version == 1, f"its version is {version}, not 1")
+    require(code in _MEGATRON_DTYPES, f"its dtype code, {code}, stands for no integer type")
+    dtype = np.dtype(_MEGATRON_DTYPES[code])
+    offsets_at = len(head) + 4 * sequences
+    borders_at = offsets_at + 8 * sequences
+    # A multimodal index ends with one more byte for each sequence.
+    require(index.size - borders_at - 8 * borders in (0, sequences), "its size is not as it says")
+
+    def table(offset: int, kind: str, count: int) -> Indices:
+        return np.frombuffer(index.read(offset, count * np.dtype(kind).itemsize), kind)
+
+    if not indexed:
+        # The last sequence tells where the tokens end, which spares reading a large index.
+        last = min(sequences, 1)
+        end = int(table(borders_at - 8, "<i8", last).sum()) // dtype.itemsize
+        return Shard(file, dtype, 0, end + int(table(offsets_at - 4, "<i4", last).sum()))
+
+    lengths = table(len(head), "<i4", sequences)
+    starts = starts_of(lengths)
+    require(lengths.min(initial=0) >= 0, "a sequence has a negative length")
+    follow = np.array_equal(table(offsets_at, "<i8", sequences), starts[:-1] * dtype.itemsize)
+    require(follow, "its sequences do not follow one another")
+    firsts = table(borders_at, "<i8", borders)
+    rising = borders and firsts[0] == 0 and np.all(firsts[:-1] <= firsts[1:])
+    require(rising and firsts[-1] == sequences, "its documents do not cover its sequences in order")
+    return Shard(file, dtype, 0, int(starts[-1]), starts[firsts])

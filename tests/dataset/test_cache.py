@@ -1,0 +1,225 @@
+import argparse
+import errno
+import functools
+import os
+import signal
+import subprocess
+import sys
+
+import cloudpickle
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from contract import assert_same, check_dataset
+from token_files import write_llmc
+
+import jaxdata as jd
+from jaxdata.dataset.base import SourceDataset, source_of
+from jaxdata.dataset.substitute import with_error_policy
+
+NUMBERS = jd.from_arrays({"x": np.arange(300)})
+# No sample of rows holds this one, so only the fingerprint can tell that it has changed.
+RARE = 1
+
+
+@pytest.fixture(params=["memory", "disk"])
+def path(request, tmp_path):
+    return None if request.param == "memory" else tmp_path / "a [cache], é"
+
+
+def entries(folder):
+    return sorted(index.parent for index in folder.glob("*/index"))
+
+
+def every_kind(row):
+    x = int(row["x"])
+    return {
+        "number": x,
+        "image": np.full((2, 3), x, jnp.bfloat16),
+        "nested": {"flag": x % 2 == 0, "nothing": np.zeros(0, np.int8)},
+        "tokens": list(range(x % 5)),
+        "frames": np.ones((x % 3, 2), np.float32),
+        "bytes": b"\0" * (x % 4),
+        "text": "é\ud800" * (x % 3),
+    }
+
+
+def test_gives_the_rows_of_its_parent(path):
+    mapped = NUMBERS.map(every_kind)
+    rows, expected = check_dataset(mapped.cache(path)), mapped.to_numpy()
+    # On its own, an empty list would be one of floats.
+    expected["tokens"][:] = [row.astype(np.int64) for row in expected["tokens"]]
+    assert_same(rows, expected)
+
+
+def test_computes_each_row_once_and_changes_no_batch_or_state(path):
+    calls = []
+    mapped = NUMBERS.map(lambda row: calls.append(1) or row)
+    cached = mapped.cache(path)
+    built = len(calls)
+    loader = jd.Loader(cached, 16, shuffle=True, epochs=2, sharding="host")
+    last = list(loader)[-1]
+    assert len(calls) == built < 400
+    plain = jd.Loader(mapped, 16, shuffle=True, sharding="host")
+    plain.set_state(loader.get_state())
+    assert_same(plain.batch_at(loader.step - 1), last)
+
+
+def test_a_folder_is_used_again_and_pickles_without_its_rows(tmp_path):
+    calls = []
+
+    def widen(row):
+        calls.append(1)
+        return np.full(1000, row["x"])
+
+    NUMBERS.map(widen).cache(tmp_path)
+    del calls[1:]
+    again = NUMBERS.map(widen).cache(tmp_path)
+    assert len(calls) < 40
+    assert again[RARE][0] == RARE
+    assert len(cloudpickle.dumps(again)) < 20_000
+
+
+class Replace:
+    def __init__(self, value):
+        self.value = value
+
+    def __call__(self, row):
+        return self.apply(row)
+
+    def apply(self, row):
+        return replace(row, self.value)
+
+
+def replace(row, value):
+    return value if row["x"] == RARE else 0
+
+
+def from_text(value):
+    scope = {}
+    exec(f"def helper(row): return {value} * int(row['x'] == {RARE})", scope)
+    return eval("lambda row: helper(row)", scope)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        from_text,
+        Replace,
+        lambda value: Replace(value).apply,
+        lambda value: functools.partial(replace, value=value),
+        lambda value: lambda row: replace(row, value),
+        lambda value: lambda row, table={RARE: value}: table.get(row["x"], 0),
+        lambda value: (lambda args: lambda row: replace(row, args.n))(argparse.Namespace(n=value)),
+        lambda value: (lambda steps: lambda row: steps[0](row))([Replace(value)]),
+    ],
+)
+def test_is_not_served_for_a_changed_function(tmp_path, make):
+    assert [NUMBERS.map(make(value)).cache(tmp_path)[RARE] for value in (5, 6, 5)] == [5, 6, 5]
+    assert len(entries(tmp_path)) == 2
+
+
+@pytest.mark.parametrize("kind", ["array", "list", "memmap", "file", "subset"])
+def test_is_not_served_for_other_data(tmp_path, kind):
+    def dataset(value):
+        values, file = np.zeros(300, np.int32), tmp_path / "values.bin"
+        values[RARE] = value
+        if kind in ("array", "list"):
+            return jd.from_arrays(values) if kind == "array" else jd.from_source(values.tolist())
+        if kind == "subset":
+            return jd.from_arrays(np.arange(300)).subset(values)
+        write_llmc(file, values)
+        os.utime(file, (value, value))
+        if kind == "memmap":
+            return jd.from_arrays(np.memmap(file, np.uint16, "r", 1024))
+        return jd.tokens(file, 1).map(lambda row: row["inputs"][0])
+
+    assert [dataset(value).cache(tmp_path)[RARE] for value in (5, 6, 5)] == [5, 6, 5]
+    assert len(entries(tmp_path)) == 2
+
+
+JOB = """
+import os, signal, sys
+import numpy as np
+import jaxdata as jd
+
+def double(row):
+    if row == 4321 and row not in {"a", "b", "c"}:
+        print("computed", flush=True)
+        if os.environ.get("DIE"):
+            os.kill(os.getpid(), signal.SIGKILL)
+    return 2 * row
+
+print(jd.from_arrays(np.arange(5000)).map(double).cache(sys.argv[1]).to_numpy().sum())
+"""
+
+
+def test_a_killed_job_leaves_nothing_and_jobs_that_share_a_cache_build_it_once(tmp_path):
+    def start(**environment):
+        command = [sys.executable, "-c", JOB, tmp_path]
+        return subprocess.Popen(command, env=os.environ | environment, stdout=-1, text=True)
+
+    with start(DIE="1") as killed:
+        assert killed.wait() == -signal.SIGKILL
+    assert not entries(tmp_path)
+    assert list(tmp_path.glob("*.partial-*"))
+    words = [word for job in [start(), start()] for word in job.communicate()[0].split()]
+    assert sorted(words) == ["24995000", "24995000", "computed"]
+    assert not list(tmp_path.glob("*.partial-*"))
+
+
+def test_a_full_disk_leaves_nothing(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        NUMBERS.cache(tmp_path)
+    assert not [entry for entry in tmp_path.iterdir() if entry.is_dir()]
+
+
+def test_stand_ins_stay_masked(path):
+    def fail(row):
+        if row["x"] == 7:
+            raise jd.DataError("bad", record=7)
+        return row
+
+    lenient = SourceDataset(with_error_policy(source_of(NUMBERS.map(fail)), "substitute"))
+    loader = jd.Loader(lenient.cache(path), 10, remainder="pad", sharding="host")
+    assert np.flatnonzero(~loader.batch_at(0)["row_mask"]).tolist() == [7]
+
+
+def test_a_finite_mix_is_kept_as_it_reads_directly(path):
+    mixed = jd.mix([NUMBERS[:9], NUMBERS[100:]], [1, 1], length=40)
+    assert_same(check_dataset(mixed.cache(path)), mixed.to_numpy())
+
+
+def test_refusals(tmp_path):
+    with pytest.raises(ValueError, match="cache would freeze the random step"):
+        NUMBERS.random_map(lambda row, rng: row).cache()
+    with pytest.raises(ValueError, match="differently when they were read twice"):
+        NUMBERS.map(lambda row: os.urandom(8)).cache(tmp_path)
+    with pytest.raises(ValueError, match="not the URL"):
+        NUMBERS.cache("memory://cache")
+    with pytest.raises(TypeError, match="column 'words' holds"):
+        NUMBERS.map(lambda row: {"words": ["a", "b"]}).cache()
+    with pytest.raises(ValueError, match="dtype of column 'y' is int64 in some"):
+        NUMBERS.map(lambda row: {"y": 1 if row["x"] < 200 else 0.5}).cache()
+
+
+def test_fuzz_a_damaged_folder_is_refused(tmp_path):
+    source = jd.from_arrays({"a": [[1], [2, 3], []], "b": np.arange(3), "c": ["x", "", "yz"]})
+    source.cache(tmp_path)
+    [folder] = entries(tmp_path)
+    rng = np.random.default_rng(0)
+    for _ in range(int(os.environ.get("JAXDATA_FUZZ", 60))):
+        file = folder / rng.choice(["index", "index", "index", "0.values", "2.values"])
+        whole = file.read_bytes()
+        place = rng.integers(len(whole))
+        flipped = whole[:place] + bytes([whole[place] ^ rng.integers(1, 256)]) + whole[place + 1 :]
+        damages = [whole[:place], whole + b"\0"] + [flipped] * 4 * (file.name == "index")
+        file.write_bytes(damages[rng.integers(len(damages))])
+        with pytest.raises(jd.DataError, match=r"Delete .* to build it again"):
+            source.cache(tmp_path)
+        file.write_bytes(whole)
+    assert source.cache(tmp_path)[2]["c"] == "yz"

@@ -1,0 +1,179 @@
+from itertools import islice
+
+import numpy as np
+import pytest
+from contract import assert_same, check_dataset
+from token_files import numbered_documents, write_megatron
+
+import jaxdata as jd
+
+APART = 10**6
+
+
+def numbers(source, size):
+    return jd.from_arrays({"x": source * APART + np.arange(size)})
+
+
+def sources(*sizes):
+    return [numbers(source, size) for source, size in enumerate(sizes)]
+
+
+def stream(dataset, rows, batch_size=50, column="x", **settings):
+    loader = jd.Loader(dataset, batch_size, sharding="host", epochs=None, **settings)
+    return np.concatenate([batch[column] for batch in islice(loader, rows // batch_size)])
+
+
+def test_contract():
+    mixed = jd.mix(sources(7, 30, 11), [1, 2, 1], length=90, source_column="from")
+    rows = check_dataset(mixed)
+    assert_same(rows["from"], (rows["x"] // APART).astype(np.int32))
+    assert mixed.select("from", "x")[5] == mixed[5]
+    assert mixed.locate(5).record == rows["x"][5] % APART
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_every_prefix_is_within_two_rows_of_the_weights(seed):
+    rng = np.random.default_rng(seed)
+    weights = rng.lognormal(0, seed / 2, size=[2, 3, 7, 20, 50, 50][seed])
+    mixed = jd.mix(sources(*[3] * len(weights)), weights)
+    chosen = mixed.sources_at(np.arange(20_000))
+    counts = np.cumsum(chosen[:, None] == np.arange(len(weights)), axis=0)
+    assert np.abs(counts - np.arange(1, 20_001)[:, None] * weights / weights.sum()).max() < 2
+    assert_same(mixed.rows_before(12_345), counts[12_344])
+    assert_same(mixed[:20_000].to_numpy()["x"] // APART, chosen)
+
+
+def test_proportions_are_exact_however_far_on():
+    mixed = jd.mix(sources(10, 20, 40), [0.7, 0.2, 0.1])
+    assert mixed.rows_before(10**18).tolist() == [7 * 10**17, 2 * 10**17, 10**17]
+    assert np.bincount(mixed.sources_at(10**18 + np.arange(10))).tolist() == [7, 2, 1]
+    assert mixed.epochs_before(100).tolist() == [7, 1, 0.25]
+    assert mixed.sources_at([]).shape == (0,)
+
+
+@pytest.mark.parametrize("shuffle", [True, jd.ShardShuffle(32, 2)])
+@pytest.mark.parametrize("length", [None, 70])
+def test_each_source_runs_through_its_own_shuffled_epochs(shuffle, length):
+    sizes = [40, 40, 500]
+    rows = stream(jd.mix(sources(*sizes), [1, 1, 2], length=length), 2000, shuffle=shuffle)
+    epochs = [rows[rows // APART == n][: 2 * s].reshape(2, s) % APART for n, s in enumerate(sizes)]
+    for (first, second), size in zip(epochs, sizes, strict=True):
+        assert sorted(first) == sorted(second) == list(range(size))
+        assert first.tolist() != second.tolist()
+    assert epochs[0].tolist() != epochs[1].tolist()
+
+
+def test_rows_do_not_depend_on_how_they_are_read():
+    mixed = jd.mix(sources(30, 500), [1, 3])
+    expected = stream(mixed, 6000, 6000, shuffle=True, seed=4)
+    assert_same(stream(mixed, 6000, 8, shuffle=True, seed=4, threads=3), expected)
+    assert stream(mixed, 6000, 8, shuffle=True, seed=5).tolist() != expected.tolist()
+
+
+def test_a_loader_without_a_shuffle_gives_the_rows_of_direct_access():
+    rng = np.random.default_rng(0)
+    weights = {row: rng.lognormal(size=9) * (rng.random(9) < 0.8) for row in (0, 1, 700, 5003)}
+    mixed = jd.mix(sources(*range(20, 29)), weights | {10**17: rng.random(9)})
+    assert_same(stream(mixed, 9000), mixed[:9000].to_numpy()["x"])
+    far = jd.Loader(mixed, 100, sharding="host").batch_at(10**16)
+    assert_same(far, mixed.get_batch(10**18 + np.arange(100)))
+
+
+def test_a_schedule_changes_the_weights_and_sources_go_on_where_they_were():
+    mixed = jd.mix(sources(1000, 1000), {100: [0, 1], 0: [1, 1], 150: [3, 1]})
+    rows = mixed[:250].to_numpy()["x"]
+    assert [np.sum(part < APART) for part in np.split(rows, [100, 150])] == [50, 0, 75]
+    assert rows[rows < APART].tolist() == list(range(125))
+    assert mixed.rows_before(250).tolist() == [125, 125]
+
+
+def test_a_state_outlives_changes_beyond_it_and_no_others():
+    def loader(weights, sizes=(50, 70)):
+        return jd.Loader(jd.mix(sources(*sizes), weights), 10, shuffle=True, sharding="host")
+
+    before = loader({0: [1, 1], 500: [1, 3]})
+    before.seek(20)
+    state = before.get_state()
+    later = [loader([0.5, 0.5]), loader({0: [1, 1], 100: [2, 2], 200: [1, 0]})]
+    for changed in [*later, loader({0: [1, 1, 0], 300: [1, 1, 1]}, (50, 70, 9))]:
+        changed.set_state(state)
+        assert changed.step == 20
+        assert_same(changed.batch_at(19), before.batch_at(19))
+    for changed in [loader({0: [1, 1], 199: [1, 3]}), loader([1, 2]), loader([1, 1], (50, 71))]:
+        with pytest.raises(ValueError, match="other data"):
+            changed.set_state(state)
+
+
+def test_random_steps_differ_between_sources_and_epochs():
+    noisy = numbers(0, 5).random_map(lambda _, rng: {"x": rng.integers(1 << 60)})
+    mixed = jd.mix([noisy, noisy], [1, 1])
+    assert len(set(stream(mixed, 200))) == 200
+    assert len(set(stream(mixed[:20], 200))) == 200
+
+
+@pytest.mark.parametrize("length", [None, 6])
+def test_a_mix_of_mixes_reaches_every_row(length):
+    first, second, third = sources(20, 20, 40)
+    inner = jd.mix([first, second], [1, 1], length=length)
+    rows = stream(jd.mix([inner, third], [1, 1]), 80, 10, shuffle=True)
+    assert sorted(rows) == jd.concat([first, second, third]).to_numpy()["x"].tolist()
+
+
+@pytest.mark.parametrize("kind", ["subsets", "windows", "documents", "packed"])
+def test_sources_that_are_read_in_one_go_give_the_same_rows(tmp_path, kind):
+    def source(number):
+        documents = numbered_documents([3, 9, 1, 12, 5, 7] * (number + 1), 1000 * number + 1)
+        path = write_megatron(tmp_path / str(number), documents)
+        if kind == "subsets":
+            return shared[number::3].filter(lambda row: row["x"] % 5)
+        if kind == "packed":
+            return jd.pack(jd.tokens(path)[1:], 8, overlong="split")
+        return jd.tokens(path, 4, eod=3)[1:] if kind == "windows" else jd.tokens(path)
+
+    def batch(datasets):
+        mixed = jd.mix(datasets, [1, 2, 3])
+        return jd.Loader(mixed, 120, shuffle=True, sharding="host").batch_at(3)
+
+    shared = numbers(0, 100)
+    plain = [source(number) for number in range(3)]
+    assert jd.mix(plain, [1, 2, 3]).source._joined
+    assert_same(batch(plain), batch([each.map_batch(lambda rows: rows) for each in plain]))
+
+
+@pytest.mark.parametrize(
+    ("weights", "error", "message"),
+    [
+        ([1, -2], ValueError, "dataset 1 the weight -2"),
+        ([1, float("nan")], ValueError, "dataset 1 the weight nan"),
+        ([0, 0], ValueError, "all zero"),
+        ({0: [1, 1], 9: [0, 0]}, ValueError, r"weights\[9\] are all zero"),
+        ({5: [1, 1]}, ValueError, "start at row 0"),
+        ({"web": 1, "code": 2}, TypeError, "row in a schedule"),
+        ([1], ValueError, "1 numbers for 2 datasets"),
+        (1, TypeError, "list of numbers"),
+    ],
+)
+def test_bad_weights_are_refused(weights, error, message):
+    with pytest.raises(error, match=message):
+        jd.mix(sources(3, 3), weights)
+
+
+def test_bad_sources_are_refused():
+    def rows(width):
+        return jd.from_arrays({"x": np.zeros((4, width), np.int64)})
+
+    with pytest.raises(ValueError, match=r"'x' is int64\[\] in dataset 0 and missing in dataset 1"):
+        jd.mix([numbers(0, 3), jd.from_arrays({"y": np.arange(3)})], [1, 1])
+    with pytest.raises(ValueError, match=r"'x' is int64\[8\] in dataset 0 and int64\[9\]"):
+        jd.mix([rows(8), rows(9)], [1, 1])
+    with pytest.raises(ValueError, match="Dataset 1 is empty"):
+        jd.mix(sources(3, 0), [1, 1])
+    assert jd.mix(sources(3, 0), [1, 0])[4] == {"x": 1}
+    with pytest.raises(ValueError, match="source_column='x'"):
+        jd.mix(sources(3, 3), [1, 1], source_column="x")
+    with pytest.raises(TypeError, match="list of datasets"):
+        jd.mix(numbers(0, 3), [1])
+    with pytest.raises(TypeError, match="endless"):
+        len(jd.mix(sources(3), [1]))
+    with pytest.raises(ValueError, match="from 0 up"):
+        jd.mix(sources(3), [1]).sources_at([-1])
