@@ -77,8 +77,8 @@ def adopt(batch: Batch, rows: int, origin: str) -> Batch:
         copy = owned(column)
         if copy.shape[:1] != (rows,):
             raise ValueError(
-                f"{origin} was given {rows} rows, and returned column {column_name(path)!r} with "
-                f"shape {copy.shape}. It must return arrays with one row for each row given."
+                f"{origin} returned column {column_name(path)!r} with shape {copy.shape}, where "
+                f"{rows} rows were due. Every column needs one row for each example."
             )
         return copy
 

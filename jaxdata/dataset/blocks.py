@@ -9,6 +9,8 @@ import numpy as np
 from jaxdata.dataset.batches import Indices
 
 BLOCK_BYTES = 256 << 10
+# Data up to this size can be read in any order, since readers can keep all of it.
+RANDOM_ACCESS_BYTES = 1 << 30
 _MOST_EVEN_BLOCKS = 1 << 16
 
 

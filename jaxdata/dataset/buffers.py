@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 _ALIGNMENT = 64
 _LEAST_REUSED = 1 << 17
-_MOST_SPARE_BYTES = 64 << 20
+_MOST_SPARE_BYTES = 128 << 20
 
 # Memory that no array refers to any more, oldest first. malloc would hand it back to the system,
 # and faulting it in again costs as much as filling it. Threads and the garbage collector both come

@@ -17,26 +17,34 @@ def separate(batch: Batch) -> tuple[Batch, Batch]:
     return _only(batch, on_host=False), _only(batch, on_host=True)
 
 
-def _only(node: Any, *, on_host: bool) -> Any:
-    if type(node) is dict:
+def _only(tree: Any, *, on_host: bool) -> Any:
+    """Other columns leave their dict, and elsewhere become `None`."""
+
+    def keep(node: Any) -> Any:
+        if type(node) is not dict:
+            return node if stays_on_host(node.dtype) == on_host else None
         kept = {name: _only(child, on_host=on_host) for name, child in node.items()}
         return {name: child for name, child in kept.items() if jax.tree.leaves(child)}
-    return jax.tree.map(lambda leaf: leaf if stays_on_host(leaf.dtype) == on_host else None, node)
+
+    return jax.tree.map(keep, tree, is_leaf=lambda node: type(node) is dict)
 
 
 def rejoin(batch: Batch, host: Batch) -> Batch:
     """Undoes `separate`, on a batch that a transform may have changed."""
+
+    def join(kept: Any, changed: Any) -> Any:
+        if not jax.tree.leaves(kept):
+            return changed
+        if type(kept) is not dict or changed is None:
+            return kept if changed is None else changed
+        if type(changed) is not dict:
+            raise ValueError
+        return changed | {name: rejoin(changed.get(name), child) for name, child in kept.items()}
+
     if host is None or batch is None:
         return host if batch is None else batch
-    if type(batch) is dict and type(host) is dict:
-        return batch | {name: rejoin(batch.get(name), child) for name, child in host.items()}
     try:
-        return jax.tree.map(
-            lambda kept, changed: changed if kept is None else kept,
-            host,
-            batch,
-            is_leaf=lambda node: node is None,
-        )
+        return jax.tree.map(join, host, batch, is_leaf=lambda n: n is None or type(n) is dict)
     except ValueError:
         raise ValueError(
             "The batch has text, bytes or ragged columns, which go around transform, but what "

@@ -36,3 +36,16 @@ def exchange(message: Array, devices: Sequence[Any]) -> dict[int, Array]:
         gathered = jax.jit(_identity, out_shardings=NamedSharding(mesh, PartitionSpec()))(spread)
     received = np.asarray(gathered.addressable_data(0)).view(message.dtype)
     return dict(zip(speakers, received.reshape(-1, *message.shape), strict=True))
+
+
+def exchange_bytes(message: bytes) -> list[bytes]:
+    """The messages of all hosts, which may differ in length. It returns once all have called."""
+    devices = jax.devices()
+    lengths = exchange(np.array([len(message)]), devices)
+    longest = max(int(length[0]) for length in lengths.values())
+    if len(lengths) == 1 or not longest:
+        return [message] * len(lengths)
+    # Each new shape compiles a program, so there are few.
+    padded = message.ljust(1 << longest.bit_length(), b"\0")
+    heard = exchange(np.frombuffer(padded, np.uint8), devices)
+    return [heard[host][: lengths[host][0]].tobytes() for host in sorted(heard)]

@@ -98,6 +98,12 @@ class Layout:
         return parts.index(held.get(jax.process_index(), parts[0])), len(parts)
 
 
+def layout_of(sharding: Any, *, lenient: bool = False) -> Layout | None:
+    """The layout that a `sharding` setting asks for, or `None` for numpy arrays."""
+    on_host = isinstance(sharding, str) and sharding == "host"
+    return None if on_host else Layout(sharding, lenient=lenient)
+
+
 def check_divisible(sharding: Sharding, shape: Sequence[int], column: str) -> None:
     for axis, length in enumerate(shape):
         parts, names = _parts(sharding, axis)

@@ -17,6 +17,11 @@ _BATCHED_PUT = getattr(xla_client, "batched_device_put", None)
 _MOST_TARGETS = 4096
 
 
+def x64_enabled() -> bool:
+    """Ask on the caller's thread: a `jax.enable_x64` context holds on no other."""
+    return bool(jax.config.jax_enable_x64)  # type: ignore[attr-defined]
+
+
 class Target:
     """Makes global arrays of one shape, dtype and sharding.
 

@@ -4,8 +4,22 @@ import math
 import warnings
 from collections.abc import Iterable, Mapping
 
+import jax
+
+from jaxdata.dataset.source import Source
 from jaxdata.device.layout import Layout
+from jaxdata.device.narrowing import stays_on_host
 from jaxdata.order.schedule import Schedule
+
+
+def needs_no_split(schedule: Schedule, layout: Layout | None, source: Source) -> bool:
+    """Whether batches that the devices do not divide never reach them, as raw records do not."""
+    return (
+        layout is not None
+        and not layout.spans_hosts
+        and any(height % layout.row_parts for height in schedule.heights)
+        and all(stays_on_host(leaf.dtype) for leaf in jax.tree.leaves(source.spec))
+    )
 
 
 def check_split(schedule: Schedule, layout: Layout | None) -> None:

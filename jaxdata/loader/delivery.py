@@ -16,6 +16,9 @@ from jaxdata.errors import DataError
 from jaxdata.loader.plan import Plan
 from jaxdata.loader.reader import Run
 
+# JAX 0.10 can deadlock on several CPU devices once 32 programs with collectives are in flight.
+_MOST_LAUNCHES_ON_CPUS = 8
+
 
 class Staged(NamedTuple):
     """A batch on the devices that still needs the work that only the caller's thread may launch."""
@@ -52,6 +55,8 @@ class Delivery:
         self.x64 = x64
         self.placer = Placer(layout, x64)
         self.resident = resident
+        self._launches = 0
+        self._on_several_cpus = self.placer.moves_no_data and layout and len(layout.devices) > 1
         self.transform = None
         if layout is not None and (transform is not None or resident is not None):
             self.transform = Transform(transform, layout)
@@ -100,6 +105,9 @@ class Delivery:
         data = self.resident.data if self.resident else None
         with jax.set_mesh(self.layout.mesh):
             batch = self.transform(placed.height, placed.inputs, placed.key_words, data)
+        self._launches += 1
+        if self._launches % _MOST_LAUNCHES_ON_CPUS == 0 and self._on_several_cpus:
+            jax.block_until_ready(batch)
         batch = with_mask(rejoin(batch, placed.host_columns), placed.mask)
         return jax.tree.map(np.array, batch) if self._back_to_host else batch
 

@@ -11,11 +11,12 @@ from jaxdata.dataset.arrays import from_arrays
 from jaxdata.dataset.base import Dataset, source_of
 from jaxdata.dataset.batches import Batch, Indices
 from jaxdata.dataset.source import ENDLESS, Source
-from jaxdata.device.layout import Layout
+from jaxdata.device.layout import Layout, layout_of
+from jaxdata.device.placement import x64_enabled
 from jaxdata.device.resident import Resident
 from jaxdata.errors import one_of, whole_number
 from jaxdata.loader import state as states
-from jaxdata.loader.checks import check_split, warn_of_shared_lanes
+from jaxdata.loader.checks import check_split, needs_no_split, warn_of_shared_lanes
 from jaxdata.loader.delivery import Delivery
 from jaxdata.loader.feed import Feed
 from jaxdata.loader.pipeline import Pipeline
@@ -90,13 +91,13 @@ class Loader:
         resolved = resolve(self._choices, source, batch_size)
         schedule = Schedule(source.size, batch_size, remainder, lanes_of(resolved, source))
 
-        layout = None
-        if not (isinstance(sharding, str) and sharding == "host"):
-            layout = Layout(sharding, lenient=transform is not None)
+        layout = layout_of(sharding, lenient=transform is not None)
+        if sharding is None and transform is None and needs_no_split(schedule, layout, source):
+            layout = None
         check_split(schedule, layout)
         if layout is not None and "buffer_size" in resolved and not source.orders_itself:
             warn_of_shared_lanes(schedule, layout.rows_by_host(batch_size))
-        x64 = bool(jax.config.jax_enable_x64)  # type: ignore[attr-defined]
+        x64 = x64_enabled()
         held = _resident(source, layout, x64) if resident else None
         self._feed = Feed(
             Plan(held or source, schedule, resolved, whole_number("seed", seed)),

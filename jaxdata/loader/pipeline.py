@@ -12,6 +12,7 @@ from typing import Any
 from jaxdata.loader.pace import Chunk, Pace
 from jaxdata.loader.stats import Meter
 
+_THREAD_NAME = "jaxdata-worker"
 _IDLE_SECONDS = 1.0
 _SECONDS_TO_WAIT_AT_EXIT = 1.0
 _SECONDS_BEFORE_COMPLAINING = 15.0
@@ -54,8 +55,7 @@ class Pipeline:
         lock = threading.Lock()
         self._room = threading.Condition(lock)
         self._finished = threading.Condition(lock)
-        self._workers: set[threading.Thread] = set()
-        self._idle = 0
+        self._workers = self._idle = 0
         _pipelines.add(self)
         with self._room:
             self._rouse()
@@ -88,11 +88,6 @@ class Pipeline:
             self._finished.notify_all()
             self._room.release()
         self._work.close()
-
-    def join(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        for worker in self._workers.copy():
-            worker.join(max(deadline - time.monotonic(), 0))
 
     def _receive(self) -> None:
         start, step = time.perf_counter(), self._after_ready
@@ -139,10 +134,9 @@ class Pipeline:
             return
         if self._idle:
             self._room.notify()
-        elif len(self._workers) < self._pace.threads:
-            worker = threading.Thread(target=self._run, name="jaxdata-worker", daemon=True)
-            self._workers.add(worker)
-            worker.start()
+        elif self._workers < self._pace.threads:
+            threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True).start()
+            self._workers += 1
 
     def _claim(self) -> Chunk | None:
         with self._room:
@@ -150,7 +144,7 @@ class Pipeline:
             self._room.wait_for(lambda: self.closed or self._has_room(), _IDLE_SECONDS)
             self._idle -= 1
             if not self._has_room():
-                self._workers.discard(threading.current_thread())
+                self._workers -= 1
                 return None
             count = min(self._pace.count, self.stop - self._unclaimed)
             self._chunks.append(chunk := Chunk(self._unclaimed, count, self._pace.sharing))
@@ -204,7 +198,9 @@ _pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
 def _stop_all() -> None:
     """A daemon thread that is inside JAX when the interpreter ends would abort the process."""
     deadline = time.monotonic() + _SECONDS_TO_WAIT_AT_EXIT
-    for pipeline in (pipelines := list(_pipelines)):
+    for pipeline in list(_pipelines):
         pipeline.close()
-    for pipeline in pipelines:
-        pipeline.join(deadline - time.monotonic())
+    # Those too that have left their pipeline, and are freeing its batches.
+    for thread in threading.enumerate():
+        if thread.name == _THREAD_NAME:
+            thread.join(max(deadline - time.monotonic(), 0))

@@ -1,5 +1,7 @@
 """Reads steps in grain's worker processes, for Python maps that hold the GIL."""
 
+import atexit
+import multiprocessing
 import os
 import pickle
 import signal
@@ -9,6 +11,7 @@ import traceback
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from jaxdata.dataset.source import ENDLESS
 from jaxdata.loader.reader import Reader, Run
@@ -16,6 +19,7 @@ from jaxdata.loader.reader import Reader, Run
 _ROWS_A_TASK = 64
 _TASKS_AHEAD = 4
 _starting = threading.Lock()
+_cancelled = threading.Event()
 
 
 class Processes:
@@ -37,25 +41,36 @@ class Processes:
             self._stream = iter(in_order.mp_prefetch(options, worker_init_fn=_start_child))
             # grain starts its processes in the background. A reply from each shows that it has.
             self._replies = deque(next(self._stream) for _ in range(processes))
+        self._pids = {pid for pid, _ in self._replies}
+        # Registered last, this runs before grain's own wait for the processes.
+        atexit.register(self._cancel_tasks)
 
     def runs(self, step: int, count: int, threads: int) -> Iterator[Run]:
         """The next task's runs. Tasks must be asked for in order."""
         with self._lock:
-            reply = self._replies.popleft() if self._replies else next(self._stream)
+            _, reply = self._replies.popleft() if self._replies else next(self._stream)
         runs, error, remote_traceback = pickle.loads(reply)
         yield from runs
         if error is not None:
             raise error from _WorkerTraceback(remote_traceback)
 
     def close(self) -> None:
-        """Does not wait, since grain lets each process finish its task."""
+        """Does not wait for the processes to end."""
         if not self._closed:
-            self._closed = True
+            self._cancel_tasks()
             threading.Thread(target=self._close_stream, name="jaxdata-closer", daemon=True).start()
+
+    def _cancel_tasks(self) -> None:
+        # Killing a process could leave half a reply in its pipe, on which grain would hang.
+        self._closed = True
+        for child in multiprocessing.active_children():
+            if child.pid is not None and child.pid in self._pids:
+                os.kill(child.pid, signal.SIGUSR1)
 
     def _close_stream(self) -> None:
         with self._lock:
             self._stream.close()
+        atexit.unregister(self._cancel_tasks)
 
 
 class _WorkerTraceback(Exception):
@@ -63,7 +78,7 @@ class _WorkerTraceback(Exception):
 
 
 class _Tasks:
-    """A grain source of pickled (runs, error, traceback)s."""
+    """A grain source of replies: a process id, and a pickled (runs, error, traceback)."""
 
     def __init__(self, reader: Reader, first: int, count: int) -> None:
         self._reader = reader
@@ -73,25 +88,45 @@ class _Tasks:
     def __len__(self) -> int:
         return ENDLESS // self._count
 
-    def __getitem__(self, task: int) -> bytes:
+    def __getitem__(self, task: int) -> tuple[int, bytes]:
         import cloudpickle
 
         runs: list[Run] = []
         try:
-            runs.extend(self._reader.runs(self._first + task * self._count, self._count))
-        except Exception as error:
+            self._read(task, runs)
+        except (Exception, _Cancelled) as error:
             text = "\n" + traceback.format_exc()
             try:
                 pickle.loads(reply := cloudpickle.dumps((runs, error, text)))
             except Exception:
                 reply = cloudpickle.dumps((runs, RuntimeError(repr(error)), text))
-            return bytes(reply)
-        return bytes(cloudpickle.dumps((runs, None, "")))
+            return os.getpid(), reply
+        return os.getpid(), cloudpickle.dumps((runs, None, ""))
+
+    def _read(self, task: int, runs: list[Run]) -> None:
+        if _cancelled.is_set():
+            raise _Cancelled
+        runs.extend(self._reader.runs(self._first + task * self._count, self._count))
+
+
+class _Cancelled(BaseException):
+    """Breaks off a task. It is no `Exception`, so that no map and no retry swallows it."""
 
 
 def _start_child(number: int, count: int) -> None:
+    def cancel(signal_number: int, frame: Any) -> None:
+        _cancelled.set()
+        if any(each.f_code is _Tasks._read.__code__ for each, _ in traceback.walk_stack(frame)):
+            raise _Cancelled
+
+    def exit_with(parent: Any) -> None:
+        parent.join()
+        os._exit(1)
+
+    signal.signal(signal.SIGUSR1, cancel)
     # Ctrl-C goes to the whole process group, and the parent alone should answer it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=exit_with, args=[multiprocessing.parent_process()], daemon=True).start()
 
 
 @contextmanager

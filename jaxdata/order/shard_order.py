@@ -12,13 +12,10 @@ from functools import lru_cache, partial
 import numpy as np
 
 from jaxdata.dataset.batches import Indices
-from jaxdata.dataset.blocks import Blocks, ranges, starts_of
+from jaxdata.dataset.blocks import RANDOM_ACCESS_BYTES, Blocks, ranges, starts_of
 from jaxdata.dataset.concat import group_rows
 from jaxdata.hashing import derive, permutation, scramble
 from jaxdata.order.orders import Order
-
-# Data up to this size can be read in any order, since readers can keep all of it.
-RANDOM_ACCESS_BYTES = 1 << 30
 
 _STRANDS = 16
 # Each strand in a compressed file keeps a decompressor open.

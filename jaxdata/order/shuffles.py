@@ -4,10 +4,11 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any, TypeAlias
 
+from jaxdata.dataset.blocks import RANDOM_ACCESS_BYTES
 from jaxdata.dataset.source import Source
 from jaxdata.errors import whole_number
 from jaxdata.order.orders import GlobalOrder, Order, SequentialOrder
-from jaxdata.order.shard_order import RANDOM_ACCESS_BYTES, ShardOrder
+from jaxdata.order.shard_order import ShardOrder
 
 _MOST_DEFAULT_LANES = 64
 _BUFFER_BYTES = 64 << 20

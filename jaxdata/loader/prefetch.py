@@ -1,0 +1,192 @@
+"""Puts another library's batches on the devices."""
+
+import logging
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxdata.dataset.batches import Batch, adopt, host_bytes, is_plain_list
+from jaxdata.dataset.source import ENDLESS
+from jaxdata.device.hosts import exchange
+from jaxdata.device.layout import Layout, layout_of
+from jaxdata.device.placement import Placer, x64_enabled
+from jaxdata.errors import whole_number
+from jaxdata.loader.pace import Chunk, Pace
+from jaxdata.loader.pipeline import Pipeline, Work
+from jaxdata.loader.stats import Meter, Stats
+
+_log = logging.getLogger("jaxdata")
+_MOST_STEPS_A_CHUNK = 16
+_RAN_DRY = object()
+
+
+def host_shard(sharding: Any = None) -> tuple[int, int]:
+    """The (index, count) by which this host should shard its data for `prefetch`.
+
+    Hosts that hold the same rows, as under a model axis, get the same index.
+    """
+    layout = layout_of(sharding)
+    return (0, 1) if layout is None else layout.host_shard()
+
+
+def prefetch(
+    batches: Iterable[Any], sharding: Any = None, *, steps: int | None = None
+) -> "Prefetcher":
+    """Reads this host's batches ahead on a thread, and yields global batches on the devices.
+
+    Args:
+        batches: Pytrees of arrays that hold this host's rows, as `host_shard` divides them.
+        sharding: As for `Loader`.
+        steps: How many batches to take. Without it, hosts agree at each step on whether data is
+            left, and all raise if only some ran dry.
+    """
+    limit = None if steps is None else whole_number("steps", steps)
+    return Prefetcher(iter(batches), layout_of(sharding), limit)
+
+
+class Prefetcher:
+    """The iterator that `prefetch` returns."""
+
+    def __init__(self, batches: Iterator[Any], layout: Layout | None, steps: int | None) -> None:
+        self._batches = batches
+        self._layout = layout
+        self._steps = steps
+        self._placer = Placer(layout, x64_enabled())
+        self._meter = Meter()
+        self._step = 0
+        self._start()
+
+    def _start(self) -> None:
+        self._work = _Pulling(self._batches, self._placer)
+        self._state = self._work.state()
+        pace = Pace(1, None, (1, _MOST_STEPS_A_CHUNK), placing_holds_gil=self._placer.moves_no_data)
+        stop = ENDLESS if self._steps is None else self._steps
+        self._pipeline = Pipeline(self._work, self._step, stop, pace, self._meter)
+        self._finalizer = weakref.finalize(self, self._pipeline.close)
+
+    @property
+    def stats(self) -> Stats:
+        """As a loader's. Time inside the iterator counts as "read"."""
+        return self._meter.stats()
+
+    def get_state(self) -> Any:
+        """The iterator's own state, as of the last batch handed over."""
+        self._require("get_state")
+        return self._state
+
+    def set_state(self, state: Any) -> None:
+        """Drops what was read ahead, and passes `state` on to the iterator."""
+        self._require("set_state")
+        self.close()
+        with self._work.pulling:
+            self._batches.set_state(state)  # type: ignore[attr-defined]
+        self._step = 0
+        self._start()
+
+    def _require(self, method: str) -> None:
+        if not hasattr(self._batches, method):
+            raise TypeError(
+                f"{type(self._batches).__name__} has no {method}, so there is no state to pass on. "
+                "Use an iterator that has one, as grain's do, or jd.Loader."
+            )
+
+    def close(self) -> None:
+        """Stops reading ahead, and ends the iteration."""
+        self._finalizer()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        if self._pipeline.closed or self._step == self._steps:
+            raise StopIteration
+        self._pipeline.refill()
+        batch, height, state = self._pipeline.ready.popleft()
+        try:
+            self._check_supply(height)
+        except BaseException:
+            self.close()
+            raise
+        self._state = state
+        self._step += 1
+        self._meter.handed_over(height, 0)
+        return batch
+
+    def _check_supply(self, height: int) -> None:
+        """Raises `StopIteration` where the data has ended on every host, as a height of -1 says."""
+        if self._steps is None and self._layout is not None and self._layout.spans_hosts:
+            heard = exchange(np.array([height]), self._layout.devices)
+            heights = {host: int(message[0]) for host, message in sorted(heard.items())}
+            if len(set(heights.values())) > 1:
+                dry = [host for host, rows in heights.items() if rows < 0]
+                problem = f"processes {dry} ran dry" if dry else "the hosts' batch sizes differ"
+                raise ValueError(
+                    f"At step {self._step} {problem}. Give every host as many batches of one size, "
+                    "or pass steps=."
+                )
+        if height < 0 and self._steps is not None:
+            raise ValueError(f"steps={self._steps}, but the data ran dry after {self._step}.")
+        if height < 0:
+            raise StopIteration
+
+
+class _Pulling(Work):
+    def __init__(self, batches: Iterator[Any], placer: Placer) -> None:
+        self._batches = batches
+        self._placer = placer
+        self._hosts = 1 if placer.layout is None else placer.layout.host_shard()[1]
+        self._over = False
+        self.pulling = threading.Lock()
+        self.state = getattr(batches, "get_state", lambda: None)
+
+    def read(self, chunk: Chunk) -> None:
+        with self.pulling, chunk.report.stage("read"):
+            while len(chunk.runs) < chunk.count and not self._over:
+                try:
+                    batch = next(self._batches, _RAN_DRY)
+                    # The copy lets the iterator reuse its buffers.
+                    run = (None, -1, None) if batch is _RAN_DRY else self._copied(batch)
+                except BaseException:
+                    self._over = True
+                    raise
+                self._over |= batch is _RAN_DRY
+                chunk.runs.append(run)
+                chunk.nbytes += host_bytes(run[0])
+        if self._over:
+            chunk.error = RuntimeError("The iterator has ended.")
+
+    def _copied(self, batch: Any) -> tuple[Batch, int, Any]:
+        columns = jax.tree.leaves(batch, is_leaf=is_plain_list)
+        if not columns or not (isinstance(columns[0], list) or np.ndim(columns[0])):
+            raise ValueError(
+                f"prefetch needs batches, which are arrays with rows, and got {batch!r:.200}. "
+                "Batch the data first."
+            )
+        rows = len(columns[0])
+        batch = adopt(batch, rows, "The iterator")
+        return jax.tree.map(np.asarray, batch), rows * self._hosts, self.state()
+
+    def place(self, chunk: Chunk) -> None:
+        with chunk.report.stage("transfer"):
+            for batch, height, state in chunk.runs:
+                placed = None if height < 0 else self._placed(batch, height)
+                chunk.items.append((placed, height, state))
+
+    def _placed(self, batch: Batch, height: int) -> Batch:
+        layout = self._placer.layout
+        if layout is not None and height % layout.row_parts:
+            raise ValueError(
+                f"A batch of {height} rows cannot be split over {layout.describe_row_parts()}. "
+                "Change the batch size. If it is a short last batch, drop or pad it."
+            )
+        return self._placer.place(batch, 1, height)[0]
+
+    def stalled(self, step: int, seconds: float) -> None:
+        _log.warning("Waited %.0f s for batch %d of the iterator.", seconds, step)
+
+    def close(self) -> None:
+        self._over = True

@@ -1,0 +1,85 @@
+import collections
+import shutil
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from contract import assert_same
+from jax import NamedSharding, P
+
+import jaxdata as jd
+
+DATA = {
+    "x": np.arange(84, dtype=np.float32).reshape(21, 4).astype(jnp.bfloat16),
+    "more": {
+        "id": np.array([f"é{i}" for i in range(21)], object),
+        "raw": np.array([b"\0" * i for i in range(21)], object),
+        "ragged": np.array([np.arange(i) for i in range(21)], object),
+    },
+}
+
+
+def write_all(writer, stop=None):
+    mesh = jax.make_mesh((2, 2, 2), ("data", "model", "copy"))
+    loader = jd.Loader(DATA, 8, remainder="pad", sharding=NamedSharding(mesh, P("data", "model")))
+    loader.seek(writer.next_step)
+    for batch in loader:
+        mask = batch.pop("row_mask")
+        writer.write(batch, mask)
+        if loader.step == stop:
+            break
+    return writer
+
+
+def test_rows_come_back_once_and_in_order(tmp_path):
+    assert_same(write_all(jd.ArrayWriter()).result(), DATA)
+    on_disk = write_all(jd.ArrayWriter(tmp_path)).result()
+    assert_same(on_disk, DATA)
+    assert isinstance(on_disk["x"], np.memmap)
+
+
+def test_a_restarted_job_goes_on_and_a_finished_one_adds_nothing(tmp_path):
+    write_all(jd.ArrayWriter(tmp_path), stop=2)
+    with pytest.raises(ValueError, match="already holds 2 steps"):
+        jd.ArrayWriter(tmp_path).write(np.ones(8))
+    for _ in range(2):
+        assert_same(write_all(jd.ArrayWriter(tmp_path)).result(), DATA)
+
+
+def test_format_1_opens(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "writer-format-1", tmp_path / "out")
+    assert_same(jd.ArrayWriter(tmp_path / "out").result(), DATA)
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_steps_may_come_twice_and_out_of_order(tmp_path, on_disk):
+    Pair = collections.namedtuple("Pair", ["n", "names"])
+    writer = jd.ArrayWriter(tmp_path if on_disk else None)
+    for step in (2, 0, 0):
+        writer.write(Pair(jnp.full(2, step), ["a", "b"]), step=step)
+    assert writer.next_step == 1
+    with pytest.raises(ValueError, match="Step 1 was never written"):
+        writer.result()
+    writer.write(Pair(jnp.full(2, 1), ["c", "d"]), np.array([False, True]))
+    result = writer.result()
+    assert (result.n.tolist(), "".join(result.names)) == ([0, 0, 1, 2, 2], "abdab")
+
+
+def test_bad_input(tmp_path):
+    writer = jd.ArrayWriter(tmp_path)
+    with pytest.raises(ValueError, match="Nothing has been written"):
+        writer.result()
+    with pytest.raises(ValueError, match="'loss' is a scalar"):
+        writer.write({"loss": jnp.zeros(())})
+    with pytest.raises(ValueError, match="'b' has 3 rows"):
+        writer.write({"a": jnp.ones(2), "b": jnp.ones(3)})
+    writer.write(np.ones((2, 2)))
+    writer.write(np.ones((2, 3)))
+    with pytest.raises(ValueError, match="Step 1 has the columns"):
+        writer.result()
+    [*_, last] = sorted(tmp_path.glob("step-*"))
+    last.write_bytes(last.read_bytes()[:-1])
+    with pytest.raises(jd.DataError, match="step 1 cannot be read"):
+        writer.result()
