@@ -1,7 +1,7 @@
 """How to read the features of `tf.train.Example` and `SequenceExample` records.
 
     from jaxdata import features as F
-    jd.tfrecord(files, features={"pixels": F.Raw((28, 28, 1), "uint8"), "label": F.Fixed((), "int32")})
+    jd.tfrecord(files, features={"image": F.Raw((28, 28), "uint8"), "label": F.Fixed((), "int32")})
 
 A column reads the key of its own name, unless its feature names another with `key=`. The names in
 nested dicts join with "/".
@@ -40,7 +40,7 @@ class Feature:
 
     def __repr__(self) -> str:
         arguments = []
-        for setting in sorted(dataclasses.fields(self), key=lambda setting: setting.kw_only):
+        for setting in sorted(dataclasses.fields(self), key=lambda setting: bool(setting.kw_only)):
             text = _literal(getattr(self, setting.name))
             if setting.default is dataclasses.MISSING:
                 arguments.append(text)
@@ -177,7 +177,7 @@ class VarLen(Repeated):
 
     `dtype` is a dtype, "bytes", or the feature for one element, such as `Fixed((4,), "float32")`.
     With `max_len`, rows are filled up with `pad`, and the column "<name>_length" holds their
-    lengths. A longer row is an error unless `overlong="truncate"`. Without it, the column is ragged.
+    lengths. A longer row is an error unless `overlong="truncate"`. Without it, rows are ragged.
     """
 
     def __post_init__(self) -> None:

@@ -1,8 +1,11 @@
 """Examples as the protobuf library writes and reads them, and record files in memory."""
 
+import io
+
 import numpy as np
 from array_record.python.array_record_module import ArrayRecordWriter
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+from PIL import Image
 
 from jaxdata.dataset.base import SourceDataset
 from jaxdata.dataset.blocks import starts_of
@@ -100,3 +103,18 @@ def write_array_record(path, records, options="group_size:1"):
     for record in records:
         writer.write(record)
     writer.close()
+
+
+def png(pixels):
+    stream = io.BytesIO()
+    Image.fromarray(pixels).save(stream, "PNG")
+    return stream.getvalue()
+
+
+def listed(value):
+    """Arrays, ragged or not, as lists."""
+    if isinstance(value, dict):
+        return {name: listed(item) for name, item in value.items()}
+    if not isinstance(value, np.ndarray):
+        return value
+    return list(map(listed, value)) if value.dtype == object else value.tolist()

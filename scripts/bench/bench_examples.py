@@ -13,6 +13,7 @@ from jaxdata import features as F
 
 BATCH = 256
 SHARDS = 8
+AUTOTUNE = -1
 Columns = Callable[[np.random.Generator], dict[str, np.ndarray]]
 
 
@@ -48,7 +49,7 @@ def ours(reader: Callable[..., jd.Dataset], files: list[str], features: dict[str
     return jd.Loader(reader(files, features=features), BATCH, shuffle=True, epochs=None)
 
 
-def tf_data(files: list[str], features: dict[str, F.Fixed], parallel_reads: bool) -> Iterator[Any]:
+def tf_data(files: list[str], features: dict[str, F.Fixed], **reading: int) -> Iterator[Any]:
     import tensorflow as tf
 
     spec = {
@@ -61,8 +62,7 @@ def tf_data(files: list[str], features: dict[str, F.Fixed], parallel_reads: bool
         return {name: tf.cast(column, features[name].dtype) for name, column in columns.items()}
 
     records = tf.data.TFRecordDataset(
-        tf.data.Dataset.from_tensor_slices(files).shuffle(len(files)).repeat(),
-        num_parallel_reads=tf.data.AUTOTUNE if parallel_reads else None,
+        tf.data.Dataset.from_tensor_slices(files).shuffle(len(files)).repeat(), **reading
     )
     batches = records.shuffle(10_000).batch(BATCH, drop_remainder=True)
     batches = batches.map(parse, num_parallel_calls=tf.data.AUTOTUNE).prefetch(tf.data.AUTOTUNE)
@@ -72,8 +72,9 @@ def tf_data(files: list[str], features: dict[str, F.Fixed], parallel_reads: bool
 def against_tf_data(columns: Columns, features: dict[str, F.Fixed], goal: float) -> Race:
     files = tfrecords(columns)
     peers = {
-        "tf.data, one reader": partial(tf_data, files, features, parallel_reads=False),
-        "tf.data, parallel reads": partial(tf_data, files, features, parallel_reads=True),
+        "tf.data, one reader": partial(tf_data, files, features),
+        "tf.data, 8 MB buffer": partial(tf_data, files, features, buffer_size=8 << 20),
+        "tf.data, parallel reads": partial(tf_data, files, features, num_parallel_reads=AUTOTUNE),
     }
     contender = partial(ours, jd.tfrecord, files, features)
     return Race(BATCH, {"jaxdata": contender}, peers, {"tf.data": goal})
@@ -128,5 +129,14 @@ def array_records() -> Iterator[Race]:
     files = sorted(map(str, data_folder("examples-array-record", write_array_records).glob("x-*")))
     features = {"image": F.Raw((28, 28, 1), "uint8"), "label": F.Fixed((), "int32")}
     peers = {f"grain, {n} threads": partial(grain_batches, files, n) for n in (0, 2, 16)}
-    contender = partial(ours, jd.array_record, files, features)
-    yield Race(BATCH, {"jaxdata": contender}, peers, {"grain": 5})
+
+    def first_epochs() -> Iterator[Any]:
+        """Nothing is kept from one epoch to the next, as for data that is larger than memory."""
+        while True:
+            yield from jd.Loader(jd.array_record(files, features=features), BATCH, shuffle=True)
+
+    contenders = {
+        "jaxdata": partial(ours, jd.array_record, files, features),
+        "jaxdata, opened anew each epoch": first_epochs,
+    }
+    yield Race(BATCH, contenders, peers, {"grain": 5})

@@ -3,7 +3,9 @@ import os
 import resource
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import fsspec
 import numpy as np
 import pytest
 from array_record.python.array_record_module import ArrayRecordReader
@@ -12,8 +14,8 @@ from protos import Example, example, write_array_record
 
 import jaxdata as jd
 from jaxdata import features as F
-from jaxdata.formats.array_record import is_array_record, source
-from jaxdata.formats.array_record.recent import Recent
+from jaxdata.dataset import row_cache
+from jaxdata.formats.array_record import copies, is_array_record
 from jaxdata.storage.file import LocalFile
 
 FEATURES = {"n": F.Fixed((), "int32")}
@@ -59,20 +61,20 @@ def test_blocks_hold_whole_groups_and_a_group_is_inflated_once(tmp_path):
     reads = [jd.dataset.request.Request.direct([index]) for index in (0, 99)]
     for request in reads:
         data.source.read(request)
-    assert [request.report.bytes_read for request in reads] == [200_000, 0]
+    assert [request.report.bytes_read for request in reads] == [2000 * data.blocks.starts[1], 0]
 
 
 @pytest.mark.parametrize(("group_size", "bad"), [(1, [5]), (4, [4, 5, 6, 7])])
 def test_a_damaged_record_is_named_or_substituted(tmp_path, group_size, bad):
-    records = [b"record %d" % n for n in range(10)]
+    records = [b"record %d" % n for n in range(10)] + [b"filler"] * 20
     path = tmp_path / "x"
     write_array_record(path, records, f"group_size:{group_size},uncompressed")
     path.write_bytes(path.read_bytes().replace(b"record 5", b"record X"))
     with pytest.raises(jd.DataError, match="damaged") as caught:
-        jd.array_record(path).get_batch([0, 5, 9])
+        jd.array_record(path).get_batch([0, 5, 9] * 9)
     assert (caught.value.file, caught.value.record) == (str(path), 5)
-    expected = [records[0 if n in bad else n] for n in range(10)]
-    assert jd.array_record(path, on_error="substitute").to_numpy().tolist() == expected
+    expected = [records[0 if n in bad else n] for n in range(30)]
+    assert list(jd.array_record(path, on_error="substitute")[::-1]) == expected[::-1]
 
 
 @pytest.mark.parametrize("keep", [0, 100, 70_000, -1])
@@ -113,11 +115,17 @@ def test_files_close_with_their_dataset(tmp_path):
     assert len(os.listdir("/dev/fd")) <= before
 
 
-def test_groups_that_do_not_fit_in_memory_are_read_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(source, "_groups", Recent(1000))
-    data = jd.array_record(numbered(tmp_path, [40], "group_size:4"), features=FEATURES)
-    assert [row["n"] for _ in range(2) for row in data] == [*range(40)] * 2
-    assert source._groups._cost <= 1000
+@pytest.mark.parametrize("options", ["group_size:1", "group_size:8"])
+@pytest.mark.parametrize("memory", [1 << 30, 600_000])
+def test_shuffled_epochs_with_and_without_room_for_all_blocks(
+    tmp_path, monkeypatch, options, memory
+):
+    monkeypatch.setattr(row_cache, "RANDOM_ACCESS_BYTES", memory)
+    records = [b"%d" % n * (n % 600) for n in range(1500)]
+    write_array_record(tmp_path / "x", records, options)
+    loader = jd.Loader(jd.array_record(tmp_path / "x"), 100, shuffle=True, sharding="host")
+    for step, batch in enumerate(loader):
+        assert batch.tolist() == [records[index] for index in loader.indices_at(step)]
 
 
 def test_real_files(real_files):
@@ -127,3 +135,57 @@ def test_real_files(real_files):
         assert check_dataset(jd.array_record(paths)).tolist() == expected
     texts = [Example.FromString(r).features.feature["text"].bytes_list.value[0] for r in expected]
     assert jd.array_record(paths, features="infer").to_numpy()["text"].tolist() == texts
+
+
+@pytest.fixture
+def bucket(tmp_path, monkeypatch):
+    """Uploads the test's folder to a bucket in memory. Gives its URL, and the folder of copies."""
+    monkeypatch.setenv("JAXDATA_CACHE", str(tmp_path.with_suffix(".cache")))
+    store, url = fsspec.filesystem("memory"), f"memory:///{tmp_path.name}"
+
+    def upload():
+        for path in tmp_path.iterdir():
+            store.pipe(f"{url}/{path.name}", path.read_bytes())
+        return url, tmp_path.with_suffix(".cache") / "array_record-1"
+
+    yield upload
+    store.rm(url, recursive=True)
+
+
+def copies_in(folder):
+    return [path for path in folder.glob("*") if not path.suffix]
+
+
+def test_remote_files_are_counted_from_their_ends_and_copied_when_read(tmp_path, bucket):
+    records = [os.urandom(4) for _ in range(60_000)]  # the footer outgrows the first try
+    write_array_record(tmp_path / "data-1", records, "group_size:1,uncompressed")
+    write_array_record(tmp_path / "data-2", [b"last"])
+    url, folder = bucket()
+    data = jd.array_record(f"{url}/data-*")
+    assert (len(data), copies_in(folder)) == (60_001, [])
+    assert data.locate(60_000) == (f"{url}/data-2", 0)
+    batches = jd.Loader(data, 10_000, sharding="host")
+    assert np.concatenate(list(batches)).tolist() == [*records, b"last"]
+    assert len(copies_in(folder)) == 2
+
+
+def test_old_copies_make_room_for_new_ones(tmp_path, bucket, monkeypatch):
+    numbered(tmp_path, [2] * 6)
+    url, folder = bucket()
+    room = 5 * (tmp_path / "data-000").stat().st_size
+
+    def usage(_):
+        return SimpleNamespace(free=room - sum(path.stat().st_size for path in copies_in(folder)))
+
+    monkeypatch.setattr(copies.shutil, "disk_usage", usage)
+    for number in range(6):
+        assert (
+            jd.array_record(f"{url}/data-00{number}", features=FEATURES)[1]["n"] == 2 * number + 1
+        )
+    assert len(copies_in(folder)) == 2
+
+
+def test_a_remote_file_of_another_format_is_refused(tmp_path, bucket):
+    (tmp_path / "page").write_bytes(b"<html>" * 100_000)
+    with pytest.raises(jd.DataError, match=r"memory://.*/page: This is no whole ArrayRecord"):
+        jd.array_record(f"{bucket()[0]}/page")

@@ -1,11 +1,9 @@
-import io
 import zlib
 
 import numpy as np
 import pytest
 from contract import assert_same, check_dataset
-from PIL import Image
-from protos import InMemory, dataset, example
+from protos import InMemory, dataset, example, listed, png
 
 import jaxdata as jd
 from jaxdata import features as F
@@ -16,21 +14,11 @@ from jaxdata.formats.example import infer_features, parsed
 PIXELS = np.random.default_rng(0).integers(256, size=(9, 4, 5, 3), dtype=np.uint8)
 
 
-def png(pixels):
-    stream = io.BytesIO()
-    Image.fromarray(pixels).save(stream, "PNG")
-    return stream.getvalue()
-
-
 def column(feature, *values):
     """The arrays that `feature` makes of records that each hold one value."""
     is_list = isinstance(feature, F.Sequence)
     records = [example({}, {"x": v}) if is_list else example({"x": v}) for v in values]
     return dataset(records, {"x": feature}).to_numpy()
-
-
-def listed(rows):
-    return [listed(row) for row in rows] if isinstance(rows, np.ndarray) else rows
 
 
 def test_every_feature_keeps_the_contract():

@@ -8,12 +8,13 @@ import struct
 import numpy as np
 import pytest
 from google.protobuf.message import DecodeError
-from protos import Example, InMemory, SequenceExample, contents, dataset
+from protos import Example, InMemory, SequenceExample, contents, dataset, listed
 
 import jaxdata as jd
 from jaxdata import features as F
 from jaxdata.dataset.base import SourceDataset
 from jaxdata.formats.example import infer_features, parsed
+from jaxdata.formats.example.inference import Survey
 
 KINDS = {"bytes_list": "bytes", "float_list": "float32", "int64_list": "int64"}
 NAMES = ["", "a", "é", "12345678", "123456789", "image/object/bbox/xmin", "image/object/bbox/ymin"]
@@ -111,13 +112,7 @@ def expected_row(record):
 
 def plain(row):
     """A row as text, in which NaN equals NaN."""
-
-    def lists(value):
-        if not isinstance(value, np.ndarray):
-            return value
-        return list(map(lists, value)) if value.dtype == object else value.tolist()
-
-    return repr({name: lists(row[name]) for name in FEATURES})
+    return repr({name: listed(row[name]) for name in FEATURES})
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -184,6 +179,7 @@ def test_fuzz_gives_what_protobuf_gives_or_an_error():
             compared += expected is not None
         with contextlib.suppress(jd.DataError):
             padded[0]
+        assert Survey.of_record(record) or expected is None
     assert compared > count // 20
 
 

@@ -4,15 +4,23 @@ import contextlib
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from jaxdata.errors import DataError
 from jaxdata.hashing import digest
 from jaxdata.storage.atomic import PARTIAL_SUFFIX, atomic_write
 from jaxdata.storage.cache_folder import cache_folder
 from jaxdata.storage.file import File
 
-_STEP_BYTES = 16 << 20
+_STEP_BYTES = 4 << 20
+_STEPS_AHEAD = 4
+_MOST_DOWNLOADS = 8
+# A partial copy that has not grown for this long was left by a process that died.
+_ABANDONED_SECONDS = 3600
 # Without a version, nothing would tell that a file has changed, so no other process's copy serves.
 _THIS_PROCESS = secrets.token_hex(8)
 
@@ -29,22 +37,56 @@ def local_copy(file: File) -> Iterator[Path]:
         if not path.exists():
             _make_room(folder, file.size)
             with atomic_write(path) as stream:
-                for offset in range(0, file.size, _STEP_BYTES):
-                    stream.write(file.read(offset, _STEP_BYTES))
+                stream.writelines(_pieces(file))
         os.utime(path)
         yield path
 
 
+class Downloads:
+    """Makes copies in the background, on threads that end when none is waiting."""
+
+    _slots = threading.Semaphore(_MOST_DOWNLOADS)
+
+    def __init__(self) -> None:
+        self.waiting: deque[File] = deque()
+
+    def add(self, file: File) -> None:
+        self.waiting.append(file)
+        if self._slots.acquire(blocking=False):
+            threading.Thread(target=self._work, name="jaxdata-download", daemon=True).start()
+
+    def _work(self) -> None:
+        # The end of the queue, or a failure, which the read that needs the file will meet again.
+        with contextlib.suppress(IndexError, OSError, DataError), contextlib.ExitStack() as stack:
+            stack.callback(self._slots.release)
+            while True:
+                with local_copy(self.waiting.popleft()):
+                    pass
+
+
+def _pieces(file: File) -> Iterator[bytes]:
+    ahead: deque[Callable[[], bytes]] = deque()
+    for offset in range(0, file.size, _STEP_BYTES):
+        ahead.append(file.read_later(offset, min(_STEP_BYTES, file.size - offset)))
+        if len(ahead) == _STEPS_AHEAD:
+            yield ahead.popleft()()
+    yield from (piece() for piece in ahead)
+
+
 def _make_room(folder: Path, size: int) -> None:
-    """Removes the copies opened longest ago, until all leave as much of the disk free as they take."""
+    """Removes the copies opened longest ago, until they take no more room than is free."""
     import filelock
 
     copies = []
     for path in folder.iterdir():
         with contextlib.suppress(FileNotFoundError):
-            if path.suffix not in (".lock", PARTIAL_SUFFIX):
-                status = path.stat()
+            status = path.stat()
+            if not path.suffix:
                 copies.append((status.st_mtime_ns, status.st_size, path))
+            elif (
+                path.suffix == PARTIAL_SUFFIX and time.time() - status.st_mtime > _ABANDONED_SECONDS
+            ):
+                path.unlink()
     taken = sum(size for _, size, _ in copies)
     excess = taken + size - (taken + shutil.disk_usage(folder).free) // 2
     for _, freed, path in sorted(copies):

@@ -3,7 +3,7 @@
 import os
 import re
 import tempfile
-import threading
+from collections.abc import Sequence
 from typing import Any
 
 from jaxdata.errors import DataError
@@ -11,10 +11,10 @@ from jaxdata.formats.array_record.copies import local_copy
 from jaxdata.storage.file import File, LocalFile
 from jaxdata.storage.index import Index
 
-_RANDOM_ACCESS = "readahead_buffer_size:0,max_parallelism:0"
+_OPTIONS = "readahead_buffer_size:256K,max_parallelism:0"
 _FIRST_TAIL_BYTES = 256 << 10
 # A batched read first goes over all of the file's groups. This many cost as much as another call.
-_GROUPS_PER_CALL = 4096
+_GROUPS_PER_CALL = 256
 
 
 class Shard:
@@ -22,8 +22,6 @@ class Shard:
 
     def __init__(self, file: File, path: str | os.PathLike[str] | None = None) -> None:
         self.file = file
-        # For whoever decodes groups, so that two threads do not decode the same ones.
-        self.lock = threading.Lock()
         if path is None and file.remote:
             with local_copy(file) as copy:
                 self._reader = self._open(copy)
@@ -36,7 +34,7 @@ class Shard:
     def _open(self, path: str | os.PathLike[str]) -> Any:
         from array_record.python.array_record_module import ArrayRecordReader
 
-        reader = ArrayRecordReader(os.fsencode(path), _RANDOM_ACCESS, file_reader_buffer_size=4096)
+        reader = ArrayRecordReader(os.fsencode(path), _OPTIONS, file_reader_buffer_size=4096)
         try:
             if not reader.ok():
                 reader.close()  # only this tells why
@@ -49,9 +47,12 @@ class Shard:
             ) from None
         return reader
 
-    def read(self, records: list[int]) -> list[bytes]:
+    def read(self, records: Sequence[int]) -> list[bytes]:
         try:
-            if len(records) * _GROUPS_PER_CALL < self.count // self.group_size:
+            rows: list[bytes]
+            if isinstance(records, range):
+                rows = self._reader.read(records.start, records.stop)
+            elif self.group_size == 1 and len(records) * _GROUPS_PER_CALL < self.count:
                 rows = [self._reader.read(record, record + 1)[0] for record in records]
             else:
                 rows = self._reader.read(records)
@@ -78,9 +79,9 @@ class Shard:
 
 
 def scan(file: File) -> Index:
-    """A file's record count and group size."""
+    """A file's record count."""
     shard = _tail_only(file) if file.remote else Shard(file)
-    return {"count": shard.count, "group_size": shard.group_size}
+    return {"count": shard.count}
 
 
 def _tail_only(file: File) -> Shard:

@@ -1,23 +1,23 @@
 """ArrayRecord files as a source of records."""
 
-import os
-import weakref
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, cached_property
-from typing import Any
+import contextlib
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdata.dataset.base import Dataset, SourceDataset
-from jaxdata.dataset.batches import Batch, Indices, objects
-from jaxdata.dataset.blocks import Blocks, ranges, starts_of
-from jaxdata.dataset.request import Request
+from jaxdata.dataset.batches import Array, Indices, objects
+from jaxdata.dataset.blocks import Blocks, starts_of
+from jaxdata.dataset.concat import group_rows
+from jaxdata.dataset.request import Report, Request
+from jaxdata.dataset.row_cache import RowCache
 from jaxdata.dataset.source import Location
 from jaxdata.dataset.substitute import with_error_policy
 from jaxdata.errors import DataError
-from jaxdata.formats.array_record.recent import Recent
-from jaxdata.formats.array_record.shard import Shard, scan
+from jaxdata.formats.array_record.pool import Pool
+from jaxdata.formats.array_record.shard import scan
 from jaxdata.formats.example import FeaturesSetting, parsed
 from jaxdata.formats.records import RecordFiles, Records
 from jaxdata.storage.file import File
@@ -27,11 +27,16 @@ from jaxdata.storage.index import Indexer
 _INDEXER = Indexer("array_record-1", scan)
 # The start of every Riegeli file: its first block header.
 _SIGNATURE = bytes.fromhex("83af70d10d884a3f 0000000000000000 4000000000000000")
-_MOST_OPEN_FILES = 4096
-_DOWNLOAD_THREADS = 16
+# A file's footer and its postscript are each filled up to 64 KiB.
+_PADDING_BYTES = 128 << 10
 _BYTES_OBJECT_OVERHEAD = 48
-
-_groups: Recent[list[bytes]] = Recent(2 << 30)
+_SAMPLE_RECORDS = 16
+# From this size on, reading a record alone costs little more than reading it with its block.
+_LARGE_RECORD_BYTES = 8 << 10
+# Fewer rows than this are a look at the data, which is not worth loading their blocks for.
+_FEW_ROWS = 16
+_BLOCKS_A_CALL = 16
+_MOST_LOOKAHEAD_ROWS = 1 << 19
 
 
 def array_record(
@@ -57,119 +62,127 @@ def is_array_record(file: File) -> bool:
     return file.read(0, len(_SIGNATURE)) == _SIGNATURE
 
 
-@cache
-def _open_shards() -> Recent[Shard]:
-    return Recent(min(os.sysconf("SC_OPEN_MAX") // 4, _MOST_OPEN_FILES))
+class _Layout(NamedTuple):
+    """What the first file shows of all: the records a group, and each file's size in memory."""
+
+    group_size: int
+    sizes: list[int]
 
 
 class ArrayRecords(RecordFiles):
-    """With `counts`, no file is opened until it is read."""
+    """With `counts`, no file is opened until the data is read.
+
+    Google's reader gives a range of records several times faster than scattered ones, and inflates
+    a whole group for each record. So scattered rows come from blocks that are kept in memory.
+    """
 
     def __init__(self, files: Sequence[File], counts: Sequence[int] | None = None) -> None:
         self.files = list(files)
-        self.group_sizes = [1] * len(files)
-        if counts is None:
-            indexes = _INDEXER.indexes(files)
-            counts = [index["count"] for index in indexes]
-            self.group_sizes = [index["group_size"] for index in indexes]
-        self.counts = list(counts)
-        self.starts = starts_of(counts)
+        self.counts = list(counts or (index["count"] for index in _INDEXER.indexes(files)))
+        self.starts = starts_of(self.counts)
         self.size = int(self.starts[-1])
-        self._take_ownership()
+        self._pool = Pool(self.files, self.counts)
+        if any(file.remote for file in files):
+            self.lookahead = min(max(self.counts), _MOST_LOOKAHEAD_ROWS)
 
-    def _take_ownership(self) -> None:
-        self._owner = object()
-        weakref.finalize(self, _open_shards().forget, self._owner)
-        weakref.finalize(self, _groups.forget, self._owner)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._take_ownership()
-
-    def read(self, request: Request) -> Batch:
-        rows, places = self._sorted_rows(request)
-        return objects(rows)[places]
-
-    def records(self, request: Request) -> Records:
-        rows, places = self._sorted_rows(request)
-        bounds = starts_of(np.fromiter(map(len, rows), np.int64, len(rows)))
-        return Records(np.frombuffer(b"".join(rows), np.uint8), bounds[places], bounds[places + 1])
-
-    def _sorted_rows(self, request: Request) -> tuple[list[bytes], Indices]:
-        """The distinct records in the order of the files, and where each row is among them."""
-        indices, places = np.unique(request.indices, return_inverse=True)
-        cuts = indices.searchsorted(self.starts)
-        touched = np.flatnonzero(np.diff(cuts)).tolist()
-        # Open files go first: in a cycle of more files than stay open, each would push out the next.
-        shards = {number: _open_shards().get(self._owner, number) for number in touched}
-        closed = [number for number in touched if shards[number] is None]
-        self._download([number for number in closed if self.files[number].remote])
-
-        rows: list[bytes] = [b""] * len(indices)
-        for number in sorted(touched, key=lambda number: shards[number] is None):
-            shard = shards.pop(number) or self._shard(number)
-            span = slice(cuts[number], cuts[number + 1])
-            records = indices[span] - self.starts[number]
-            if shard.group_size == 1:
-                rows[span] = found = shard.read(records.tolist())
-                request.report.bytes_read += sum(map(len, found))
-            else:
-                rows[span] = self._from_groups(shard, number, records, request)
-        request.report.bytes_used += sum(map(len, rows))
-        return rows, places
-
-    def _download(self, numbers: list[int]) -> None:
-        if len(numbers) > 1:
-            with ThreadPoolExecutor(_DOWNLOAD_THREADS) as pool:
-                list(pool.map(lambda number: self._shard(number).count, numbers))
-
-    def _shard(self, number: int) -> Shard:
-        if shard := _open_shards().get(self._owner, number):
-            return shard
-        shard = Shard(self.files[number])
-        if shard.count != self.counts[number]:
-            raise DataError(
-                f"The file holds {shard.count:,} records, but the dataset's metadata says "
-                f"{self.counts[number]:,}.",
-                file=shard.file.path,
-            )
-        _open_shards().put(self._owner, number, shard)
-        return shard
-
-    def _from_groups(
-        self, shard: Shard, number: int, records: Indices, request: Request
-    ) -> list[bytes]:
-        """A group is inflated as a whole, so all of its records are kept for later reads."""
-        size = shard.group_size
-        wanted, inside = np.divmod(records, size)
-        with shard.lock:
-            groups: dict[int, Any] = {
-                group: _groups.get(self._owner, (number, group)) for group in set(wanted.tolist())
-            }
-            missing = np.array(sorted(g for g, rows in groups.items() if rows is None), np.int64)
-            if len(missing):
-                lengths = np.minimum(size, shard.count - missing * size)
-                try:
-                    rows = shard.read(ranges(missing * size, lengths).tolist())
-                except DataError:
-                    return shard.read(records.tolist())  # raises for a record that was asked for
-                for place, group in enumerate(missing.tolist()):
-                    groups[group] = kept = rows[place * size : (place + 1) * size]
-                    nbytes = sum(map(len, kept))
-                    request.report.bytes_read += nbytes
-                    cost = nbytes + _BYTES_OBJECT_OVERHEAD * len(kept)
-                    _groups.put(self._owner, (number, group), kept, cost)
-        return [groups[g][i] for g, i in zip(wanted.tolist(), inside.tolist(), strict=True)]
+    @cached_property
+    def _layout(self) -> _Layout:
+        group_size, sample = 1, [b""]
+        if self.size:
+            shard = self._pool.shard(int(np.flatnonzero(self.counts)[0]))
+            group_size = shard.group_size
+            with contextlib.suppress(DataError):  # it comes again when the record is read
+                sample = shard.read(range(min(shard.count, _SAMPLE_RECORDS)))
+        typical = sum(map(len, sample)) // len(sample)
+        sizes = [
+            max(count * typical, file.size - _PADDING_BYTES) + count * _BYTES_OBJECT_OVERHEAD
+            for count, file in zip(self.counts, self.files, strict=True)
+        ]
+        return _Layout(group_size, sizes)
 
     @cached_property
     def blocks(self) -> Blocks:
         """Blocks of whole groups."""
-        counts, sizes = np.array(self.counts), np.array(self.group_sizes)
-        of_groups = Blocks.of_files(-(-counts // sizes), [file.size for file in self.files])
+        group_size, sizes = self._layout
+        of_groups = Blocks.of_files(-(-np.array(self.counts) // group_size), sizes)
         firsts = of_groups.starts[:-1]
         numbers = of_groups.file_starts.searchsorted(firsts, "right") - 1
-        starts = self.starts[numbers] + (firsts - of_groups.file_starts[numbers]) * sizes[numbers]
+        starts = self.starts[numbers] + (firsts - of_groups.file_starts[numbers]) * group_size
         return Blocks(np.append(starts, self.size), self.starts, of_groups.nbytes)
+
+    @cached_property
+    def _cache(self) -> RowCache:
+        return RowCache(
+            self.blocks.starts, self._files_of(self.blocks.starts[:-1]), self.blocks.nbytes
+        )
+
+    def _files_of(self, indices: Indices) -> Indices:
+        return self.starts.searchsorted(indices, "right") - 1
+
+    def expect(self, request: Request) -> None:
+        if self.lookahead:
+            self._pool.expect(np.unique(self._files_of(request.indices)).tolist())
+
+    def read(self, request: Request) -> Array:
+        return self._rows(request)[0]
+
+    def records(self, request: Request) -> Records:
+        rows, lengths = self._rows(request)
+        bounds = starts_of(lengths)
+        return Records(np.frombuffer(b"".join(rows), np.uint8), bounds[:-1], bounds[1:])
+
+    def _rows(self, request: Request) -> tuple[Array, Indices]:
+        """The records, and their lengths."""
+        indices, report = request.indices, request.report
+        self.expect(request)  # so that the files of one read come together
+        if self._wants_blocks(request):
+            [rows] = self._cache.take(request, partial(self._load, report))
+            lengths = _lengths(rows)
+            if len(blank := np.flatnonzero(lengths == 0)):
+                rows[blank] = self._read_directly(indices[blank], report)
+                lengths = _lengths(rows)
+        else:
+            rows = self._read_directly(indices, report)
+            lengths = _lengths(rows)
+        report.bytes_used += int(lengths.sum())
+        return rows, lengths
+
+    def _wants_blocks(self, request: Request) -> bool:
+        if self._layout.group_size > 1:
+            return True
+        return (
+            len(request) >= _FEW_ROWS
+            and (self._cache.holds_all or request.streaming)
+            and self.blocks.nbytes < self.size * _LARGE_RECORD_BYTES
+            and not _is_range(request.indices)
+        )
+
+    def _load(self, report: Report, first: int, stop: int) -> Iterator[tuple[int, list[Array]]]:
+        """Reads blocks of one file. Those near damage come blank, and so are read row by row."""
+        number = int(self._cache.runs[first])
+        for block in range(first, stop, _BLOCKS_A_CALL):
+            ends = self.blocks.starts[[block, min(block + _BLOCKS_A_CALL, stop)]]
+            records = range(*(ends - self.starts[number]))
+            try:
+                rows = self._pool.shard(number).read(records)
+            except DataError as error:
+                if error.record is None:
+                    raise
+                rows = [b""] * len(records)
+            report.bytes_read += sum(map(len, rows))
+            yield block, [objects(rows)]
+
+    def _read_directly(self, indices: Indices, report: Report) -> Array:
+        rows = np.empty(len(indices), object)
+        places = dict(group_rows(self._files_of(indices)))
+        # Open files go first: in a cycle of more than stay open, each would push out the next.
+        for number in sorted(places, key=self._pool.is_closed):
+            records = indices[places[number]] - self.starts[number]
+            wanted = range(records[0], records[-1] + 1) if _is_range(records) else records.tolist()
+            found = self._pool.shard(number).read(wanted)
+            rows[places[number]] = objects(found)
+            report.bytes_read += sum(map(len, found))
+        return rows
 
     def locate(self, index: int) -> Location:
         number = int(self.starts.searchsorted(index, "right")) - 1
@@ -180,3 +193,11 @@ class ArrayRecords(RecordFiles):
 
     def describe(self) -> str:
         return f"array_record of {len(self.files):,} file{'s' * (len(self.files) > 1)}"
+
+
+def _lengths(rows: Array) -> Indices:
+    return np.fromiter(map(len, rows), np.int64, len(rows))
+
+
+def _is_range(indices: Indices) -> bool:
+    return bool(indices[-1] - indices[0] == len(indices) - 1 and np.all(np.diff(indices) == 1))

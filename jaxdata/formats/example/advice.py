@@ -30,15 +30,16 @@ def explain(problem: int, column: Column | None, cause: int) -> str:
         return f"The feature {column.key!r} is no feature list. Read it without F.Sequence."
     if problem == codes.OTHER_SECTION:
         fitting = F.Sequence(replace(element, key=None))
-        return f"The feature {column.key!r} is a feature list of a SequenceExample. Use {fitting}."
+        return f"The feature {column.key!r} is a feature list. Use {fitting}."
     if problem == codes.WRONG_KIND:
         return (
             f"The record holds a list of {codes.LIST_NAMES[cause]}, but {feature} reads a list of "
             f"{codes.LIST_NAMES[column.kind]}. {F.VarLen(DTYPES[cause])} reads any such list."
         )
     if problem == codes.WRONG_SIZE:
+        needed = column.settings()["itemsize"]
         return (
-            f"The value has {cause:,} bytes, but {element} needs {column.settings()['itemsize']:,}. "
+            f"The value has {cause:,} bytes, but {element} needs {needed:,}. "
             "If sizes vary, put None in the shape. For a PNG or a JPEG, use F.Image."
         )
     if problem == codes.OUT_OF_RANGE:

@@ -1,6 +1,7 @@
 """For one feature: what the kernel stores, and how that becomes the column."""
 
 import math
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
@@ -161,12 +162,10 @@ def _raw_array(value: Any, feature: F.Raw) -> Array:
 
 
 def _inflated(value: Any, limit: int) -> bytes:
-    from zlib_ng import zlib_ng
-
-    inflater = zlib_ng.decompressobj()
+    inflater = zlib.decompressobj()
     try:
         inflated: bytes = inflater.decompress(value, limit + 1)
-    except zlib_ng.error as error:
+    except zlib.error as error:
         raise ValueError(f"It is not zlib data ({error}).") from None
     if len(inflated) > limit:
         raise ValueError(f"It inflates to more than {limit:,} bytes.")

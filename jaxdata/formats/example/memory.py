@@ -7,15 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-
-def uncounted(compiled: Any) -> Callable[..., Any]:
-    """Spares a compiled function the counting of references to its arrays. It cannot allocate."""
-    compiled.targetoptions["_nrt"] = False
-    return compiled  # type: ignore[no-any-return]
+# Callers leave out an intrinsic's first argument, which numba's own annotations do not know.
+intrinsic: Callable[[Any], Callable[..., Any]] = extending.intrinsic
 
 
 def _pointer(context: Any, builder: Any, kind: Any, array: Any, offset: Any, size: Any) -> Any:

@@ -26,10 +26,9 @@ from jaxdata.formats.example.memory import (
     lowest_bit,
     put,
     top_bits,
-    uncounted,
     word_at,
 )
-from jaxdata.jit import inlined, kernel
+from jaxdata.jit import inlined, kernel, uncounted
 
 BROKEN = -1
 _VARINT, _FIXED64, _DELIMITED, _GROUP_START, _GROUP_END, _FIXED32 = range(6)
@@ -182,7 +181,7 @@ def _put_integer(out: Any, index: int, itemsize: int, value: int) -> None:
 @uncounted
 @inlined
 def _put_integers(out: Any, first: int, itemsize: int, scratch: Any, count: int) -> Any:
-    lowest = highest = 0
+    lowest = highest = np.int64(0)
     for i in range(count):
         value = np.int64(word_at(scratch, 8 * i))
         lowest, highest = min(lowest, value), max(highest, value)
@@ -195,7 +194,7 @@ def _put_integers(out: Any, first: int, itemsize: int, scratch: Any, count: int)
 def _packed_integers(
     data: Any, at: int, end: int, itemsize: int, out: Any, first: int, room: int, scratch: Any
 ) -> Any:
-    """Stores up to `room` varints. Returns their count, or BROKEN, and the range of those stored."""
+    """Stores up to `room` varints. Returns their count, or BROKEN, and the range stored."""
     total = lowest = highest = 0
     while at < end:
         count, at = _short_varints(data, at, end, scratch)
@@ -278,7 +277,7 @@ def _values(
 def read_feature(
     data: Any, at: int, end: int, entry_end: int, column: Any, out: Any, room: int, scratch: Any
 ) -> Any:
-    """Reads a Feature or a FeatureList, and stores up to `room` values if it is of the column's kind.
+    """Reads a Feature or a FeatureList, and stores up to `room` values of the column's kind.
 
     Further values before `entry_end` merge into it, and a list of another kind replaces what came
     before, as protobuf has it. Returns the kind, the count, a problem and its cause.

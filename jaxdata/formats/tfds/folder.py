@@ -12,7 +12,7 @@ from jaxdata import features as F
 from jaxdata.dataset.base import Dataset, SourceDataset
 from jaxdata.dataset.splits import Splits
 from jaxdata.dataset.substitute import with_error_policy
-from jaxdata.errors import DataError, one_of
+from jaxdata.errors import DataError, one_of, whole_number
 from jaxdata.formats.array_record import ArrayRecords
 from jaxdata.formats.example import parsed
 from jaxdata.formats.records import RecordFiles
@@ -24,6 +24,7 @@ from jaxdata.storage.files import StorageOptions, expand
 
 _INFO = "dataset_info.json"
 _DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+_MOST_SHARDS = 1_000_000
 _VERSION = re.compile(r"\d+\.\d+\.\d+")
 
 
@@ -53,8 +54,12 @@ def tfds(
             raise ValueError(f"Its shards are {file_format}, not tfrecord or array_record.")
         openers = {}
         for split in info["splits"]:
-            counts = [int(count) for count in split.get("shardLengths", ())]
+            counts = [
+                whole_number("A shard's length", int(n)) for n in split.get("shardLengths", ())
+            ]
             shards = len(counts) or int(split.get("numShards", 0))
+            if shards > _MOST_SHARDS:
+                raise ValueError(f"It claims {shards:,} shards; the limit is {_MOST_SHARDS:,}.")
             template = split.get("filepathTemplate") or _DEFAULT_TEMPLATE
             words = {"DATASET": info["name"], "SPLIT": split["name"], "FILEFORMAT": file_format}
             names = [_shard_name(template, words, shard, shards) for shard in range(shards)]
@@ -175,6 +180,13 @@ def _reading(file: File) -> Iterator[None]:
         yield
     except DataError:
         raise
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    ) as error:
         cause = f"It lacks {error}." if isinstance(error, KeyError) else str(error)
         raise DataError(f"It cannot be read as TFDS metadata. {cause}", file=file.path) from error

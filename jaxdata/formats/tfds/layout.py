@@ -43,10 +43,10 @@ def features_of(schema: Schema) -> Any:
 
 def _stored(leaf: Leaf) -> Stored:
     if leaf.encoding in ("bytes", "zlib") and leaf.shape.count(None) > 1:
-        shape = _stored(Leaf("int32", (len(leaf.shape),), lengths=leaf.lengths))
+        sizes = _stored(Leaf("int32", (len(leaf.shape),), lengths=leaf.lengths))
         value = _stored(replace(leaf, shape=(None,)))
-        features = {"shape": shape.features, "value": value.features}
-        return Stored(features, partial(_shaped, shape, value, len(leaf.lengths)))
+        features = {"shape": sizes.features, "value": value.features}
+        return Stored(features, partial(_shaped, sizes, value, len(leaf.lengths)))
     if len(leaf.lengths) > 1:
         flat = _stored(replace(leaf, lengths=(None,)))
         names = [f"ragged_row_lengths_{level}" for level in range(len(leaf.lengths) - 1)]

@@ -38,7 +38,7 @@ _TEXT = Leaf("string")
 
 
 def read_schema(node: Mapping[str, Any]) -> Schema:
-    """Raises a ValueError, KeyError, TypeError or AttributeError where the JSON is not a feature."""
+    """Raises a ValueError, KeyError, TypeError or AttributeError on JSON that is no feature."""
     name, kind, content, is_proto = _unwrapped(node)
     if kind == "featuresDict":
         children = content.get("features", {}) if is_proto else content
@@ -83,7 +83,7 @@ def _unwrapped(node: Mapping[str, Any]) -> tuple[str, str, Any, bool]:
     for kind, classes in _KINDS.items():
         if name in classes:
             return name, kind, content, "proto_cls" in node
-    raise ValueError(f"The feature class {name!r} is not one of TFDS's own.")
+    raise ValueError(f"The feature class {name!r} is not TFDS's own. Pass features=.")
 
 
 def _size(value: Any) -> int | None:
