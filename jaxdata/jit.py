@@ -51,7 +51,7 @@ def _cached(function: Callable[..., Any], nogil: bool) -> Callable[..., Any]:
 
 
 class _Cache(FunctionCache):
-    """Numba's cache, made to notice callees in other files, load quickly and survive a full disk."""
+    """Numba's cache, made to notice callees in other files, load quickly and bear a full disk."""
 
     def _index_key(self, sig: Any, codegen: Any) -> Any:
         sources = _sources_digest(self._py_func.__module__)

@@ -66,8 +66,9 @@ def find(files: Any, chunks: Any, numbers: Any, offsets: Any, lengths: Any, foun
 @inlined
 def _chunk_at(file: Any, chunks: Any, offset: int) -> Any:
     low, high = file.first, file.first + file.count - 1
-    # Chunks are mostly of one size, so the first guess is mostly right.
+    # Chunks are mostly of one size, so the first guess is mostly right, or else its neighbour is.
     guess = min(low + np.int64(offset * file.density), high)
+    guess += np.int64(chunks[guess].end <= offset) - np.int64(chunks[guess].start > offset)
     while True:
         if chunks[guess].start > offset:
             high = guess - 1

@@ -124,7 +124,7 @@ class ChunkTable:
         entry = self.chunks[chunk]
         entry["address"] = _address_of(content)
         entry["arrival"], entry["coming"] = next(_arrivals), False
-        self._grow(len(content))
+        self.nbytes += len(content)
 
     def make_room(self, loads: Array, together: bool) -> list[Array]:
         """Memory for each chunk in the first column of `loads`, whose second gets the addresses.
@@ -151,7 +151,7 @@ class ChunkTable:
             # The read noted the addresses itself, but the table may have moved since.
             self.chunks["address"][numbers] = loads[:, 1]
             self.chunks["arrival"][numbers] = next(_arrivals)
-            self._grow(int(self._sizes(numbers).sum()))
+            self.nbytes += int(self._sizes(numbers).sum())
 
     def drop(self, numbers: Indices) -> None:
         """Frees chunks that are in memory and not pinned."""
@@ -164,8 +164,8 @@ class ChunkTable:
         sizes: Indices = self.chunks["end"][numbers] - self.chunks["start"][numbers]
         return sizes
 
-    def _grow(self, nbytes: int) -> None:
-        self.nbytes += nbytes
+    def trim(self) -> None:
+        """Brings the cache, with all its tables, back within the budget."""
         excess = held_bytes() - self._budget
         if excess > 0:
             # More than is needed, since finding the oldest takes a pass over every table.

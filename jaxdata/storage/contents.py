@@ -149,6 +149,8 @@ class Contents:
                 streaming = request.streaming and not self._keep_all
                 if spent := kernels.unpin(table.chunks, offsets, found, streaming, listed):
                     table.drop(listed[:spent])
+                if load_count or absent_count:
+                    table.trim()
                 brought = self._fetched_bytes + self._cursors.inflated_bytes
                 request.report.bytes_read += brought - self._reported_bytes
                 self._reported_bytes = brought
@@ -215,8 +217,8 @@ class Contents:
         with chunks.lock:
             if self._table.holds(chunk):
                 return None
-            if chunk in self._fetches:
-                return self._fetches[chunk]
+            if (fetch := self._fetches.get(chunk)) and not _has_failed(fetch):
+                return fetch
             entry = self._table.chunks[chunk]
             file = cast("RemoteFile", self.files[entry["file"]])
             fetch = file.fetch(int(entry["start"]), int(entry["end"] - entry["start"]))
@@ -251,10 +253,18 @@ def _arrived(owner: weakref.ref[Contents], chunk: int, fetch: Future[bytes]) -> 
     if (contents := owner()) is None:
         return
     with chunks.lock:
-        del contents._fetches[chunk]
-        if not fetch.cancelled() and fetch.exception() is None:
+        if contents._fetches.get(chunk) is fetch:
+            del contents._fetches[chunk]
+        if not _has_failed(fetch):
+            table = contents._table
             contents._fetched_bytes += len(fetch.result())
-            contents._table.store(chunk, fetch.result())
+            table.store(chunk, fetch.result())
+            if not table.chunks["pins"][chunk]:  # or else the read that waits for it will
+                table.trim()
+
+
+def _has_failed(fetch: Future[bytes]) -> bool:
+    return fetch.done() and (fetch.cancelled() or fetch.exception() is not None)
 
 
 def _cancel(fetches: dict[int, Future[bytes]]) -> None:

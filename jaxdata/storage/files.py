@@ -16,8 +16,13 @@ StorageOptions: TypeAlias = Mapping[str, Any] | None
 _URL = re.compile(r"[A-Za-z][\w+.-]+://")
 _SHARDED = re.compile(r"(.*)@(\d+)((?:\.\w+)*)", re.DOTALL)
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
-_COMMA_OUTSIDE_BRACES = re.compile(r",(?![^{}]*\})")
+_COMMA_OUTSIDE_BRACES = re.compile(r",\s*(?![^{}]*\})")
+_COMMA_BEFORE_ROOT = re.compile(rf",\s*(?=/|{_URL.pattern})(?![^{{}}]*\}})")
 _MOST_NAMES = 1_000_000
+
+
+class _NoMatch(FileNotFoundError):
+    """A name or a pattern that stands for no file."""
 
 
 class Place(Protocol):
@@ -42,7 +47,7 @@ def expand(files: Files, storage_options: StorageOptions = None) -> list[File]:
     entries = list(files) if _is_collection(files) else [files]  # type: ignore[arg-type]
     if not entries:
         raise ValueError("The list of files is empty.")
-    texts = [_text_of(entry) for entry in entries]
+    texts = [text for entry in entries for text in _texts_of(entry)]
     found = _look_up(texts, storage_options)
     return [
         each
@@ -59,10 +64,13 @@ def _is_collection(files: object) -> bool:
     return isinstance(files, Iterable) and not isinstance(files, str | bytes | os.PathLike)
 
 
-def _text_of(entry: Any) -> str:
+def _texts_of(entry: Any) -> list[str]:
+    """An entry, cut at the commas that can only stand between two paths."""
     if not isinstance(entry, str | bytes | os.PathLike):
         raise TypeError(f"files must be a path, a URL, a glob or a list of these, not {entry!r}.")
-    return os.path.expanduser(os.fsdecode(entry).removeprefix("file://"))
+    text = os.fsdecode(entry)
+    parts = [text] if os.path.isfile(text) else _cut(text, _COMMA_BEFORE_ROOT)
+    return [os.path.expanduser(part.removeprefix("file://")) for part in parts]
 
 
 def _place_of(text: str, options: StorageOptions) -> Place:
@@ -87,15 +95,19 @@ def _look_up(paths: list[str], options: StorageOptions) -> list[File | None]:
 def _expand_pattern(text: str, options: StorageOptions) -> list[File]:
     try:
         return _expand_one(text, options)
-    except FileNotFoundError:
+    except _NoMatch:
         # Only now, since a comma may as well be part of a folder's name.
-        parts = [part.strip() for part in _COMMA_OUTSIDE_BRACES.split(text) if part.strip()]
-        if parts in ([], [text]):
+        parts = _cut(text, _COMMA_OUTSIDE_BRACES)
+        if len(parts) < 2:
             raise
     try:
         return expand(parts, options)
-    except FileNotFoundError as error:
+    except _NoMatch as error:
         raise FileNotFoundError(f"{error} It is a part of {text!r}.") from None
+
+
+def _cut(text: str, comma: re.Pattern[str]) -> list[str]:
+    return [part for part in comma.split(text) if part] or [text]
 
 
 def _expand_one(text: str, options: StorageOptions) -> list[File]:
@@ -104,13 +116,17 @@ def _expand_one(text: str, options: StorageOptions) -> list[File]:
     literal = place.look_up(names) if names != [text] else [None]
     files: list[File] = []
     for name, file in zip(names, literal, strict=True):
-        found = [file] if file else place.matches(name) if place.is_pattern(name) else []
-        if not file:
-            found = [f for f in found if not f.path.endswith((SIDECAR_SUFFIX, PARTIAL_SUFFIX))]
+        found = [file] if file else _matches(place, name)
         if not found:
             raise _no_match(name, text)
-        files += sorted(found, key=lambda each: each.path)
+        files += found
     return files
+
+
+def _matches(place: Place, name: str) -> list[File]:
+    found = place.matches(name) if place.is_pattern(name) else []
+    wanted = [file for file in found if not file.path.endswith((SIDECAR_SUFFIX, PARTIAL_SUFFIX))]
+    return sorted(wanted, key=lambda file: file.path)
 
 
 def _spelt_out(text: str) -> list[str]:
@@ -146,7 +162,7 @@ def _no_match(name: str, text: str) -> OSError:
         return IsADirectoryError(f"{name!r} is a folder. Name its files, as in {pattern!r}.")
     within = "" if name == text else f", which {text!r} stands for"
     where = "" if is_url(name) or os.path.isabs(name) else f" The working folder is {os.getcwd()}."
-    return FileNotFoundError(f"No file matches {name!r}{within}.{where}")
+    return _NoMatch(f"No file matches {name!r}{within}.{where}")
 
 
 class _Disk:

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import logging
+import math
+import re
 import struct
 import zlib
 from collections.abc import Callable, Sequence
@@ -25,9 +27,10 @@ Index: TypeAlias = dict[str, Any]
 SIDECAR_SUFFIX = ".jdindex"
 _MAGIC = b"jdindex1"
 _PREFIX = struct.Struct("<8sII")  # magic, CRC-32 of the rest, length of the JSON header
+_NUMBER_TYPE = re.compile(r"[<>|][biuf][1248]")
 _SAMPLE_BYTES = 4096
 _LOCAL_THREADS = 4
-_REMOTE_THREADS = 16
+_REMOTE_THREADS = 32
 
 _log = logging.getLogger("jaxdata")
 
@@ -167,9 +170,10 @@ def _decode(content: bytes) -> tuple[dict[str, Any], Index]:
         header = json.loads(content[_PREFIX.size : at])
         index = dict(header["values"])
         for name, dtype, shape in header["arrays"]:
-            count = int(np.prod(shape))
-            index[name] = np.frombuffer(content, dtype, count, at).reshape(shape)
+            if not _NUMBER_TYPE.fullmatch(dtype) or not all(isinstance(n, int) for n in shape):
+                raise ValueError("not an index")
+            index[name] = np.frombuffer(content, dtype, math.prod(shape), at).reshape(shape)
             at += index[name].nbytes + -index[name].nbytes % 8
         return dict(header["label"]), index
-    except (struct.error, KeyError, TypeError, OverflowError) as error:
+    except (struct.error, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError("not an index") from error

@@ -240,7 +240,9 @@ class _S3(Remote):
         try:
             reply = await self._client._call_s3("get_object", **request, **self._client.req_kw)
         except OSError as error:
-            raise _Changed if status_of(error) in (412, 416) else error from error.__cause__
+            if status_of(error) in (412, 416):
+                raise _Changed from None
+            raise
         try:
             return bytes(await reply["Body"].read())
         finally:

@@ -56,7 +56,7 @@ def shards(folder: Path) -> list[Path]:
     return sorted(folder.glob("x-*[0-9]"))
 
 
-def pattern(folder: Path) -> str:
+def pattern(folder: Path | str) -> str:
     return f"{folder}/x-*[0-9]"
 
 

@@ -48,6 +48,10 @@ class TFRecordFiles(RecordFiles):
         self._counts = np.array(counts, np.int64)
         self._file_starts = starts_of(self._counts)
         self.size = int(self._file_starts[-1])
+        # No read would ever look at these, and find that their count is wrong.
+        for number in np.flatnonzero(self._counts == 0).tolist():
+            if number not in indexes and files[number].size:
+                indexes[number] = _checked(files[number], INDEXER.index(files[number]))
         self._sizes = self._inflated_sizes(indexes)
         self._contents = Contents(files, self.compressions, self._sizes)
         self.lookahead = self._contents.lookahead(self.size)

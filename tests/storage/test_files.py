@@ -1,0 +1,109 @@
+import os
+import pickle
+import subprocess
+import sys
+
+import pytest
+
+from jaxdata import DataError
+from jaxdata.storage import file as file_module
+from jaxdata.storage.atomic import atomic_write
+from jaxdata.storage.file import LocalFile
+from jaxdata.storage.files import expand
+
+NAMES = ["b-00000-of-00002", "b-00001-of-00002", "a-09.tar", "a-10.tar", "a-11.tar", "c[1], é"]
+
+
+@pytest.fixture(params=["plain", "with space, [brackets] and ü"])
+def folder(tmp_path, request):
+    folder = tmp_path / request.param
+    (folder / "a-folder").mkdir(parents=True)
+    for name in [*NAMES, "a-09.tar.jdindex", "a-folder/deep"]:
+        (folder / name).write_text(name, "utf-8")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("pattern", "numbers"),
+    [
+        ("a-*", [2, 3, 4]),
+        ("a-1[01].tar", [3, 4]),
+        ("b@2", [0, 1]),
+        ("a-{09..11}.tar", [2, 3, 4]),
+        ("a-{11,09}.tar", [4, 2]),
+        ("{b,a}-0*", [0, 1, 2]),
+        ("c[1], é", [5]),
+    ],
+)
+def test_patterns(folder, pattern, numbers):
+    expected = [str(folder / NAMES[number]) for number in numbers]
+    for spelling in (folder / pattern, f"file://{folder}/{pattern}", iter([folder / pattern])):
+        assert [file.path for file in expand(spelling)] == expected
+
+
+def test_entries_keep_their_order(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    expected = [str(folder / name) for name in [*NAMES[:2], NAMES[3], "a-folder/deep"]]
+    for files in ("b-*, a-{10..10}.tar,**/deep", ["b@2", "a-10.tar,a-folder/deep"]):
+        assert [file.path for file in expand(files)] == expected
+
+
+def test_globs_joined_by_commas_in_a_folder_with_a_comma(folder):
+    found = expand(f"{folder}/b-*,{folder}/a-09.tar")
+    assert [file.path for file in found] == [str(folder / name) for name in NAMES[:3]]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "kind", "words"),
+    [
+        ("z*", FileNotFoundError, r"No file matches 'z\*'. The working folder is"),
+        ("b@3", FileNotFoundError, "b-00000-of-00003', which 'b@3' stands for"),
+        ("a-{09..12}.tar", FileNotFoundError, "a-12.tar"),
+        ("a-*,z*", FileNotFoundError, r"No file matches 'z\*'"),
+        ("a-folder", IsADirectoryError, r"a-folder/\*"),
+        ("a-{0..99999999999}", ValueError, "must stand for 1 to"),
+        ([], ValueError, "empty"),
+        (3, TypeError, "must be a path"),
+    ],
+)
+def test_mistakes(folder, monkeypatch, pattern, kind, words):
+    monkeypatch.chdir(folder)
+    with pytest.raises(kind, match=words):
+        expand(pattern)
+
+
+def test_a_broken_link_is_not_left_out(folder):
+    (folder / "a-12.tar").symlink_to("gone")
+    with pytest.raises(FileNotFoundError, match=r"a-12\.tar"):
+        expand(folder / "a-*")
+
+
+def test_local_files_need_no_fsspec(tmp_path):
+    program = "import sys, jaxdata.storage.files as f; f.expand(f.__file__); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert not {"fsspec", "numba"} & set(modules)
+
+
+def test_reads_and_streams(tmp_path, monkeypatch, caplog):
+    (tmp_path / "x").write_bytes(b"0123456789")
+    file = pickle.loads(pickle.dumps(LocalFile.at(tmp_path / "x")))
+    assert [file.read(2, 3), file.read(8, 9), file.read(11)] == [b"234", b"89", b""]
+    with file.open(4) as stream:
+        stream.seek(-3, os.SEEK_END)
+        assert (stream.read(1), stream.seek(5), stream.read()) == (b"7", 5, b"56789")
+    monkeypatch.setattr(file_module, "_SLOW_SECONDS", -1)
+    file.read()
+    assert f"A read of {file.path} took" in caplog.text
+    os.truncate(file.path, 5)
+    with pytest.raises(DataError, match="has changed"):
+        file.read(0, 1)
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path):
+    path = tmp_path / "new" / "x"
+    with atomic_write(path) as stream:
+        stream.write(b"old")
+    with pytest.raises(OSError, match="full"), atomic_write(path) as stream:
+        stream.write(b"new")
+        raise OSError("full")
+    assert [each.read_bytes() for each in path.parent.iterdir()] == [b"old"]

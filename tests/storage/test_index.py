@@ -1,0 +1,79 @@
+import os
+import shutil
+import struct
+import zlib
+
+import numpy as np
+import pytest
+
+from jaxdata.storage.file import LocalFile
+from jaxdata.storage.index import Indexer, _decode, _encode
+
+
+class Scans(list):
+    def __call__(self, file):
+        self.append(file.path)
+        return {"bytes": np.frombuffer(file.read(), np.uint8), "size": file.size}
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXDATA_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "x").write_bytes(b"first")
+    return tmp_path / "data" / "x"
+
+
+def scans_for(path, kind="test-1"):
+    scans = Scans()
+    [index] = Indexer(kind, scans).indexes([LocalFile.at(path)])
+    assert (index["bytes"].tobytes(), index["size"]) == (path.read_bytes(), path.stat().st_size)
+    return len(scans)
+
+
+def test_an_index_is_cached_until_its_file_changes(path):
+    assert [scans_for(path), scans_for(path), scans_for(path, "test-2")] == [1, 0, 1]
+    path.write_bytes(b"other")
+    os.utime(path, (1, 1))
+    assert [scans_for(path), scans_for(path)] == [1, 0]
+
+
+def test_a_damaged_or_unwritable_cache_costs_only_a_scan(path, tmp_path, monkeypatch):
+    scans_for(path)
+    [cached] = (tmp_path / "cache" / "indexes").iterdir()
+    os.truncate(cached, cached.stat().st_size - 1)
+    assert [scans_for(path), scans_for(path)] == [1, 0]
+    monkeypatch.setenv("JAXDATA_CACHE", str(path))
+    assert [scans_for(path), scans_for(path)] == [1, 1]
+
+
+def test_a_sidecar_follows_a_copy_but_not_a_change(path, tmp_path, caplog):
+    Indexer("test-1", Scans()).write_sidecars([LocalFile.at(path)])
+    copy = shutil.copytree(path.parent, tmp_path / "copy", copy_function=shutil.copyfile) / "x"
+    os.utime(copy, (2, 2))
+    assert [scans_for(path), scans_for(copy)] == [0, 0]
+    for each in (path, copy):
+        each.write_bytes(b"other")
+        os.utime(each, (1, 1))
+        assert scans_for(each) == 1
+    assert "older than its file" in caplog.text
+
+
+def test_fuzz_index_files():
+    rng = np.random.default_rng(0)
+    good = _encode({"kind": "x"}, {"a": np.arange(6).reshape(2, 3), "b": np.ones(3, "u1"), "c": 1})
+    refused = 0
+    for attempt in range(int(os.environ.get("JAXDATA_FUZZ", 3000))):
+        content = bytearray(good[: rng.integers(len(good))] if attempt % 5 == 0 else good)
+        for at in rng.integers(len(good), size=rng.integers(1, 4)):
+            content[at : at + 1] = bytes([rng.choice(list(b'0129-e.[]{}",:OVUf\0\xff'))])
+        resealed = attempt % 2 and len(content) >= 16
+        if resealed:
+            struct.pack_into("<I", content, 8, zlib.crc32(content[16:]))
+        try:
+            _, index = _decode(bytes(content))
+        except ValueError:
+            refused += 1
+            continue
+        assert resealed or index["a"].tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert refused

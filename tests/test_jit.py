@@ -1,0 +1,59 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import jaxdata
+
+CALLER = """
+from jaxdata.callee import step
+from jaxdata.jit import kernel
+
+@kernel
+def run(number):
+    return step(number)
+
+print(run(1), sum(run.stats.cache_hits.values()))
+"""
+CALLEE = """
+from jaxdata.jit import inlined
+
+@inlined
+def step(number):
+    return number + {}
+"""
+
+
+@pytest.fixture
+def package(tmp_path):
+    """A package with the real decorator, a kernel and its callee."""
+    package = tmp_path / "jaxdata"
+    package.mkdir()
+    shutil.copy(Path(jaxdata.__file__).with_name("jit.py"), package)
+    (package / "__init__.py").touch()
+    (package / "caller.py").write_text(CALLER)
+    (package / "callee.py").write_text(CALLEE.format(1))
+    return package
+
+
+def result_and_cache_hits(package, **variables):
+    environment = os.environ | {"NUMBA_CACHE_DIR": ""} | variables
+    command = [sys.executable, "-B", "-c", "import jaxdata.caller"]
+    return subprocess.check_output(command, cwd=package.parent, env=environment, text=True).split()
+
+
+def test_the_cache_notices_a_callee_and_outlives_damage(package):
+    assert [result_and_cache_hits(package) for _ in range(2)] == [["2", "0"], ["2", "1"]]
+    (package / "callee.py").write_text(CALLEE.format(2))
+    assert result_and_cache_hits(package) == ["3", "0"]
+    for index in package.glob("__pycache__/*.nbi"):
+        os.truncate(index, 0)
+    assert result_and_cache_hits(package) == ["3", "0"]
+
+
+def test_kernels_work_where_no_folder_is_writable(package):
+    (package / "__pycache__").touch()
+    assert result_and_cache_hits(package, HOME=os.devnull, XDG_CACHE_HOME=os.devnull) == ["2", "0"]
