@@ -1,27 +1,51 @@
 """Progress bars."""
 
+import functools
+import sys
 from typing import Any
 
 import jax
 
+from jaxdata.rendering import in_notebook, printable
+
 _DELAY_SECONDS = 2.0
+_REDRAW_SECONDS = 0.1
+_LOG_REDRAW_SECONDS = 30.0
 
 
 def progress_bar(label: str, total: int | None, unit: str, *, requested: bool = False) -> Any:
     """A tqdm bar, drawn on the first host only.
 
-    Unless the user `requested` it, it stays out of logs and of work that ends quickly.
+    Unless the user `requested` it, it stays out of logs and of work that ends quickly. It is text
+    in a notebook too, where tqdm's own would need ipywidgets.
     """
-    from tqdm.auto import tqdm
-
     # process_index() would start a backend, which a single-host program may not want yet.
     other_host = jax.distributed.is_initialized() and jax.process_index() != 0
-    return tqdm(
-        desc=label,
+    watched = in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
+    return _bar_class()(
+        desc=printable(label),
         total=total,
         unit=unit,
         unit_scale=not requested,
         delay=0 if requested else _DELAY_SECONDS,
         leave=requested,
-        disable=True if other_host else False if requested else None,
+        miniters=1,
+        mininterval=_REDRAW_SECONDS if watched else _LOG_REDRAW_SECONDS,
+        file=sys.stdout if in_notebook() else sys.stderr,  # a notebook paints stderr red
+        disable=other_host or not (watched or requested),
     )
+
+
+@functools.cache
+def _bar_class() -> Any:
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[misc]
+        # tqdm's monitor thread would outlive the bar, and has nothing to do when miniters is 1.
+        monitor_interval = 0
+
+        def reset(self) -> None:
+            """pooch calls this as a download ends. tqdm's would draw, whatever the delay."""
+            self.n = 0
+
+    return Bar

@@ -19,9 +19,11 @@ from jaxdata.dataset.filter import filtered
 from jaxdata.dataset.maps import Map, MapBatch, RandomMap
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import ENDLESS, Location, Source
+from jaxdata.dataset.summary import facts_of, size_of
 from jaxdata.dataset.views import Select, Subset
 from jaxdata.errors import whole_number
 from jaxdata.hashing import derive, permutation
+from jaxdata.rendering import html_facts
 
 _ROWS_PER_READ = 64
 
@@ -83,8 +85,10 @@ class Dataset(ABC):
 
     def __repr__(self) -> str:
         source = source_of(self)
-        size = "endless" if source.size == ENDLESS else f"{source.size:,} examples"
-        return f"<Dataset {source.describe()}, {size}>"
+        return f"<Dataset {source.describe()}, {size_of(source)}>"
+
+    def _repr_html_(self) -> str:
+        return html_facts("Dataset", facts_of(source_of(self)))
 
     def to_numpy(self) -> Batch:
         """All rows, as one batch."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 
 from jaxdata.dataset.base import Dataset
+from jaxdata.rendering import html_facts
 
 _OTHER_NAMES = {"valid": ("validation", "val", "dev")}
 
@@ -50,6 +51,13 @@ class Splits(Mapping[str, Dataset]):
 
     def __repr__(self) -> str:
         return f"<Splits {', '.join(self)}>"
+
+    def _repr_html_(self) -> str:
+        facts = {
+            name: repr(split).strip("<>") if isinstance(split, Dataset) else "opens on first use"
+            for name, split in self._splits.items()
+        }
+        return html_facts("Splits", facts)
 
     @property
     def train(self) -> Dataset:

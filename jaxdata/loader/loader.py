@@ -11,6 +11,7 @@ from jaxdata.dataset.arrays import from_arrays
 from jaxdata.dataset.base import Dataset, source_of
 from jaxdata.dataset.batches import Batch, Indices
 from jaxdata.dataset.source import ENDLESS, Source
+from jaxdata.dataset.summary import facts_of
 from jaxdata.device.layout import Layout, layout_of
 from jaxdata.device.placement import x64_enabled
 from jaxdata.device.resident import Resident
@@ -25,6 +26,7 @@ from jaxdata.loader.stats import Stats
 from jaxdata.order.schedule import REMAINDERS, Schedule
 from jaxdata.order.shuffles import Shuffle, lanes_of, requested, resolve
 from jaxdata.progress import progress_bar
+from jaxdata.rendering import html_facts
 
 _ENDED = -1
 
@@ -48,7 +50,7 @@ class Loader:
             "short".
         transform: `fn(batch, key)`, jitted and run on the devices over the global batch.
         prefetch: The most batches to make ahead. By default it follows their size and cost.
-        threads: How many threads read. By default, up to one a core. With 0 the caller reads.
+        threads: How many threads read. By default, about one a core at most. With 0 the caller reads.
         processes: How many worker processes read, for Python maps that hold the GIL.
         resident: Whether to keep the dataset on the devices and gather batches there.
         progress: Whether each loop shows a progress bar.
@@ -234,6 +236,19 @@ class Loader:
             f"batch_size={self.batch_size}, shuffle={plan.shuffle['kind']}, seed={plan.seed}, "
             f"epochs={self._epochs}, remainder={plan.schedule.remainder}, at step {self._step}>"
         )
+
+    def _repr_html_(self) -> str:
+        plan = self._feed.plan
+        settings = {
+            "batch_size": self.batch_size,
+            "shuffle": plan.shuffle["kind"],
+            "seed": plan.seed,
+            "epochs": self._epochs or "endless",
+            "remainder": plan.schedule.remainder,
+            "position": f"step {self._step:,}, epoch {self.epoch:,}",
+            "stats": self.stats,
+        }
+        return html_facts(type(self).__name__, facts_of(source_of(self.dataset)) | settings)
 
 
 class _Loop:
