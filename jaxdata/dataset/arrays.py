@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -23,6 +23,9 @@ from jaxdata.dataset.on_disk import Chunked, Mapped, on_disk
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.row_cache import take_rows
 from jaxdata.dataset.source import Source
+
+# Joining copies the arrays.
+_MOST_JOINED_BYTES = 256 << 20
 
 
 def from_arrays(tree: Any, *, classes: Sequence[str] | None = None) -> Dataset:
@@ -70,13 +73,24 @@ class Arrays(Source):
         if not chunked:
             return Blocks.even(self.size)
         widest = max(chunked, key=lambda column: column.row_bytes)
-        return widest.blocks(sum(column.cache.nbytes for column in chunked))
+        return widest.cache.blocks(sum(column.cache.nbytes for column in chunked))
 
     def identity(self, consumed: int) -> Any:
         return [list(column.shape) for column in jax.tree.leaves(self.tree)]
 
     def narrowed(self, columns: Sequence[str]) -> Source:
         return Arrays({name: self.tree[name] for name in columns}, self.classes, self.name)
+
+    def joined(self, others: Sequence[Self]) -> Source | None:
+        trees = [each.tree for each in (self, *others)]
+        columns = jax.tree.leaves(trees)
+        if (
+            any(other.spec != self.spec for other in others)
+            or not all(isinstance(column, np.ndarray) for column in columns)
+            or sum(column.nbytes for column in columns) > _MOST_JOINED_BYTES
+        ):
+            return None
+        return Arrays(jax.tree.map(lambda *parts: np.concatenate(parts), *trees))
 
     def describe(self) -> str:
         return self.name
@@ -112,7 +126,7 @@ def _as_column(path: Sequence[Any], leaf: Any) -> Any:
 def _gather(column: Any, request: Request) -> Array:
     indices = request.indices
     if isinstance(column, Chunked):
-        return column.take(indices, request.report)
+        return column.take(request)
     if isinstance(column, Mapped):
         column = column.array()
     if column.flags.c_contiguous and column.dtype.isnative and column.dtype.kind not in "OSUT":

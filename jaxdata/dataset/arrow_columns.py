@@ -87,6 +87,10 @@ class Column:
         is_even = all(0 < each.min() == each.max() for each in lengths)
         return tuple(int(each[0]) for each in lengths) if is_even else None
 
+    def content_bytes(self, field: Any) -> int:
+        """The size of the values in these rows of the field."""
+        return int(self._descend(field)[1].nbytes)
+
     def convert(self, field: Any, paths: bool) -> Converted:
         """Rows of the field, for `finish`. With `paths`, a file not embedded comes as its path."""
         levels, leaf = self._descend(field)

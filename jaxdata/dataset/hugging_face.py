@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import pyarrow as pa
 from jaxdata.dataset.arrow_columns import OBJECT_BYTES, Column
 from jaxdata.dataset.arrow_rows import ArrowRows, chosen_columns, piece_rows
 from jaxdata.dataset.batches import Array, Batch, objects, owned
+from jaxdata.dataset.blocks import Blocks
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.row_cache import RowCache
 from jaxdata.dataset.source import Source
@@ -25,7 +27,7 @@ def source_for(dataset: Any) -> Source:
     names = dataset.column_names if shown["output_all_columns"] else shown["columns"]
     schema = dataset.features.arrow_schema
     columns = [_with_shape(column, dataset.data) for column in chosen_columns(schema, names)]
-    table = _Table(dataset.data, schema, columns)
+    table = _Table(dataset.data, dataset._fingerprint, schema, columns)
     # shuffle, select and filter leave the table whole, and list their rows here.
     chosen = dataset._indices
     return table if chosen is None else Subset(table, chosen.column(0).to_numpy().astype(np.int64))
@@ -47,9 +49,9 @@ class _Table(ArrowRows):
     keeps_paths = True
     null_advice = "Fill or drop such rows with the Hugging Face dataset's own map or filter."
 
-    def __init__(self, data: Any, schema: Any, columns: Sequence[Column]) -> None:
+    def __init__(self, data: Any, version: str, schema: Any, columns: Sequence[Column]) -> None:
         super().__init__(schema, columns)
-        self.data, self.schema = data, schema
+        self.data, self.version, self.schema = data, version, schema
         self.size = data.num_rows
         self.names = list(dict.fromkeys(column.path[0] for column in columns))
         nbytes = data.table.select(self.names).nbytes
@@ -66,9 +68,9 @@ class _Table(ArrowRows):
             yield first, self._from_table(self.data.fast_slice(start, end - start), request)
 
         indices = request.indices
-        if self.cache.holds_all:
-            return self.cache.take(indices, load)
-        # A mapped table is as quick to read in one place as in another, so any order will do.
+        if self.cache.holds_all or request.streaming:
+            return self.cache.take(request, load)
+        # A mapped table can be read anywhere, at the cost of a slice for each row.
         if np.all(np.diff(indices) == 1):
             rows = self.data.fast_slice(int(indices[0]), len(indices))
         else:
@@ -77,7 +79,8 @@ class _Table(ArrowRows):
 
     def _from_table(self, table: Any, request: Request) -> list[Array]:
         with request.report.stage("decode"):
-            arrays = [table.column(name).combine_chunks() for name in self.names]
+            columns = map(table.column, self.names)
+            arrays = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in columns]
             return self.convert(pa.record_batch(arrays, names=self.names))
 
     def read(self, request: Request) -> Batch:
@@ -99,8 +102,14 @@ class _Table(ArrowRows):
         except OSError as error:
             raise self.error_at(index, f"Its file cannot be read: {error}", column.name) from error
 
+    @cached_property
+    def blocks(self) -> Blocks:
+        return self.cache.blocks(self.cache.nbytes)
+
     def narrowed(self, columns: Sequence[str]) -> Source:
-        return _Table(self.data, self.schema, [c for c in self.columns if c.path[0] in columns])
+        return _Table(
+            self.data, self.version, self.schema, [c for c in self.columns if c.path[0] in columns]
+        )
 
     def describe(self) -> str:
         return "from_source(Hugging Face Dataset)"

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.dataset.batches import Array, Indices, owned
-from jaxdata.dataset.blocks import BLOCK_BYTES, Blocks
-from jaxdata.dataset.request import Report
+from jaxdata.dataset.batches import Array, owned
+from jaxdata.dataset.blocks import BLOCK_BYTES
+from jaxdata.dataset.request import Request
 from jaxdata.dataset.row_cache import RowCache
 from jaxdata.errors import DataError
 
@@ -26,20 +26,20 @@ class _Watched:
         self.path = os.path.abspath(path)
         # The system writes a writable file's pages back when it likes, and may then set its time.
         self.writable = writable
-        self.status = os.stat(self.path)
+        status = os.stat(self.path)
+        self.size, self.time, self._inode = status.st_size, status.st_mtime_ns, status.st_ino
 
     def check(self, *, is_open: bool) -> None:
         """Raises if it has changed. Who has it open still reads it once it has lost its name."""
-        then = self.status
         try:
             now = os.stat(self.path)
         except FileNotFoundError:
             now = None
-        if now is None or now.st_ino != then.st_ino:
+        if now is None or now.st_ino != self._inode:
             intact = is_open
         else:
-            same_time = self.writable or now.st_mtime_ns == then.st_mtime_ns
-            intact = same_time and now.st_size >= then.st_size
+            same_time = self.writable or now.st_mtime_ns == self.time
+            intact = same_time and now.st_size >= self.size
         if not intact:
             raise DataError(
                 "The file has changed or gone since from_arrays was given it. Open it again.",
@@ -84,28 +84,22 @@ class Chunked:
             self.row_bytes += sum(np.asarray(value).nbytes for value in sample.flat) // len(sample)
         chunk_rows = max(int(np.max(array.chunks[0])), 1) if array.chunks else 1
         rows = chunk_rows * max(BLOCK_BYTES // (chunk_rows * self.row_bytes), 1)
-        self.piece_bytes = rows * self.row_bytes
         starts = np.append(np.arange(0, size, rows), size)
-        runs = np.arange(len(starts) - 1) // max(_BYTES_PER_LOAD // self.piece_bytes, 1)
+        runs = np.arange(len(starts) - 1) // max(_BYTES_PER_LOAD // (rows * self.row_bytes), 1)
         self.cache = RowCache(starts, runs, size * self.row_bytes)
 
-    def blocks(self, nbytes: int) -> Blocks:
-        # A shuffle keeps fewer sequential blocks open at once, which leaves room for large chunks.
-        large = self.piece_bytes > 2 * BLOCK_BYTES
-        return Blocks(self.cache.starts, np.array([0, self.shape[0]]), nbytes, sequential=large)
-
-    def take(self, indices: Indices, report: Report) -> Array:
+    def take(self, request: Request) -> Array:
         def load(first: int, stop: int) -> Iterator[tuple[int, list[Array]]]:
             start, end = self.cache.starts[[first, stop]].tolist()
             rows = np.asarray(self.array[start:end])
-            report.bytes_read += len(rows) * self.row_bytes
+            request.report.bytes_read += len(rows) * self.row_bytes
             yield (
                 first,
                 [rows if rows.dtype.kind in "biufc" and rows.dtype.isnative else owned(rows)],
             )
 
-        [rows] = self.cache.take(indices, load)
-        report.bytes_used += len(rows) * self.row_bytes
+        [rows] = self.cache.take(request, load)
+        request.report.bytes_used += len(rows) * self.row_bytes
         return owned(rows) if rows.dtype == object else rows
 
 
@@ -157,7 +151,7 @@ def _from_memmap(array: Array) -> Mapped | None:
         return None
     offset = root.offset + array.ctypes.data - root.ctypes.data
     file = _Watched(root.filename, root.mode != "r")
-    if file.status.st_size < root.offset + root.nbytes:
+    if file.size < root.offset + root.nbytes:
         raise DataError("The file has shrunk since it was mapped. Open it again.", file=file.path)
     return Mapped(file, offset, array, np.asarray(array))
 

@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jaxdata.dataset.batches import Array, Indices, empty
+from jaxdata.dataset.blocks import BLOCK_BYTES, Blocks
+from jaxdata.dataset.request import Request
 
 # Data that `shuffle=True` reads in a global order must fit.
 RANDOM_ACCESS_BYTES = 1 << 30
@@ -51,6 +53,7 @@ class RowCache:
         self._slot_of = np.full(len(runs), -1)
         self._piece_in = np.full(slots, -1)
         self._last_used = np.zeros(slots, np.int64)
+        self._untaken = np.zeros(slots, np.int64)
         self._clock = self._rows_loaded = self._rows_taken = 0
         self._complete = self._warned = False
         self._columns: list[Array] = []
@@ -60,6 +63,12 @@ class RowCache:
     def __reduce__(self) -> Any:
         return RowCache, (self.starts, self.runs, self.nbytes)
 
+    def blocks(self, nbytes: int) -> Blocks:
+        """The pieces as the blocks of a dataset of this size."""
+        # A shuffle keeps fewer sequential blocks open at once, which leaves room for large ones.
+        large = nbytes > len(self.runs) * BLOCK_BYTES
+        return Blocks(self.starts, self.starts[[0, -1]], nbytes, sequential=large)
+
     def pieces_of(self, indices: Indices) -> Indices:
         return self.starts.searchsorted(indices, "right") - 1
 
@@ -67,16 +76,18 @@ class RowCache:
         """Those of the pieces that are not here, in rising order."""
         return np.unique(pieces[self._slot_of[pieces] < 0])
 
-    def take(self, indices: Indices, load: Load) -> list[Array]:
-        """These rows of each column. Objects in them are shared with the cache."""
+    def take(self, request: Request, load: Load) -> list[Array]:
+        """The requested rows of each column. Objects in them are shared with the cache."""
+        indices = request.indices
         if not self._complete:
             pieces = self.pieces_of(indices)
             if not self.holds_all:
-                return self._take_from_slots(pieces, indices - self.starts[pieces], load)
+                return self._take_from_slots(request, pieces, load)
             self._load(self.missing(pieces), load)
         return [take_rows(column, indices) for column in self._columns]
 
-    def _take_from_slots(self, pieces: Indices, within: Indices, load: Load) -> list[Array]:
+    def _take_from_slots(self, request: Request, pieces: Indices, load: Load) -> list[Array]:
+        within = request.indices - self.starts[pieces]
         # A round loads few enough pieces that other threads are unlikely to push them out again.
         most = len(self._piece_in) // 8 + 1
         waiting = np.arange(len(pieces))
@@ -91,6 +102,10 @@ class RowCache:
                 places = slots[here] * self._slot_rows + within[waiting[here]]
                 found = [take_rows(column, places) for column in self._columns]
                 self._rows_taken += len(places)
+                if request.streaming:
+                    # A piece that is used up gives way first, which keeps little memory in use.
+                    self._untaken -= np.bincount(slots[here], minlength=len(self._untaken))
+                    self._last_used[slots[here & (self._untaken[slots] <= 0)]] = -1
             if len(places) == len(pieces):
                 taken = found
             else:
@@ -143,6 +158,7 @@ class RowCache:
                 for kept, column in zip(self._columns, columns, strict=True):
                     kept[at : at + end - begin] = column[begin - start : end - start]
                 self._piece_in[slot], self._slot_of[piece] = piece, slot
+                self._untaken[slot] = end - begin
             self._complete = self.holds_all and bool(self._slot_of.min() >= 0)
 
     def _free_slot(self) -> int:

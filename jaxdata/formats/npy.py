@@ -11,20 +11,26 @@ import numpy as np
 from jaxdata.dataset.batches import Array
 
 
-class _Header(NamedTuple):
+class Header(NamedTuple):
     shape: tuple[int, ...]
     fortran_order: bool
     dtype: np.dtype[Any]
 
 
+def header_size(data: bytes) -> int:
+    """Where the values start."""
+    width = 2 if data[6:7] == b"\x01" else 4
+    return 8 + width + int.from_bytes(data[8 : 8 + width], "little")
+
+
 @lru_cache(maxsize=4096)  # parsing a header costs far more than copying a small array
-def _parse_header(header: bytes) -> _Header:
+def parse_header(header: bytes) -> Header:
     stream = io.BytesIO(header)
     formats = np.lib.format
     major, _ = formats.read_magic(stream)
     read = formats.read_array_header_1_0 if major == 1 else formats.read_array_header_2_0
     try:
-        parsed = _Header(*read(stream))
+        parsed = Header(*read(stream))
     except (SyntaxError, TokenError, TypeError) as error:
         raise ValueError(f"its .npy header cannot be parsed: {error}") from error
     if parsed.dtype.hasobject:
@@ -34,9 +40,8 @@ def _parse_header(header: bytes) -> _Header:
 
 def parse_npy(data: bytes) -> Array:
     """A fresh array, or a ValueError. Unlike `np.load`, it checks the size before it allocates."""
-    width = 2 if data[6:7] == b"\x01" else 4
-    start = 8 + width + int.from_bytes(data[8 : 8 + width], "little")
-    shape, fortran_order, dtype = _parse_header(data[:start])
+    start = header_size(data)
+    shape, fortran_order, dtype = parse_header(data[:start])
     if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize != len(data) - start:
         raise ValueError(f"{len(data) - start:,} bytes are not an array of {dtype}{list(shape)}")
     values = np.ndarray(shape, dtype, data, start, order="F" if fortran_order else "C")

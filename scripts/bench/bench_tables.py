@@ -177,6 +177,15 @@ def parquet_race(rows, count):
     )
 
 
+def decoded_in_order(files):
+    """No loader, but what the codec alone allows."""
+    import pyarrow.parquet as pq
+
+    for file in itertools.cycle(files):
+        for batch in pq.ParquetFile(file).iter_batches(BATCH, use_threads=False):
+            yield batch["text"].to_numpy(zero_copy_only=False)
+
+
 @case("parquet/pixels")
 def parquet_pixels():
     yield parquet_race(pixel_rows, 60_000)
@@ -190,7 +199,12 @@ def parquet_scalars():
 @case("parquet/text-beyond-the-cache")
 def parquet_text():
     """1.5 GB of text, so that jaxdata decodes every row again each epoch."""
-    yield parquet_race(text_rows, 1_440_000)
+    race = parquet_race(text_rows, 1_440_000)
+    files = parquet_files(text_rows, 1_440_000)
+    streamed = load_with_datasets(files, streaming=True)
+    race.peers["datasets, streaming the Parquet files"] = lambda: buffer_shuffled(streamed)
+    race.peers["pyarrow, one thread decoding in order"] = partial(decoded_in_order, files)
+    yield race
 
 
 @case("sources/hugging-face")

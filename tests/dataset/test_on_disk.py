@@ -139,6 +139,17 @@ def test_zarr(tmp_path):
     assert check_dataset(jd.from_arrays(text)).tolist() == ["a", "bc"]
 
 
+def test_a_mix_leaves_arrays_on_disk(tmp_path):
+    np.save(tmp_path / "rows.npy", ROWS)
+    mapped, held = (
+        jd.from_arrays(np.load(tmp_path / "rows.npy", mmap_mode="r")),
+        jd.from_arrays(ROWS),
+    )
+    assert held.source.joined([mapped.source]) is None
+    assert held.source.joined([held.source]).size == 2 * len(ROWS)
+    assert_same(*(jd.mix([each, held], [1, 2], length=50).to_numpy() for each in (mapped, held)))
+
+
 class Counting:
     shape, dtype, chunks = ROWS.shape, ROWS.dtype, (16, 6, 5)
     rows_read = 0

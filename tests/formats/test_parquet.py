@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from contract import assert_same, check_dataset
 from mutations import mutations
+from web_server import WebServer
 
 import jaxdata as jd
 from jaxdata.dataset import arrow_rows, row_cache
@@ -208,6 +209,13 @@ def test_several_files(write, tmp_path):
         jd.parquet(tmp_path / "*.parquet")
 
 
+def test_the_decoded_size_sees_through_encodings(write):
+    file = write({"prompt": ["x" * 5000] * 2000, "zeros": [[0] * 500] * 2000})
+    assert file.stat().st_size < 100_000
+    assert 10e6 < jd.parquet(file, ["prompt"]).blocks.nbytes < 11e6
+    assert jd.parquet(file).select("zeros").blocks.nbytes == 8e6
+
+
 def test_unchosen_columns_are_not_read(write, monkeypatch):
     blobs = [np.random.default_rng(row).bytes(1000) for row in range(2000)]
     dataset = jd.parquet(write({"blob": blobs, "n": range(2000)}, row_group_size=500))
@@ -267,6 +275,30 @@ def test_bad_files(write):
             jd.parquet(file)
     with pytest.raises(jd.DataError, match="has changed"):
         dataset[0]
+
+
+def test_over_http_with_faults(write, tmp_path):
+    rng = np.random.default_rng(0)
+    numbers = rng.integers(2**62, size=(2, 200_000))
+    for shard, values in enumerate(numbers):
+        columns = {"before": values // 2, "n": values, "after": values // 3}
+        write(columns, f"{shard}.parquet", row_group_size=100_000, use_dictionary=False)
+    with WebServer(tmp_path) as server:
+        options = {"headers": {"X-Job": "test"}}
+        dataset = jd.parquet(server.url + "/{0..1}.parquet", ["n"], storage_options=options)
+        batches = list(jd.Loader(dataset, 50_000, shuffle=True, sharding="host"))
+        assert_same(np.sort(np.concatenate([b["n"] for b in batches])), np.sort(numbers.ravel()))
+        assert server.bytes_sent < 1.1 * numbers.nbytes
+
+        server.fault_rate = 0.1
+        assert_same(check_dataset(dataset.select("n")[:50])["n"], numbers[0, :50])
+        server.fault_rate = 0
+        tolerant = jd.parquet(server.url + "/0.parquet", on_error="substitute")
+        server.status = 403
+        with pytest.raises(PermissionError):
+            tolerant[5]
+        server.status = None
+        assert tolerant[5]["n"] == numbers[0, 5]
 
 
 def test_fuzz(write):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from contract import assert_same, check_dataset
 from mutations import mutations
+from web_server import WebServer
 
 import jaxdata as jd
 from jaxdata.formats.webdataset import scan, write_sidecars
@@ -211,6 +212,19 @@ def test_a_shard_that_changes(shard):
     with pytest.raises(jd.DataError, match="changed"):
         dataset.to_numpy()
     assert len(jd.webdataset(file)) == 2
+
+
+@pytest.mark.parametrize("wrap", [bytes, gzip.compress])
+def test_over_http_with_faults(shard, tmp_path, wrap):
+    for number in range(3):
+        shard(wrap(tar(samples(range(200 * number, 200 * number + 200)))), f"{number}.tar")
+    with WebServer(tmp_path, fault_rate=0.1) as server:
+        options = {"headers": {"X-Job": "test"}}
+        dataset = jd.webdataset(server.url + "/{0..2}.tar", storage_options=options)
+        local = jd.webdataset(tmp_path / "*.tar")
+        loaders = [jd.Loader(each, 50, shuffle=True, sharding="host") for each in (dataset, local)]
+        assert_same(*map(list, loaders))
+        assert len(server.requests) < 40
 
 
 def test_sidecars_spare_the_scan(shard, monkeypatch):

@@ -1,6 +1,8 @@
 """What the footers of Parquet files say of their row groups. Importing this loads pyarrow."""
 
+import contextlib
 import functools
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,15 +11,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from jaxdata.dataset.arrow_columns import OBJECT_BYTES, Column, columns_of
+from jaxdata.dataset.arrow_columns import Column, columns_of
 from jaxdata.dataset.batches import Indices
 from jaxdata.errors import DataError
 from jaxdata.storage.file import File
 from jaxdata.storage.index import Index, Indexer
 
-# What is noted of each column chunk: where it lies, its size there and as Python objects, and how
-# many values it has.
-OFFSET, STORED, AS_OBJECTS, VALUES = range(4)
+# What is noted of each column chunk: where it lies, its size there and inflated, and its count of
+# values, in which an empty list is one.
+OFFSET, STORED, INFLATED, VALUES = range(4)
 
 _TAIL_BYTES = 64 << 10
 
@@ -45,41 +47,54 @@ def _damaged(file: File, cause: Any) -> DataError:
     return DataError(f"The Parquet footer is damaged: {cause}", file=file.path)
 
 
+class _WouldRead(Exception):
+    pass
+
+
+class _Unread(io.BytesIO):
+    """Stands in for a file of some size, of which nothing is to be read."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def tell(self) -> int:
+        return self.size
+
+    def read(self, size: int | None = -1) -> bytes:
+        raise _WouldRead
+
+
+def _check_chunks(file: File, footer: Any) -> None:
+    """Asking the footer for a damaged chunk aborts the process. A reader raises an error."""
+    reader = pq.ParquetFile(_Unread(file.size), metadata=footer, buffer_size=1, pre_buffer=False)
+    for number in range(footer.num_row_groups):
+        with contextlib.suppress(_WouldRead):
+            next(reader.iter_batches(1, [number], use_threads=False), None)
+
+
 def _scan(file: File) -> Index:
     footer = read_footer(file)
     try:
+        _check_chunks(file, footer)
         groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
         leaves = range(footer.num_columns)
         notes = [[_note(group.column(leaf)) for leaf in leaves] for group in groups]
-        chunks = np.array(notes, np.int64).reshape(len(groups), len(leaves), 5)
+        chunks = np.array(notes, np.int64).reshape(len(groups), len(leaves), 4)
         schema = footer.schema.to_arrow_schema().serialize()
     except (pa.ArrowException, OSError, ValueError, IndexError, OverflowError) as error:
         raise _damaged(file, error) from error
     rows = np.array([group.num_rows for group in groups], np.int64)
     ends = chunks[..., OFFSET] + chunks[..., STORED]
-    counts_agree = rows.sum() == footer.num_rows and (rows <= chunks[..., -1].T).all()
+    counts_agree = rows.sum() == footer.num_rows and (rows <= chunks[..., VALUES].T).all()
     if not counts_agree or (rows < 0).any() or (chunks < 0).any() or (ends > file.size).any():
         raise _damaged(file, "its counts and sizes do not add up.")
-    return {"rows": rows, "chunks": chunks[..., :-1], "schema": np.frombuffer(schema, np.uint8)}
+    return {"rows": rows, "chunks": chunks, "schema": np.frombuffer(schema, np.uint8)}
 
 
 def _note(chunk: Any) -> tuple[int, ...]:
-    statistics, entries = chunk.statistics, chunk.num_values
-    content = chunk.total_uncompressed_size
-    # A dictionary can shrink text a thousandfold, and then only the statistics hint at its length.
-    is_repetitive = chunk.physical_type == "BYTE_ARRAY" and content < 4 * entries
-    if is_repetitive and statistics and statistics.has_min_max:
-        content += entries * (len(statistics.min_raw) + len(statistics.max_raw)) // 2
+    # Its statistics are left alone: pyarrow aborts the process if they are damaged.
     offset = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
-    # An empty or null list has an entry too, which counts as a null.
-    nulls = statistics.null_count if statistics and statistics.has_null_count else 0
-    return (
-        offset,
-        chunk.total_compressed_size,
-        content + entries * OBJECT_BYTES,
-        entries - nulls,
-        entries,
-    )
+    return offset, chunk.total_compressed_size, chunk.total_uncompressed_size, chunk.num_values
 
 
 _INDEXER = Indexer("parquet-1", _scan)
@@ -135,7 +150,7 @@ def _chosen(index: Index, leaves: Sequence[tuple[Column, int]]) -> Indices:
     chosen: Indices = every[:, [number for _, number in leaves]]
     for place, (column, number) in enumerate(leaves):
         if column.kind == "file":  # its bytes and its path lie side by side
-            chosen[:, place, [STORED, AS_OBJECTS]] += every[:, number + 1, [STORED, AS_OBJECTS]]
+            chosen[:, place, [STORED, INFLATED]] += every[:, number + 1, [STORED, INFLATED]]
     return chosen
 
 

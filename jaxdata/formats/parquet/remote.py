@@ -27,7 +27,7 @@ class RemotePages:
     def __init__(self, groups: RowGroups, first_pieces: Indices) -> None:
         self.groups, self.first_pieces = groups, first_pieces
         self.contents = Contents(groups.files)
-        self.is_expected = np.zeros(first_pieces[-1], bool)
+        self._is_expected = np.zeros(first_pieces[-1], bool)
         rows, stored = int(groups.rows.sum()), int(groups.chunks[..., STORED].sum())
         self.lookahead = min(
             rows * _LOOKAHEAD_BYTES // (stored + 1) + 1, rows, _MOST_LOOKAHEAD_ROWS
@@ -44,8 +44,8 @@ class RemotePages:
 
     def expect(self, pieces: Indices) -> None:
         """Starts to fetch these pieces, and does not wait."""
-        pieces = pieces[~self.is_expected[pieces]]
-        self.is_expected[pieces] = True
+        pieces = pieces[~self._is_expected[pieces]]
+        self._is_expected[pieces] = True
         owners = self.first_pieces.searchsorted(pieces, "right") - 1
         before = (pieces - self.first_pieces[owners])[:, None]
         count = (self.first_pieces[owners + 1] - self.first_pieces[owners])[:, None]
@@ -61,7 +61,7 @@ class RemotePages:
     def begin(self, pieces: Indices) -> None:
         """Says that these pieces are being decoded now, so the next epoch must fetch them again."""
         self.expect(pieces)
-        self.is_expected[pieces] = False
+        self._is_expected[pieces] = False
 
     def read(self, number: int, offset: int, size: int, request: Request) -> bytes:
         # Decoded rows are cached, so their bytes need not be.

@@ -17,13 +17,15 @@ from jaxdata.dataset.row_cache import RowCache
 from jaxdata.dataset.source import Location, Source
 from jaxdata.errors import whole_number
 from jaxdata.formats.parquet.cursors import Cursor, Parked, Undecodable
-from jaxdata.formats.parquet.footers import AS_OBJECTS, STORED, VALUES, RowGroups, read_indexes
+from jaxdata.formats.parquet.footers import INFLATED, STORED, VALUES, RowGroups, read_indexes
 from jaxdata.formats.parquet.remote import RemotePages
 from jaxdata.storage.file import File
 
 # Threads ask for pieces a little out of order. A cursor further behind is another lane's.
 _REACH = 16
-_ROWS_FOR_A_SHAPE = 256
+# A cursor would take more memory than the rest of a group this small, so it is one piece.
+_PIECES_IN_A_SMALL_GROUP = 3
+_FIRST_ROWS = 256
 
 
 def open_rows(
@@ -36,7 +38,8 @@ def open_rows(
     columns = chosen_columns(schema, _checked_names(names, schema.names))
     groups = RowGroups.of(files, indexes, columns)
     columns = _shaped(_filled(columns, fill), shapes, groups)
-    return _Rows(schema, columns, groups)
+    sizes = [_decoded_bytes(column, place, groups) for place, column in enumerate(columns)]
+    return _Rows(schema, columns, sizes, groups)
 
 
 def _checked_names(names: Sequence[str] | None, present: list[str]) -> list[str]:
@@ -110,13 +113,33 @@ def _common_shape(column: Column, place: int, groups: RowGroups) -> tuple[int, .
     values = groups.chunks[:, place, VALUES]
     if not len(values) or np.any(values != groups.rows * (values[0] // groups.rows[0])):
         return None
-    rows = min(int(groups.rows[0]), _ROWS_FOR_A_SHAPE)
+    first = _first_rows(column, groups)
+    shape = None if first is None else column.common_shape(first)
+    return shape if shape and math.prod(shape) * groups.rows[0] == values[0] else None
+
+
+def _decoded_bytes(column: Column, place: int, groups: RowGroups) -> int:
+    """About how much memory all rows of a column take."""
+    rows = int(groups.rows.sum())
+    inflated, values = groups.chunks[:, place, [INFLATED, VALUES]].sum(axis=0).tolist()
+    if column.dtype == object:
+        # A dictionary can shrink repeated text a thousandfold.
+        if inflated < 4 * values and (first := _first_rows(column, groups)) is not None:
+            inflated += column.content_bytes(first) * rows // len(first)
+        return int(inflated + values * OBJECT_BYTES)
+    if column.shape is None:
+        return int(values * column.dtype.itemsize + rows * OBJECT_BYTES)
+    return rows * math.prod(column.shape) * column.dtype.itemsize
+
+
+def _first_rows(column: Column, groups: RowGroups) -> Any:
+    """Some rows of a column's field, or `None` if they are damaged, which a read will report."""
+    rows = min(int(groups.rows[0]), _FIRST_ROWS)
     try:
         batch = Cursor(groups, 0, column.path[:1], rows, None).advance(rows, Request.direct([0]))
     except Undecodable:
-        return None  # it raises at its own step
-    shape = column.common_shape(batch.column(column.path[0]))
-    return shape if shape and math.prod(shape) * groups.rows[0] == values[0] else None
+        return None
+    return batch.column(column.path[0])
 
 
 class _Rows(ArrowRows):
@@ -124,19 +147,23 @@ class _Rows(ArrowRows):
 
     null_advice = "Say what stands in for one, as in fill=0 or fill={column: value}."
 
-    def __init__(self, schema: Any, columns: Sequence[Column], groups: RowGroups) -> None:
+    def __init__(
+        self, schema: Any, columns: Sequence[Column], sizes: Sequence[int], groups: RowGroups
+    ) -> None:
         super().__init__(schema, columns)
-        self.schema, self.groups = schema, groups
+        self.schema, self.sizes, self.groups = schema, sizes, groups
         self.names = list(dict.fromkeys(column.path[0] for column in columns))
         self.group_starts = starts_of(groups.rows)
         self.size = int(self.group_starts[-1])
         files = np.arange(len(groups.files) + 1)
         self.file_starts = self.group_starts[groups.file_numbers.searchsorted(files)]
 
-        nbytes = sum(map(self._decoded_bytes, columns, groups.chunks.sum(axis=0).tolist()))
+        nbytes = sum(sizes)
         self.stored_per_row = int(groups.chunks[..., STORED].sum()) / max(self.size, 1)
+        self.piece_rows = piece_rows(len(columns), self.size, nbytes)
         usual_group = self.size // max(len(groups.rows), 1) + 1
-        self.piece_rows = min(piece_rows(len(columns), self.size, nbytes), 2 * usual_group)
+        if usual_group <= _PIECES_IN_A_SMALL_GROUP * self.piece_rows:
+            self.piece_rows = 2 * usual_group
         counts = -(-groups.rows // self.piece_rows)
         self.first_pieces = starts_of(counts)
         owners = np.arange(len(counts)).repeat(counts)
@@ -144,30 +171,23 @@ class _Rows(ArrowRows):
         self.cache = RowCache(np.append(starts, self.size), owners, nbytes)
         self.parked = Parked()
         # For each damaged group, its first piece that cannot be decoded, and why.
-        self.broken: dict[int, tuple[int, str]] = {}
+        self._broken: dict[int, tuple[int, str]] = {}
 
         self.remote = None
         if any(file.remote for file in groups.files):
             self.remote = RemotePages(groups, self.first_pieces)
             self.lookahead = self.remote.lookahead
 
-    def _decoded_bytes(self, column: Column, totals: list[int]) -> int:
-        if column.dtype == object:
-            return totals[AS_OBJECTS]
-        if column.shape is None:
-            return totals[VALUES] * column.dtype.itemsize + self.size * OBJECT_BYTES
-        return self.size * math.prod(column.shape) * column.dtype.itemsize
-
     def converted(self, request: Request) -> list[Array]:
         request.report.bytes_used += int(len(request) * self.stored_per_row)
-        return self.cache.take(request.indices, partial(self._load, request))
+        return self.cache.take(request, partial(self._load, request))
 
     def _load(self, request: Request, first: int, stop: int) -> Iterator[tuple[int, list[Array]]]:
         group = int(self.cache.runs[first])
         start, end = self.first_pieces[group : group + 2].tolist()
         near = start if self.cache.holds_all else max(start, first - _REACH)
         at, cursor = self.parked.take_nearest(range(near, first + 1)) or (start, None)
-        broken_at, problem = self.broken.get(group, (end, ""))
+        broken_at, problem = self._broken.get(group, (end, ""))
         pieces = range(first if first >= broken_at else at, stop)
         if self.remote:
             self.remote.begin(np.array(pieces))
@@ -182,7 +202,7 @@ class _Rows(ArrowRows):
                         batch = cursor.advance(rows, request)
                     except Undecodable as error:
                         damage = f"Row group {self.groups.numbers[group]} is damaged: {error}"
-                        broken_at, problem = self.broken[group] = piece, damage
+                        broken_at, problem = self._broken[group] = piece, damage
                 if piece < near:
                     continue
                 columns = (
@@ -210,7 +230,8 @@ class _Rows(ArrowRows):
     def narrowed(self, columns: Sequence[str]) -> Source:
         places = [n for n, column in enumerate(self.columns) if column.path[0] in columns]
         groups = replace(self.groups, chunks=self.groups.chunks[:, places])
-        return _Rows(self.schema, [self.columns[place] for place in places], groups)
+        sizes = [self.sizes[place] for place in places]
+        return _Rows(self.schema, [self.columns[place] for place in places], sizes, groups)
 
     def describe(self) -> str:
         return f"parquet of {len(self.groups.files):,} files"
