@@ -17,6 +17,9 @@ _MOST_SPARE_BYTES = 128 << 20
 # here, so there is no lock, and only operations that are atomic.
 _spare: dict[int, NDArray[np.uint8]] = {}
 
+# Freeing one large block makes glibc keep that much spare too, which helps columns of `bytes`.
+np.empty(31 << 20, np.uint8)
+
 
 def empty(shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
     """`np.empty`, aligned so that a CPU device can take the memory over without a copy."""

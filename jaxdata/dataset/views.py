@@ -1,6 +1,7 @@
 """Views that choose rows or columns."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -28,11 +29,20 @@ class Subset(Source):
             return indices * self.rows.step + self.rows.start
         return self.rows[indices]
 
+    @cached_property
+    def _keeps_order(self) -> bool:
+        rows = self.rows
+        return rows.step > 0 if isinstance(rows, range) else bool(np.all(rows[:-1] <= rows[1:]))
+
+    def _for_parent(self, request: Request) -> Request:
+        streaming = request.streaming and self._keeps_order
+        return replace(request, indices=self._in_parent(request.indices), streaming=streaming)
+
     def read(self, request: Request) -> Batch:
-        return self.parent.read(request.at(self._in_parent(request.indices)))
+        return self.parent.read(self._for_parent(request))
 
     def expect(self, request: Request) -> None:
-        self.parent.expect(request.at(self._in_parent(request.indices)))
+        self.parent.expect(self._for_parent(request))
 
     @cached_property
     def spec(self) -> Any:
@@ -41,14 +51,13 @@ class Subset(Source):
     @cached_property
     def blocks(self) -> Blocks:
         rows = self.rows
+        if not self._keeps_order or self.parent.orders_itself:
+            return Blocks.even(self.size)
         if isinstance(rows, range):
-            if rows.step > 0:
-                return self.parent.blocks.renumbered(
-                    lambda before: np.clip(-((rows.start - before) // rows.step), 0, self.size)
-                )
-        elif np.all(rows[:-1] <= rows[1:]):
-            return self.parent.blocks.renumbered(rows.searchsorted)
-        return Blocks.even(self.size)
+            return self.parent.blocks.renumbered(
+                lambda before: np.clip(-((rows.start - before) // rows.step), 0, self.size)
+            )
+        return self.parent.blocks.renumbered(rows.searchsorted)
 
     def locate(self, index: int) -> Location:
         return self.parent.locate(int(self.rows[index]))

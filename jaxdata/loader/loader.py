@@ -50,7 +50,7 @@ class Loader:
             "short".
         transform: `fn(batch, key)`, jitted and run on the devices over the global batch.
         prefetch: The most batches to make ahead. By default it follows their size and cost.
-        threads: How many threads read. By default, about one a core at most. With 0 the caller reads.
+        threads: How many threads read. By default it follows the need. With 0 the caller reads.
         processes: How many worker processes read, for Python maps that hold the GIL.
         resident: Whether to keep the dataset on the devices and gather batches there.
         progress: Whether each loop shows a progress bar.

@@ -10,6 +10,9 @@ _CHUNK_BYTES = 16 << 20
 _CHUNK_SECONDS = 0.01
 _AHEAD_BYTES = 1 << 30
 _MOST_THREADS = 32
+# Slow reads leave cores idle, waiting for a disk or for the GIL.
+_EXTRA_THREADS = 2
+_SLOW_BYTES_A_SECOND = 1e9
 # A caller whose step takes less than this many placements has no time to hide them in.
 _HURRIED = 3
 
@@ -56,6 +59,8 @@ class Pace:
     ) -> None:
         self._most_threads = default_threads() if threads is None else threads
         self.threads = min(self._most_threads, 2) if threads is None else threads
+        self._extra_threads = _EXTRA_THREADS if threads is None else 0
+        self._reads_slowly = False
         self.background = self.threads > 0 and prefetch != 0
         self._prefetch = prefetch
         self._counts = counts
@@ -68,7 +73,8 @@ class Pace:
         self.caller_places = False
 
     def caller_waited(self) -> None:
-        self.threads = min(self.threads * 2, self._most_threads)
+        most = self._most_threads + self._extra_threads * self._reads_slowly
+        self.threads = max(min(self.threads * 2, most), self.threads)
 
     def caller_took(self, step_seconds: float) -> None:
         # Placing and a tight loop would pass the GIL back and forth, at more cost than either.
@@ -81,6 +87,7 @@ class Pace:
         self._place_seconds = place_seconds / chunk.count
         step_bytes = max(chunk.nbytes / chunk.count, 1)
         step_seconds = (chunk.read_seconds * chunk.threads + place_seconds) / chunk.count
+        self._reads_slowly = chunk.nbytes < _SLOW_BYTES_A_SECOND * chunk.read_seconds
         slots = self.threads + 2
         count = min(_CHUNK_BYTES / step_bytes, _CHUNK_SECONDS / step_seconds, 4 * chunk.count)
         if self._prefetch is not None:

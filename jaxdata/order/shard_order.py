@@ -67,7 +67,7 @@ class _Pieces:
         cuts = np.union1d(
             blocks.starts[:: len(blocks.starts) // _MOST_PIECES + 1], blocks.file_starts
         )
-        self.are_whole_blocks = self.sequential or (
+        self.are_whole_blocks = blocks.nbytes > RANDOM_ACCESS_BYTES or (
             not blocks.sequential and len(cuts) > lanes * _LEAST_PIECES_A_LANE
         )
         if not self.are_whole_blocks:

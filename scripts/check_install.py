@@ -1,0 +1,49 @@
+"""Builds the package, installs it in empty environments, and runs the main job in each."""
+
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+JOB = """
+import importlib.resources, sys
+import jax, numpy as np
+import jaxdata as jd
+
+assert jd.__file__.startswith(sys.prefix), jd.__file__
+assert (importlib.resources.files(jd) / "py.typed").is_file()
+jax.config.update("jax_num_cpu_devices", 8)
+jd.write_tfrecord(jd.from_arrays({"n": np.arange(64)}), "data", shards=2)
+loader = jd.RecordInput("data@2", features="infer", epochs=1)
+assert sorted(np.concatenate([batch["n"] for batch in loader])) == list(range(64))
+try:
+    jd.parquet("data@2")
+except ImportError as error:
+    assert "pip install" in str(error)
+else:
+    raise AssertionError("pyarrow is not part of the plain install")
+"""
+
+
+def check(requirement, folder):
+    venv.create(folder, symlinks=True, with_pip=True)
+    python = folder / "bin" / "python"
+    for command in (
+        [python, "-m", "pip", "install", "--quiet", "--no-compile", requirement],
+        [python, "-c", JOB],
+        [folder / "bin" / "jaxdata", "verify", "data@2"],
+    ):
+        subprocess.run(command, cwd=folder, check=True)
+    print(f"{requirement} works")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        # This builds the sdist, and the wheel from the sdist.
+        build = [sys.executable, "-m", "build", "--outdir", temporary, ROOT]
+        subprocess.run(build, check=True, stdout=subprocess.DEVNULL)
+        [wheel] = Path(temporary).glob("*.whl")
+        check(wheel, Path(temporary, "from-wheel"))
+        check(f"git+{ROOT.as_uri()}", Path(temporary, "from-git"))

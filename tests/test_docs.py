@@ -1,0 +1,56 @@
+import inspect
+import re
+import sys
+import types
+from pathlib import Path
+
+import pytest
+
+import jaxdata as jd
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def snippets(page):
+    """Each Python block, after enough blank lines for a traceback to show its line in the page."""
+    text = page.read_text()
+    for block in re.finditer(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        yield "\n" * text.count("\n", 0, block.start(1)) + block[1]
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if any(snippets(p))], ids=lambda p: p.name)
+def test_snippets_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "Agg")
+    monkeypatch.setitem(sys.modules, "page", module := types.ModuleType("page"))
+    for snippet in snippets(page):
+        exec(compile(snippet, str(page), "exec"), vars(module))
+
+
+def test_every_public_name_and_argument_is_documented():
+    reference = (ROOT / "docs" / "api.md").read_text()
+    manual = "\n".join(page.read_text() for page in PAGES)
+    missing = []
+    for module in (jd, jd.features, jd.augment):
+        for name in module.__all__:
+            value = getattr(module, name)
+            assert inspect.getdoc(value), name
+            words = []
+            if inspect.isfunction(value) or value in (jd.Loader, jd.RecordInput, jd.ShardShuffle):
+                parameters = inspect.signature(value).parameters.values()
+                words = [p.name for p in parameters if p.default is not p.empty]
+            if value in (jd.Dataset, jd.Loader, jd.RecordInput, jd.ArrayWriter, jd.Splits):
+                words += [member for member in vars(value) if not member.startswith("_")]
+            missing += [name] * (not re.search(rf"\b{name}\b", reference))
+            missing += [
+                f"{name}: {word}" for word in words if not re.search(rf"\b{word}\b", manual)
+            ]
+    assert missing == []
+
+
+def test_links_lead_somewhere_and_the_readme_lists_every_page():
+    for page in [*PAGES, ROOT / "CONTRIBUTING.md"]:
+        for target in re.findall(r"\]\((?!https?:|#)([^)#\s]+\.\w+)", page.read_text()):
+            assert (page.parent / target).exists(), (page.name, target)
+    assert [page.name for page in PAGES[1:] if page.name not in PAGES[0].read_text()] == []
