@@ -1,4 +1,6 @@
 import json
+import os
+import random
 import shutil
 import zlib
 
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 from contract import assert_same, check_dataset
 from protos import Example, contents, example, listed, png, write_array_record
+from web_server import WebServer
 
 import jaxdata as jd
 from jaxdata import features as F
@@ -43,6 +46,7 @@ def old(name, /, **content):
 NEW = {
     "image": new("image", shape=[4, 5, 3], dtype="uint8"),
     "label": new("classLabel", numClasses="2"),
+    "nothing": new("featuresDict"),
     "objects": sequence(new_dict({"box": new("boundingBox"), "name": new("text")})),
 }
 DIALECTS = {
@@ -252,6 +256,38 @@ def test_bad_metadata_is_named(tmp_path, file, content, message):
         jd.tfds(tmp_path)["train"]
 
 
+def test_fuzz_of_the_metadata_gives_rows_or_a_clear_error(tmp_path):
+    rng = random.Random(0)
+    junk = [None, -1, 0, 2**70, 1e99, "", "-1", "7", "bool", "zlib", "{X}", [], [None] * 2, {}]
+    junk += [*NEW.values(), tensor([-1, -1], "int8", encoding="bytes", optional=True)]
+    info = json.loads((prepare(tmp_path) / "dataset_info.json").read_text())
+
+    def damaged(node):
+        if not (isinstance(node, dict | list) and node) or rng.random() < 0.1:
+            return rng.choice(junk)
+        node = node.copy()
+        key = rng.choice(list(node) if isinstance(node, dict) else range(len(node)))
+        node[key] = damaged(node[key])
+        if rng.random() < 0.1:
+            del node[key]
+        return node
+
+    outcomes = set()
+    for _ in range(int(os.environ.get("JAXDATA_FUZZ", 150))):
+        files = {"dataset_info.json": info, "features.json": rng.choice([*DIALECTS.values()])}
+        victim = rng.choice(list(files))
+        for name, content in files.items():
+            (tmp_path / name).write_text(
+                json.dumps(damaged(content) if name == victim else content)
+            )
+        try:
+            splits = jd.tfds(tmp_path)
+            outcomes.add("train" in splits and bool(splits.train[1]))
+        except (jd.DataError, FileNotFoundError):
+            outcomes.add("error")
+    assert outcomes >= {True, "error"}
+
+
 def test_real_folders(real_files):
     c4 = jd.tfds(real_files / "tfds" / "c4")
     assert (len(c4.train), len(c4.valid)) == (1000, 200)
@@ -271,9 +307,15 @@ def test_real_folders(real_files):
 
 
 @pytest.mark.parametrize("file_format", ["tfrecord", "array_record"])
-def test_a_folder_in_a_bucket(tmp_path, file_format):
+def test_a_folder_on_a_web_server_that_fails_at_times(tmp_path, file_format):
+    prepare(tmp_path / "toy", fileFormat=file_format)
+    with WebServer(tmp_path, fault_rate=0.1) as server:
+        assert_same(jd.tfds(f"{server.url}/toy").train.to_numpy()["image"], PIXELS)
+
+
+def test_a_folder_in_a_bucket(tmp_path):
     store, url = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"
-    for path in prepare(tmp_path, fileFormat=file_format).iterdir():
+    for path in prepare(tmp_path).iterdir():
         store.pipe(f"{url}/1.0.0/{path.name}", path.read_bytes())
     data = jd.tfds(url).train
     assert_same(data.to_numpy()["image"], PIXELS)

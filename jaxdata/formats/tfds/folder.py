@@ -4,12 +4,13 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
 from jaxdata import features as F
 from jaxdata.dataset.base import Dataset, SourceDataset
+from jaxdata.dataset.source import Source
 from jaxdata.dataset.splits import Splits
 from jaxdata.dataset.substitute import with_error_policy
 from jaxdata.errors import DataError, one_of, whole_number
@@ -25,6 +26,7 @@ from jaxdata.storage.files import StorageOptions, expand
 _INFO = "dataset_info.json"
 _DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _MOST_SHARDS = 1_000_000
+_MOST_RECORDS = 1 << 48
 _VERSION = re.compile(r"\d+\.\d+\.\d+")
 
 
@@ -58,6 +60,8 @@ def tfds(
                 whole_number("A shard's length", int(n)) for n in split.get("shardLengths", ())
             ]
             shards = len(counts) or int(split.get("numShards", 0))
+            if sum(counts) > _MOST_RECORDS:
+                raise ValueError(f"It claims {sum(counts):,} records, which cannot be true.")
             if shards > _MOST_SHARDS:
                 raise ValueError(f"It claims {shards:,} shards; the limit is {_MOST_SHARDS:,}.")
             template = split.get("filepathTemplate") or _DEFAULT_TEMPLATE
@@ -94,25 +98,25 @@ class _Prepared:
         except FileNotFoundError as error:
             raise FileNotFoundError(f"The split {name!r} lacks a shard. {error}") from None
 
-        schema: Schema = {}
-        features = self.features
-        if described := self._file("features.json"):
-            with _reading(described):
-                schema = self._schema(described)
-                features = features_of(schema) if features is None else features
-        source = parsed(files, "infer" if features is None else features)
-        if self.features is None:
-            source = rebuilt(source, schema)
+        source, schema = self._parsed(files)
         source.classes = self._classes(schema)
         return SourceDataset(with_error_policy(source, self.on_error))
 
-    def _schema(self, file: File) -> Schema:
-        try:
-            return read_schema(json.loads(file.read()))
-        except ValueError:
-            if self.features is None:
-                raise
-            return {}  # features= is the way around a feature class that is not known
+    def _parsed(self, files: RecordFiles) -> tuple[Source, Schema]:
+        described = self._file("features.json")
+        if described is None:
+            return parsed(files, "infer" if self.features is None else self.features), {}
+        schema: Schema = {}
+        if self.features is not None:
+            # The schema serves only for class names, and features= is the way around a bad one.
+            with suppress(DataError), _reading(described):
+                schema = read_schema(json.loads(described.read()))
+            return parsed(files, self.features), schema
+        with _reading(described):
+            schema = read_schema(json.loads(described.read()))
+            if not (isinstance(schema, dict) and schema):
+                raise ValueError("It names no feature. Pass features=.")
+            return rebuilt(parsed(files, features_of(schema)), schema), schema
 
     def _classes(self, schema: Schema) -> tuple[str, ...] | None:
         """The names of "label", or else of the only class label."""
@@ -125,8 +129,7 @@ class _Prepared:
         if file is None:
             return None
         with _reading(file):
-            content = file.read()
-            lines = re.split("[\r\n]", content.decode(json.detect_encoding(content)))
+            lines = re.split("[\r\n]", file.read().decode("utf-8-sig"))
         return tuple(line.strip() for line in lines if line.strip()) or None
 
     def _file(self, name: str) -> File | None:

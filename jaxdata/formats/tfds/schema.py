@@ -42,7 +42,8 @@ def read_schema(node: Mapping[str, Any]) -> Schema:
     name, kind, content, is_proto = _unwrapped(node)
     if kind == "featuresDict":
         children = content.get("features", {}) if is_proto else content
-        return {key: read_schema(child) for key, child in children.items()}
+        schemas = {key: read_schema(child) for key, child in children.items()}
+        return {key: schema for key, schema in schemas.items() if schema != {}}  # stores nothing
     content = {re.sub("_(.)", lambda m: m[1].upper(), key): value for key, value in content.items()}
     if kind == "sequence":
         return _in_sequence(read_schema(content["feature"]), _size(content.get("length")) or None)
