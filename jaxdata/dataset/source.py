@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -11,6 +12,7 @@ from jaxdata.dataset.request import Request
 
 # The size of a source that never ends. No run reaches it, so arithmetic needs no special case.
 ENDLESS = 1 << 62
+_may_read_for_spec = ContextVar("may_read_for_spec", default=True)
 
 
 class Location(NamedTuple):
@@ -47,7 +49,19 @@ class Source(ABC):
         """One row's shapes and dtypes. A source that knows them without reading overrides this."""
         if not self.size:
             raise ValueError("An empty dataset has no example to take shapes and dtypes from.")
+        if not _may_read_for_spec.get():
+            raise ValueError("The shapes and dtypes are not known before a row is read.")
         return spec_of(self.read(Request.direct([0])))
+
+    def known_spec(self) -> Any:
+        """`spec`, or `None` if this source or one beneath it would have to read a row for it."""
+        token = _may_read_for_spec.set(False)
+        try:
+            return self.spec
+        except ValueError:
+            return None
+        finally:
+            _may_read_for_spec.reset(token)
 
     @cached_property
     def blocks(self) -> Blocks:
@@ -76,7 +90,10 @@ class Source(ABC):
         return None
 
     def read_flat(self, request: Request, skips: Indices, counts: Indices) -> list[Array] | None:
-        """For each column, `row[skip : skip + count]` of all rows as one array, if it is quick."""
+        """For each column, `row[skip : skip + count]` of all rows as one array, if it is quick.
+
+        Only a source that knows its `lengths` is asked.
+        """
         return None
 
     def describe(self) -> str:

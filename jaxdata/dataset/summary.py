@@ -23,19 +23,11 @@ def facts_of(source: Source) -> dict[str, str]:
     facts = {"source": source.describe(), "size": size_of(source)}
     if source.classes:
         facts[f"{len(source.classes):,} classes"] = first_few(source.classes)
-    if not _knows_spec(source):
+    if (spec := source.known_spec()) is None:
         return facts | {"columns": "not known before a row is read; see .spec"}
-    types = column_types(source.spec)
+    types = column_types(spec)
     names = list(types)
     facts |= {f"column {name}": types[name] for name in names[:_MOST_COLUMNS]}
     if rest := names[_MOST_COLUMNS:]:
         facts["other columns"] = first_few(rest)
     return facts
-
-
-def _knows_spec(source: Source) -> bool:
-    """Whether `spec` is at hand. The default one reads a row, and a view may ask its parent."""
-    if "spec" in vars(source):
-        return True
-    parent = getattr(source, "parent", None)
-    return type(source).spec is not Source.spec and (parent is None or _knows_spec(parent))

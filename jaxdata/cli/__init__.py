@@ -1,0 +1,5 @@
+"""The `jaxdata` command."""
+
+from jaxdata.cli.program import main
+
+__all__ = ["main"]

@@ -1,0 +1,102 @@
+"""The command line's grammar."""
+
+import json
+import math
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from jaxdata.cli.bench import bench
+from jaxdata.cli.finding import ROW_TOKENS
+from jaxdata.cli.index import index
+from jaxdata.cli.inspect import inspect
+from jaxdata.cli.targets import FORMATS
+from jaxdata.cli.verify import verify
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message}. See `{self.prog} --help`.")
+
+
+def parser() -> ArgumentParser:
+    program = _Parser(
+        prog="jaxdata",
+        description="Looks at data files, and at how fast they load.",
+        epilog="The exit status is 0 for success, 1 if problems in the data are listed, and 2 "
+        "for an error.",
+    )
+    commands = program.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(run: Callable[..., Any], purpose: str) -> Callable[..., Any]:
+        own = commands.add_parser(
+            run.__name__, help=purpose, description=f"{purpose.capitalize()}."
+        )
+        own.set_defaults(run=run)
+        _add_shared(own)
+        return own.add_argument
+
+    option = command(inspect, "show the format, counts, sizes, records, and the code to read them")
+    option("--rows", type=_at_least(0), default=2, help="records to show (default: 2)")
+
+    command(index, "write an index beside each file, so that no other machine has to scan it")
+
+    option = command(verify, "check every record, and list the bad ones")
+    option("--raw", action="store_true", help="do not decode images")
+    option("--limit", type=_at_least(1), default=1000, help="problems to stop at (default: 1000)")
+
+    option = command(bench, "measure how fast this machine loads the data, and what limits it")
+    option("--seconds", type=_at_least(0.0), default=5.0, help="how long to run (default: 5)")
+    option("--batch-size", type=_at_least(1), default=256, help="rows a batch (default: 256)")
+    option("--threads", type=_at_least(0), help="threads that read (default: up to one a core)")
+    option("--no-shuffle", action="store_true", help="read in order")
+    option("--columns", help="load only these columns, joined by commas")
+    option("--image-size", type=_at_least(1), default=224, help="a crop's side (default: 224)")
+    option("--raw", action="store_true", help="do not parse Examples or decode images")
+    option("--step-ms", type=_at_least(0.0), default=0.0, help="a training step's time to sleep")
+    return program
+
+
+def _add_shared(command: ArgumentParser) -> None:
+    command.add_argument(
+        "paths", nargs="+", metavar="PATH", help="a file, folder, URL, glob, name@128 or {000..127}"
+    )
+    option = command.add_argument_group("options of every command").add_argument
+    option("--json", action="store_true", help="print one JSON object")
+    option("--split", help="the one split to use, where there are several")
+    option(
+        "--format",
+        choices=FORMATS,
+        metavar="FORMAT",
+        help=f"one of {', '.join(FORMATS)} (default: told from the content)",
+    )
+    option("--dtype", help="the type of the tokens in files with no header, such as uint16")
+    option(
+        "--length", type=_at_least(1), help=f"tokens a row (default: a document, or {ROW_TOKENS})"
+    )
+    option(
+        "--storage-options",
+        type=_json_object,
+        metavar="JSON",
+        help="""fsspec's settings for a URL, such as '{"anon": true}'""",
+    )
+
+
+def _at_least(minimum: float) -> Callable[[str], float]:
+    """Parses a number of the same type as `minimum`."""
+
+    def number(text: str) -> float:
+        value = type(minimum)(text)
+        if not minimum <= value < math.inf:
+            raise ArgumentTypeError(f"must be at least {minimum:g} and finite, not {text}")
+        return value
+
+    return number
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        return dict(**json.loads(text))
+    except (ValueError, TypeError):
+        # The text may hold a secret, so it is not repeated.
+        raise ArgumentTypeError("""must be a JSON object, such as '{"anon": true}'""") from None

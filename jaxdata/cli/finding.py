@@ -1,0 +1,107 @@
+"""From the paths on a command line to the reader for what they hold."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from jaxdata.cli.sniffing import format_of
+from jaxdata.cli.targets import SHARDED, WITH_SPLITS, Target
+from jaxdata.errors import DataError
+from jaxdata.formats.tokens.shards import open_shards
+from jaxdata.storage.file import File
+from jaxdata.storage.files import StorageOptions, expand, is_url
+
+ROW_TOKENS = 1024
+_FILES_TRIED = 16
+# A folder's other files all count as data, so that a damaged shard is never passed over.
+_NOT_DATA = re.compile(
+    r"^[._]|^(README|LICENSE)|\.(json|txt|md|csv|ya?ml|pkl|py|log|crc|index|sha256|md5)$"
+)
+
+
+def find(paths: Sequence[str], format: str | None, options: StorageOptions) -> Target:
+    """Works out what the paths hold, unless `format` says so."""
+    if format in WITH_SPLITS and len(paths) > 1:
+        raise ValueError(f"{format} takes one folder, not {len(paths)} paths.")
+    if format in (*WITH_SPLITS, "image_folder"):
+        return Target(format, paths, options)
+    try:
+        files = expand(paths, options)
+    except (IsADirectoryError, FileNotFoundError) as error:
+        is_folder = isinstance(error, IsADirectoryError)
+        if len(paths) > 1 or not (is_folder or is_url(paths[0])):
+            raise
+        if target := _in_folder(paths[0].rstrip("/"), format, options):
+            return target
+        if not is_folder:
+            raise
+        raise ValueError(
+            f"Found no data that jaxdata reads in {paths[0]!r}. Name the files, or a folder that "
+            "holds them, or the folder of a TFDS dataset or of images by class."
+        ) from None
+    format = format or _common_format(files)
+    if format is None:
+        raise DataError(
+            f"This is in no format that jaxdata knows: it begins with {files[0].read(0, 16)!r}. "
+            "If it is damaged, name its format with --format. For bare tokens, pass --dtype.",
+            file=files[0].path,
+        )
+    return Target(format, paths, options, files)
+
+
+def _common_format(files: Sequence[File]) -> str | None:
+    """That of the first file that tells. A reader then refuses the files of other formats."""
+    return next(filter(None, map(format_of, files[:_FILES_TRIED])), None)
+
+
+def _in_folder(folder: str, format: str | None, options: StorageOptions) -> Target | None:
+    everything: list[File] = []
+    with contextlib.suppress(FileNotFoundError):
+        everything = expand(f"{folder}/*", options)
+    files = [file for file in everything if not _NOT_DATA.search(os.path.basename(file.path))]
+    found = format or _common_format(files)
+    loose = Target(found, [f"{folder}/*"], options, files) if found and files else None
+    if loose and len(files) < len(everything):
+        loose = loose.of(files)
+    is_tfds = any(file.path.endswith("/dataset_info.json") for file in everything)
+    if format or (found in SHARDED and not (is_tfds and found != "parquet")):
+        return loose
+    for name in _folder_readers(folder):
+        target = Target(name, [folder], options)
+        with contextlib.suppress(FileNotFoundError):
+            splits = target.open()
+            if name == "image_folder":
+                splits[""]
+            return target
+    return loose
+
+
+def _folder_readers(folder: str) -> Iterator[str]:
+    if not is_url(folder):
+        # MNIST's relatives differ in nothing but their class names, so the path decides.
+        name = "/".join(os.path.abspath(folder).lower().split(os.sep)[-2:])
+        relatives = {"fashion_mnist": "fashion", "kmnist": "kmnist"}
+        yield from (reader for reader, word in relatives.items() if word in name)
+        yield from ("mnist", *relatives, "cifar10", "cifar100", "canned_images")
+    yield from ("tfds", "image_folder")
+
+
+def with_token_settings(target: Target, dtype: str | None, length: int | None) -> Target:
+    """Settles how token files are cut into rows. By default, an indexed corpus gives documents."""
+    try:
+        shards = open_shards(target.paths, dtype, target.storage_options, indexed=False)
+    except ValueError as error:
+        raise ValueError(str(error).replace("Pass dtype", "Pass --dtype")) from None
+    if length is None and not all(_has_index(shard.file, target) for shard in shards):
+        length = max(min(ROW_TOKENS, sum(shard.tokens for shard in shards) - 1), 1)
+    given = {"length": length, "dtype": dtype}
+    return replace(target, settings={name: value for name, value in given.items() if value})
+
+
+def _has_index(file: File, target: Target) -> bool:
+    try:
+        return bool(expand(file.path.removesuffix(".bin") + ".idx", target.storage_options))
+    except FileNotFoundError:
+        return False

@@ -1,0 +1,150 @@
+"""`jaxdata verify`."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from contextlib import closing
+
+from jaxdata import features as F
+from jaxdata.cli.report import Report, counted, place_of
+from jaxdata.cli.samples import encoded_image_columns, example_features
+from jaxdata.cli.sniffing import is_gzip
+from jaxdata.cli.targets import SHARDED, Target, split_names
+from jaxdata.dataset.base import Dataset, SourceDataset, source_of
+from jaxdata.dataset.batches import Batch
+from jaxdata.dataset.one_pass import one_pass
+from jaxdata.dataset.request import Request
+from jaxdata.dataset.source import Rowwise, Source
+from jaxdata.dataset.substitute import Substituting
+from jaxdata.display.columns import first_rows
+from jaxdata.errors import DataError
+from jaxdata.formats.images import decode_rgb
+from jaxdata.storage.file import File
+from jaxdata.storage.inflate import Inflater
+
+
+def verify(target: Target, arguments: Namespace) -> Report:
+    findings = _Findings(arguments.limit)
+    if target.format in SHARDED:
+        target = target.of(_files_that_open(target, findings))
+    checked = 0
+    for name in split_names(target.open(), arguments.split) if target.paths else []:
+        try:
+            checked += _check(target, name, arguments.raw, findings)
+        except DataError as error:
+            findings.add(error)
+        except FileNotFoundError as error:
+            findings.add(DataError(str(error)))
+    bad = findings.in_order()
+    summary = f"Checked {counted(checked, 'record')}, and found {counted(len(bad), 'problem')}."
+    if findings.full:
+        summary += " Stopped there; raise --limit to go on."
+    facts = {"format": target.format, "checked": checked, "complete": not findings.full}
+    return Report(facts | {"bad": list(map(place_of, bad))}, [*map(str, bad), summary], bool(bad))
+
+
+class _Findings:
+    """Errors from several threads. Trouble with a whole file is kept once."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._errors: dict[tuple[str, int, str], DataError] = {}
+
+    def add(self, error: DataError) -> None:
+        record = -1 if error.record is None else error.record
+        self._errors[error.file or "", record, str(error)] = error.with_traceback(None)
+
+    @property
+    def full(self) -> bool:
+        return len(self._errors) >= self._limit
+
+    def in_order(self) -> list[DataError]:
+        return [self._errors[key] for key in sorted(self._errors)[: self._limit]]
+
+
+def _files_that_open(target: Target, findings: _Findings) -> Sequence[File]:
+    def opens(files: Sequence[File]) -> list[File]:
+        try:
+            _raising(target.of(files), "")
+            if target.format == "webdataset":
+                _inflate_all(files)
+        except DataError as error:
+            if len(files) == 1:
+                findings.add(error)
+                return []
+            return opens(files[: len(files) // 2]) + opens(files[len(files) // 2 :])
+        return list(files)
+
+    return opens(target.files)
+
+
+def _inflate_all(files: Sequence[File]) -> None:
+    """A tar's only checksum is gzip's, which a reader that has an index never reaches."""
+    for file in filter(is_gzip, files):
+        inflater = Inflater(file, "gzip")
+        try:
+            while inflater.read_some(1 << 20):
+                pass
+        except DataError as error:
+            if not getattr(error, "truncated", False):  # the reader reports that, with its record
+                raise
+
+
+def _raising(target: Target, split: str, **settings: object) -> Dataset:
+    """A dataset that raises on each bad row, yet opens a file that breaks off."""
+    if target.format in (*SHARDED, "tfds"):
+        settings["on_error"] = "substitute"
+    source = source_of(target.open(**settings)[split])
+    return SourceDataset(source.parent if isinstance(source, Substituting) else source)
+
+
+def _check(target: Target, split: str, raw: bool, findings: _Findings) -> int:
+    """Reads a split's rows, and returns how many that were."""
+    dataset = _raising(target, split)
+    if not raw and (features := example_features(target, dataset)):
+        # The other features stay unread: records may differ in them, and be sound.
+        images = encoded_image_columns(_raising(target, split, features=features))
+        if loose := {name: F.Bytes(default=b"") for name in images}:
+            dataset = _raising(target, split, features=loose)
+    images = [] if raw else encoded_image_columns(dataset)
+    if target.format == "image_folder" and not raw:
+        images = ["image"]
+    checked = 0
+    source = _Checked(source_of(dataset), images, findings)
+    with closing(one_pass(source, "Verifying", lambda request, _: len(request))) as runs:
+        while not findings.full and (rows := next(runs, 0)):
+            checked += rows
+    return checked
+
+
+class _Checked(Rowwise):
+    """Reads around bad rows, and notes them. A batch is a list of the good runs."""
+
+    def __init__(self, parent: Source, images: Sequence[str], findings: _Findings) -> None:
+        super().__init__(parent)
+        self._images = images
+        self._findings = findings
+
+    def read(self, request: Request) -> Batch:
+        try:
+            batch = self.parent.read(request)
+        except DataError as error:
+            ends = {self.locate(int(index)).file for index in request.indices[[0, -1]]}
+            if len(request) == 1 or (error.record is None and ends == {error.file}):
+                self._findings.add(error)
+                return []
+            half = len(request) // 2
+            halves = request.take(slice(half)), request.take(slice(half, None))
+            return [self.read(each) for each in halves if not self._findings.full]
+        if self._images:
+            self._decode(request, batch)
+        return [batch]
+
+    def _decode(self, request: Request, batch: Batch) -> None:
+        columns = first_rows(batch, len(request))
+        for name in self._images:
+            for index, encoded in zip(request.indices.tolist(), columns[name], strict=True):
+                try:
+                    decode_rgb(encoded or b"")
+                except ValueError as error:
+                    file, record = self.locate(index)
+                    self._findings.add(DataError(str(error), file=file, record=record, column=name))

@@ -1,0 +1,123 @@
+"""The first rows of a batch by column, and which columns hold pictures and labels."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdata.dataset.batches import Array, Batch, column_name, is_plain_list, objects
+from jaxdata.device.host_columns import MASK
+from jaxdata.rendering import brief
+
+Columns: TypeAlias = dict[str, Array]
+
+CHANNELS = (1, 3, 4)
+# Below this, a matrix is more likely boxes or joints than a picture.
+_LEAST_SIDE = 5
+_IMAGE_NAME = re.compile("image|img|pixel|photo|picture", re.IGNORECASE)
+_IMAGE_START = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|P[1-6]\s+[\d#]|II\*\0|MM\0\*"
+    rb"|\0\0\0\x0cjP  |....ftypavi",
+    re.DOTALL,
+)
+
+
+def first_rows(batch: Batch, count: int) -> Columns:
+    """The first `count` rows that this host has, less padding. Scalars are left out."""
+    leaves = jax.tree.leaves_with_path(batch, is_leaf=is_plain_list)
+    arrays = {column_name(path): _on_this_host(leaf) for path, leaf in leaves}
+    columns = {name: array for name, array in arrays.items() if array.ndim}
+    lengths = {name: len(column) for name, column in columns.items()}
+    if len(set(lengths.values())) != 1:
+        raise ValueError(
+            f"A batch has equally long columns, but these have the lengths {lengths}. "
+            "To show one example, pass dataset[i : i + 1]."
+        )
+    real = columns.pop(MASK, np.ones(max(lengths.values()), bool))
+    return {name: column[np.flatnonzero(real)[:count]] for name, column in columns.items()}
+
+
+def _on_this_host(column: Any) -> Array:
+    if isinstance(column, list) and not all(map(np.isreal, column[:1])):
+        return objects(column)
+    if not isinstance(column, jax.Array) or column.is_fully_addressable or not column.ndim:
+        return np.asarray(column)
+    whole, held = np.zeros(column.shape, column.dtype), np.zeros(len(column), bool)
+    for shard in column.addressable_shards:
+        whole[shard.index], held[shard.index[0]] = shard.data, True
+    return whole[held]
+
+
+def is_encoded_image(value: Any) -> bool:
+    return isinstance(value, bytes) and bool(_IMAGE_START.match(value))
+
+
+def image_column(columns: Columns) -> str | None:
+    """The column that most likely holds pictures, if any does."""
+    found = [name for name, rows in columns.items() if any(_is_image(name, row) for row in rows)]
+    return min(
+        found, key=lambda name: (name != "image", not _IMAGE_NAME.search(name)), default=None
+    )
+
+
+def _is_image(name: str, value: Any) -> bool:
+    if not isinstance(value, np.ndarray) or value.dtype == object:
+        return is_encoded_image(value)
+    is_named = bool(_IMAGE_NAME.search(name))
+    if value.ndim == 3:
+        has_channels = value.shape[0] in CHANNELS or value.shape[2] in CHANNELS
+        return has_channels and (is_named or sorted(value.shape)[1] >= _LEAST_SIDE)
+    return value.ndim == 2 and (
+        is_named or (value.dtype == np.uint8 and min(value.shape) >= _LEAST_SIDE)
+    )
+
+
+def label_column(columns: Columns) -> str | None:
+    """The column named "label", or much like it, or else a tuple's only column of integers."""
+    named = sorted(
+        (name for name in columns if name.lower().endswith(("label", "labels"))), key=len
+    )
+    unnamed = [
+        name
+        for name, rows in columns.items()
+        if rows.ndim == 1 and rows.dtype.kind in "iu" and name[-1:].isdigit()
+    ]
+    return named[0] if named else unnamed[0] if len(unnamed) == 1 else None
+
+
+def class_name(label: Any, classes: Sequence[str] | None) -> str:
+    """What to call a label, which may be a number, text, or a one-hot or mixed row."""
+    if isinstance(label, bytes):
+        return brief(label.decode(errors="replace"))
+    if isinstance(label, np.ndarray) and label.size == 1:
+        label = label.flat[0]
+    if _is_distribution(label):
+        weights = label.astype(np.float32)
+        best = int(weights.argmax())
+        return class_name(best, classes) + (f" {weights[best]:.0%}" if weights[best] < 1 else "")
+    if classes is not None and isinstance(label, int | np.integer) and 0 <= label < len(classes):
+        return str(classes[label])
+    return brief(label)
+
+
+def _is_distribution(label: Any) -> bool:
+    if not (isinstance(label, np.ndarray) and jnp.issubdtype(label.dtype, jnp.floating)):
+        return False
+    weights = label.astype(np.float32)
+    return bool(label.ndim == 1 and abs(weights.sum() - 1) < 0.02 and weights.min() >= 0)
+
+
+def cells(columns: Columns, label: str | None, classes: Sequence[str] | None) -> list[list[str]]:
+    """A short text for each value, row by row. Labels get their class names."""
+
+    def cell(name: str, value: Any) -> str:
+        if name == label and classes is not None and isinstance(value, np.integer):
+            called = class_name(value, classes)
+            return called if called == str(value) else f"{value} ({brief(called)})"
+        return brief(value)
+
+    texts = [[cell(name, value) for value in rows] for name, rows in columns.items()]
+    return [list(row) for row in zip(*texts, strict=True)]
