@@ -11,6 +11,7 @@ from jaxdata.jit import brief, inlined, kernel, uncounted
 from jaxdata.storage.native import (
     STATUS_WORDS,
     address_of,
+    announce,
     close,
     copy,
     is_unchanged,
@@ -125,10 +126,18 @@ def pin(chunks: Any, found: Any, allowance: int, loads: Any, absent: Any) -> Any
 
 @kernel
 def gather(
-    files: Any, chunks: Any, numbers: Any, offsets: Any, found: Any, loads: Any, out: Any
+    files: Any,
+    chunks: Any,
+    numbers: Any,
+    offsets: Any,
+    found: Any,
+    loads: Any,
+    cold: bool,
+    out: Any,
 ) -> Any:
     """Loads the (chunk, address) pairs in `loads`, and copies the ranges to `out`.
 
+    `cold` says that the files are likely not in the page cache.
     Returns the bytes read from disks, or -1 if loading failed, and a file that failed, or -1.
     """
     rows = len(numbers)
@@ -139,7 +148,7 @@ def gather(
         size = chunk.end - chunk.start
         count = _append(reads, count, chunk.file, chunk.start, size, loads[load, 1])
         disk_bytes += size
-    failed = _read_disks(files, reads, count)
+    failed = _read_disks(files, reads, count, cold)
     if failed >= 0:
         return -1, failed
     publish()
@@ -180,7 +189,7 @@ def gather(
             seen[number % _MOST_CHECKED] = number
             checked += 1
             count = _append(reads, count, number, 0, 0, 0)
-    return disk_bytes, _read_disks(files, reads, count)
+    return disk_bytes, _read_disks(files, reads, count, cold)
 
 
 @uncounted
@@ -192,10 +201,14 @@ def _append(reads: Any, count: int, file: int, offset: int, length: int, target:
 
 
 @inlined
-def _read_disks(files: Any, reads: Any, count: Any) -> Any:
+def _read_disks(files: Any, reads: Any, count: Any, cold: bool) -> Any:
     """Makes the reads, with one file open at a time. Returns a file that failed, or -1."""
     if count == 0:
         return -1
+    # A disk that hears of all the reads first can work on many at once.
+    for job in range(count if cold else 0):
+        if reads[job, _LENGTH]:
+            announce(files[reads[job, _FILE]].path, reads[job, _OFFSET], reads[job, _LENGTH])
     # Each read links to the next of its bucket, which holds all the reads of a file.
     heads = np.empty(count, np.int64)
     status = np.empty(STATUS_WORDS, np.int64)

@@ -74,8 +74,15 @@ class Layout(NamedTuple):
     on_disk: bool
 
 
+class Chunk(NamedTuple):
+    number: int
+    file: int
+    start: int
+    end: int
+
+
 class ChunkTable:
-    """The chunks of some files, and which of them are in memory. Callers hold `lock`."""
+    """The chunks of some files, and which of them are in memory. Changes need `lock`."""
 
     def __init__(self, files: Sequence[File]) -> None:
         self.files = np.zeros(len(files), np.dtype(_FILE_FIELDS, align=True))
@@ -116,15 +123,21 @@ class ChunkTable:
     def holds(self, chunk: int) -> bool:
         return chunk in self._owners
 
-    def store(self, chunk: int, content: bytes) -> None:
-        """Takes in a chunk that was fetched or inflated."""
+    def described(self, numbers: Indices) -> list[Chunk]:
+        """These chunks, sorted, each once."""
+        numbers = np.unique(numbers)
+        columns = (self.chunks[name][numbers].tolist() for name in ("file", "start", "end"))
+        return list(map(Chunk, numbers.tolist(), *columns))
+
+    def store(self, chunk: int, content: bytes, offset: int = 0) -> None:
+        """Takes in a chunk that was fetched or inflated, and lies at `offset` in `content`."""
         if self.holds(chunk):
             return
         self._owners[chunk] = content
         entry = self.chunks[chunk]
-        entry["address"] = _address_of(content)
+        entry["address"] = _address_of(content) + offset
         entry["arrival"], entry["coming"] = next(_arrivals), False
-        self.nbytes += len(content)
+        self.nbytes += int(entry["end"] - entry["start"])
 
     def make_room(self, loads: Array, together: bool) -> list[Array]:
         """Memory for each chunk in the first column of `loads`, whose second gets the addresses.

@@ -1,11 +1,13 @@
 """Many byte ranges of many files at once, wherever they lie and however they are compressed."""
 
+import resource
 import time
 import weakref
 from collections.abc import Sequence
-from concurrent.futures import Future
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,10 +17,8 @@ from jaxdata.dataset.blocks import BLOCK_BYTES, Blocks
 from jaxdata.dataset.request import Request
 from jaxdata.errors import DataError
 from jaxdata.storage import chunks, cursors
+from jaxdata.storage.fetches import Fetches
 from jaxdata.storage.file import File, warn_if_slow
-
-if TYPE_CHECKING:
-    from jaxdata.storage.remote import RemoteFile
 
 # A shard shuffle has 1,024 blocks open, so on a disk a chunk is a part of a block.
 _DISK_CHUNKS_A_BLOCK = 4
@@ -65,9 +65,10 @@ class Contents:
         with chunks.lock:
             self._table = chunks.ChunkTable(self.files)
         self._cursors = cursors.Cursors(self._nbytes, self._keep_all)
-        self._fetches: dict[int, Future[bytes]] = {}
-        self._fetched_bytes = self._reported_bytes = 0
-        weakref.finalize(self, _cancel, self._fetches)
+        self._fetches = Fetches(self._table, self.files)
+        self._reported_bytes = 0
+        self._blocks_read = _blocks_read()
+        weakref.finalize(self, self._fetches.cancel)
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("_table", "_cursors", "_fetches")}
@@ -111,14 +112,15 @@ class Contents:
         absent = np.empty(total, np.int64)
         with chunks.lock:
             count = kernels.expect(self._table.chunks, found, absent)
-        for chunk, number, start in self._described(absent[:count]):
-            file, compression = self.files[number], self._compressions[number]
-            if compression:
-                if file.remote:
-                    self._cursors.prepare(number, file, compression, start)
-            # Rows that are scattered over large data would need more blocks than the cache holds.
-            elif self._fits or len(self._fetches) * BLOCK_BYTES < chunks.budget() // 2:
-                self._fetch(chunk)
+        wanted = self._table.described(absent[:count])
+        for _, number, start, _ in wanted:
+            if (compression := self._compressions[number]) and self.files[number].remote:
+                self._cursors.prepare(number, self.files[number], compression, start)
+        plain = [each for each in wanted if not self._compressions[each.file]]
+        # Rows that are scattered over large data would need more blocks than the cache holds.
+        room = chunks.budget() // 2 - self._fetches.pending_bytes
+        if self._fits or sum(each.end - each.start for each in plain) <= room:
+            self._fetches.start(plain)
 
     def read(self, numbers: Indices, offsets: Indices, lengths: Indices, request: Request) -> Spans:
         """These ranges, one after another in a new buffer. Fills the report's byte counts."""
@@ -135,11 +137,11 @@ class Contents:
         loads, owners, disk_bytes = loads[:load_count], [], 0
         try:
             if absent_count:
-                self._bring(np.unique(listed[:absent_count]), request)
+                self._bring(listed[:absent_count], request)
             if load_count:
                 owners = table.make_room(loads, together=not request.streaming)
-            ranges = numbers, offsets, found
-            disk_bytes, failed = kernels.gather(table.files, table.chunks, *ranges, loads, data)
+            work = numbers, offsets, found, loads, self._disks_are_busy()
+            disk_bytes, failed = kernels.gather(table.files, table.chunks, *work, data)
         finally:
             with chunks.lock:
                 if load_count:
@@ -151,7 +153,7 @@ class Contents:
                     table.drop(listed[:spent])
                 if load_count or absent_count:
                     table.trim()
-                brought = self._fetched_bytes + self._cursors.inflated_bytes
+                brought = self._fetches.fetched_bytes + self._cursors.inflated_bytes
                 request.report.bytes_read += brought - self._reported_bytes
                 self._reported_bytes = brought
         if failed >= 0:
@@ -162,6 +164,11 @@ class Contents:
         request.report.bytes_read += disk_bytes
         request.report.bytes_used += len(data)
         return Spans(data, found[2, :-1], found[2, 1:])
+
+    def _disks_are_busy(self) -> bool:
+        """Whether anything has missed the page cache since the last call."""
+        before, self._blocks_read = self._blocks_read, _blocks_read()
+        return before != self._blocks_read
 
     def _find(self, numbers: Indices, offsets: Indices, lengths: Indices) -> tuple[Array, int]:
         from jaxdata.storage import chunk_kernels as kernels
@@ -189,57 +196,28 @@ class Contents:
         )
         return chunks.Layout(number, file, np.array([*range(0, size, step), size]), on_disk)
 
-    def _described(self, numbers: Indices) -> list[tuple[int, int, int]]:
-        """Each of these chunks, with its file and its offset."""
-        entries = self._table.chunks[numbers]
-        columns = numbers.tolist(), entries["file"].tolist(), entries["start"].tolist()
-        return list(zip(*columns, strict=True))
-
     def _bring(self, absent: Indices, request: Request) -> None:
         """Waits until these pinned chunks are in memory."""
-        fetches = {}
-        compressed: dict[int, list[tuple[int, int]]] = {}
-        for chunk, number, start in self._described(absent):
-            if self._compressions[number]:
-                compressed.setdefault(number, []).append((chunk, start))
-            elif fetch := self._fetch(chunk):
-                fetches[chunk] = fetch
-        if compressed:
+        wanted = self._table.described(absent)
+        waits = self._fetches.start([each for each in wanted if not self._compressions[each.file]])
+        if compressed := [each for each in wanted if self._compressions[each.file]]:
             with request.report.stage("decode"):
                 self._inflate(compressed)
-        for chunk, fetch in fetches.items():
-            content = fetch.result()
-            with chunks.lock:
-                self._table.store(chunk, content)
+        for stored in waits:
+            stored.result()
 
-    def _fetch(self, chunk: int) -> Future[bytes] | None:
-        """The fetch of a remote chunk, started if need be, or `None` if it is in memory."""
-        with chunks.lock:
-            if self._table.holds(chunk):
-                return None
-            if (fetch := self._fetches.get(chunk)) and not _has_failed(fetch):
-                return fetch
-            entry = self._table.chunks[chunk]
-            file = cast("RemoteFile", self.files[entry["file"]])
-            fetch = file.fetch(int(entry["start"]), int(entry["end"] - entry["start"]))
-            self._fetches[chunk] = fetch
-        fetch.add_done_callback(partial(_arrived, weakref.ref(self), chunk))
-        return fetch
-
-    def _inflate(self, wanted: dict[int, list[tuple[int, int]]]) -> None:
-        # Threads mostly need the same files, so each takes whichever is free before it waits.
+    def _inflate(self, compressed: list[chunks.Chunk]) -> None:
         table = self._table
+        wanted = {file: list(run) for file, run in groupby(compressed, attrgetter("file"))}
+        locks = {number: self._cursors.lock_of(number) for number in wanted}
         while wanted:
-            locks = {number: self._cursors.lock_of(number) for number in wanted}
-            free = (number for number, lock in locks.items() if not lock.locked())
-            number = next(free, next(iter(wanted)))
-            file = self.files[number], cast(str, self._compressions[number])
+            # Threads mostly need the same files, so each takes whichever is free before it waits.
+            number = next((n for n in wanted if not locks[n].locked()), next(iter(wanted)))
+            file, size = self.files[number], self._sizes[number]
+            inflate = partial(self._cursors.inflate, number, file, str(self._compressions[number]))
             with locks[number]:
-                for chunk, start in wanted.pop(number):
-                    if table.holds(chunk):
-                        continue
-                    size = self._sizes[number]
-                    for offset, content in self._cursors.inflate(number, *file, start, size):
+                for chunk, _, start, _ in wanted.pop(number):
+                    for offset, content in () if table.holds(chunk) else inflate(start, size):
                         with chunks.lock:
                             table.store(chunk + (offset - start) // cursors.CHUNK_BYTES, content)
 
@@ -248,25 +226,6 @@ def _as_indices(*arrays: Array) -> list[Indices]:
     return [np.require(array, np.int64, "CW") for array in arrays]
 
 
-def _arrived(owner: weakref.ref[Contents], chunk: int, fetch: Future[bytes]) -> None:
-    """Stores a fetched chunk. A failure is left for the read that needs the chunk to meet."""
-    if (contents := owner()) is None:
-        return
-    with chunks.lock:
-        if contents._fetches.get(chunk) is fetch:
-            del contents._fetches[chunk]
-        if not _has_failed(fetch):
-            table = contents._table
-            contents._fetched_bytes += len(fetch.result())
-            table.store(chunk, fetch.result())
-            if not table.chunks["pins"][chunk]:  # or else the read that waits for it will
-                table.trim()
-
-
-def _has_failed(fetch: Future[bytes]) -> bool:
-    return fetch.done() and (fetch.cancelled() or fetch.exception() is not None)
-
-
-def _cancel(fetches: dict[int, Future[bytes]]) -> None:
-    for fetch in list(fetches.values()):
-        fetch.cancel()
+def _blocks_read() -> int:
+    """How much this process has read from disks themselves, and not from the page cache."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock

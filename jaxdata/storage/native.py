@@ -28,15 +28,29 @@ _OPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC
 STATUS_WORDS = 32
 if sys.platform == "linux":
     _statx = _libc("statx", _INT, _INT, _WORD, _INT, _INT, _WORD)
+    _fadvise = _libc("posix_fadvise", _INT, _INT, _WORD, _WORD, _INT)
+    _WILL_NEED = os.POSIX_FADV_WILLNEED
     _AT_FDCWD, _STATX_MTIME_AND_SIZE = -100, 0x240
     _SIZE_WORD, _MTIME_WORD = 5, 14
 
     @inlined
     def _stat(path: int, status: int) -> Any:
         return _statx(_AT_FDCWD, path, 0, _STATX_MTIME_AND_SIZE, status)
+
+    @inlined
+    def announce(path: int, offset: int, length: int) -> None:
+        """Has the system start on a read that is to come."""
+        descriptor = open_for_reading(path)
+        if descriptor >= 0:
+            _fadvise(descriptor, offset, length, _WILL_NEED)
+            close(descriptor)
 else:
     _stat = _libc("stat", _INT, _WORD, _WORD)
     _SIZE_WORD, _MTIME_WORD = 12, 6
+
+    @inlined
+    def announce(path: int, offset: int, length: int) -> None:
+        """macOS has no posix_fadvise."""
 
 
 @uncounted

@@ -26,7 +26,7 @@ ROUNDS = 3
 
 
 def rate(contender: Contender, steps: int) -> float:
-    """Examples a second over the first `steps`, with the time to open the files."""
+    """Examples a second over the first `steps`, start-up included."""
     start = time.perf_counter()
     for batch in islice(contender(), steps):
         jax.block_until_ready(batch["label"])
@@ -47,7 +47,7 @@ def one_epoch(files: str | list[Path]) -> jd.Loader:
 
 
 def over_the_network(folder: Path, label: str) -> Iterator[Figure]:
-    """Each run is a first epoch, so nothing comes from memory. The files have sidecars."""
+    """Each run is the first epoch of a dataset just opened, so nothing comes from memory."""
     files = shards.shards(folder)
     if not all(Path(f"{file}.jdindex").exists() for file in files):
         write_sidecars(files)
@@ -58,7 +58,7 @@ def over_the_network(folder: Path, label: str) -> Iterator[Figure]:
     rate(partial(one_epoch, shards.pattern(folder)), 10)
     with served(folder) as prompt, served(folder, "--delay=0.03") as slow:
         for url in [prompt, slow] * rounds:
-            contender = partial(one_epoch, shards.pattern(url))
+            contender = partial(iter, one_epoch(shards.pattern(url)))
             rates.setdefault(url, []).append(rate(contender, records // shards.BATCH))
         with urllib.request.urlopen(f"{slow}/-counts") as reply:
             requests, sent = json.load(reply)
@@ -136,9 +136,9 @@ def first_batch() -> Iterator[Figure]:
 
 
 MANY_SHARDS = """
-import itertools, resource, sys, threading, record_shards
+import itertools, resource, sys, threading, jaxdata as jd
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-batches = itertools.islice(record_shards.record_input(sys.argv[1]), 2000)
+batches = itertools.islice(jd.Loader(jd.tfrecord(sys.argv[1]), 256, shuffle=True, threads=2), 390)
 print(max(threading.active_count() for _ in batches))
 """
 
@@ -149,7 +149,9 @@ def many_shards() -> Iterator[Figure]:
         jd.write_tfrecord(shards.examples(100_000), folder / "x", 5000)
 
     many = shards.pattern(data_folder("records-5000", write))
-    threads = [printed_by(MANY_SHARDS, files) for files in (shards.pattern(shards.plain()), many)]
+    few = shards.pattern(shards.plain())
+    # The first runs make the indexes.
+    threads = [printed_by(MANY_SHARDS, files) for files in (few, many, few, many)][2:]
     yield Figure("threads under ulimit -n 256, with 5,000 shards", threads[1], most=threads[0])
     yield Figure(
         "5,000 shards, five epochs", rate(partial(shards.loader, many), 2000), "examples/s"
@@ -182,8 +184,13 @@ def peak_memory() -> Iterator[Figure]:
 @case("storage/inflation")
 def inflation() -> Iterator[Figure]:
     """Too much gzip to keep, in so few files that every lane starts inside one."""
-    files = shards.shards(shards.repeated(shards.gzipped(), 4))[:56]
-    loader = one_epoch(files)
+
+    def write(folder: Path) -> None:
+        (folder / "x-0").write_bytes(
+            b"".join(map(Path.read_bytes, shards.shards(shards.gzipped())))
+        )
+
+    loader = one_epoch(shards.shards(shards.repeated(data_folder("records-one-gzip", write), 5)))
     inflated = used = 0
     for epoch in ("first", "second"):
         for _ in loader:

@@ -63,8 +63,8 @@ def test_coming_blocks_are_fetched_before_they_are_read(tmp_path, server):
     source = jd.tfrecord(server.url + "/x-0").source
     request = jd.dataset.request.Request.direct(range(2000))
     source.expect(request)
-    for fetch in list(source._contents._fetches.values()):
-        fetch.result()
+    for _, stored in list(source._contents._fetches._pending.values()):
+        stored.result()
     server.status = 403
     assert list(source.read(request)) == records
 
@@ -143,7 +143,10 @@ class GoogleStorage(Handler):
             start = int(query.get("pageToken", 0))
             answer = {"kind": "storage#objects", "items": listed[start : start + 2]}
             answer |= {"nextPageToken": str(start + 2)} if listed[start + 2 :] else {}
-        elif not (answer := objects.get(key)) or query.get("generation", answer["generation"]) != answer["generation"]:
+        elif (
+            not (answer := objects.get(key))
+            or query.get("generation", answer["generation"]) != answer["generation"]
+        ):
             return self.reply(404)
         elif name.startswith("download/"):
             return self.send_file(self.server.folder / key)
@@ -180,11 +183,11 @@ def bucket(request, tmp_path, monkeypatch):
             options = {"endpoint_url": endpoint, "key": "dummy", "secret": "dummy"}
         client = fsspec.filesystem(request.param, **options)
         client.mkdir(url)
-        yield (
-            url,
-            options,
-            lambda: client.pipe({f"{url}/{p.name}": p.read_bytes() for p in tmp_path.iterdir()}),
-        )
+
+        def upload():
+            client.pipe({f"{url}/{path.name}": path.read_bytes() for path in tmp_path.iterdir()})
+
+        yield url, options, upload
 
 
 def test_buckets(bucket, tmp_path):

@@ -1,0 +1,89 @@
+"""Remote chunks on their way into the cache."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING, cast
+
+from jaxdata.storage import chunks
+from jaxdata.storage.chunks import Chunk, ChunkTable
+from jaxdata.storage.file import File
+
+if TYPE_CHECKING:
+    from jaxdata.storage.remote import RemoteFile
+
+# Neighbouring chunks share a request up to this size.
+_REQUEST_BYTES = 1 << 20
+
+
+class Fetches:
+    def __init__(self, table: ChunkTable, files: Sequence[File]) -> None:
+        self.fetched_bytes = 0
+        self.pending_bytes = 0
+        self._table = table
+        self._files = files
+        # By chunk: its request, and a future that ends once the reply is in the table.
+        self._pending: dict[int, tuple[Future[bytes], Future[None]]] = {}
+
+    def start(self, wanted: list[Chunk]) -> list[Future[None]]:
+        """Fetches those of these sorted chunks that are neither in memory nor on their way.
+
+        Returns what to wait for. A failure that nobody waits for is forgotten.
+        """
+        with chunks.lock:
+            absent = [chunk for chunk in wanted if not self._table.holds(chunk.number)]
+            started = []
+            for run in _runs([chunk for chunk in absent if chunk.number not in self._pending]):
+                file, length = cast("RemoteFile", self._files[run[0].file]), _length(run)
+                request = file.fetch(run[0].start, length)
+                stored: Future[None] = Future()
+                self._pending.update((chunk.number, (request, stored)) for chunk in run)
+                self.pending_bytes += length
+                started.append((request, partial(self._arrived, run, stored)))
+            waits = [self._pending[chunk.number][1] for chunk in absent]
+        for request, callback in started:
+            request.add_done_callback(callback)
+        return waits
+
+    def cancel(self) -> None:
+        for request, _ in list(self._pending.values()):
+            request.cancel()
+
+    def _arrived(self, run: list[Chunk], stored: Future[None], request: Future[bytes]) -> None:
+        error = (
+            InterruptedError("The fetch was cancelled.")
+            if request.cancelled()
+            else request.exception()
+        )
+        with chunks.lock:
+            self.pending_bytes -= _length(run)
+            for chunk in run:
+                del self._pending[chunk.number]
+                if error is None:
+                    self._table.store(chunk.number, request.result(), chunk.start - run[0].start)
+            if error is None:
+                self.fetched_bytes += _length(run)
+                if not self._table.chunks["pins"][run[0].number]:  # or the read that waits will
+                    self._table.trim()
+        if error is None:
+            stored.set_result(None)
+        else:
+            stored.set_exception(error)
+
+
+def _length(run: list[Chunk]) -> int:
+    return run[-1].end - run[0].start
+
+
+def _runs(wanted: list[Chunk]) -> Iterator[list[Chunk]]:
+    run: list[Chunk] = []
+    for chunk in wanted:
+        if run and (
+            (chunk.file, chunk.start) != (run[-1].file, run[-1].end)
+            or _length(run) >= _REQUEST_BYTES
+        ):
+            yield run
+            run = []
+        run.append(chunk)
+    if run:
+        yield run
