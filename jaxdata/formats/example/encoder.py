@@ -69,7 +69,7 @@ def _lists(column: Array, raw: bool) -> tuple[int, Pieces]:
     has_axes = column.ndim > 1 or column.dtype == object
     if raw or (values.dtype == np.uint8 and has_axes):
         return BYTES, _field(1, Pieces(values.view(np.uint8), bounds * values.itemsize))
-    if not len(values):  # an empty Python list has no dtype to go by
+    if not len(values) and values.dtype == float:  # numpy's guess for an empty Python list
         return ABSENT, Pieces(np.empty(0, np.uint8), bounds)
     if values.dtype.kind in "biu":
         return INTS, _field(1, Pieces(*varints(values.astype(np.int64), bounds)))
