@@ -1,14 +1,16 @@
 """How a cache holds a column: all values end to end, and each row's shape where those differ."""
 
-import math
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from jaxdata.dataset.batches import Array, Indices, Uneven, empty, objects
+from jaxdata.dataset.batches import Array, Indices, Uneven, objects, owned
 from jaxdata.dataset.blocks import starts_of
+from jaxdata.dataset.row_cache import take_rows
+from jaxdata.dataset.sequences import join_bytes
 
 
 @dataclass(frozen=True)
@@ -55,20 +57,19 @@ class ColumnWriter:
         self._shapes.append(np.array(shapes, np.int64))
 
     def _write_values(self, kind: str, values: Array, rank: int) -> None:
+        if values.dtype.kind in "OSUT" or values.dtype.names:
+            raise TypeError(
+                f"A cache on disk keeps numbers, arrays of numbers, bytes and text, but column "
+                f"{self._name!r} holds {values.tolist()!r:.80}. "
+                "Leave it out with select, or convert it with map."
+            )
         self._expect("kind", kind)
         self._expect("number of axes", rank)
         # An empty list comes as floats, whatever the other rows hold.
         if not values.size:
             self._found.setdefault("dtype if all are empty", values.dtype)
             return
-        if self._found.get("dtype") is not values.dtype:
-            if values.dtype.kind in "OSUT" or values.dtype.names:
-                raise TypeError(
-                    f"cache keeps numbers, arrays of numbers, bytes and text, but column "
-                    f"{self._name!r} holds {values.dtype} values such as {values.flat[0]!r}. "
-                    "Leave it out with select, or convert it with map."
-                )
-            self._expect("dtype", values.dtype)
+        self._expect("dtype", values.dtype)
         self._stream.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
 
     def _expect(self, what: str, value: Any) -> None:
@@ -88,35 +89,90 @@ class ColumnWriter:
         return Layout(*described, first.tolist()), np.zeros((0, len(first)), np.int64)
 
 
-_DECODERS: dict[str, Callable[[Array, list[int]], Any]] = {
-    "array": lambda values, shape: values.reshape(shape).copy(),
-    "bytes": lambda values, _: values.tobytes(),
-    "text": lambda values, _: values.tobytes().decode(errors="surrogatepass"),
-}
-
-
-class Column:
-    """Reads what a `ColumnWriter` wrote."""
-
-    def __init__(self, layout: Layout, rows: int, content: Array, shapes: Indices) -> None:
-        self.layout = layout
-        self._rows = rows
-        self._values = content.view(layout.dtype)
-        self._shapes = shapes
-        self._starts = starts_of(shapes.prod(axis=1))
+class Column(ABC):
+    @abstractmethod
+    def read(self, indices: Indices) -> Array: ...
 
     def lengths(self) -> Indices | None:
         """Each row's length along its first axis, if the rows are arrays that have one."""
-        if self.layout.kind != "array" or not self.layout.rank:
-            return None
-        shape = self.layout.shape
-        return self._shapes[:, 0] if shape is None else np.full(self._rows, shape[0])
+        return None
+
+
+def open_column(layout: Layout, rows: int, content: Array, shapes: Indices) -> Column:
+    """Reads the bytes that a `ColumnWriter` wrote."""
+    if layout.shape is None:
+        return RaggedColumn(layout, [content], [shapes])
+    return _EvenColumn(content.view(layout.dtype).reshape(rows, *layout.shape))
+
+
+class _EvenColumn(Column):
+    def __init__(self, rows: Array) -> None:
+        self._rows = rows
 
     def read(self, indices: Indices) -> Array:
-        values, shape = self._values, self.layout.shape
-        if shape is not None:
-            rows = empty((len(indices), *shape), values.dtype)
-            return values.reshape(self._rows, *shape).take(indices, 0, rows, "clip")
-        decode = _DECODERS[self.layout.kind]
-        spans = zip(self._starts[indices].tolist(), self._shapes[indices].tolist(), strict=True)
-        return objects(decode(values[at : at + math.prod(shape)], shape) for at, shape in spans)
+        return take_rows(self._rows, indices)
+
+    def lengths(self) -> Indices | None:
+        return np.full(len(self._rows), self._rows.shape[1]) if self._rows.ndim > 1 else None
+
+
+class RaggedColumn(Column):
+    """Rows of any shape, in one or several runs of bytes.
+
+    It copies through memoryviews, since numpy would drop and retake the GIL for each row.
+    """
+
+    def __init__(
+        self, layout: Layout, contents: Sequence[Array], shapes: Sequence[Indices]
+    ) -> None:
+        self.layout = layout
+        self._contents = contents
+        self._dtype = np.dtype(layout.dtype)
+        self._shapes = np.concatenate(shapes)
+        self._starts = starts_of(self._shapes.prod(axis=1) * self._dtype.itemsize)
+        self._first_rows = starts_of([len(each) for each in shapes])
+
+    def joined(self, others: Sequence["RaggedColumn"]) -> "RaggedColumn":
+        members = [self, *others]
+        contents = [content for member in members for content in member._contents]
+        shapes = [s for m in members for s in np.split(m._shapes, m._first_rows[1:-1])]
+        return RaggedColumn(self.layout, contents, shapes)
+
+    def lengths(self) -> Indices | None:
+        return self._shapes[:, 0] if self.layout.kind == "array" and self.layout.rank else None
+
+    def _pieces(self, indices: Indices, skips: Indices | int, sizes: Indices) -> list[memoryview]:
+        runs = self._first_rows.searchsorted(indices, "right") - 1
+        starts = self._starts[indices] - self._starts[self._first_rows[runs]] + skips
+        views = [content.data for content in self._contents]
+        spans = zip(runs.tolist(), starts.tolist(), (starts + sizes).tolist(), strict=True)
+        return [views[run][start:stop] for run, start, stop in spans]
+
+    def read(self, indices: Indices) -> Array:
+        pieces = self._pieces(indices, 0, self._starts[indices + 1] - self._starts[indices])
+        if self.layout.kind == "bytes":
+            return objects(map(bytes, pieces))
+        if self.layout.kind == "text":
+            return objects(str(piece, "utf-8", "surrogatepass") for piece in pieces)
+        copies = zip(self._shapes[indices].tolist(), map(bytearray, pieces), strict=True)
+        return objects(np.ndarray(shape, self._dtype, copy) for shape, copy in copies)
+
+    def read_flat(self, indices: Indices, skips: Indices, counts: Indices) -> Array:
+        """`row[skip : skip + count]` of rows that have one axis, joined."""
+        pieces = self._pieces(indices, skips * self._dtype.itemsize, counts * self._dtype.itemsize)
+        return join_bytes(pieces, (int(counts.sum()),), self._dtype)
+
+
+class ObjectColumn(Column):
+    """A column of Python objects in memory, which is its own writer."""
+
+    def __init__(self, rows: int) -> None:
+        self._values = np.empty(rows, object)
+        self._written = 0
+
+    def write(self, column: Array) -> None:
+        self._values[self._written :][: len(column)] = objects(column)
+        self._written += len(column)
+
+    def read(self, indices: Indices) -> Array:
+        return owned(self._values[indices])

@@ -44,7 +44,7 @@ def ensure(folder: Path, columns: int, build: Callable[[Sequence[BinaryIO]], Kep
             return
         if others := len(list(folder.parent.glob("*/index"))):
             _log.warning(
-                "Building the cache %s. The %d beside it are of other data or functions; "
+                "Building the cache %s. Its folder holds %d for other data or functions; "
                 "delete those that you no longer need.",
                 *(folder, others),
             )

@@ -82,10 +82,6 @@ class Combined(Source):
     def spec(self) -> Any:
         return self._first_child.spec
 
-    def locate(self, index: int) -> Location:
-        [(child, _, part)] = self.route(Request.direct([index]))
-        return child.locate(int(part.indices[0]))
-
     def narrowed(self, columns: Sequence[str]) -> Source:
         narrow = copy.copy(self)
         vars(narrow).pop("spec", None)
@@ -109,6 +105,10 @@ class Concat(Combined):
     @cached_property
     def blocks(self) -> Blocks:
         return Blocks.join([child.blocks for child in self.children])
+
+    def locate(self, index: int) -> Location:
+        [(child, _, part)] = self.route(Request.direct([index]))
+        return child.locate(int(part.indices[0]))
 
     def identity(self, consumed: int) -> Any:
         return [child.identity(child.size) for child in self.children]

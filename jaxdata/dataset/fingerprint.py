@@ -1,8 +1,10 @@
 """A name for a source's rows that changes when its data or its functions do."""
 
+import dis
 import hashlib
 import inspect
 import os
+import pickle
 import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -19,9 +21,12 @@ from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Source
 
 _PLAIN = (type(None), int, float, complex, str, np.generic, np.dtype, range, PurePath)
-# Where an object keeps what it does. Hugging Face datasets name their content in the last.
-_TELLING_NAMES = frozenset(["__call__", "__getitem__", "get_batch", "__wrapped__", "_fingerprint"])
-_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<frozen")
+# Where an object keeps what it does. The last two are Hugging Face's.
+_TELLING_NAMES = frozenset(
+    ["__call__", "__getitem__", "get_batch", "__wrapped__", "_fingerprint", "_tokenizer"]
+)
+_PACKAGE = f"{PurePath(__file__).parents[1]}{os.sep}"
+_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), _PACKAGE, "<frozen")
 _ROWS_SAMPLED = 32
 
 
@@ -68,9 +73,12 @@ def _digest(value: Any, foreign: list[Any]) -> str:
             hasher.update(value)
         elif isinstance(value, np.memmap) and value.filename and os.path.exists(value.filename):
             note(value.dtype, value.shape, value.strides, _place_in_file(value))
-        elif isinstance(value, np.ndarray | jax.Array):
+        elif isinstance(value, jax.Array):
+            is_key = jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key)
+            add(np.asarray(jax.random.key_data(value) if is_key else value))
+        elif isinstance(value, np.ndarray):
             note(value.dtype, value.shape)
-            if value.dtype.kind in "OT":
+            if value.dtype.hasobject:
                 add(value.tolist())
             else:
                 hasher.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
@@ -142,7 +150,7 @@ def _parts(value: Any, names: frozenset[str]) -> Iterator[tuple[str, Any, frozen
         yield "code", value.__code__, names
         yield "defaults", (value.__defaults__, value.__kwdefaults__), names
         yield "wrapped", vars(value).get("__wrapped__"), names
-        for name in sorted(names & value.__globals__.keys()):
+        for name in sorted(_names_in(value, "LOAD_GLOBAL") & value.__globals__.keys()):
             yield f"global {name}", value.__globals__[name], names
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
             with suppress(ValueError):  # not assigned yet
@@ -154,6 +162,10 @@ def _parts(value: Any, names: frozenset[str]) -> Iterator[tuple[str, Any, frozen
         for key, part in [("", value.func), *enumerate(value.args), *value.keywords.items()]:
             yield str(key), part, _names_in(value.func)
     else:
+        if isinstance(value, type | np.ufunc) or not hasattr(value, "__dict__"):
+            # Only a pickle shows the inside of a compiled object, such as a tokenizer or a pattern.
+            with suppress(Exception):
+                yield "pickle", pickle.dumps(value), names
         for name in sorted(names | _TELLING_NAMES):
             part = inspect.getattr_static(value, name, None)
             if isinstance(part, FunctionType) and not isinstance(value, ModuleType | type):
@@ -162,16 +174,20 @@ def _parts(value: Any, names: frozenset[str]) -> Iterator[tuple[str, Any, frozen
                 yield name, part, names
 
 
-def _names_in(function: Any) -> frozenset[str]:
-    """The globals and attributes that a user's function mentions.
+def _names_in(function: Any, operation: str = "LOAD_") -> frozenset[str]:
+    """The globals and attributes that a user's function loads.
 
     A library's would lead all through it, and to values that differ from process to process.
     """
     code = getattr(function, "__code__", None)
     if code is None or code.co_filename.startswith(_LIBRARIES):
         return frozenset()
-    pending, names = [code], set()
-    for code in pending:
-        names.update(code.co_names)
-        pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    return frozenset() if str(function.__module__).startswith("jaxdata.") else frozenset(names)
+    codes = [code]
+    for each in codes:
+        codes += [constant for constant in each.co_consts if isinstance(constant, CodeType)]
+    steps = [step for each in codes for step in dis.get_instructions(each)]
+    return frozenset(
+        step.argval
+        for step in steps
+        if step.opcode in dis.hasname and step.opname.startswith(operation)
+    )

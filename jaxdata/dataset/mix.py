@@ -15,7 +15,7 @@ from jaxdata.dataset.batches import Batch, Indices, Uneven
 from jaxdata.dataset.concat import Combined, check_same_columns, group_rows, join_sources
 from jaxdata.dataset.mix_weights import Group, Weights, WeightSchedule
 from jaxdata.dataset.request import Arrange, Request
-from jaxdata.dataset.source import ENDLESS, Source
+from jaxdata.dataset.source import ENDLESS, Location, Source
 from jaxdata.dataset.views import beneath_subsets
 from jaxdata.errors import whole_number
 from jaxdata.hashing import derive, digest
@@ -192,6 +192,10 @@ class Mix(Combined):
         fixed = [(n, child) for n, child in enumerate(self.children) if not child.orders_itself]
         return {number: digest(child.identity(child.size)) for number, child in fixed}
 
+    def locate(self, index: int) -> Location:
+        [(number, _, counts)] = self.schedule.scattered(np.array([index]))
+        return self.children[number].locate(int(counts[0]) % self.children[number].size)
+
     def identity(self, consumed: int) -> Any:
         counts = self.schedule.drawn(consumed).tolist()
         used = [
@@ -206,6 +210,7 @@ class Mix(Combined):
         if not inner:
             return self
         narrow: Any = super().narrowed(inner)
+        vars(narrow).pop("_identities", None)
         narrow._prepare()
         return narrow  # type: ignore[no-any-return]
 

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from jaxdata.dataset.base import Dataset, SourceDataset, source_of
 from jaxdata.dataset.batches import Array, Batch, Indices, column_name, empty
 from jaxdata.dataset.blocks import Blocks, ranges
-from jaxdata.dataset.concat import join_sources
+from jaxdata.dataset.concat import Concat, join_sources
 from jaxdata.dataset.one_pass import check_fixed, one_pass
 from jaxdata.dataset.pack_plan import Plan, make_plan
 from jaxdata.dataset.request import Request
@@ -128,6 +128,8 @@ class Packed(Source):
             lambda before: run_starts[first_examples.searchsorted(before)]
         )
         self._lengths = lengths[plan.examples]
+        # Lengths from anywhere else are checked against the examples as those are read.
+        self._lengths_are_sure = parent.lengths() is not None
         self.parent, examples = beneath_subsets(parent, plan.examples)
         self.plan = plan._replace(examples=examples)
 
@@ -175,8 +177,10 @@ class Packed(Source):
     def _flat(self, request: Request, pieces: Indices) -> list[Array]:
         """Each column's values in these pieces, end to end."""
         skips, sizes = self.plan.skips[pieces], self.plan.sizes[pieces]
-        if (flats := self.parent.read_flat(request, skips, sizes)) is not None:
-            return flats
+        if self._lengths_are_sure and (flats := self.parent.read_flat(request, skips, sizes)):
+            pairs = zip(flats, jax.tree.leaves(self.blanks), strict=True)
+            if all((a.dtype, a.shape[1:]) == (b.dtype, b.shape[1:]) for a, b in pairs):
+                return flats
         batch = _as_dict(self.parent.read(request))
         found, planned = sequence_lengths(self.parent, request, batch), self._lengths[pieces]
         for row in np.flatnonzero(found != planned)[:1]:
@@ -210,12 +214,20 @@ class Packed(Source):
 
     def joined(self, others: Sequence[Self]) -> Source | None:
         members = [self, *others]
-        alike = all(m.spec == self.spec and m.pads == self.pads for m in others)
-        if not alike or not (parents := join_sources([member.parent for member in members])):
+        if any(other.spec != self.spec or other.pads != self.pads for other in others):
+            return None
+        parents = [member.parent for member in members]
+        try:
+            parent, firsts = join_sources(parents) or (
+                (chain := Concat(parents)),
+                chain.starts[:-1],
+            )
+        except ValueError:  # their examples are laid out differently
             return None
         whole = copy.copy(self)
-        whole.parent = parents[0]
-        whole.plan = Plan.join([member.plan for member in members], parents[1])
+        whole.parent = parent
+        whole.plan = Plan.join([member.plan for member in members], firsts)
+        whole._lengths_are_sure = all(member._lengths_are_sure for member in members)
         whole.size = sum(member.size for member in members)
         whole._lengths = np.concatenate([member._lengths for member in members])
         return whole

@@ -1,12 +1,12 @@
 """Columns as sequences: how long they are, and their values end to end."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxdata.dataset.batches import Array, Batch, Indices, column_name
+from jaxdata.dataset.batches import Array, Batch, Indices, column_name, empty
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Source
 from jaxdata.errors import DataError
@@ -44,14 +44,26 @@ def flatten(
 ) -> Array:
     """`row[skip : skip + count]` of each row, joined into an array with the dtype of `like`."""
     spans = zip(column, skips.tolist(), (skips + counts).tolist(), strict=True)
-    pieces = [row[start:stop] for row, start, stop in spans]
-    try:
-        return np.concatenate([like, *pieces], dtype=like.dtype, casting="safe")
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"Column {name!r} holds {like.dtype}{list(like.shape[1:])} values in the first "
-            f"example, and others elsewhere: {error}. Give every example the same dtype."
-        ) from None
+    pieces = [np.asarray(row[start:stop]) for row, start, stop in spans]
+    for dtype, shape in {(piece.dtype, piece.shape[1:]) for piece in pieces}:
+        if shape != like.shape[1:] or not np.can_cast(dtype, like.dtype):
+            raise ValueError(
+                f"Column {name!r} holds {like.dtype}{list(like.shape[1:])} values in the first "
+                f"example, and {dtype}{list(shape)} in another. Make them agree with map."
+            )
+    contents = (piece.astype(like.dtype, copy=False).tobytes() for piece in pieces)
+    return join_bytes(contents, (int(counts.sum()), *like.shape[1:]), like.dtype)
+
+
+def join_bytes(pieces: Iterable[bytes | memoryview], shape: Sequence[int], dtype: Any) -> Array:
+    """The array that the pieces fill. np.concatenate would drop and retake the GIL for each."""
+    joined = empty(shape, dtype)
+    target, start = joined.reshape(-1).view(np.uint8).data, 0
+    for piece in pieces:
+        stop = start + len(piece)
+        target[start:stop] = piece
+        start = stop
+    return joined
 
 
 def error_in(source: Source, index: int, problem: str, column: str | None = None) -> DataError:

@@ -140,6 +140,7 @@ def mixing():
     kinds = {
         "windows": (lambda path: jd.tokens(path, LENGTH), whole, parts, BATCH),
         "packed rows": (lambda path: jd.pack(jd.tokens(path), LENGTH), whole, parts, BATCH),
+        "packed caches": (lambda p: jd.pack(jd.tokens(p).cache(), LENGTH), whole, parts, BATCH),
         "arrays": (jd.from_arrays, images, list(map(np.copy, np.split(images, SOURCES))), 256),
     }
     for kind, (read, one, many, batch_size) in kinds.items():

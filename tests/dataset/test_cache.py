@@ -2,11 +2,13 @@ import argparse
 import errno
 import functools
 import os
+import re
 import signal
 import subprocess
 import sys
 
 import cloudpickle
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -50,6 +52,11 @@ def test_gives_the_rows_of_its_parent(path):
     # On its own, an empty list would be one of floats.
     expected["tokens"][:] = [row.astype(np.int64) for row in expected["tokens"]]
     assert_same(rows, expected)
+
+
+def test_memory_keeps_any_object():
+    words = NUMBERS.map(lambda row: {"words": ["a", "b"][: row["x"] % 2 + 1]})
+    assert_same(check_dataset(words.cache()), words.to_numpy())
 
 
 def test_computes_each_row_once_and_changes_no_batch_or_state(path):
@@ -105,6 +112,12 @@ def from_text(value):
     "make",
     [
         from_text,
+        lambda value: functools.partial(
+            lambda key, row: replace(row, int(jax.random.key_data(key)[1])), jax.random.key(value)
+        ),
+        lambda value: functools.partial(
+            lambda pattern, row: replace(row, len(pattern.pattern)), re.compile("a" * value)
+        ),
         Replace,
         lambda value: Replace(value).apply,
         lambda value: functools.partial(replace, value=value),
@@ -202,7 +215,7 @@ def test_refusals(tmp_path):
     with pytest.raises(ValueError, match="not the URL"):
         NUMBERS.cache("memory://cache")
     with pytest.raises(TypeError, match="column 'words' holds"):
-        NUMBERS.map(lambda row: {"words": ["a", "b"]}).cache()
+        NUMBERS.map(lambda row: {"words": ["a", "b"]}).cache(tmp_path)
     with pytest.raises(ValueError, match="dtype of column 'y' is int64 in some"):
         NUMBERS.map(lambda row: {"y": 1 if row["x"] < 200 else 0.5}).cache()
 

@@ -1,5 +1,6 @@
 from itertools import islice
 
+import cloudpickle
 import numpy as np
 import pytest
 from contract import assert_same, check_dataset
@@ -119,19 +120,23 @@ def test_a_mix_of_mixes_reaches_every_row(length):
     assert sorted(rows) == jd.concat([first, second, third]).to_numpy()["x"].tolist()
 
 
-@pytest.mark.parametrize("kind", ["subsets", "windows", "documents", "packed"])
+@pytest.mark.parametrize("kind", ["subsets", "windows", "documents", "packed", "cached", "mapped"])
 def test_sources_that_are_read_in_one_go_give_the_same_rows(tmp_path, kind):
     def source(number):
         documents = numbered_documents([3, 9, 1, 12, 5, 7] * (number + 1), 1000 * number + 1)
         path = write_megatron(tmp_path / str(number), documents)
         if kind == "subsets":
             return shared[number::3].filter(lambda row: row["x"] % 5)
+        if kind == "cached":
+            return jd.pack(jd.tokens(path).cache(tmp_path), 8, overlong="split")
+        if kind == "mapped":
+            return jd.pack(jd.tokens(path).map(dict), 8, overlong="split")
         if kind == "packed":
             return jd.pack(jd.tokens(path)[1:], 8, overlong="split")
         return jd.tokens(path, 4, eod=3)[1:] if kind == "windows" else jd.tokens(path)
 
     def batch(datasets):
-        mixed = jd.mix(datasets, [1, 2, 3])
+        mixed = cloudpickle.loads(cloudpickle.dumps(jd.mix(datasets, [1, 2, 3])))
         return jd.Loader(mixed, 120, shuffle=True, sharding="host").batch_at(3)
 
     shared = numbers(0, 100)

@@ -80,6 +80,12 @@ def test_columns_stay_aligned_and_are_padded_as_asked():
         assert set(rows["extra"]["features"][~real].flat) == {expected}
 
 
+def test_a_cache_does_not_hide_columns_that_disagree():
+    uneven = jd.from_source([{"a": [1], "b": [1]}, {"a": [1, 2], "b": [1, 2, 3]}])
+    with pytest.raises(jd.DataError, match="record 1, column 'b'"):
+        jd.pack(uneven.cache(), 8)
+
+
 def test_bare_arrays_of_one_length():
     rows = jd.pack(jd.from_arrays(np.arange(1, 13).reshape(4, 3)), 7).to_numpy()
     assert rows["tokens"].tolist() == [[1, 2, 3, 4, 5, 6, 0], [7, 8, 9, 10, 11, 12, 0]]

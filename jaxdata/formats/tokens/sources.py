@@ -176,7 +176,9 @@ class Documents(_TokenRows):
 
     def read_flat(self, request: Request, skips: Indices, counts: Indices) -> list[Array]:
         tokens = self._tokens(request, self.starts[request.indices] + skips, counts)
-        return [tokens.astype(np.int32, copy=False)]
+        flat = empty(tokens.shape, np.int32)
+        flat[:] = tokens
+        return [flat]
 
     def read(self, request: Request) -> Batch:
         _, counts = self._ranges(request.indices)
