@@ -62,20 +62,31 @@ def _in_folder(folder: str, format: str | None, options: StorageOptions) -> Targ
         everything = expand(f"{folder}/*", options)
     files = [file for file in everything if not _NOT_DATA.search(os.path.basename(file.path))]
     found = format or _common_format(files)
-    loose = Target(found, [f"{folder}/*"], options, files) if found and files else None
-    if loose and len(files) < len(everything):
-        loose = loose.of(files)
+    loose = None
+    if found and files:
+        loose = Target(found, _paths_for(folder, files, options), options, files)
     is_tfds = any(file.path.endswith("/dataset_info.json") for file in everything)
-    if format or (found in SHARDED and not (is_tfds and found != "parquet")):
+    # Hugging Face keeps a file of that name beside Parquet.
+    if format or found == "parquet" or (found in SHARDED and not is_tfds):
         return loose
     for name in _folder_readers(folder):
         target = Target(name, [folder], options)
         with contextlib.suppress(FileNotFoundError):
             splits = target.open()
             if name == "image_folder":
-                splits[""]
+                splits[""]  # it looks for its files only now
             return target
     return loose
+
+
+def _paths_for(folder: str, files: list[File], options: StorageOptions) -> list[str]:
+    """A glob for just these files of a folder if there is a simple one, as it is short to paste."""
+    names = [os.path.basename(file.path) for file in files]
+    for pattern in ("*", f"*{os.path.splitext(names[0])[1]}", f"{os.path.commonprefix(names)}*"):
+        with contextlib.suppress(FileNotFoundError):
+            if expand(f"{folder}/{pattern}", options) == files:
+                return [f"{folder}/{pattern}"]
+    return [file.path for file in files]
 
 
 def _folder_readers(folder: str) -> Iterator[str]:
@@ -97,7 +108,8 @@ def with_token_settings(target: Target, dtype: str | None, length: int | None) -
     if length is None and not all(_has_index(shard.file, target) for shard in shards):
         length = max(min(ROW_TOKENS, sum(shard.tokens for shard in shards) - 1), 1)
     given = {"length": length, "dtype": dtype}
-    return replace(target, settings={name: value for name, value in given.items() if value})
+    settings = {name: value for name, value in given.items() if value}
+    return replace(target, files=[shard.file for shard in shards], settings=settings)
 
 
 def _has_index(file: File, target: Target) -> bool:

@@ -12,7 +12,7 @@ from jaxdata.cli.samples import example_features
 from jaxdata.cli.targets import Target, split_names
 from jaxdata.dataset.base import Dataset
 from jaxdata.dataset.summary import column_types
-from jaxdata.display.columns import Columns, cells, first_rows, label_column
+from jaxdata.display.columns import Columns, by_name, cells, label_column
 from jaxdata.errors import DataError
 from jaxdata.rendering import brief, first_few, text_table
 
@@ -51,7 +51,7 @@ def _describe(target: Target, dataset: Dataset, rows: int) -> Report:
     files, size, classes = target.files_of(dataset), len(dataset), dataset.classes
     nbytes = sum(file.size for file in files)
     types = column_types(dataset.spec) if size else {}
-    columns = first_rows(dataset[:rows].to_numpy(), rows) if size and rows else {}
+    columns = by_name(dataset[:rows].to_numpy()) if size and rows else {}
     facts = {
         "records": size,
         "files": len(files) or None,

@@ -5,7 +5,7 @@ import contextlib
 from jaxdata import features as F
 from jaxdata.cli.targets import Target
 from jaxdata.dataset.base import Dataset
-from jaxdata.display.columns import first_rows, is_encoded_image
+from jaxdata.display.columns import by_name, is_encoded_image
 from jaxdata.errors import DataError
 from jaxdata.formats.example import infer_features
 
@@ -24,6 +24,6 @@ def encoded_image_columns(dataset: Dataset) -> list[str]:
     names = set()
     for index in range(min(len(dataset), _ROWS_TRIED)):
         with contextlib.suppress(DataError):  # it comes again when the row is read in earnest
-            row = first_rows(dataset.get_batch([index]), 1)
+            row = by_name(dataset.get_batch([index]))
             names |= {name for name, [value] in row.items() if is_encoded_image(value)}
     return sorted(names)

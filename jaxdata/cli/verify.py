@@ -15,11 +15,12 @@ from jaxdata.dataset.one_pass import one_pass
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Rowwise, Source
 from jaxdata.dataset.substitute import Substituting
-from jaxdata.display.columns import first_rows
+from jaxdata.display.columns import by_name
 from jaxdata.errors import DataError
 from jaxdata.formats.images import decode_rgb
+from jaxdata.progress import progress_bar
 from jaxdata.storage.file import File
-from jaxdata.storage.inflate import Inflater
+from jaxdata.storage.inflate import BrokenStream, Inflater
 
 
 def verify(target: Target, arguments: Namespace) -> Report:
@@ -79,14 +80,17 @@ def _files_that_open(target: Target, findings: _Findings) -> Sequence[File]:
 
 def _inflate_all(files: Sequence[File]) -> None:
     """A tar's only checksum is gzip's, which a reader that has an index never reaches."""
-    for file in filter(is_gzip, files):
-        inflater = Inflater(file, "gzip")
-        try:
-            while inflater.read_some(1 << 20):
-                pass
-        except DataError as error:
-            if not getattr(error, "truncated", False):  # the reader reports that, with its record
-                raise
+    gzipped = list(filter(is_gzip, files))
+    with progress_bar("Inflating", sum(file.size for file in gzipped), "B") as bar:
+        for file in gzipped:
+            inflater = Inflater(file, "gzip")
+            try:
+                while inflater.read_some(1 << 20):
+                    pass
+            except BrokenStream as error:
+                if not error.truncated:  # the reader reports that, with its record
+                    raise
+            bar.update(file.size)
 
 
 def _raising(target: Target, split: str, **settings: object) -> Dataset:
@@ -140,7 +144,7 @@ class _Checked(Rowwise):
         return [batch]
 
     def _decode(self, request: Request, batch: Batch) -> None:
-        columns = first_rows(batch, len(request))
+        columns = by_name(batch)
         for name in self._images:
             for index, encoded in zip(request.indices.tolist(), columns[name], strict=True):
                 try:

@@ -25,11 +25,18 @@ _IMAGE_START = re.compile(
 )
 
 
-def first_rows(batch: Batch, count: int) -> Columns:
-    """The first `count` rows that this host has, less padding. Scalars are left out."""
+def by_name(batch: Batch) -> Columns:
+    """The columns of a batch, with the rows that this host has."""
     leaves = jax.tree.leaves_with_path(batch, is_leaf=is_plain_list)
-    arrays = {column_name(path): _on_this_host(leaf) for path, leaf in leaves}
-    columns = {name: array for name, array in arrays.items() if array.ndim}
+    return {column_name(path): _on_this_host(leaf) for path, leaf in leaves}
+
+
+def first_rows(batch: Batch, count: int) -> Columns:
+    """The first `count` rows of a batch or of one example, less padding and scalars."""
+    leaves = jax.tree.leaves(batch, is_leaf=is_plain_list)
+    if any(isinstance(leaf, np.generic | bytes | str) for leaf in leaves):
+        batch = jax.tree.map(lambda leaf: objects([leaf]), batch, is_leaf=is_plain_list)
+    columns = {name: array for name, array in by_name(batch).items() if array.ndim}
     lengths = {name: len(column) for name, column in columns.items()}
     if len(set(lengths.values())) != 1:
         raise ValueError(
