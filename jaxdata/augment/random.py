@@ -1,5 +1,6 @@
-"""The steps that draw. Draws are made for the whole batch, so no device count changes them."""
+"""The steps that draw."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,18 +8,14 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxdata.augment.checks import image_batch, share
+from jaxdata.augment.draws import beta, unfused, uniform
 from jaxdata.errors import one_of, whole_number
 from jaxdata.formats.images.crops import sides_of
-from jaxdata.hashing import derive
 
 
-def _own_key(key: jax.Array, step: str) -> jax.Array:
-    return jax.random.fold_in(key, derive("augment", step) >> 33)
-
-
-def _below(uniform: jax.Array, limit: int) -> jax.Array:
-    """Integers in `range(limit)`. One draw serves all of a step: each costs as much as a flip."""
-    return jnp.minimum((uniform * limit).astype(jnp.int32), limit - 1)
+def _below(draws: jax.Array, limit: int) -> jax.Array:
+    """Uniform draws as integers in `range(limit)`."""
+    return jnp.minimum((draws * limit).astype(jnp.int32), limit - 1)
 
 
 def random_crop(
@@ -35,30 +32,37 @@ def random_crop(
     """
     one_of("mode", mode, "constant", "reflect", "edge")
     pixels = image_batch(images)
-    count, height, width, channels = pixels.shape
+    _, height, width, _ = pixels.shape
     margin = whole_number("padding", padding)
     if size is None and not margin:
         raise ValueError("random_crop needs a size or some padding, as in padding=4.")
     rows, columns = (height, width) if size is None else sides_of(size)
-    spare = height + 2 * margin - rows, width + 2 * margin - columns
-    if min(spare) < 0:
+    if rows > height + 2 * margin or columns > width + 2 * margin:
         raise ValueError(
             f"size={size} does not fit in images of {height} x {width} with padding={padding}."
         )
-    draws = jax.random.uniform(_own_key(key, "crop"), (count, 2))
-    tops, lefts = _below(draws[:, 0], spare[0] + 1), _below(draws[:, 1], spare[1] + 1)
+    return _crop(pixels, key, rows, columns, margin, mode)  # type: ignore[no-any-return]
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _crop(
+    pixels: jax.Array, key: jax.Array, rows: int, columns: int, margin: int, mode: str
+) -> jax.Array:
+    count, height, width, channels = pixels.shape
+    draws = uniform(key, "crop", count, 2)
+    tops = _below(draws[:, 0], height + 2 * margin - rows + 1)
+    lefts = _below(draws[:, 1], width + 2 * margin - columns + 1)
 
     # With a row of pixels as one axis, a CPU copies long runs and not three values at a time.
-    if mode == "constant":
-        widths = (0, 0), (margin, margin), (margin * channels, margin * channels)
-        padded = jnp.pad(jax.lax.collapse(pixels, 2), widths)
-    else:
+    def pad(batch: jax.Array) -> jax.Array:
         edges = (0, 0), (margin, margin), (margin, margin), (0, 0)
-        padded = jax.lax.collapse(jnp.pad(pixels, edges, mode), 2)
+        return jax.lax.collapse(jnp.pad(batch, edges, mode), 2)
 
     def window(image: jax.Array, top: jax.Array, left: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_slice(image, (top, left * channels), (rows, columns * channels))
+        start, shape = (top, left * channels), (rows, columns * channels)
+        return jax.lax.dynamic_slice(image, start, shape, allow_negative_indices=False)
 
+    padded = unfused(pad, pixels, key) if margin else pad(pixels)
     return jax.vmap(window)(padded, tops, lefts).reshape(count, rows, columns, channels)
 
 
@@ -68,7 +72,7 @@ def random_flip(
     """Mirrors each image left to right, or if `vertical` top to bottom, with that probability."""
     pixels = image_batch(images)
     axis = 1 if vertical else 2
-    draws = jax.random.uniform(_own_key(key, f"flip {axis}"), (len(pixels), 1, 1, 1))
+    draws = uniform(key, f"flip {axis}", len(pixels), 1)[..., None, None]
     return jnp.where(draws < share("probability", probability), jnp.flip(pixels, axis), pixels)
 
 
@@ -82,7 +86,7 @@ def cutout(
 ) -> jax.Array:
     """Sets a box of `size` to `fill`. It is centred on any pixel, so an edge may cut it."""
     pixels = image_batch(images)
-    draws = jax.random.uniform(_own_key(key, "cutout"), (len(pixels), 3))
+    draws = uniform(key, "cutout", len(pixels), 3)
     inside = _boxes(draws, sides_of(size), pixels.shape)
     chosen = draws[:, 2, None, None, None] < share("probability", probability)
     return jnp.where(inside & chosen, jnp.asarray(fill, pixels.dtype), pixels)
@@ -109,7 +113,7 @@ def mixup(
     pixels = image_batch(images)
     if not jnp.issubdtype(pixels.dtype, jnp.floating):
         raise TypeError(f"mixup needs float images, not {pixels.dtype}. Call normalize first.")
-    weights = _beta(_own_key(key, "mixup"), alpha, len(pixels))
+    weights = beta(key, "mixup", len(pixels), alpha)
     return _blend(pixels, weights), _blend(_soft_labels(labels, len(pixels)), weights)
 
 
@@ -122,18 +126,12 @@ def cutmix(
     """
     pixels = image_batch(images)
     count, height, width, _ = pixels.shape
-    side = jnp.sqrt(_beta(_own_key(key, "cutmix area"), alpha, count))
+    side = jnp.sqrt(beta(key, "cutmix", count, alpha))
     sides = jnp.rint(side * height).astype(jnp.int32), jnp.rint(side * width).astype(jnp.int32)
-    inside = _boxes(jax.random.uniform(_own_key(key, "cutmix"), (count, 2)), sides, pixels.shape)
+    inside = _boxes(uniform(key, "cutmix", count, 2), sides, pixels.shape)
     kept = 1 - inside.sum((1, 2, 3)) / (height * width)
     mixed = jnp.where(inside, jnp.roll(pixels, 1, 0), pixels)
     return mixed, _blend(_soft_labels(labels, count), kept)
-
-
-def _beta(key: jax.Array, alpha: float, count: int) -> jax.Array:
-    if not isinstance(alpha, jax.core.Tracer) and not alpha > 0:
-        raise ValueError(f"alpha must be above 0, not {alpha!r}. To mix nothing, skip the call.")
-    return jax.random.beta(key, alpha, alpha, (count,), jnp.float32)
 
 
 def _blend(rows: jax.Array, weights: jax.Array) -> jax.Array:

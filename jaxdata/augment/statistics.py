@@ -1,9 +1,6 @@
 """Statistics of a dataset's images, found in one pass on the host with little memory."""
 
-import os
-from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -12,9 +9,8 @@ import numpy as np
 from jaxdata.augment.convert import Zca, full_scale
 from jaxdata.dataset.base import Dataset, source_of
 from jaxdata.dataset.batches import Array, column_name
-from jaxdata.progress import progress_bar
+from jaxdata.dataset.one_pass import one_pass
 
-_VALUES_PER_READ = 1 << 22
 # The covariance of so many values takes 2 GiB, and its eigenvectors several minutes.
 _MOST_WHITENED_VALUES = 1 << 14
 
@@ -88,11 +84,11 @@ class _Moments:
 
 
 def _runs(dataset: Dataset, column: str, label: str) -> Iterator[Array]:
-    """All the images in order, a few megabytes at a time, read ahead on threads."""
-    size = len(dataset)
-    if not size:
+    """All the images in order, a few megabytes at a time."""
+    source = source_of(dataset)
+    if not len(dataset):
         raise ValueError("An empty dataset has no statistics.")
-    leaves = jax.tree.leaves_with_path(source_of(dataset).spec)
+    leaves = jax.tree.leaves_with_path(source.spec)
     names = [column_name(path) if path else column for path, _ in leaves]
     if column not in names:
         raise KeyError(f"There is no column {column!r}. Set column= to one of {names}.")
@@ -103,18 +99,4 @@ def _runs(dataset: Dataset, column: str, label: str) -> Iterator[Array]:
             f"Column {column!r} is {spec.dtype}{list(spec.shape)}, not pixels of shape (height, "
             "width, channels). Encoded images go through jd.decode_images first."
         )
-    step, threads = max(_VALUES_PER_READ // spec.size, 1), min(os.cpu_count() or 1, 16)
-
-    def read(start: int) -> Array:
-        batch = dataset.get_batch(np.arange(start, min(start + step, size)))
-        images: Array = jax.tree.leaves(batch)[number]
-        return images
-
-    pending: deque[Future[Array]] = deque()
-    with ThreadPoolExecutor(threads) as pool, progress_bar(label, size, "images") as bar:
-        for start in range(0, size, step):
-            pending.append(pool.submit(read, start))
-            while len(pending) > (threads if start + step < size else 0):
-                images = pending.popleft().result()
-                bar.update(len(images))
-                yield images
+    return one_pass(source, label, lambda _, batch: jax.tree.leaves(batch)[number])

@@ -13,6 +13,7 @@ from jaxdata.dataset.base import Dataset, SourceDataset
 from jaxdata.dataset.batches import Batch, Indices, objects
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Location, Rowwise, Source
+from jaxdata.formats.records import Records
 from jaxdata.storage.contents import Contents
 from jaxdata.storage.file import File, LocalFile
 from jaxdata.storage.files import Files, StorageOptions, expand, is_url
@@ -71,13 +72,17 @@ def _classified(files: Files, options: StorageOptions) -> list[tuple[str, File]]
     depth = -2
     if is_url(root) and not (_PATTERN.search(root) or _IMAGE_NAME.search(root)):
         root = root.rstrip("/")
-        files, depth = f"{root}/*/**/*", root.count("/") + 1
+        files, depth = f"{root}/*/**/*", len(_parts(root))
     found = []
     for file in expand(files, options):
-        parts = file.path.replace(os.sep, "/").split("/")[depth:]
+        parts = _parts(file.path)[depth:]
         if _IMAGE_NAME.search(parts[-1]) and not any(part.startswith(".") for part in parts):
             found.append((parts[0], file))
     return found
+
+
+def _parts(path: str) -> list[str]:
+    return [part for part in path.replace(os.sep, "/").split("/") if part]
 
 
 def _images_below(folder: str, ancestors: tuple[str, ...]) -> Iterator[File]:
@@ -107,9 +112,8 @@ class ImageFolder(Source):
         return request.indices, np.zeros_like(request.indices), self.sizes[request.indices]
 
     def read(self, request: Request) -> Batch:
-        data, starts, ends = self.contents.read(*self._whole_files(request), request)
-        spans = zip(starts.tolist(), ends.tolist(), strict=True)
-        images = objects([data[start:end].tobytes() for start, end in spans])
+        spans = self.contents.read(*self._whole_files(request), request)
+        images = objects(Records(*spans).as_bytes())
         return {"image": images, "label": self.labels[request.indices]}
 
     def expect(self, request: Request) -> None:

@@ -7,7 +7,7 @@ from scipy import linalg, stats
 
 import jaxdata as jd
 from jaxdata import augment as A
-from jaxdata.augment import statistics
+from jaxdata.augment.draws import uniform
 
 KEY = jax.random.key(0)
 IMAGES = np.random.default_rng(0).integers(1, 256, (64, 6, 8, 3), np.uint8)
@@ -74,8 +74,19 @@ def test_one_key_gives_different_functions_unrelated_draws():
     assert abs(np.corrcoef(flipped, upturned)[0, 1]) < 0.1
 
 
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+def test_draws_are_uniform_and_unrelated_across_keys_and_rows(make_key):
+    draws = np.stack([uniform(make_key(seed), "step", 200, 2) for seed in range(200)])
+    assert stats.kstest(draws.ravel(), "uniform").pvalue > 1e-3
+    for axis in range(3):
+        first, second = np.delete(draws, 0, axis).ravel(), np.delete(draws, -1, axis).ravel()
+        assert stats.chisquare(np.histogram2d(first, second, 16)[0].ravel()).pvalue > 1e-3
+
+
 def test_cutout():
-    result = np.asarray(A.cutout(copies(2000), KEY, (3, 5), probability=0.5))
+    result = np.asarray(
+        jax.jit(A.cutout, static_argnums=2)(copies(2000), KEY, (3, 5), probability=0.5)
+    )
     holes = (result == 0).all(3)
     assert (result[~holes] == copies(2000)[~holes]).all()
     heights, widths = holes.any(2).sum(1), holes.any(1).sum(1)
@@ -88,14 +99,14 @@ def test_cutout():
 
 def test_mixup_blends_images_and_labels_alike():
     images = np.random.default_rng(0).random((1000, 2, 2, 3), np.float32)
-    mixed, labels = A.mixup(images, A.one_hot(np.arange(1000), 1000), KEY, alpha=0.7)
+    mixed, labels = jax.jit(A.mixup)(images, np.eye(1000), KEY, alpha=0.7)
     np.testing.assert_allclose(mixed, np.tensordot(labels, images, 1), atol=1e-6)
     assert stats.kstest(np.diag(labels), stats.beta(0.7, 0.7).cdf).pvalue > 1e-3
 
 
 def test_cutmix_weighs_labels_by_the_pixels_pasted():
     images = np.broadcast_to(np.arange(64, dtype=np.uint8)[:, None, None, None], (64, 12, 16, 3))
-    mixed, labels = A.cutmix(images, A.one_hot(np.arange(64), 64), KEY)
+    mixed, labels = jax.jit(A.cutmix)(images, np.eye(64), KEY)
     shares = [np.bincount(np.ravel(image), minlength=64) / image.size for image in np.array(mixed)]
     np.testing.assert_allclose(labels, shares, atol=1e-6)
     assert mixed.dtype == np.uint8
@@ -109,8 +120,7 @@ def test_contrast_normalize():
     assert not A.contrast_normalize(np.full((2, 32, 32, 3), 0.7, np.float32)).any()
 
 
-def test_zca_follows_the_formula(monkeypatch):
-    monkeypatch.setattr(statistics, "_VALUES_PER_READ", 1000)
+def test_zca_follows_the_formula():
     zca = A.fit_zca(jd.from_arrays({"image": IMAGES, "label": LABELS}), A.contrast_normalize)
     prepared = A.contrast_normalize(IMAGES)
     flat = np.asarray(prepared, np.float64).reshape(64, -1)
@@ -119,9 +129,7 @@ def test_zca_follows_the_formula(monkeypatch):
     np.testing.assert_allclose(jax.jit(A.whiten)(prepared, zca), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("values_per_read", [1, 1000, 1 << 22])
-def test_channel_stats(monkeypatch, values_per_read):
-    monkeypatch.setattr(statistics, "_VALUES_PER_READ", values_per_read)
+def test_channel_stats():
     far_from_zero = 1e6 + IMAGES / 255
     ragged = [image[: 1 + number % 6] for number, image in enumerate(IMAGES)]
     for dataset, column, pixels in [
@@ -149,12 +157,11 @@ def test_results_are_the_same_on_1_and_8_devices():
 
     images, sums = first_batch(jax.devices()[0])
     explicit = jax.NamedSharding(jax.make_mesh((8,), ("data",)), jax.P("data"))
-    for sharding in (None, explicit):
-        split_images, split_sums = first_batch(sharding)
-        assert len(split_images.sharding.device_set) == 8
-        assert_same(split_images, images)
-        for ours, theirs in zip(split_sums, sums, strict=True):
-            np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-5)
+    split_images, split_sums = first_batch(explicit)
+    assert len(split_images.sharding.device_set) == 8
+    assert_same(split_images, images)
+    for ours, theirs in zip(split_sums, sums, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,8 @@ def test_contract(images, crop, cached):
 @pytest.mark.parametrize("shape", [(224, 224), (100, 150)])
 @pytest.mark.parametrize("fraction", [1, 0.875])
 @pytest.mark.parametrize(
-    ("size", "mean", "most"), [((375, 500), 0.3, 2), ((333, 211), 0.3, 2), ((1203, 1601), 1, 16)]
+    ("size", "mean", "most"),
+    [((375, 500), 0.3, 2), ((333, 211), 0.3, 2), ((1203, 1601), 1, 16), ((2003, 2001), 1, 16)],
 )
 def test_centre_crops_are_close_to_pillows(shape, fraction, size, mean, most):
     data = encode(photo(*size), quality=90)

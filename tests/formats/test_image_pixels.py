@@ -1,3 +1,4 @@
+import io
 import os
 import struct
 import warnings
@@ -11,7 +12,10 @@ from PIL import Image
 
 import jaxdata as jd
 from jaxdata.formats.images import decode_into, decode_rgb
+from jaxdata.formats.images.coarse import decode_coarsely
+from jaxdata.formats.images.headers import jpeg_header, png_header
 from jaxdata.formats.images.pixels import open_image
+from jaxdata.formats.images.png import decode_plain_png
 from jaxdata.formats.images.resize import resize
 
 KINDS = [
@@ -51,9 +55,16 @@ def test_damaged_exif_means_upright():
     assert decode_rgb(encode(photo(), exif=b"Exif\0\0II*\0\xff\xff\0\0")).shape == (75, 101, 3)
 
 
-def png_chunk(name, content):
-    body = name + content
-    return struct.pack(">I", len(content)) + body + struct.pack(">I", zlib.crc32(body))
+def png_file(width, height, bits, colour_type, lines):
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    header, deflated = (
+        struct.pack(">IIBB3x", width, height, bits, colour_type),
+        zlib.compress(lines),
+    )
+    bodies = b"IHDR" + header, b"IDAT" + deflated[:9], b"IDAT" + deflated[9:], b"IEND"
+    return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, bodies))
 
 
 def test_16_bit_images_keep_their_high_bytes():
@@ -63,12 +74,7 @@ def test_16_bit_images_keep_their_high_bytes():
         np.testing.assert_array_equal(pixels, np.dstack([gray >> 8] * 3))
     rgb = np.dstack([gray, gray[::-1], gray // 2])
     lines = b"".join(b"\0" + row.astype(">u2").tobytes() for row in rgb)
-    chunks = [
-        png_chunk(b"IHDR", struct.pack(">IIBBBBB", 8, 6, 16, 2, 0, 0, 0)),
-        png_chunk(b"IDAT", zlib.compress(lines)),
-        png_chunk(b"IEND", b""),
-    ]
-    np.testing.assert_array_equal(decode_rgb(b"\x89PNG\r\n\x1a\n" + b"".join(chunks)), rgb >> 8)
+    np.testing.assert_array_equal(decode_rgb(png_file(8, 6, 16, 2, lines)), rgb >> 8)
 
 
 def test_palette_with_alpha():
@@ -96,15 +102,68 @@ def test_decode_into_gives_the_channels_asked_for(format, stored, mode):
         decode_into(data, out[1:])
 
 
-@pytest.mark.parametrize("subsampling", [0, 1, 2])
+LAYOUTS = [
+    ("RGB", {"subsampling": 0}),
+    ("RGB", {"subsampling": 1, "optimize": True}),
+    ("RGB", {"subsampling": 2}),
+    ("RGB", {"restart_marker_blocks": 3}),
+    ("RGB", {"quality": 100}),
+    ("L", {"quality": 20}),
+]
+
+
+@pytest.mark.parametrize(
+    ("mode", "options"), LAYOUTS + [("RGB", {"exif": exif(number)}) for number in range(2, 9)]
+)
 @pytest.mark.parametrize("reduction", [1, 2, 4, 8])
-def test_stopping_early_gives_the_same_rows(subsampling, reduction):
-    image = open_image(encode(photo(203, 90), subsampling=subsampling))
-    whole = image.decode(reduction=reduction)
-    assert len(image.decode(reduction=reduction, rows=1)) < len(whole)
-    for rows in range(1, len(whole) + 2):
-        part = image.decode(reduction=reduction, rows=rows)
-        np.testing.assert_array_equal(part[:rows], whole[:rows])
+def test_a_window_holds_the_pixels_of_the_whole(mode, options, reduction):
+    image = open_image(encode(photo(203, 90).convert(mode), **options))
+    other = open_image(encode(photo(203, 90, 1)))
+    whole, rng = image.decode(reduction=reduction), np.random.default_rng(0)
+    for bottom in range(1, len(whole) + 1):
+        top = rng.integers(bottom).item()
+        left, right = np.sort(rng.choice(whole.shape[1] + 1, 2, replace=False)).tolist()
+        other.decode(reduction=reduction)  # so that no buffer holds the right pixels by luck
+        part = image.decode(reduction=reduction, window=(top, left, bottom, right))
+        np.testing.assert_array_equal(part[top:bottom, left:right], whole[top:bottom, left:right])
+
+
+def test_decoding_stops_below_the_window():
+    assert len(open_image(encode(photo())).decode(window=(0, 0, 10, 10))) < 20
+
+
+@pytest.mark.parametrize(("mode", "options"), LAYOUTS)
+@pytest.mark.parametrize(("reduction", "mean"), [(4, 3), (8, 1)])
+def test_coarse_pixels_are_close_to_the_means_of_pillows(mode, options, reduction, mean):
+    data = encode(photo(803, 1101).convert(mode), **options)
+    expected = opened(data).reduce(reduction)
+    pixels = decode_coarsely(data, jpeg_header(data), reduction, (0, 0, *expected.size[::-1]))
+    assert difference(pixels, expected).mean() < mean
+
+
+def test_coarse_decoding_follows_noise_that_fills_every_coefficient():
+    noise = np.random.default_rng(0).integers(256, size=(160, 160), dtype=np.uint8)
+    for quality in (50, 100):
+        data = encode(Image.fromarray(noise), quality=quality)
+        pixels = decode_coarsely(data, jpeg_header(data), 8, (0, 0, 20, 20))
+        assert difference(pixels, opened(data).reduce(8)).max() <= 3
+
+
+@pytest.mark.parametrize("options", [{"keep_rgb": True}, {"qtables": [[300] * 64] * 2}])
+def test_an_unusual_jpeg_is_reduced_by_libjpeg(options):
+    data = encode(photo(400, 400), **options)
+    assert decode_coarsely(data, jpeg_header(data), 8, (0, 0, 50, 50)) is None
+    assert difference(open_image(data).decode(reduction=8), opened(data).reduce(8)).mean() < 2
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_every_png_filter(channels):
+    lines = np.random.default_rng(0).integers(256, size=(50, 1 + 7 * channels), dtype=np.uint8)
+    for first in range(5):
+        lines[:, 0] = (np.arange(50) + first) % 5
+        data = png_file(7, 50, 8, {1: 0, 3: 2, 4: 6}[channels], lines.tobytes())
+        expected = np.atleast_3d(Image.open(io.BytesIO(data)))
+        np.testing.assert_array_equal(decode_plain_png(png_header(data)), expected)
 
 
 def test_harmless_flaws_pass():
@@ -117,9 +176,9 @@ def test_harmless_flaws_pass():
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
 def test_a_truncated_image_is_refused_whatever_rows_are_needed(format):
     data = encode(photo(300, 100), format)
-    for rows in (None, 1):
+    for reduction, window in [(1, None), (1, (0, 0, 1, 1)), (4, (0, 0, 1, 1))]:
         with pytest.raises(ValueError, match="cannot be decoded"):
-            open_image(data[: len(data) * 9 // 10]).decode(rows=rows)
+            open_image(data[: len(data) * 9 // 10]).decode(3, reduction, window)
 
 
 def test_what_is_no_image_is_refused():
@@ -132,9 +191,7 @@ def test_what_is_no_image_is_refused():
 
 def test_the_pixel_limit_is_checked_before_decoding():
     jpeg = encode(photo()).replace(struct.pack(">HH", 75, 101), struct.pack(">HH", 60000, 60000))
-    png = encode(photo(), "PNG")
-    png = png[:8] + png_chunk(b"IHDR", struct.pack(">II", 60000, 60000) + png[24:29]) + png[33:]
-    for data in (jpeg, png):
+    for data in (jpeg, png_file(60000, 60000, 8, 2, b""), png_file(60000, 60000, 16, 2, b"")):
         with pytest.raises(ValueError, match="134,217,728"):
             open_image(data)
 
@@ -165,10 +222,10 @@ def test_fuzz_images():
     rng = np.random.default_rng(0)
     image = photo(96, 40)
     seeds = [encode(image.convert(mode), kind, **options) for mode, kind, options in KINDS[:15]]
-    seeds += [encode(image, exif=exif(6)), *[seeds[0]] * 4]
+    seeds += [encode(image.convert(mode), exif=exif(6), **options) for mode, options in LAYOUTS]
 
-    def outcome(data, **settings):
-        dataset = jd.decode_images(jd.from_arrays([data]), 8, crop="random", **settings)
+    def outcome(data, size, **settings):
+        dataset = jd.decode_images(jd.from_arrays([data]), size, crop="random", **settings)
         try:
             return dataset[0].tobytes()
         except jd.DataError:
@@ -181,7 +238,8 @@ def test_fuzz_images():
             at = rng.integers(min(len(data), rng.choice([64, 700, 1 << 20])))
             data[at : at + rng.choice([1, 1, 1, 0, 9])] = rng.bytes(1)
         with warnings.catch_warnings(action="ignore"):
-            plain = outcome(bytes(data))
-            assert plain == outcome(bytes(data), cache=True), bytes(data)
+            size = rng.choice([2, 4, 8, 16])  # one for each reduction
+            plain = outcome(bytes(data), size)
+            assert plain == outcome(bytes(data), size, cache=True), (size, bytes(data))
         outcomes.add(plain is None)
     assert outcomes == {True, False}

@@ -11,7 +11,7 @@ import numpy as np
 from jaxdata.dataset.batches import Array
 from jaxdata.errors import whole_number
 from jaxdata.formats.images.cache import PixelCache
-from jaxdata.formats.images.pixels import Pixels, open_image
+from jaxdata.formats.images.pixels import Pixels, Window, open_image
 from jaxdata.hashing import scramble
 
 _ATTEMPTS = 10
@@ -62,9 +62,12 @@ class Crop(ABC):
     def cache_settings(self) -> str:
         """All that decides the pixels which the cache holds."""
 
-    def _rows_needed(self, box: Box) -> int:
-        """How far down the filter reaches."""
-        return math.ceil(box.top + box.height + box.height / self.shape[0]) + 1
+    def _reach(self, box: Box) -> Window:
+        """The pixels that the filter sees."""
+        top, left, height, width = box
+        down, across = height / self.shape[0] + 2, width / self.shape[1] + 2
+        bottom, right = top + height + down, left + width + across
+        return int(top - down), int(left - across), int(bottom), int(right)
 
     def _resize(self, pixels: Pixels, box: Box, out: Pixels) -> None:
         from jaxdata.formats.images.resize import resize
@@ -98,7 +101,7 @@ class FixedCrop(Crop):
         top, left, height, width = (side / reduction for side in box)
         above, before = image.corner(reduction)
         box = Box(above + top, before + left, height, width)
-        self._resize(image.decode(reduction=reduction, rows=self._rows_needed(box)), box, out)
+        self._resize(image.decode(reduction=reduction, window=self._reach(box)), box, out)
         return out
 
     def _box(self, height: int, width: int) -> Box:
@@ -128,8 +131,8 @@ class RandomCrop(Crop):
         if cache is None:
             image = open_image(encoded)
             reduction = self._reduction(image.height, image.width)
-            box = self.box(-(-image.height // reduction), -(-image.width // reduction), draws)
-            pixels = image.decode(reduction=reduction, rows=self._rows_needed(box))
+            box = self.box(*image.shape(reduction), draws)
+            pixels = image.decode(reduction=reduction, window=self._reach(box))
         else:
             pixels = cache.pixels(encoded, self._reduced)
             box = self.box(pixels.shape[0], pixels.shape[1], draws)

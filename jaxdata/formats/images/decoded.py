@@ -117,7 +117,7 @@ class Decoded(Rowwise):
         self.column = column
         self.path = _find(parent.spec, column)
         self.crop = crop
-        self.cache = cache
+        self._cache = cache
         # Kept, so that leaving out other columns and their random steps leaves the draws alone.
         self.ordinal = parent.random_steps
         self.random_steps += isinstance(crop, RandomCrop)
@@ -134,13 +134,13 @@ class Decoded(Rowwise):
         out = empty((len(images), *self.crop.shape, 3), np.uint8)
         for row, draws in enumerate(self.crop.draws(row_keys(request, self.ordinal))):
             with self._naming(request, row):
-                self.crop.fill(out[row], _as_bytes(images[row]), draws, self.cache)
+                self.crop.fill(out[row], _as_bytes(images[row]), draws, self._cache)
         return out
 
     def _whole(self, value: Any, request: Request, row: int) -> Pixels:
         with self._naming(request, row):
             data = _as_bytes(value)
-            return self.cache.pixels(data, decode_rgb) if self.cache else decode_rgb(data)
+            return self._cache.pixels(data, decode_rgb) if self._cache else decode_rgb(data)
 
     @contextmanager
     def _naming(self, request: Request, row: int) -> Iterator[None]:

@@ -1,17 +1,22 @@
-"""What the codecs do not tell cheaply: a JPEG's layout, and the orientation in EXIF data."""
+"""What the codecs do not tell cheaply: a JPEG's or PNG's layout, and EXIF's orientation."""
 
 import struct
 from typing import NamedTuple
 
+RESTART_INTERVAL = 0xFFDD
 _START_OF_IMAGE = b"\xff\xd8"
-_SEQUENTIAL_FRAMES = (0xFFC0, 0xFFC1)
 _PROGRESSIVE_FRAME = 0xFFC2
-_START_OF_SCAN = 0xFFDA
-_RESTART_INTERVAL = 0xFFDD
+_FRAMES = (0xFFC0, 0xFFC1, _PROGRESSIVE_FRAME)
 _WITHOUT_LENGTH = range(0xFFD0, 0xFFDA)
+_START_OF_SCAN = 0xFFDA
 _APP1 = 0xFFE1
 _EXIF = b"Exif\0\0"
 _ORIENTATION_TAG = 0x0112
+
+_PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\x0dIHDR"
+# The end of the header, for 8-bit gray, RGB and RGBA that is not interlaced.
+_PNG_CHANNELS = {b"\x08\0\0\0\0": 1, b"\x08\x02\0\0\0": 3, b"\x08\x06\0\0\0": 4}
+_IGNORED_CHUNKS = (b"IHDR", b"pHYs", b"gAMA", b"sRGB", b"cHRM", b"iCCP", b"tIME", b"bKGD")
 
 
 class JpegHeader(NamedTuple):
@@ -20,39 +25,66 @@ class JpegHeader(NamedTuple):
     height: int
     width: int
     orientation: int
-    # Where the height is written, if the rows come top to bottom in one unbroken scan.
-    height_offset: int | None
+    # Whether the rows come top to bottom in one scan.
+    one_scan: bool
+    # Where the height is written.
+    height_offset: int
+    # Each segment's marker, and the start and end of its content. The last starts the first scan.
+    segments: list[tuple[int, int, int]]
 
 
 def jpeg_header(data: bytes) -> JpegHeader | None:
     """The header of an ordinary gray or colour JPEG, or None for anything else."""
     if not data.startswith(_START_OF_IMAGE):
         return None
-    at, frame_at, orientation, restarts = 2, None, None, False
+    segments, frames, orientation = [], [], None
+    marker, start, end = 0, 0, 2
     try:
-        while True:
-            marker, length = struct.unpack_from(">HH", data, at)
-            if marker == _START_OF_SCAN:
-                break
+        while marker != _START_OF_SCAN:
+            marker, length = struct.unpack_from(">HH", data, end)
             if not 0xFFC0 <= marker < 0xFFFF or marker in _WITHOUT_LENGTH:
                 return None
-            if marker in _SEQUENTIAL_FRAMES or marker == _PROGRESSIVE_FRAME:
-                frame_at = at
-            elif marker == _RESTART_INTERVAL:
-                restarts = True
-            elif marker == _APP1 and orientation is None and data.startswith(_EXIF, at + 4):
-                orientation = exif_orientation(data[at + 4 : at + 2 + length])
-            at += 2 + length
-        if frame_at is None:
-            return None
-        frame, bits, height, width, components = struct.unpack_from(">H2xBHHB", data, frame_at)
-        [scan_components] = struct.unpack_from("B", data, at + 4)
-    except struct.error:
+            start, end = end + 4, end + 2 + length
+            segments.append((marker, start, end))
+            if marker in _FRAMES:
+                frames.append((marker, start))
+            elif marker == _APP1 and orientation is None and data.startswith(_EXIF, start):
+                orientation = exif_orientation(data[start:end])
+        [(frame, frame_start)] = frames
+        bits, height, width, components = struct.unpack_from(">BHHB", data, frame_start)
+        one_scan = frame != _PROGRESSIVE_FRAME and data[start] == components
+    except (struct.error, ValueError, IndexError):
         return None
     if bits != 8 or components not in (1, 3) or not height or not width:
         return None
-    one_scan = frame in _SEQUENTIAL_FRAMES and scan_components == components and not restarts
-    return JpegHeader(height, width, orientation or 1, frame_at + 5 if one_scan else None)
+    return JpegHeader(height, width, orientation or 1, one_scan, frame_start + 1, segments)
+
+
+class PngHeader(NamedTuple):
+    """A PNG's size, and its pixels as a zlib stream."""
+
+    height: int
+    width: int
+    channels: int
+    deflated: bytes
+
+
+def png_header(data: bytes) -> PngHeader | None:
+    """The header of a PNG that holds 8-bit pixels and nothing that changes them, or None."""
+    if not data.startswith(_PNG_START) or data[24:29] not in _PNG_CHANNELS:
+        return None
+    width, height = struct.unpack_from(">II", data, len(_PNG_START))
+    at, pieces = 8, []
+    while at + 8 <= len(data):
+        length, name = struct.unpack_from(">I4s", data, at)
+        if name == b"IDAT":
+            pieces.append(data[at + 8 : at + 8 + length])
+        elif name == b"IEND" and height and width:
+            return PngHeader(height, width, _PNG_CHANNELS[data[24:29]], b"".join(pieces))
+        elif name not in _IGNORED_CHUNKS:
+            break
+        at += length + 12
+    return None
 
 
 def exif_orientation(exif: bytes) -> int:

@@ -1,4 +1,4 @@
-"""Decodes one image: ordinary JPEGs with libjpeg-turbo, and everything else with Pillow."""
+"""Decodes one image: ordinary JPEGs and PNGs by fast paths, and everything else with Pillow."""
 
 import functools
 import io
@@ -11,17 +11,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxdata.errors import import_extra
-from jaxdata.formats.images.headers import JpegHeader, exif_orientation, jpeg_header
+from jaxdata.formats.images.headers import (
+    RESTART_INTERVAL,
+    JpegHeader,
+    PngHeader,
+    exif_orientation,
+    jpeg_header,
+    png_header,
+)
 
 Pixels: TypeAlias = NDArray[np.uint8]
+# Top, left, bottom and right.
+Window: TypeAlias = tuple[int, int, int, int]
 
 MOST_PIXELS = 1 << 27
 # Pillow knows more, among them some that run an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "PPM", "TIFF", "JPEG2000", "AVIF")
 _PILLOW_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _JPEG_COLORSPACES = {1: "GRAY", 3: "RGB", 4: "RGBA"}
-# A row's colours are interpolated from the next row of blocks, which is this high at most.
-_TALLEST_BLOCK = 32
+# A row's colours are interpolated from no further below it than this.
+_CHROMA_REACH = 4
 # What each EXIF orientation needs, in this order.
 _TRANSPOSED, _MIRRORED, _UPSIDE_DOWN = (5, 6, 7, 8), (2, 3, 6, 7), (3, 4, 7, 8)
 
@@ -51,8 +60,11 @@ def decode_into(encoded: Any, out: Pixels) -> None:
 def open_image(encoded: Any) -> "EncodedImage":
     """Reads the header of an image held in a bytes-like object."""
     data = bytes(encoded)
-    header = jpeg_header(data)
-    return _PillowImage(data) if header is None else _Jpeg(data, header)
+    if jpeg := jpeg_header(data):
+        return _Jpeg(data, jpeg)
+    if png := png_header(data):
+        return _Png(data, png)
+    return _PillowImage(data)
 
 
 class EncodedImage(ABC):
@@ -66,17 +78,41 @@ class EncodedImage(ABC):
         self.height, self.width = (width, height) if orientation in _TRANSPOSED else (height, width)
         self.orientation = orientation
 
-    def decode(self, channels: int = 3, reduction: int = 1, rows: int | None = None) -> Pixels:
+    def decode(self, channels: int = 3, reduction: int = 1, window: Window | None = None) -> Pixels:
         """The upright pixels, contiguous and perhaps read-only.
 
         Args:
             channels: 1 for gray, 3 for RGB or 4 for RGBA.
             reduction: 1, 2, 4 or 8. Each side is divided by it, and rounded up.
-            rows: If given, only so many rows of the result need be there and be right.
+            window: The part of the result that must be right. Rows below it may be missing.
         """
+        height, width = self.shape(reduction)
+        top, left, bottom, right = window or (0, 0, height, width)
+        top, left, bottom, right = max(top, 0), max(left, 0), min(bottom, height), min(right, width)
         if self.orientation == 1:
-            return self._stored(channels, reduction, rows)
-        return _upright(self._stored(channels, reduction, None), self.orientation)
+            return self._stored(channels, reduction, (top, left, bottom, right))
+        if self.orientation in _UPSIDE_DOWN:
+            top, bottom = height - bottom, height - top
+        if self.orientation in _MIRRORED:
+            left, right = width - right, width - left
+        if self.orientation in _TRANSPOSED:
+            top, left, bottom, right = left, top, right, bottom
+        stored = self._stored(channels, reduction, (top, left, bottom, right))
+        pixels = np.empty((height, width, channels), np.uint8)
+        part = np.s_[top:bottom, left:right]
+        # numpy moves whole pixels several times faster than it moves their channels.
+        self._as_stored(pixels.view(f"V{channels}"))[part] = stored.view(f"V{channels}")[part]
+        return pixels
+
+    def _as_stored(self, upright: Any) -> Any:
+        """A view of an upright image, turned as the file has it."""
+        view = upright[::-1] if self.orientation in _UPSIDE_DOWN else upright
+        view = view[:, ::-1] if self.orientation in _MIRRORED else view
+        return view.swapaxes(0, 1) if self.orientation in _TRANSPOSED else view
+
+    def shape(self, reduction: int) -> tuple[int, int]:
+        """The upright height and width once reduced."""
+        return -(-self.height // reduction), -(-self.width // reduction)
 
     def corner(self, reduction: int) -> tuple[float, float]:
         """Where the top left corner is once reduced. Mirroring puts the part pixel there."""
@@ -85,7 +121,7 @@ class EncodedImage(ABC):
         return top / reduction, left / reduction
 
     @abstractmethod
-    def _stored(self, channels: int, reduction: int, rows: int | None) -> Pixels: ...
+    def _stored(self, channels: int, reduction: int, window: Window) -> Pixels: ...
 
 
 class _Jpeg(EncodedImage):
@@ -94,13 +130,18 @@ class _Jpeg(EncodedImage):
         self.data = data
         self.header = header
 
-    def _stored(self, channels: int, reduction: int, rows: int | None) -> Pixels:
-        height, width, _, height_offset = self.header
+    def _stored(self, channels: int, reduction: int, window: Window) -> Pixels:
+        if reduction >= 4 and channels == 3 and self.header.one_scan:
+            from jaxdata.formats.images.coarse import decode_coarsely
+
+            if (pixels := decode_coarsely(self.data, self.header, reduction, window)) is not None:
+                return pixels
+        height, width, _, one_scan, height_offset, segments = self.header
+        unbroken = one_scan and all(marker != RESTART_INTERVAL for marker, _, _ in segments)
         data: bytes | bytearray = self.data
-        if rows is not None and height_offset is not None:
+        if unbroken and (needed := (window[2] + _CHROMA_REACH) * reduction) < height:
             # Told that the image is shorter, the decoder spares the rest of the entropy decoding.
-            height = min(height, rows * reduction + _TALLEST_BLOCK)
-            data = bytearray(data)
+            data, height = bytearray(data), needed
             data[height_offset : height_offset + 2] = height.to_bytes(2, "big")
         pixels = np.empty((-(-height // reduction), -(-width // reduction), channels), np.uint8)
         try:
@@ -115,10 +156,26 @@ class _Jpeg(EncodedImage):
                 return pixels
         except ValueError as error:
             # Bytes left over are noticed only once every row is written.
-            if height_offset is not None and str(error).endswith("bytes before marker 0xd9"):
+            if unbroken and str(error).endswith("bytes before marker 0xd9"):
                 return pixels
         # Many real files have harmless flaws. Pillow tells those from the ones that lose pixels.
-        return _PillowImage(self.data)._stored(channels, reduction, None)
+        return _PillowImage(self.data)._stored(channels, reduction, window)
+
+
+class _Png(EncodedImage):
+    def __init__(self, data: bytes, header: PngHeader) -> None:
+        super().__init__(header.height, header.width, 1)
+        self.data = data
+        self.header = header
+
+    def _stored(self, channels: int, reduction: int, window: Window) -> Pixels:
+        from jaxdata.formats.images.png import decode_plain_png
+
+        stored = self.header.channels
+        plain = reduction == 1 and (stored == channels or (stored, channels) == (1, 3))
+        if not plain or (pixels := decode_plain_png(self.header)) is None:
+            return _PillowImage(self.data)._stored(channels, reduction, window)
+        return pixels if stored == channels else pixels.repeat(channels, 2)
 
 
 class _PillowImage(EncodedImage):
@@ -130,7 +187,7 @@ class _PillowImage(EncodedImage):
         orientation = exif_orientation(self.image.info.get("exif", b""))
         super().__init__(self.image.height, self.image.width, orientation)
 
-    def _stored(self, channels: int, reduction: int, rows: int | None) -> Pixels:
+    def _stored(self, channels: int, reduction: int, window: Window) -> Pixels:
         image, mode = self.image, _PILLOW_MODES[channels]
         if image.mode == "F":
             raise ValueError("The image holds floats, which have no set range. Decode it in a map.")
@@ -167,15 +224,3 @@ def _explained(data: bytes) -> Iterator[None]:
         raise ValueError(f"The image is past the limit of {MOST_PIXELS:,} pixels.") from error
     except Exception as error:
         raise ValueError(f"The image cannot be decoded: {error}") from error
-
-
-def _upright(pixels: Pixels, orientation: int) -> Pixels:
-    # numpy moves whole pixels several times faster than it moves their channels.
-    grid = pixels.view(f"V{pixels.shape[2]}")
-    if orientation in _TRANSPOSED:
-        grid = grid.swapaxes(0, 1)
-    if orientation in _MIRRORED:
-        grid = grid[:, ::-1]
-    if orientation in _UPSIDE_DOWN:
-        grid = grid[::-1]
-    return grid.copy().view(np.uint8)
