@@ -3,20 +3,76 @@
 A batch depends only on the data, the settings, the seed and the step.
 """
 
+from jaxdata import augment, features
 from jaxdata.dataset.arrays import from_arrays
 from jaxdata.dataset.base import Dataset
 from jaxdata.dataset.blocks import Blocks
 from jaxdata.dataset.concat import concat
 from jaxdata.dataset.foreign import from_source
+from jaxdata.dataset.mix import mix
+from jaxdata.dataset.pack import pack
+from jaxdata.dataset.source import Location
 from jaxdata.dataset.splits import Splits
+from jaxdata.display import show
 from jaxdata.errors import DataError
+from jaxdata.formats.array_record import array_record
+from jaxdata.formats.canned import canned_images
+from jaxdata.formats.cifar import cifar10, cifar100
+from jaxdata.formats.example import infer_features
+from jaxdata.formats.idx import read_idx
+from jaxdata.formats.image_folder import image_folder
+from jaxdata.formats.images import decode_images
+from jaxdata.formats.mnist import fashion_mnist, kmnist, mnist
+from jaxdata.formats.parquet import parquet
+from jaxdata.formats.tfds import tfds
+from jaxdata.formats.tfrecord import tfrecord
+from jaxdata.formats.tokens import tokens
+from jaxdata.formats.webdataset import webdataset
+from jaxdata.formats.write_tfrecord import write_tfrecord
+from jaxdata.loader.array_writer import ArrayWriter
+from jaxdata.loader.loader import Loader
+from jaxdata.loader.prefetch import host_shard, prefetch
+from jaxdata.loader.record_input import RecordInput
+from jaxdata.order.shuffles import GlobalShuffle, ShardShuffle
+
+__version__ = "0.1.0"
 
 __all__ = [
+    "ArrayWriter",
     "Blocks",
     "DataError",
     "Dataset",
+    "GlobalShuffle",
+    "Loader",
+    "Location",
+    "RecordInput",
+    "ShardShuffle",
     "Splits",
+    "array_record",
+    "augment",
+    "canned_images",
+    "cifar10",
+    "cifar100",
     "concat",
+    "decode_images",
+    "fashion_mnist",
+    "features",
     "from_arrays",
     "from_source",
+    "host_shard",
+    "image_folder",
+    "infer_features",
+    "kmnist",
+    "mix",
+    "mnist",
+    "pack",
+    "parquet",
+    "prefetch",
+    "read_idx",
+    "show",
+    "tfds",
+    "tfrecord",
+    "tokens",
+    "webdataset",
+    "write_tfrecord",
 ]

@@ -11,6 +11,7 @@ from jaxdata.dataset.batches import Array, Batch, Uneven, adopt, examples
 from jaxdata.dataset.collate import collate
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Rowwise, Source
+from jaxdata.dataset.turns import Turns
 from jaxdata.hashing import derive, scramble
 
 
@@ -65,12 +66,16 @@ class Map(_Applying):
 
     method = "map"
 
+    def __init__(self, parent: Source, function: Callable[..., Any]) -> None:
+        super().__init__(parent, function)
+        self._turns = Turns()
+
     def _results(self, rows: list[Any], request: Request) -> Iterator[Any]:
         return (self.function(row) for row in rows)
 
     def read(self, request: Request) -> Batch:
         batch = self.parent.read(request)
-        with request.report.stage("map"):
+        with request.report.stage("map"), self._turns.over(len(request)):
             # A ragged column that the function passes on stays ragged, even if its rows match.
             ragged = {
                 id(value)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -32,9 +33,9 @@ class Layout:
         self._rows: dict[int, Indices] = {}
         self.first = next(iter(self._shardings.values()))
         self.mesh: Any = self.first.mesh if isinstance(self.first, NamedSharding) else None
-        self.devices = sorted(
+        self.devices: list[Any] = sorted(
             {device for each in self._shardings.values() for device in each.device_set},
-            key=lambda device: device.id,
+            key=attrgetter("id"),
         )
         self.spans_hosts = len({device.process_index for device in self.devices}) > 1
 
@@ -69,6 +70,7 @@ class Layout:
     def rows_by_host(self, height: int) -> dict[int, set[range]]:
         """For each process that has a device here, the runs of rows that its devices hold."""
         held: dict[int, set[range]] = {}
+        device: Any
         for sharding in set(self._shardings.values()):
             for device, (rows,) in _for_rank(sharding, 1).devices_indices_map((height,)).items():
                 held.setdefault(device.process_index, set()).add(range(height)[rows])

@@ -40,7 +40,7 @@ class Target:
     ) -> None:
         places: dict[Any, Any] = dict(sharding.addressable_devices_indices_map(shape))
         self._devices = list(places)
-        self._places = [_among(rows, place, shape) for place in places.values()]
+        self._places: list[Any] = [_among(rows, place, shape) for place in places.values()]
         if stack is not None:
             shape = (stack, *shape)
             self._places = [(slice(None), *place) for place in self._places]

@@ -1,6 +1,7 @@
 """The work that is done on the devices: gathering resident rows, and the user's `transform`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -48,7 +49,7 @@ class Transform:
     def _prepared(self, height: int, args: Any) -> tuple[Any, Any]:
         if height not in self._by_height:
             shapes = jax.eval_shape(self._under_auto_axes(PartitionSpec()), *args)
-            spec = jax.tree.map_with_path(lambda *each: self._result_spec(*each, height), shapes)
+            spec = jax.tree.map_with_path(partial(self._result_spec, height=height), shapes)
             shardings = jax.tree.map(lambda leaf: leaf.sharding, spec)
             jitted = jax.jit(self._under_auto_axes(shardings), out_shardings=shardings)
             self._by_height[height] = jitted, spec

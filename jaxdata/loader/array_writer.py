@@ -116,7 +116,7 @@ class ArrayWriter:
                 header, columns = step_records.decode(records)
             except (KeyError, TypeError, ValueError) as error:
                 problem = f"step {step} cannot be read: {error}. Write it again."
-                raise DataError(problem, file=self._folder and str(self._folder)) from error
+                raise DataError(problem, file=str(self._folder or "memory")) from error
             found = [f"{c['name']}: {c['dtype']}{c['shape']}" for c in header["columns"][1:]]
             previous, expected = step, expected or found
             if found != expected:

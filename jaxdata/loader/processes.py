@@ -16,7 +16,7 @@ from typing import Any
 from jaxdata.dataset.source import ENDLESS
 from jaxdata.loader.reader import Reader, Run
 
-_ROWS_A_TASK = 64
+_ROWS_A_TASK = 128
 _TASKS_AHEAD = 4
 _starting = threading.Lock()
 _cancelled = threading.Event()

@@ -7,6 +7,7 @@ shuffles them. Position p is the record at depth p // lanes in lane p % lanes.
 """
 
 import threading
+from collections.abc import Callable
 from functools import lru_cache, partial
 
 import numpy as np
@@ -22,7 +23,9 @@ _STRANDS = 16
 _SEQUENTIAL_STRANDS = 4
 _LEAST_PIECES_A_LANE = 64
 _MOST_PIECES = 1 << 20
-_LEAST_SPAN_POSITIONS = 1 << 16
+_LEAST_SPAN_DEPTH = 1 << 12
+_TAPES_KEPT = 8
+_SPANS_KEPT = 8
 
 
 def file_order(files: int, seed: int, epoch: int, shift_ratio: float) -> Indices:
@@ -37,10 +40,12 @@ class ShardOrder(Order):
         window = max(-(-buffer_size // lanes), _STRANDS)
         pieces = _Pieces(blocks, lanes)
         self.streaming = pieces.are_whole_blocks
-        tapes = lru_cache(3)(partial(_Tape, pieces, seed, shift_ratio, window))
-        depth = max(4 * window, _LEAST_SPAN_POSITIONS // lanes)
+        tapes = lru_cache(_TAPES_KEPT)(partial(_Tape, pieces, seed, shift_ratio, window))
+        depth = max(4 * window, _LEAST_SPAN_DEPTH)
         self._span_size = depth * lanes
-        self._spans = lru_cache(8)(lambda epoch, span: _Span(tapes(epoch), span * depth, depth))
+        self._spans = lru_cache(_SPANS_KEPT)(
+            lambda epoch, span: _Span(partial(tapes, epoch), pieces, span * depth, depth)
+        )
         self._lock = threading.Lock()
 
     def in_epoch(self, epoch: int, positions: Indices) -> Indices:
@@ -62,7 +67,8 @@ class _Pieces:
     def __init__(self, blocks: Blocks, lanes: int) -> None:
         self.lanes = lanes
         self.size = int(blocks.starts[-1])
-        self.file_count = len(blocks.file_starts) - 1
+        self.longest_lane = -(-self.size // lanes)
+        self.file_lengths = np.diff(blocks.file_starts)
         self.sequential = blocks.sequential and blocks.nbytes > RANDOM_ACCESS_BYTES
         cuts = np.union1d(
             blocks.starts[:: len(blocks.starts) // _MOST_PIECES + 1], blocks.file_starts
@@ -79,39 +85,37 @@ class _Pieces:
             cuts = np.append(np.repeat(cuts[:-1], parts) + inside, self.size)
         self.starts = cuts[:-1]
         self.lengths = np.diff(cuts)
-        self.files = blocks.file_starts.searchsorted(self.starts, "right") - 1
+        self.first_of_file = self.starts.searchsorted(blocks.file_starts)
 
 
-def _shuffle_within(groups: Indices, key: int) -> Indices:
-    """An order that sorts by group, and is random inside each."""
-    shuffled = permutation(key, len(groups))
+def _shuffle_within(groups: Indices, names: Indices, key: int) -> Indices:
+    """An order that sorts by group. Inside each it is random, whichever other groups are there."""
+    shuffled = np.argsort(scramble(key, names))
     return shuffled[np.argsort(groups[shuffled], kind="stable")]
 
 
 class _Tape:
-    """One epoch's lanes and strands."""
+    """The strands of some lanes in one epoch. The cost follows those lanes' files alone."""
 
     def __init__(
-        self, pieces: _Pieces, seed: int, shift_ratio: float, window: int, epoch: int
+        self,
+        pieces: _Pieces,
+        seed: int,
+        shift_ratio: float,
+        window: int,
+        epoch: int,
+        lanes: tuple[int, ...],
     ) -> None:
-        self.lanes = lanes = pieces.lanes
+        self._lanes = np.array(lanes)
         self._key = derive("windows", seed, epoch)
-        self.longest_lane = -(-pieces.size // lanes)
-        self._window_count = -(-self.longest_lane // window)
+        self._longest_lane = pieces.longest_lane
+        self._window_count = -(-pieces.longest_lane // window)
         self._widest = window + _STRANDS + 1
-        lane_starts = starts_of(pieces.size // lanes + (np.arange(lanes) < pieces.size % lanes))
 
-        file_ranks = np.argsort(file_order(pieces.file_count, seed, epoch, shift_ratio))
-        laid = _shuffle_within(file_ranks[pieces.files], derive("pieces", seed, epoch))
-        laid_starts = starts_of(pieces.lengths[laid])
-
-        # Split the pieces that lie across two lanes, then shuffle each lane.
-        cuts = np.union1d(laid_starts, lane_starts)
-        whole = laid_starts.searchsorted(cuts[:-1], "right") - 1
-        firsts = pieces.starts[laid[whole]] + cuts[:-1] - laid_starts[whole]
-        owners = lane_starts.searchsorted(cuts[:-1], "right") - 1
-        dealt = _shuffle_within(owners, derive("lanes", seed, epoch))
-        firsts, lengths = firsts[dealt], np.diff(cuts)[dealt]
+        files = file_order(len(pieces.file_lengths), seed, epoch, shift_ratio)
+        firsts, lengths, owners = self._cut(pieces, files, derive("pieces", seed, epoch))
+        dealt = _shuffle_within(owners, firsts, derive("lanes", seed, epoch))
+        firsts, lengths = firsts[dealt], lengths[dealt]
         self._piece_starts = starts_of(lengths)
 
         # Half the pieces run backwards, or a piece's first record would be early in every epoch.
@@ -122,19 +126,42 @@ class _Tape:
         self._origins -= self._directions * self._piece_starts[:-1]
 
         strands = _SEQUENTIAL_STRANDS if pieces.sequential else _STRANDS
-        borders = self._piece_starts.searchsorted(lane_starts)[:, None]
+        borders = owners.searchsorted([*lanes, pieces.lanes])[:, None]
         dealt_to = borders[:-1] + np.diff(borders, axis=0) * np.arange(strands + 1) // strands
         self._strand_starts = self._piece_starts[dealt_to]
 
-    def fill(self, table: Indices, lanes: Indices, depth: int) -> None:
-        """Writes the indices of `lanes`, from `depth` on, into their columns of `table`."""
-        count, longest = self._window_count, self.longest_lane
+    def _cut(self, pieces: _Pieces, files: Indices, key: int) -> tuple[Indices, Indices, Indices]:
+        """The first index, length and lane of each piece, or part of one, in these lanes."""
+        whole, rest = divmod(pieces.size, pieces.lanes)
+        lane_starts = starts_of(whole + (np.arange(pieces.lanes) < rest))
+        file_starts = starts_of(pieces.file_lengths[files])
+        lowest = file_starts.searchsorted(lane_starts[self._lanes], "right") - 1
+        beyond = file_starts.searchsorted(lane_starts[self._lanes + 1])
+        ranks = np.unique(ranges(lowest, np.maximum(beyond - lowest, 0)))
+
+        counts = np.diff(pieces.first_of_file)[files[ranks]]
+        numbers = ranges(pieces.first_of_file[files[ranks]], counts)
+        laid = numbers[_shuffle_within(np.repeat(ranks, counts), numbers, key)]
+        # Where each piece lies on the whole tape, which also holds the files that were left out.
+        left_out = file_starts[ranks] - starts_of(pieces.file_lengths[files[ranks]])[:-1]
+        places = starts_of(pieces.lengths[laid])[:-1] + np.repeat(left_out, counts)
+
+        cuts = np.sort(np.concatenate([places, lane_starts]), kind="stable")
+        owners = lane_starts.searchsorted(cuts[:-1], "right") - 1
+        kept = np.flatnonzero((np.diff(cuts) > 0) & np.isin(owners, self._lanes))
+        inside = places.searchsorted(cuts[kept], "right") - 1
+        firsts = pieces.starts[laid[inside]] + cuts[kept] - places[inside]
+        return firsts, np.diff(cuts)[kept], owners[kept]
+
+    def fill(self, table: Indices, depth: int) -> None:
+        """Writes the lanes' indices, from `depth` on, into their rows of `table`."""
+        count, longest, lanes = self._window_count, self._longest_lane, self._lanes
         # Rounding in each strand starts a window up to one record a strand before its even share.
         first = depth * count // longest
-        last = -(-(depth + len(table) + _STRANDS + 1) * count // max(longest - 1, 1))
+        last = -(-(depth + table.shape[1] + _STRANDS + 1) * count // max(longest - 1, 1))
         windows = np.arange(first, min(last, count) + 1)
 
-        strand_starts = self._strand_starts[lanes, None]
+        strand_starts = self._strand_starts[:, None]
         taken = (np.diff(strand_starts) * (windows / count)[:, None]).astype(np.int64)
         draws = np.diff(taken, axis=1)
         places = ranges((strand_starts[..., :-1] + taken[:, :-1]).ravel(), draws.ravel())
@@ -146,8 +173,8 @@ class _Tape:
         indices = indices[self._shuffle_windows(names, sizes.ravel())]
         by_lane = np.split(indices, np.cumsum(sizes.sum(axis=1))[:-1])
         for lane, start, run in zip(lanes, taken[:, 0].sum(axis=1), by_lane, strict=True):
-            wanted = run[depth - start :][: len(table)]
-            table[: len(wanted), lane] = wanted
+            wanted = run[depth - start :][: table.shape[1]]
+            table[lane, : len(wanted)] = wanted
 
     def _shuffle_windows(self, names: Indices, sizes: Indices) -> Indices:
         """An order of consecutive windows' records that is random inside each window."""
@@ -164,16 +191,22 @@ class _Tape:
 class _Span:
     """The indices of a run of positions. Only the lanes that are asked for get worked out."""
 
-    def __init__(self, tape: _Tape, depth: int, length: int) -> None:
-        self._tape = tape
+    def __init__(
+        self, tape_of: Callable[[tuple[int, ...]], _Tape], pieces: _Pieces, depth: int, length: int
+    ) -> None:
+        self._tape_of = tape_of
         self._depth = depth
-        self._table = np.empty((min(length, tape.longest_lane - depth), tape.lanes), np.int64)
-        self._missing = np.ones(tape.lanes, bool)
+        self._table = np.empty((pieces.lanes, min(length, pieces.longest_lane - depth)), np.int64)
+        self._missing = np.ones(pieces.lanes, bool)
 
     def indices(self, offsets: Indices) -> Indices:
+        count, length = self._table.shape
+        depths = offsets // count
+        lanes = offsets - depths * count
         if self._missing.any():
-            asked = np.bincount(offsets % self._tape.lanes, minlength=self._tape.lanes) > 0
-            if (lanes := np.flatnonzero(asked & self._missing)).size:
-                self._tape.fill(self._table, lanes, self._depth)
-                self._missing[lanes] = False
-        return self._table.ravel()[offsets]
+            needed = np.flatnonzero(self._missing & (np.bincount(lanes, minlength=count) > 0))
+            if needed.size:
+                self._tape_of(tuple(needed.tolist())).fill(self._table, self._depth)
+                self._missing[needed] = False
+        indices: Indices = self._table.ravel()[lanes * length + depths]
+        return indices

@@ -8,9 +8,11 @@ import tracemalloc
 
 import jax
 import numpy as np
-from harness import Figure, Race, case, on_devices
+from harness import Figure, Race, batches_per_second, case, on_devices, row_sharding
 
 import jaxdata as jd
+from jaxdata.dataset.buffers import empty
+from jaxdata.device.placement import Target
 
 
 def images_and_labels():
@@ -116,6 +118,19 @@ def one_device():
     for batch_size in (32, 256):
         goals = {"numpy loop": 2.5, "grain": 30, LIBRARIES: 2}
         yield array_race(images_and_labels(), batch_size, goals)
+    yield Figure("the limit: making, awaiting and freeing two jax.Arrays", array_cost() * 1e6, "us")
+
+
+def array_cost():
+    """The seconds a batch of two columns would take if reading were free."""
+    target = Target(row_sharding(), (32,), np.int32)
+    rows = empty((2, 256, 32), np.int32)
+    return 1 / batches_per_second(
+        lambda: itertools.chain.from_iterable(
+            zip(*map(target.put, rows), strict=True) for _ in itertools.count()
+        ),
+        seconds=0.5,
+    )
 
 
 @case("arrays/8-devices", devices=8)
@@ -162,14 +177,17 @@ def waiting():
     columns = images_and_labels()
     loader = jd.Loader(jd.from_arrays(columns)[:12_800], 256, shuffle=True)
     jax.block_until_ready(next(iter(loader)))
-    start, stepping = time.perf_counter(), 0.0
+    start, waited = time.perf_counter(), 0.0
     for _ in range(10):
-        for _ in loader:
-            began = time.perf_counter()
+        asked = time.perf_counter()
+        batches = iter(loader)
+        while batch := next(batches, None):
+            waited += time.perf_counter() - asked
             time.sleep(0.005)
-            stepping += time.perf_counter() - began
-    share = 1 - stepping / (time.perf_counter() - start)
-    yield Figure("time outside a 5 ms step, over 10 epochs", 100 * share, "%", most=1)
+            del batch
+            asked = time.perf_counter()
+    share = waited / (time.perf_counter() - start)
+    yield Figure("a 5 ms step's wait for batches, over 10 epochs", 100 * share, "%", most=1)
 
     time.sleep(0.2)
     before = time.process_time()

@@ -1,12 +1,14 @@
 """The shuffle's quality, many hosts, Python maps, and loops that stay on the devices."""
 
 import itertools
+import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from bench_arrays import images_and_labels, numpy_loop
+from bench_arrays import images_and_labels, numpy_loop, other_peers
 from harness import Figure, Race, case, data_folder, on_devices
 
 import jaxdata as jd
@@ -181,8 +183,6 @@ def scan():
 
 
 def shapes_race(name, columns, batch_size):
-    from bench_arrays import other_peers
-
     print(f"  {name}, batch {batch_size}")
     return Race(
         batch_size,
@@ -204,6 +204,19 @@ def other_shapes():
     yield shapes_race("100 columns", table(50_000, 1, 100), 256)
     yield shapes_race("150 kB rows", table(2_000, 37_632), 128)
     yield shapes_race("4 MB rows", table(96, 1 << 20), 8)
+    yield Figure("the limit: copying memory on every core", copy_rate() / 1e9, "GB/s")
+
+
+def copy_rate():
+    def copy(pair):
+        for _ in range(10):
+            np.copyto(*pair)
+
+    pairs = np.ones((os.cpu_count(), 2, 200_000_000), np.uint8)
+    with ThreadPoolExecutor(len(pairs)) as pool:
+        start = time.perf_counter()
+        list(pool.map(copy, pairs))
+        return 10 * pairs[:, 0].nbytes / (time.perf_counter() - start)
 
 
 case("shapes/1-device")(other_shapes)

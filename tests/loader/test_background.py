@@ -212,7 +212,7 @@ def test_exit_is_quiet_with_busy_and_stuck_threads(tmp_path):
 def test_ctrl_c_is_quiet_and_children_stay_off_the_script_and_the_accelerator(tmp_path, processes):
     program = f"""
         def look(x):
-            time.sleep(3600 * (x >= 64))
+            time.sleep(3600 * (x >= 128))
             return os.environ.get("CUDA_VISIBLE_DEVICES") == "" or not {processes}
         try:
             dataset = jd.from_arrays(np.arange(999)).map(look)
