@@ -12,8 +12,12 @@ from types import ModuleType
 from typing import Any
 
 import numba
-from numba.core.caching import FunctionCache
-from numba.core.runtime import rtsys
+from numba.core import caching, config
+from numba.core.runtime.nrt import rtsys
+
+# Numba's types lack the options and the methods that are used here.
+_njit: Any = numba.njit
+_FunctionCache: Any = caching.FunctionCache
 
 _PACKAGE_IMPORT = re.compile(r"^from (jaxdata[\w.]*) import", re.MULTILINE)
 
@@ -34,7 +38,7 @@ def brief(function: Callable[..., Any]) -> Callable[..., Any]:
 def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
     """A step that only kernels call. It becomes part of each, and is cached with them."""
     options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return numba.njit(error_model="numpy", **options)(function)  # type: ignore[no-any-return]
+    return _njit(error_model="numpy", **options)(function)  # type: ignore[no-any-return]
 
 
 def uncounted(compiled: Any) -> Callable[..., Any]:
@@ -44,18 +48,18 @@ def uncounted(compiled: Any) -> Callable[..., Any]:
 
 
 def _cached(function: Callable[..., Any], nogil: bool) -> Callable[..., Any]:
-    compiled: Any = numba.njit(nogil=nogil, error_model="numpy", no_cfunc_wrapper=True)(function)
+    compiled = _njit(nogil=nogil, error_model="numpy", no_cfunc_wrapper=True)(function)
     with contextlib.suppress(RuntimeError):  # no folder is writable: each process compiles
         compiled._cache = _Cache(function)
     return compiled  # type: ignore[no-any-return]
 
 
-class _Cache(FunctionCache):
+class _Cache(_FunctionCache):  # type: ignore[misc]
     """Numba's cache, made to notice callees in other files, load quickly and bear a full disk."""
 
     def _index_key(self, sig: Any, codegen: Any) -> Any:
         sources = _sources_digest(self._py_func.__module__)
-        return *super()._index_key(sig, codegen), sources, numba.config.BOUNDSCHECK
+        return *super()._index_key(sig, codegen), sources, vars(config)["BOUNDSCHECK"]
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         # Numba would first import all that compiling needs, scipy included, for half a second.

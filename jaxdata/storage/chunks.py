@@ -8,6 +8,7 @@ import itertools
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,9 @@ from jaxdata.dataset.blocks import starts_of
 from jaxdata.storage.file import File
 
 _DEFAULT_BUDGET_MIB = 1280
+# Room for most chunks of a disk, which end where a row does.
+_SPARE_BYTES = 80 << 10
+_MOST_SPARES = 2048
 
 _FILE_FIELDS = [
     ("first", "i8"),  # its first chunk, or -1 before it is laid out
@@ -92,6 +96,8 @@ class ChunkTable:
         self._count = 0
         self._paths: list[bytes] = []
         self._owners: dict[int, bytes | Array] = {}
+        # Freed buffers would pile up in the heap of each thread that had made some.
+        self._spares: deque[Array] = deque(maxlen=_MOST_SPARES)
         self._budget = budget()
         _tables.add(self)
 
@@ -148,12 +154,17 @@ class ChunkTable:
         sizes = self._sizes(loads[:, 0])
         if together:
             starts = starts_of(sizes)
-            shared = np.empty(starts[-1], np.uint8)
+            shared = np.empty((1, starts[-1]), np.uint8)  # of length 1, so never taken for a spare
             loads[:, 1] = shared.ctypes.data + starts[:-1]
             return [shared] * len(loads)
-        owners = [np.empty(size, np.uint8) for size in sizes.tolist()]
+        owners = [self._buffer(size) for size in sizes.tolist()]
         loads[:, 1] = [ctypes.addressof(ctypes.c_char.from_buffer(owner.data)) for owner in owners]
         return owners
+
+    def _buffer(self, size: int) -> Array:
+        if not _SPARE_BYTES // 2 < size <= _SPARE_BYTES:
+            return np.empty(size, np.uint8)
+        return self._spares.pop() if self._spares else np.empty(_SPARE_BYTES, np.uint8)
 
     def adopt(self, loads: Array, owners: list[Array]) -> None:
         """Takes in the chunks that a read was to load. There are no `owners` if it did not."""
@@ -170,7 +181,9 @@ class ChunkTable:
         """Frees chunks that are in memory and not pinned."""
         self.chunks["address"][numbers] = 0
         for number in numbers.tolist():
-            del self._owners[number]
+            owner = self._owners.pop(number)
+            if isinstance(owner, np.ndarray) and len(owner) == _SPARE_BYTES:
+                self._spares.append(owner)
         self.nbytes -= int(self._sizes(numbers).sum())
 
     def _sizes(self, numbers: Indices) -> Indices:

@@ -139,7 +139,8 @@ class Contents:
             if absent_count:
                 self._bring(listed[:absent_count], request)
             if load_count:
-                owners = table.make_room(loads, together=not request.streaming)
+                with chunks.lock:
+                    owners = table.make_room(loads, together=not request.streaming)
             work = numbers, offsets, found, loads, self._disks_are_busy()
             disk_bytes, failed = kernels.gather(table.files, table.chunks, *work, data)
         finally:
@@ -223,7 +224,7 @@ class Contents:
 
 
 def _as_indices(*arrays: Array) -> list[Indices]:
-    return [np.require(array, np.int64, "CW") for array in arrays]
+    return [np.require(array, np.int64, ["C", "W"]) for array in arrays]
 
 
 def _blocks_read() -> int:

@@ -88,7 +88,7 @@ class Inflater:
             member = self._member
             try:
                 content: bytes = member.decompress(self._input, most)
-            except zlib_ng.error as error:
+            except zlib_ng.error as error:  # type: ignore[misc]
                 raise self._broken(f"is damaged ({error})") from None
             self._input = member.unused_data if member.eof else member.unconsumed_tail
             if content:

@@ -89,8 +89,8 @@ def _pointer(builder: Any, address: Any, bits: int = 8) -> Any:
 
 def _copy(_: Any, target: Any, source: Any, length: Any) -> Any:
     def generate(_: Any, builder: Any, __: Any, values: Any) -> None:
-        pointers = (_pointer(builder, address) for address in values[:2])
-        cgutils.raw_memcpy(builder, *pointers, values[2], 1)
+        target, source, length = values
+        cgutils.raw_memcpy(builder, _pointer(builder, target), _pointer(builder, source), length, 1)
 
     return types.void(_WORD, _WORD, _WORD), generate
 
@@ -121,9 +121,9 @@ def _publish(_: Any) -> Any:
     return types.void(), generate
 
 
-copy = intrinsic(_copy)
+copy: Any = intrinsic(_copy)
 # The little-endian word at an address, which need not be aligned.
-load = intrinsic(_load)
-prefetch = intrinsic(_prefetch)
+load: Any = intrinsic(_load)
+prefetch: Any = intrinsic(_prefetch)
 # Makes the writes before it visible to other threads no later than those after it.
-publish = intrinsic(_publish)
+publish: Any = intrinsic(_publish)

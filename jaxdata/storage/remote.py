@@ -134,7 +134,7 @@ class Remote:
             raise Passing("the reply was cut short") if now == file else _Changed
 
         try:
-            return await self._try(attempt, file.path, _READ_TRIES, length)
+            return bytes(await self._try(attempt, file.path, _READ_TRIES, length))
         except (_Changed, FileNotFoundError):
             raise file.changed() from None
 

@@ -43,7 +43,7 @@ def walk(data: Any, ends: Any) -> Any:
             return count, BAD_HEADER
         if not 0 <= length <= MOST_RECORD_BYTES:
             return count, TOO_LONG
-        at += length + FRAME_BYTES
+        at += int(length) + FRAME_BYTES
         ends[count] = at
         count += 1
     return count, GOOD
@@ -62,7 +62,7 @@ def frames_of(indices: Any, file_starts: Any, known: Any, tables: Any, ranges: A
         index = indices[row]
         low, high = 0, files - 1
         # Files are mostly of one length, so the first guess is mostly right.
-        file = min(max(np.int64(index * density), 0), high)
+        file = min(max(int(index * density), 0), high)
         while low < high and not file_starts[file] <= index < file_starts[file + 1]:
             if file_starts[file] > index:
                 high = file - 1
