@@ -8,11 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jaxdata.dataset.batches import Array, Indices, empty
-from jaxdata.dataset.blocks import BLOCK_BYTES, Blocks
+from jaxdata.dataset.blocks import BLOCK_BYTES, RANDOM_ACCESS_BYTES, Blocks
 from jaxdata.dataset.request import Request
 
-# Data that `shuffle=True` reads in a global order must fit.
-RANDOM_ACCESS_BYTES = 1 << 30
 _FEWEST_SLOTS = 2
 _LOCKS = 64
 

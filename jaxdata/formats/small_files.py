@@ -58,7 +58,7 @@ def opened(file: Path) -> Iterator[io.BufferedIOBase]:
                 yield stream
                 while stream.read(_STEP_BYTES):  # gzip's checksum comes last
                     pass
-        except (EOFError, gzip.BadGzipFile, zlib_ng.error) as error:
+        except (EOFError, gzip.BadGzipFile, zlib_ng.error) as error:  # type: ignore[misc]
             raise damaged(file, f"It cannot be inflated: {error}.") from error
 
 
