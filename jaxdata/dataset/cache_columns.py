@@ -7,10 +7,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from jaxdata.dataset.batches import Array, Indices, Uneven, objects, owned
+from jaxdata.dataset.batches import Array, Indices, Uneven, empty, objects, owned
 from jaxdata.dataset.blocks import starts_of
 from jaxdata.dataset.row_cache import take_rows
-from jaxdata.dataset.sequences import join_bytes
 
 
 @dataclass(frozen=True)
@@ -117,10 +116,7 @@ class _EvenColumn(Column):
 
 
 class RaggedColumn(Column):
-    """Rows of any shape, in one or several runs of bytes.
-
-    It copies through memoryviews, since numpy would drop and retake the GIL for each row.
-    """
+    """Rows of any shape, in one or several runs of bytes."""
 
     def __init__(
         self, layout: Layout, contents: Sequence[Array], shapes: Sequence[Indices]
@@ -141,15 +137,18 @@ class RaggedColumn(Column):
     def lengths(self) -> Indices | None:
         return self._shapes[:, 0] if self.layout.kind == "array" and self.layout.rank else None
 
-    def _pieces(self, indices: Indices, skips: Indices | int, sizes: Indices) -> list[memoryview]:
+    def _places(self, indices: Indices) -> tuple[Indices, Indices]:
+        """The run of bytes that holds each row, and where the row starts in it."""
         runs = self._first_rows.searchsorted(indices, "right") - 1
-        starts = self._starts[indices] - self._starts[self._first_rows[runs]] + skips
-        views = [content.data for content in self._contents]
-        spans = zip(runs.tolist(), starts.tolist(), (starts + sizes).tolist(), strict=True)
-        return [views[run][start:stop] for run, start, stop in spans]
+        return runs, self._starts[indices] - self._starts[self._first_rows[runs]]
 
     def read(self, indices: Indices) -> Array:
-        pieces = self._pieces(indices, 0, self._starts[indices + 1] - self._starts[indices])
+        runs, starts = self._places(indices)
+        stops = starts + self._starts[indices + 1] - self._starts[indices]
+        # Memoryviews, since numpy would drop and retake the GIL to copy each row.
+        views = [content.data for content in self._contents]
+        spans = zip(runs.tolist(), starts.tolist(), stops.tolist(), strict=True)
+        pieces = [views[run][start:stop] for run, start, stop in spans]
         if self.layout.kind == "bytes":
             return objects(map(bytes, pieces))
         if self.layout.kind == "text":
@@ -159,8 +158,13 @@ class RaggedColumn(Column):
 
     def read_flat(self, indices: Indices, skips: Indices, counts: Indices) -> Array:
         """`row[skip : skip + count]` of rows that have one axis, joined."""
-        pieces = self._pieces(indices, skips * self._dtype.itemsize, counts * self._dtype.itemsize)
-        return join_bytes(pieces, (int(counts.sum()),), self._dtype)
+        from jaxdata.dataset.pack_kernels import gather
+
+        runs, starts = self._places(indices)
+        addresses = np.array([content.ctypes.data for content in self._contents])[runs] + starts
+        flat = empty((int(counts.sum()),), self._dtype)
+        gather(addresses + skips * flat.itemsize, counts * flat.itemsize, flat.ctypes.data)
+        return flat
 
 
 class ObjectColumn(Column):

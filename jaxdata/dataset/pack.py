@@ -178,9 +178,7 @@ class Packed(Source):
         """Each column's values in these pieces, end to end."""
         skips, sizes = self.plan.skips[pieces], self.plan.sizes[pieces]
         if self._lengths_are_sure and (flats := self.parent.read_flat(request, skips, sizes)):
-            pairs = zip(flats, jax.tree.leaves(self.blanks), strict=True)
-            if all((a.dtype, a.shape[1:]) == (b.dtype, b.shape[1:]) for a, b in pairs):
-                return flats
+            return flats
         batch = _as_dict(self.parent.read(request))
         found, planned = sequence_lengths(self.parent, request, batch), self._lengths[pieces]
         for row in np.flatnonzero(found != planned)[:1]:

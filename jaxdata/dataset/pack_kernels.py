@@ -1,9 +1,15 @@
 """The loops behind `pack`."""
 
+from typing import Any
+
 import numpy as np
+from numba import types
 
 from jaxdata.dataset.batches import Array, Indices
 from jaxdata.jit import kernel
+
+_WORD = types.int64
+_memmove: Any = types.ExternalFunction("memmove", _WORD(_WORD, _WORD, _WORD))
 
 
 @kernel
@@ -39,6 +45,14 @@ def best_fit(sizes: Indices, run_starts: Indices, length: int, rows: Indices) ->
                 numbers[rows[piece]] = total
                 total += 1
             rows[piece] = numbers[rows[piece]]
+
+
+@kernel
+def gather(addresses: Indices, sizes: Indices, target: int) -> None:
+    """Copies the bytes at each address to `target`, end to end."""
+    for piece in range(len(addresses)):
+        _memmove(target, addresses[piece], sizes[piece])
+        target += sizes[piece]
 
 
 @kernel

@@ -1,6 +1,6 @@
 """Columns as sequences: how long they are, and their values end to end."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -51,19 +51,14 @@ def flatten(
                 f"Column {name!r} holds {like.dtype}{list(like.shape[1:])} values in the first "
                 f"example, and {dtype}{list(shape)} in another. Make them agree with map."
             )
-    contents = (piece.astype(like.dtype, copy=False).tobytes() for piece in pieces)
-    return join_bytes(contents, (int(counts.sum()), *like.shape[1:]), like.dtype)
-
-
-def join_bytes(pieces: Iterable[bytes | memoryview], shape: Sequence[int], dtype: Any) -> Array:
-    """The array that the pieces fill. np.concatenate would drop and retake the GIL for each."""
-    joined = empty(shape, dtype)
-    target, start = joined.reshape(-1).view(np.uint8).data, 0
+    flat = empty((int(counts.sum()), *like.shape[1:]), like.dtype)
+    # np.concatenate would drop and retake the GIL for each piece.
+    target, start = flat.reshape(-1).view(np.uint8).data, 0
     for piece in pieces:
-        stop = start + len(piece)
-        target[start:stop] = piece
-        start = stop
-    return joined
+        content = piece.astype(like.dtype, copy=False).tobytes()
+        target[start : start + len(content)] = content
+        start += len(content)
+    return flat
 
 
 def error_in(source: Source, index: int, problem: str, column: str | None = None) -> DataError:

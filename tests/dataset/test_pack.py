@@ -86,6 +86,13 @@ def test_a_cache_does_not_hide_columns_that_disagree():
         jd.pack(uneven.cache(), 8)
 
 
+def test_a_concat_of_corpora_with_other_dtypes(tmp_path):
+    narrow = documents([2, 3]).map(lambda row: {"tokens": row["tokens"].astype(np.uint8)}).cache()
+    indexed = jd.tokens(write_megatron(tmp_path / "corpus", [[700]]))
+    rows = jd.pack(jd.concat([indexed, narrow]), 6).to_numpy()
+    assert_same(rows["tokens"], np.array([[700, 1, 2, 3, 4, 5]], np.int32))
+
+
 def test_bare_arrays_of_one_length():
     rows = jd.pack(jd.from_arrays(np.arange(1, 13).reshape(4, 3)), 7).to_numpy()
     assert rows["tokens"].tolist() == [[1, 2, 3, 4, 5, 6, 0], [7, 8, 9, 10, 11, 12, 0]]
