@@ -11,6 +11,7 @@ Environments are made under .venvs/ on first use, and again when pyproject.toml 
 """
 
 import hashlib
+import os
 import subprocess
 import sys
 import venv
@@ -64,6 +65,8 @@ def main(task=None, *options):
         return __doc__
     if sys.version_info < (3, 11):  # noqa: UP036
         return "jaxdata needs Python 3.11 or newer."
+    # Packages are installed without bytecode, which is quicker if it is kept once it is made.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     group, extras, commands = TASKS[task]
     python = environment(group, extras)
     # The example's paths are the user's own. The other tasks work on the project.

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxdata.dataset.batches import Indices, column_name
 
@@ -159,7 +159,7 @@ def _resolve(entry: Any, mesh: Any) -> Sharding:
     if isinstance(entry, PartitionSpec):
         return NamedSharding(mesh, entry)
     if isinstance(entry, jax.Device):
-        return SingleDeviceSharding(entry)
+        return jax.sharding.make_single_device_sharding(entry)
     if isinstance(entry, Sharding):
         return entry
     raise TypeError(

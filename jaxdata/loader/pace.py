@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxdata.dataset.request import Report
 
-_CHUNK_BYTES = 16 << 20
+_CHUNK_BYTES = 8 << 20
 _CHUNK_SECONDS = 0.01
 _AHEAD_BYTES = 1 << 30
 _MOST_THREADS = 32

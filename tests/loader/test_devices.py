@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from contract import assert_same
 from jax import NamedSharding, P
-from jax.sharding import AxisType, SingleDeviceSharding
+from jax.sharding import AxisType
 
 import jaxdata as jd
 from jaxdata.device import placement
@@ -33,7 +33,7 @@ def noisy(batch, key):
 SHARDINGS = {
     "default": lambda: None,
     "device": lambda: jax.devices()[3],
-    "single": lambda: SingleDeviceSharding(jax.devices()[1]),
+    "single": lambda: jax.sharding.make_single_device_sharding(jax.devices()[1]),
     "spec": lambda: P("rows"),
     "auto": lambda: NamedSharding(mesh(), P("data", "model")),
     "explicit": lambda: NamedSharding(mesh(AxisType.Explicit), P("data", "model")),
