@@ -1,5 +1,6 @@
 """Token windows, packing and mixes."""
 
+import os
 import struct
 import threading
 import time
@@ -158,9 +159,11 @@ def mixing():
         batches = islice(shuffled(mixed)(), 1000)
         return max(len(set(threading.enumerate()) - before) for _ in batches)
 
-    few = most_threads(2)
-    yield Figure("threads for 2 sources", few)
-    yield Figure(f"threads for {SOURCES} sources", most_threads(SOURCES), most=few)
+    # A loader adds threads while its caller waits, up to two more than there are cores.
+    for sources in (2, SOURCES):
+        yield Figure(
+            f"threads for {sources} sources", most_threads(sources), most=os.cpu_count() + 2
+        )
 
     loader = shuffled(jd.mix([jd.pack(jd.tokens(path), LENGTH) for path in parts], weights))()
     start = time.perf_counter()
