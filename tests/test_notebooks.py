@@ -11,13 +11,14 @@ FOLDER = Path(__file__).parents[1] / "notebooks"
 PICTURES = {"quick_start": 4, "shards_and_shuffle": 2, "sharding_and_resume": 2}
 
 BUILD_FONT_CACHE = "import matplotlib.font_manager"
-# A loader's threads end by themselves, a moment after their last work.
+# A loader's threads end by themselves, a moment after their last work. The kernel's zmq
+# starts one of its own for the first large picture.
 COUNT_THREADS = """
 import threading
 for thread in threading.enumerate():
     if thread.name.startswith("jaxdata"):
         thread.join(30)
-print(threading.active_count())
+print(*(t.name for t in threading.enumerate() if "zmq" not in type(t).__module__), sep="\\n")
 """
 
 
@@ -70,7 +71,7 @@ def test_every_cell_runs_twice_and_leaks_no_thread(name, tmp_path):
     assert len(shown(first, "image/png")) == PICTURES[name]
     assert shown(first, "image/png") == shown(second, "image/png")
     assert printed(first + second, "stderr") == ""
-    assert int(printed(threads_after)) <= int(printed(threads_before))
+    assert set(printed(threads_after).splitlines()) <= set(printed(threads_before).splitlines())
     if name == "quick_start":
         assert float(printed(first).split()[-1].rstrip("%")) > 90
 

@@ -82,7 +82,8 @@ def _in_folder(folder: str, format: str | None, options: StorageOptions) -> Targ
 def _paths_for(folder: str, files: list[File], options: StorageOptions) -> list[str]:
     """A glob for just these files of a folder if there is a simple one, as it is short to paste."""
     names = [os.path.basename(file.path) for file in files]
-    for pattern in ("*", f"*{os.path.splitext(names[0])[1]}", f"{os.path.commonprefix(names)}*"):
+    start = os.path.commonprefix(names)  # noqa: RUF071 (letter by letter is meant)
+    for pattern in ("*", f"*{os.path.splitext(names[0])[1]}", f"{start}*"):
         with contextlib.suppress(FileNotFoundError):
             if expand(f"{folder}/{pattern}", options) == files:
                 return [f"{folder}/{pattern}"]

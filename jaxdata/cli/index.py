@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
+from typing import Any
 
 from jaxdata.cli.report import Report, counted, place_of
 from jaxdata.cli.sniffing import format_of
@@ -37,7 +38,8 @@ def _indexer(format: str) -> Indexer | None:
 
 
 def _write(format: str, indexer: Indexer, files: Sequence[File]) -> Report:
-    sidecars, bad = [], []
+    sidecars: list[dict[str, Any]] = []
+    bad = []
     for file, found in zip(files, indexer.write_sidecars(files), strict=True):
         records, end = len(found["offsets"]) - 1, int(found["offsets"][-1])
         sidecars.append({"path": file.path + SIDECAR_SUFFIX, "records": records})

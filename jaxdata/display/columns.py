@@ -106,7 +106,7 @@ def class_name(label: Any, classes: Sequence[str] | None) -> str:
         best = int(weights.argmax())
         return class_name(best, classes) + (f" {weights[best]:.0%}" if weights[best] < 1 else "")
     if classes is not None and isinstance(label, int | np.integer) and 0 <= label < len(classes):
-        return str(classes[label])
+        return str(classes[int(label)])
     return brief(label)
 
 
