@@ -28,6 +28,7 @@ SIDECAR_SUFFIX = ".jdindex"
 _MAGIC = b"jdindex1"
 _PREFIX = struct.Struct("<8sII")  # magic, CRC-32 of the rest, length of the JSON header
 _NUMBER_TYPE = re.compile(r"[<>|][biuf][1248]")
+_CHECKED_FROM = 12
 _SAMPLE_BYTES = 4096
 _LOCAL_THREADS = 4
 _REMOTE_THREADS = 32
@@ -156,15 +157,15 @@ def _encode(label: dict[str, Any], index: Index) -> bytes:
     }
     parts = [json.dumps(header).encode(), *(array.tobytes() for array in arrays.values())]
     padded = [part + b" " * (-len(part) % 8) for part in parts]
-    body = b"".join(padded)
-    return _PREFIX.pack(_MAGIC, zlib.crc32(body), len(padded[0])) + body
+    rest = b"".join([struct.pack("<I", len(padded[0])), *padded])
+    return _MAGIC + struct.pack("<I", zlib.crc32(rest)) + rest
 
 
 def _decode(content: bytes) -> tuple[dict[str, Any], Index]:
     """The label and the index. Raises `ValueError` on anything that `_encode` did not write."""
     try:
         magic, checksum, header_size = _PREFIX.unpack_from(content)
-        if (magic, checksum) != (_MAGIC, zlib.crc32(memoryview(content)[_PREFIX.size :])):
+        if (magic, checksum) != (_MAGIC, zlib.crc32(memoryview(content)[_CHECKED_FROM:])):
             raise ValueError("not an index")
         at = _PREFIX.size + header_size
         header = json.loads(content[_PREFIX.size : at])

@@ -59,6 +59,13 @@ def test_a_sidecar_follows_a_copy_but_not_a_change(path, tmp_path, caplog):
     assert "older than its file" in caplog.text
 
 
+def test_the_checksum_covers_the_length_of_the_header():
+    content = bytearray(_encode({}, {"a": np.arange(6), "b": np.ones(3, "u1")}))
+    content[12] -= 1
+    with pytest.raises(ValueError, match="not an index"):
+        _decode(bytes(content))
+
+
 def test_fuzz_index_files():
     rng = np.random.default_rng(0)
     good = _encode({"kind": "x"}, {"a": np.arange(6).reshape(2, 3), "b": np.ones(3, "u1"), "c": 1})
@@ -69,7 +76,7 @@ def test_fuzz_index_files():
             content[at : at + 1] = bytes([rng.choice(list(b'0129-e.[]{}",:OVUf\0\xff'))])
         resealed = attempt % 2 and len(content) >= 16
         if resealed:
-            struct.pack_into("<I", content, 8, zlib.crc32(content[16:]))
+            struct.pack_into("<I", content, 8, zlib.crc32(content[12:]))
         try:
             _, index = _decode(bytes(content))
         except ValueError:
