@@ -12,6 +12,7 @@ from jaxdata.dataset.batches import Batch, adopt
 from jaxdata.dataset.collate import collate
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import ENDLESS, Source
+from jaxdata.dataset.turns import Turns
 
 
 def from_source(obj: Any, collate: Callable[[list[Any]], Any] | None = None) -> Dataset:
@@ -62,6 +63,7 @@ class Foreign(Source):
     def __init__(self, obj: Any, custom_collate: Callable[[list[Any]], Any] | None) -> None:
         self.obj = obj
         self.custom_collate = custom_collate
+        self._turns = Turns()
         self.size = len(obj)
         if self.size >= ENDLESS:
             raise ValueError(
@@ -77,6 +79,10 @@ class Foreign(Source):
         return read_many(indices) if read_many else [self.obj[index] for index in indices]
 
     def read(self, request: Request) -> Batch:
+        with self._turns.over(len(request)):
+            return self._collated(request)
+
+    def _collated(self, request: Request) -> Batch:
         rows = list(self._examples(request.indices.tolist()))
         if len(rows) != len(request):
             raise ValueError(
