@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import nbformat
 import pytest
 from nbclient import NotebookClient
@@ -64,6 +65,9 @@ def test_notebooks_are_stored_without_outputs():
 
 @pytest.mark.parametrize("name", PICTURES)
 def test_every_cell_runs_twice_and_leaks_no_thread(name, tmp_path):
+    if name == "quick_start" and jax.__version_info__ >= (0, 12):
+        # Flax 0.12.12 imports a private name that JAX 0.12.2 does not have.
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
     twice = [source for source in code_of(name) for _ in range(2)]
     cells = [BUILD_FONT_CACHE, COUNT_THREADS, *twice, COUNT_THREADS]
     _, threads_before, *outputs, threads_after = execute(cells, tmp_path)
