@@ -5,10 +5,8 @@ import io
 import itertools
 import math
 import os
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 from harness import Figure, Race, batches_per_second, case, data_folder, on_devices
@@ -159,8 +157,8 @@ def entropy_limit(files, contender, batch_size):
         limit = len(images) / (time.perf_counter() - start)
     rate = batches_per_second(contender, 1) * batch_size
     yield Figure("mean file size", np.mean(list(map(len, images))) / 1000, "kB")
-    yield Figure("entropy decoding alone, of whole images", limit, "examples/s")
-    yield Figure("jaxdata / entropy decoding alone", rate / limit, "x")
+    yield Figure("libjpeg-turbo's entropy decoding, of whole images", limit, "examples/s")
+    yield Figure("jaxdata / that", rate / limit, "x")
 
 
 @case("images/imagenet")
@@ -183,14 +181,16 @@ def imagenet():
 
 @case("images/cached")
 def cached():
-    """Ours antialiases, and the peer is spared that."""
     files, batch_size = shards(imagenet_sized, 1024), 64
-    with tempfile.TemporaryDirectory() as folder:
+    places = {"memory": True, "a folder": data_folder("jpeg-cache", lambda _: None)}
+    for antialias in (True, False):
         caches = {
-            "jaxdata, cache in memory": ours(files, batch_size, cache=True),
-            "jaxdata, cache in a folder": ours(files, batch_size, cache=Path(folder)),
+            f"jaxdata, in {name}, {antialias=}": ours(
+                files, batch_size, cache=cache, antialias=antialias
+            )
+            for name, cache in places.items()
         }
-        peers = {"tf.data": tf_data(files, batch_size, False)}
+        peers = {f"tf.data, {antialias=}": tf_data(files, batch_size, antialias)}
         yield Race(batch_size, caches, peers, {"tf.data": 5})
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from jaxdata.jit import kernel
+from jaxdata.jit import kernel, uncounted
 
 # Weights add up to 256, so that a weighted sum of bytes fits in 16 bits.
 _WEIGHT_BITS = 8
@@ -21,12 +21,12 @@ _HALF_IN_EACH_CHANNEL = _HALF * 0x0001_0001_0001_0001
 def _taps(start: float, length: float, count: int, limit: int, antialias: bool) -> Any:
     """For each output along an axis, its first input and the weights of the inputs from there.
 
-    The number of weights is even. They add up over inputs in `range(limit)`, and are 0 past it.
+    There are 3 weights or an even number. They are 0 for inputs from `limit` on.
     """
     step = length / count
     radius = max(step, 1.0) if antialias else 1.0
     firsts = np.empty(count, np.int64)
-    weights = np.zeros((count, 2 * int(np.ceil(radius))), np.uint16)
+    weights = np.zeros((count, 3 if 1 < radius <= 1.5 else 2 * int(np.ceil(radius))), np.uint16)
     sums = np.empty(weights.shape[1])
     for output in range(count):
         centre = start + (output + 0.5) * step - 0.5
@@ -45,6 +45,7 @@ def _taps(start: float, length: float, count: int, limit: int, antialias: bool) 
     return firsts, weights
 
 
+@uncounted
 @kernel
 def _blend_rows(rows: Any, first: int, weights: Any, start: int, line: Any) -> None:
     """Sets `line` to the weighted mean of the rows from `first` on, from value `start` on."""
@@ -54,14 +55,15 @@ def _blend_rows(rows: Any, first: int, weights: Any, start: int, line: Any) -> N
             rows[min(first + tap, last), start:],
             rows[min(first + tap + 1, last), start:],
         )
-        a, b = weights[tap], weights[tap + 1]
+        a, b = weights[tap], np.uint16(weights[tap + 1] if tap + 1 < len(weights) else 0)
         keep = np.uint16(0xFFFF if tap else 0)
         half = np.uint16(0 if tap else _HALF)
-        shift = np.uint16(_WEIGHT_BITS if tap + 2 == len(weights) else 0) & 15
+        shift = np.uint16(_WEIGHT_BITS if tap + 2 >= len(weights) else 0) & 15
         for at in range(len(line)):
             line[at] = np.uint16((line[at] & keep) + half + a * upper[at] + b * lower[at]) >> shift
 
 
+@uncounted
 @kernel
 def _blend_columns(source: Any, firsts: Any, weights: Any, sums: Any) -> None:
     """Sets `sums` to weighted sums of the pixels in `source`. A pixel is one 64-bit word."""
@@ -71,6 +73,11 @@ def _blend_columns(source: Any, firsts: Any, weights: Any, sums: Any) -> None:
         for x in range(len(sums)):
             at = firsts[x]
             sums[x] = half + weights[x, 0] * source[at] + weights[x, 1] * source[at + one]
+    elif weights.shape[1] == 3:
+        for x in range(len(sums)):
+            at = firsts[x]
+            near = weights[x, 0] * source[at] + weights[x, 1] * source[at + one]
+            sums[x] = half + near + weights[x, 2] * source[at + two]
     elif weights.shape[1] == 4:
         for x in range(len(sums)):
             at = firsts[x]
@@ -84,6 +91,19 @@ def _blend_columns(source: Any, firsts: Any, weights: Any, sums: Any) -> None:
                 total += weights[x, tap] * source[at] + weights[x, tap + 1] * source[at + one]
                 at += two
             sums[x] = total
+
+
+@uncounted
+@kernel
+def _blend(rows: Any, start: int, down: Any, across: Any, sums: Any, out_rows: Any) -> None:
+    """Makes each row of the result, apart from `resize` so that no references are counted."""
+    firsts, weights, line = down
+    for y in range(len(out_rows)):
+        _blend_rows(rows, firsts[y], weights[y], start, line)
+        _blend_columns(*across)
+        out_row = out_rows[y]
+        for at in range(len(out_row)):
+            out_row[at] = sums[at] >> _WEIGHT_BITS
 
 
 @kernel
@@ -108,9 +128,5 @@ def resize(
     inside = line[: 3 * (min(stop, pixels.shape[1]) - start)]
     line_words, sum_words = _as_words(line, stop - start), _as_words(sums, out_width)
     rows, out_rows = pixels.reshape(len(pixels), -1), out.reshape(out_height, -1)
-    for y in range(out_height):
-        _blend_rows(rows, row_firsts[y], row_weights[y], 3 * start, inside)
-        _blend_columns(line_words, firsts, weights, sum_words)
-        out_row = out_rows[y]
-        for at in range(len(out_row)):
-            out_row[at] = sums[at] >> _WEIGHT_BITS
+    down, across = (row_firsts, row_weights, inside), (line_words, firsts, weights, sum_words)
+    _blend(rows, 3 * start, down, across, sums, out_rows)
