@@ -59,12 +59,11 @@ class Contents:
         self._start_cache()
 
     def _start_cache(self) -> None:
+        # Data that fits is kept for the next epoch, in whatever order it is read.
         self._fits = self._nbytes <= chunks.budget()
-        # What took a network or an inflater to get is worth keeping for the next epoch.
-        self._keep_all = self._fits and (self._any_remote or any(self._compressions))
         with chunks.lock:
             self._table = chunks.ChunkTable(self.files)
-        self._cursors = cursors.Cursors(self._nbytes, self._keep_all)
+        self._cursors = cursors.Cursors(self._nbytes, self._fits)
         self._fetches = Fetches(self._table, self.files)
         self._reported_bytes = 0
         self._blocks_read = _blocks_read()
@@ -140,7 +139,7 @@ class Contents:
                 self._bring(listed[:absent_count], request)
             if load_count:
                 with chunks.lock:
-                    owners = table.make_room(loads, together=not request.streaming)
+                    owners = table.make_room(loads, together=self._fits)
             work = numbers, offsets, found, loads, self._disks_are_busy()
             disk_bytes, failed = kernels.gather(table.files, table.chunks, *work, data)
         finally:
@@ -149,7 +148,7 @@ class Contents:
                     # Once loaded, other reads may use them, even if this one was interrupted.
                     loaded = disk_bytes > 0 or table.chunks["address"][loads[0, 0]]
                     table.adopt(loads, owners if loaded else [])
-                streaming = request.streaming and not self._keep_all
+                streaming = request.streaming and not self._fits
                 if spent := kernels.unpin(table.chunks, offsets, found, streaming, listed):
                     table.drop(listed[:spent])
                 if load_count or absent_count:

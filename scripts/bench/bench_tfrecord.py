@@ -1,6 +1,6 @@
 """Shuffled, checked and parsed 0.8 kB Examples, beside tf.data and TensorFlow's RecordInput.
 
-jaxdata keeps data of up to 1 GiB in memory after its first epoch, so each kind of file also has
+jaxdata keeps data of up to 1.25 GiB in memory after its first epoch, so each kind of file also has
 a case that is larger than that.
 """
 

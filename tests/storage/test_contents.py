@@ -65,16 +65,17 @@ def test_a_range_past_the_end_is_refused(tmp_path):
             read(contents, [(0, offset, length)])
 
 
-@pytest.mark.parametrize("streaming", [False, True])
-def test_streaming_drops_what_it_has_read(tmp_path, streaming):
+@pytest.mark.parametrize("budget", [1, 100])
+def test_streaming_drops_what_it_has_read_unless_all_fits(tmp_path, monkeypatch, budget):
+    monkeypatch.setenv("JAXDATA_READ_CACHE_MIB", str(budget))
     gc.collect()
     before = chunks.held_bytes()
     contents, _ = make_contents(tmp_path, None, [2_000_000])
     held = []
     for start in range(0, 2_000_000, 50_000):
-        read(contents, [(0, at, 500) for at in range(start, start + 50_000, 500)], streaming)
+        read(contents, [(0, at, 500) for at in range(start, start + 50_000, 500)], streaming=True)
         held.append(contents._table.nbytes)
-    assert max(held) <= 1 << 16 if streaming else held[-1] == 2_000_000
+    assert max(held) <= 1 << 16 if budget == 1 else held[-1] == 2_000_000
     del contents
     assert chunks.held_bytes() <= before
 
