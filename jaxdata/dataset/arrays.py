@@ -26,6 +26,7 @@ from jaxdata.dataset.source import Source
 
 # Joining copies the arrays.
 _MOST_JOINED_BYTES = 256 << 20
+_MOST_LISTED_COLUMNS = 4
 
 
 def from_arrays(tree: Any, *, classes: Sequence[str] | None = None) -> Dataset:
@@ -34,6 +35,12 @@ def from_arrays(tree: Any, *, classes: Sequence[str] | None = None) -> Dataset:
     The arrays are not copied, so they must not change afterwards. Memmaps, HDF5 datasets and zarr
     arrays stay on disk. An HDF5 file or group, or an opened .npz file, counts as a dict.
     """
+    listed = isinstance(tree, list) and not is_plain_list(tree)
+    if listed and (len(tree) > _MOST_LISTED_COLUMNS or isinstance(tree[0], dict | tuple)):
+        raise TypeError(
+            f"This list of {len(tree)} looks like examples, which go to jd.from_source. "
+            "If they are columns, pass them as a tuple."
+        )
     return SourceDataset(Arrays(tree, classes))
 
 

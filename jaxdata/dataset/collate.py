@@ -1,6 +1,6 @@
 """Stacks examples into a batch, and joins batches."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -22,8 +22,12 @@ from jaxdata.dataset.request import Request
 _PYTHON_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
 
 
-def collate(rows: Sequence[Any], request: Request, ragged: Container[int] = ()) -> Batch:
-    """Stacks pytrees leaf by leaf. Leaves whose ids are in `ragged` stay in an object column."""
+def collate(
+    rows: Sequence[Any],
+    request: Request,
+    is_ragged: Callable[[int, Sequence[Any]], bool] | None = None,
+) -> Batch:
+    """Stacks pytrees leaf by leaf, but for columns for which `is_ragged(number, values)`."""
     structure: Any = jax.tree.structure(rows[0], is_leaf=is_plain_list)
     if not structure.num_leaves:
         raise ValueError(
@@ -42,7 +46,7 @@ def collate(rows: Sequence[Any], request: Request, ragged: Container[int] = ()) 
     columns = []
     for number, values in enumerate(zip(*leaves, strict=True)):
         try:
-            keep = id(values[0]) in ragged
+            keep = is_ragged is not None and is_ragged(number, values)
             columns.append(objects(values) if keep else _stack(values, request))
         except (OverflowError, TypeError, ValueError) as error:
             name = column_names(structure)[number]

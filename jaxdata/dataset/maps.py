@@ -1,6 +1,6 @@
 """Views that pass rows through a user's function."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,8 @@ from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Rowwise, Source
 from jaxdata.dataset.turns import Turns
 from jaxdata.hashing import derive, scramble
+
+_ROWS_TO_JUDGE_BY = 64
 
 
 def row_keys(request: Request, ordinal: int) -> Array:
@@ -69,23 +71,45 @@ class Map(_Applying):
     def __init__(self, parent: Source, function: Callable[..., Any]) -> None:
         super().__init__(parent, function)
         self._turns = Turns()
+        self._first_rows: dict[int, bool] | None = None
 
     def _results(self, rows: list[Any], request: Request) -> Iterator[Any]:
         return (self.function(row) for row in rows)
 
     def read(self, request: Request) -> Batch:
+        return self._read(request, self._always_ragged)
+
+    def _read(self, request: Request, always_ragged: Callable[[int], bool]) -> Batch:
         batch = self.parent.read(request)
+        ragged = {
+            id(value)
+            for column in jax.tree.leaves(batch)
+            if column.dtype == object and not isinstance(column, Uneven)
+            for value in column
+            if isinstance(value, np.ndarray | list)
+        }
+
+        def is_ragged(number: int, values: Sequence[Any]) -> bool:
+            """A ragged column stays so if the function passes it on, and does not pad it."""
+            passed_on = ragged.issuperset(map(id, values))
+            if not passed_on and not ragged.isdisjoint(map(id, values)):
+                request.report.batchwise |= always_ragged(number)
+            return passed_on and (len(set(map(len, values))) > 1 or always_ragged(number))
+
         with request.report.stage("map"), self._turns.over(len(request)):
-            # A ragged column that the function passes on stays ragged, even if its rows match.
-            ragged = {
-                id(value)
-                for column in jax.tree.leaves(batch)
-                if column.dtype == object and not isinstance(column, Uneven)
-                for value in column
-                if isinstance(value, np.ndarray | list)
-            }
             results = list(self._results(examples(batch), request))
-            return collate(results, request, ragged)
+            return collate(results, request, is_ragged if ragged else None)
+
+    def _always_ragged(self, number: int) -> bool:
+        """Rows that happen to match cannot tell, so the same first rows decide for all."""
+        if self._first_rows is None:
+            request = Request.direct(np.arange(min(self.size, _ROWS_TO_JUDGE_BY)))
+            try:
+                columns = jax.tree.leaves(self._read(request, lambda number: True))
+            except Exception:  # It is raised at those rows' own step.
+                columns = []
+            self._first_rows = {n: column.dtype == object for n, column in enumerate(columns)}
+        return self._first_rows.get(number, True)
 
 
 class RandomMap(Map):

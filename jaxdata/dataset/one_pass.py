@@ -1,15 +1,15 @@
 """Reads every row of a source once, for the views that are worked out in advance."""
 
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import jax
 import numpy as np
 
-from jaxdata.dataset.batches import Batch
+from jaxdata.dataset.batches import Batch, host_bytes
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import ENDLESS, Source
 from jaxdata.progress import progress_bar
@@ -17,6 +17,8 @@ from jaxdata.progress import progress_bar
 _FIRST_RUN_ROWS = 16
 _MOST_RUN_ROWS = 4096
 _RUN_BYTES = 4 << 20
+# Ctrl-C waits for the runs that have started.
+_RUN_SECONDS = 0.2
 _MOST_THREADS = 8
 
 Result = TypeVar("Result")
@@ -37,14 +39,17 @@ def one_pass(
 ) -> Generator[Result, None, None]:
     """`work` on each run of rows, in order. The runs are read, and worked on, by a few threads."""
 
-    def read(start: int, stop: int) -> tuple[int, int, Result]:
+    def read(start: int, stop: int) -> tuple[int, float, Result]:
         request = Request.direct(np.arange(start, stop))
+        began = time.perf_counter()
         batch = source.read(request)
-        return len(request), _rough_bytes(batch), work(request, batch)
+        result = work(request, batch)
+        load = max(host_bytes(batch) / _RUN_BYTES, (time.perf_counter() - began) / _RUN_SECONDS)
+        return len(request), load, result
 
     # Runs of a compressed file that overtook each other would inflate it again from its start.
     threads = 1 if source.blocks.sequential else min(os.cpu_count() or 1, _MOST_THREADS)
-    pending: deque[Future[tuple[int, int, Result]]] = deque()
+    pending: deque[Future[tuple[int, float, Result]]] = deque()
     run_rows, most_pending, started, expected = _FIRST_RUN_ROWS, 1, 0, 0
     pool = ThreadPoolExecutor(threads, "jaxdata-pass")
     try:
@@ -57,20 +62,10 @@ def one_pass(
                         source.expect(Request.direct(np.arange(expected, ahead)))
                     pending.append(pool.submit(read, started, stop))
                     started, expected = stop, ahead
-                rows, size, result = pending.popleft().result()
-                run_rows = max(min(_RUN_BYTES * rows // max(size, 1), 2 * rows, _MOST_RUN_ROWS), 1)
+                rows, load, result = pending.popleft().result()
+                run_rows = max(min(int(rows / load), 2 * rows, _MOST_RUN_ROWS), 1)
                 most_pending = threads + 1
                 bar.update(rows)
                 yield result
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def _rough_bytes(batch: Batch) -> int:
-    def row_bytes(value: Any) -> int:
-        return len(value) if isinstance(value, bytes | str) else getattr(value, "nbytes", 0)
-
-    return sum(
-        column.nbytes + (sum(map(row_bytes, column)) if column.dtype == object else 0)
-        for column in jax.tree.leaves(batch)
-    )

@@ -57,6 +57,16 @@ class Layout:
             "Add one, or leave the column out with select."
         )
 
+    def check_entries(self, columns: Any) -> None:
+        """Raises if an entry of the pytree of shardings is for none of these pytrees' columns."""
+        paths = [_keys(path) for tree in columns for path, _ in jax.tree.leaves_with_path(tree)]
+        for keys in self._shardings:
+            if not any(path[: len(keys)] == keys for path in paths):
+                raise ValueError(
+                    f"sharding has an entry for {'/'.join(keys)!r}, but the columns on the devices "
+                    f"are {sorted({'/'.join(path) for path in paths})}. Rename or remove it."
+                )
+
     @property
     def row_parts(self) -> int:
         """A batch's height must be a multiple of this."""

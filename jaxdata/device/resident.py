@@ -2,7 +2,6 @@
 
 import math
 import os
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxdata.dataset.batches import Batch, Uneven, column_name, empty, owned
+from jaxdata.dataset.one_pass import one_pass
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Rowwise, Source
 from jaxdata.device.host_columns import separate
@@ -17,7 +17,6 @@ from jaxdata.device.layout import Layout
 from jaxdata.device.narrowing import device_dtype, narrow
 from jaxdata.device.placement import Target
 
-_BYTES_A_READ = 4 << 20
 # The model and its activations need the rest.
 _SHARE_OF_FREE_MEMORY = 0.8
 
@@ -37,6 +36,8 @@ class Resident(Rowwise):
         self._x64 = x64
         self._sharding = layout.replicated
         row_spec, self._host_spec = separate(parent.spec)
+        if not jax.tree.leaves(row_spec):
+            raise ValueError("resident=True needs a column of numbers, and this dataset has none.")
         self.data_spec = jax.tree.map(self._column_spec, row_spec)
         self._nbytes = sum(
             math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.data_spec)
@@ -63,7 +64,7 @@ class Resident(Rowwise):
                 "Leave resident out to stream the same batches."
             )
 
-    def load(self, threads: int) -> None:
+    def load(self) -> None:
         """Reads the dataset and places it, unless that has been done."""
         if self.data is not None:
             return
@@ -72,26 +73,22 @@ class Resident(Rowwise):
             lambda leaf: np.empty((self.size, *leaf.shape), leaf.dtype), self._host_spec
         )
         self._substituted = np.zeros(self.size, bool)
-        length = min(max(_BYTES_A_READ * self.size // max(self._nbytes, 1), 1), 1 << 14)
 
-        def read(start: int) -> None:
-            request = Request.direct(np.arange(start, min(start + length, self.size)))
-
-            def store(path: Any, whole: Any, part: Any) -> None:
+        def store(request: Request, batch: Batch) -> None:
+            def store_column(path: Any, whole: Any, part: Any) -> None:
                 part = narrow(part, column_name(path), self._x64)
-                differs = (part.shape[1:], part.dtype) != (whole.shape[1:], whole.dtype)
-                if differs or request.report.batchwise:
+                if (part.shape[1:], part.dtype) != (whole.shape[1:], whole.dtype):
                     raise ValueError(_UNEVEN)
-                whole[start : start + len(part)] = part
+                whole[request.indices] = part
 
-            batch = self.parent.read(request)
-            if any(isinstance(column, Uneven) for column in jax.tree.leaves(batch)):
+            uneven = any(isinstance(column, Uneven) for column in jax.tree.leaves(batch))
+            if uneven or request.report.batchwise:
                 raise ValueError(_UNEVEN)
-            jax.tree.map_with_path(store, (data, self._host), separate(batch))
+            jax.tree.map_with_path(store_column, (data, self._host), separate(batch))
             self._substituted[request.indices[request.report.substituted]] = True
 
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(read, range(0, self.size, length)))
+        for _ in one_pass(self.parent, "Loading onto the devices", store):
+            pass
         self.data = jax.tree.map(
             lambda whole: Target(self._sharding, whole.shape, whole.dtype).put(whole[None])[0], data
         )

@@ -69,11 +69,13 @@ class Scanner:
             )
 
         carry = jax.tree.map(place, carry)
-        if not any(leaf.weak_type for leaf in jax.tree.leaves(carry)):
+        if not any(jax.typeof(leaf).weak_type for leaf in jax.tree.leaves(carry)):
             return carry
         after, _ = self._compiled(carry).eval_shape(fn, height, carry, *arguments)
         return jax.tree.map(
-            lambda leaf, later: leaf.astype(later.dtype) if leaf.weak_type else leaf, carry, after
+            lambda leaf, later: leaf.astype(later.dtype) if jax.typeof(leaf).weak_type else leaf,
+            carry,
+            after,
         )
 
     def _compiled(self, carry: Any) -> Any:

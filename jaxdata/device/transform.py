@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from jaxdata.dataset.batches import Array, Batch, column_name
+from jaxdata.device.host_columns import MASK
 from jaxdata.device.layout import Layout, check_divisible
 from jaxdata.hashing import derive, scramble
 
@@ -49,6 +50,7 @@ class Transform:
     def _prepared(self, height: int, args: Any) -> tuple[Any, Any]:
         if height not in self._by_height:
             shapes = jax.eval_shape(self._under_auto_axes(PartitionSpec()), *args)
+            self._layout.check_entries([shapes, args[0], args[2], {MASK: 0}])
             spec = jax.tree.map_with_path(partial(self._result_spec, height=height), shapes)
             shardings = jax.tree.map(lambda leaf: leaf.sharding, spec)
             jitted = jax.jit(self._under_auto_axes(shardings), out_shardings=shardings)

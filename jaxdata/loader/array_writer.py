@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,10 @@ class ArrayWriter:
         if self._folder is not None:
             self._folder.mkdir(parents=True, exist_ok=True)
         # Counted now, before a quicker host of this job adds to it.
-        self._written = set(self._files_by_step())
+        earlier = self._files_by_step()
+        self._written = set(earlier)
+        self._earlier_file = earlier[min(earlier)][0] if earlier else None
+        self._short_file: Path | None = None
         # Where an unnumbered write goes. With earlier steps on disk, the caller must have asked.
         self._cursor = None if self._written else 0
 
@@ -70,11 +74,32 @@ class ArrayWriter:
             self._records[step] = record
         else:
             name = f"step-{step:09d}.{jax.process_index()}-of-{jax.process_count()}"
+            self._check_batch_size(record, self._folder / name)
             with atomic_write(self._folder / name) as stream:
                 stream.write(record)
         self._structure = step_records.structure_of(outputs)
         self._written.add(step)
         self._cursor = step + 1
+
+    @cached_property
+    def _earlier_height(self) -> int | None:
+        file = self._earlier_file
+        return None if file is None else step_records.height_of(file.read_bytes())
+
+    def _check_batch_size(self, record: bytes, file: Path) -> None:
+        """A job that resumes with another batch size would write rows twice, or leave some out."""
+        height, earlier = step_records.height_of(record), self._earlier_height
+        if earlier is None or height == earlier:
+            self._short_file = None
+        elif height < earlier and self._short_file in (None, file):
+            self._short_file = file  # It may be the short last batch.
+        else:
+            if self._short_file is not None:
+                self._short_file.unlink(missing_ok=True)
+            raise ValueError(
+                f"The steps in {self._folder} have {earlier} rows, and this one has {height}. "
+                "Resume with the same batch size, or start over in an empty folder."
+            )
 
     def result(self) -> Any:
         """The real rows of all hosts, in order. With a folder, numbers are read-only memmaps."""

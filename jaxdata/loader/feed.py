@@ -13,7 +13,7 @@ from jaxdata.dataset.source import ENDLESS
 from jaxdata.device.placement import Placer
 from jaxdata.device.scan import Scanner
 from jaxdata.loader.delivery import Delivery
-from jaxdata.loader.pace import Chunk, Pace, default_threads
+from jaxdata.loader.pace import Chunk, Pace
 from jaxdata.loader.pipeline import Pipeline, Work
 from jaxdata.loader.plan import Plan
 from jaxdata.loader.processes import Processes
@@ -64,12 +64,12 @@ class Feed:
         threads: int | None,
         processes: int,
     ) -> None:
+        self._pipeline: Pipeline | None = None
         self.delivery = delivery
         self.meter = Meter()
         self._threads = threads
         self._process_count = processes
         self._pace = Pace(threads, prefetch, placing_holds_gil=delivery.placer.moves_no_data)
-        self._pipeline: Pipeline | None = None
         self._scanner: Scanner | None = None
         self.use(plan)
 
@@ -87,9 +87,13 @@ class Feed:
             self._pipeline.close()
             self._pipeline = None
 
+    def __del__(self) -> None:
+        # weakref.finalize would keep alive a loader whose transform is a method of its owner.
+        self.close()
+
     def _load_resident(self) -> None:
         if self.delivery.resident is not None:
-            self.delivery.resident.load(self._threads or default_threads())
+            self.delivery.resident.load()
 
     def begin_loop(self, step: int, end: int) -> None:
         if self._spans_hosts and self.delivery.layout is not None:
@@ -128,7 +132,8 @@ class Feed:
         self.delivery.place(self.plan, run, items)
         return self.delivery.finish(items[0][0])
 
-    def scan(self, fn: Any, carry: Any, step: int, end: int) -> tuple[Any, Any]:
+    def scan(self, fn: Any, carry: Any, loop: range, longest_loop: int) -> tuple[Any, Any]:
+        step, end = loop.start, loop.stop
         delivery, plan = self.delivery, self.plan
         if delivery.layout is None:
             raise ValueError('scan runs on the devices, so it cannot have sharding="host".')
@@ -137,7 +142,7 @@ class Feed:
         leaves = jax.tree.leaves(plan.source.spec)
         row_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
         fitting = _STACK_BYTES // max(row_bytes * plan.schedule.batch_size, 1)
-        length = max(min(fitting, _LONGEST_STACK), 1)
+        length = max(min(fitting, _LONGEST_STACK, longest_loop), 1)
         placer = Placer(delivery.layout, delivery.x64, stack=length)
 
         def place(run: Run, items: list[Any]) -> None:

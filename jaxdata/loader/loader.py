@@ -1,6 +1,5 @@
 """`Loader`: its settings and its position."""
 
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -29,6 +28,7 @@ from jaxdata.progress import progress_bar
 from jaxdata.rendering import html_facts
 
 _ENDED = -1
+_HOW_TO_END = "Set epochs=, and give a mix a length=."
 
 
 class Loader:
@@ -108,7 +108,6 @@ class Loader:
             threads=None if threads is None else whole_number("threads", threads),
             processes=0 if held else whole_number("processes", processes),
         )
-        weakref.finalize(self, self._feed.close)
         self._progress = progress
         self._step = 0
         self._just_moved = False
@@ -150,22 +149,14 @@ class Loader:
         first_epoch = self.epoch - self.epoch % self._epochs
         start, end = (schedule.epoch_start(first_epoch + n) for n in (0, self._epochs))
         if self._just_moved:
-            finished = self._step == start > 0
+            finished = schedule.epoch_before(self._step) < first_epoch
             return self._step, self._step if finished else end
         return max(start, schedule.first_step) if self._is_evaluation else self._step, end
-
-    def _begin_loop(self) -> int:
-        """Moves to the start of the coming loop, and returns its end."""
-        start, end = self._coming_loop()
-        self._feed.begin_loop(start, end)
-        self._loop_number += 1
-        self._step, self._just_moved = start, False
-        return end
 
     def __len__(self) -> int:
         """The number of batches in the coming loop."""
         if self._epochs is None:
-            raise TypeError("An endless loader has no length. Set epochs=, or use islice.")
+            raise TypeError(f"An endless loader has no length. {_HOW_TO_END}")
         start, end = self._coming_loop()
         return end - start
 
@@ -173,8 +164,11 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Batch]:
-        loop = _Loop(self, self._begin_loop())
-        return _with_progress(loop, loop.remaining) if self._progress else loop
+        start, end = self._coming_loop()
+        self._feed.begin_loop(start, end)
+        self._loop_number += 1
+        self._step, self._just_moved = start, False
+        return (_LoopWithBar if self._progress else _Loop)(self, end)
 
     def scan(self, fn: Callable[[Any, Any], tuple[Any, Any]], carry: Any) -> tuple[Any, Any]:
         """Runs the coming loop on the devices, as `jax.lax.scan(fn, carry, batches)` would.
@@ -183,10 +177,13 @@ class Loader:
         Columns that stay on the host are left out. If `fn` or a read fails, the position stays.
         """
         if self._epochs is None:
-            raise ValueError("scan runs a whole loop, and this one is endless. Set epochs=.")
-        end = self._begin_loop()
-        result = self._feed.scan(fn, carry, self._step, end)
-        self._step = end
+            raise ValueError(f"scan runs a whole loop, and this one is endless. {_HOW_TO_END}")
+        start, end = self._coming_loop()
+        self._feed.begin_loop(start, end)
+        self._loop_number += 1
+        longest = self._schedule.epoch_start(self._epochs) - self._schedule.epoch_start(0)
+        result = self._feed.scan(fn, carry, range(start, end), longest)
+        self._step, self._just_moved = end, False
         return result
 
     def _checked_step(self, step: int) -> int:
@@ -258,10 +255,9 @@ class _Loop:
         self._loader = loader
         self._number = loader._loop_number
         self._end = end
-        self.remaining = None if end == ENDLESS else end - loader.step
         self._finish = loader._feed.delivery.finish
         self._count = loader._feed.meter.handed_over
-        self._ready = deque[Any]() if self.remaining == 0 else self._pipeline().ready
+        self._ready = deque[Any]() if loader.step == end else self._pipeline().ready
 
     def _pipeline(self) -> Pipeline:
         loader = self._loader
@@ -297,11 +293,18 @@ class _Loop:
         )
 
 
-def _with_progress(batches: Iterator[Batch], total: int | None) -> Iterator[Batch]:
-    with progress_bar("batches", total, "batch", requested=True) as bar:
-        for batch in batches:
-            bar.update()
-            yield batch
+class _LoopWithBar(_Loop):
+    def __init__(self, loader: Loader, end: int) -> None:
+        super().__init__(loader, end)
+        total = None if end == ENDLESS else end - loader.step
+        self._bar = progress_bar("batches", total, "batch", requested=True)
+
+    def __next__(self) -> Batch:
+        if self._loader.step >= self._end:
+            self._bar.close()
+        batch = super().__next__()
+        self._bar.update()
+        return batch
 
 
 def _resident(source: Source, layout: Layout | None, x64: bool) -> Resident:

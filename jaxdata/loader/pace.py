@@ -34,7 +34,7 @@ class Chunk:
     done: bool = False
 
 
-def default_threads() -> int:
+def _default_threads() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min(cores or 1, _MOST_THREADS)
 
@@ -57,7 +57,7 @@ class Pace:
         *,
         placing_holds_gil: bool = False,
     ) -> None:
-        self._most_threads = default_threads() if threads is None else threads
+        self._most_threads = _default_threads() if threads is None else threads
         self.threads = min(self._most_threads, 2) if threads is None else threads
         self._extra_threads = _EXTRA_THREADS if threads is None else 0
         self._reads_slowly = False

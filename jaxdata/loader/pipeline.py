@@ -21,6 +21,9 @@ _SECONDS_BEFORE_COMPLAINING = 15.0
 class Work(ABC):
     """What a pipeline does. It must not refer to the pipeline's owner, or keep it alive."""
 
+    # Whether a thread waits for room however long it takes, rather than ends when idle.
+    keeps_thread = False
+
     @abstractmethod
     def read(self, chunk: Chunk) -> None:
         """Appends to `chunk.runs`, up to the first step that fails."""
@@ -141,7 +144,9 @@ class Pipeline:
     def _claim(self) -> Chunk | None:
         with self._room:
             self._idle += 1
-            self._room.wait_for(lambda: self.closed or self._has_room(), _IDLE_SECONDS)
+            while not self._room.wait_for(lambda: self.closed or self._has_room(), _IDLE_SECONDS):
+                if not self._work.keeps_thread or self._unclaimed >= self.stop:
+                    break
             self._idle -= 1
             if not self._has_room():
                 self._workers -= 1

@@ -63,6 +63,7 @@ class Prefetcher:
     def _start(self) -> None:
         self._work = _Pulling(self._batches, self._placer)
         self._state = self._work.state()
+        self._ended = False
         pace = Pace(1, None, (1, _MOST_STEPS_A_CHUNK), placing_holds_gil=self._placer.moves_no_data)
         stop = ENDLESS if self._steps is None else self._steps
         self._pipeline = Pipeline(self._work, self._step, stop, pace, self._meter)
@@ -96,20 +97,27 @@ class Prefetcher:
 
     def close(self) -> None:
         """Stops reading ahead, and ends the iteration."""
+        self._ended = True
         self._finalizer()
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Batch:
-        if self._pipeline.closed or self._step == self._steps:
+        if self._ended or self._step == self._steps:
             raise StopIteration
+        if self._pipeline.closed:
+            raise RuntimeError(
+                f"An error or an interrupt broke this iterator off after {self._step} batches, and "
+                "what it had read ahead is gone. Call set_state(get_state()), or prefetch anew."
+            )
         self._pipeline.refill()
         batch, height, state = self._pipeline.ready.popleft()
         try:
             self._check_supply(height)
-        except BaseException:
-            self.close()
+        except BaseException as error:
+            self._ended = isinstance(error, StopIteration)
+            self._finalizer()
             raise
         self._state = state
         self._step += 1
@@ -135,6 +143,8 @@ class Prefetcher:
 
 
 class _Pulling(Work):
+    keeps_thread = True  # A generator may be inside a context that holds for its thread alone.
+
     def __init__(self, batches: Iterator[Any], placer: Placer) -> None:
         self._batches = batches
         self._placer = placer

@@ -118,7 +118,9 @@ class Reader:
         named = isinstance(failure, DataError) and failure.record is None and failure.file
         if self.rows_a_step and not named and not _is_slow_io(failure, start):
             request = self.request(step, 1)[0]
-            if culprit := self._first_failure(request):
+            culprit = self._first_failure(request)
+            # A function that needs a whole batch fails on one row for a reason of its own.
+            if culprit and type(culprit[1]) is type(failure):
                 index, failure = culprit
                 place = f"example {index} for {place}"
                 file, record = self.plan.source.locate(index)

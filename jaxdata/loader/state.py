@@ -14,6 +14,7 @@ from jaxdata.loader.plan import Plan
 from jaxdata.order.shuffles import Resolved, lanes_of
 
 FORMAT = 1
+_BATCH_SIZE_CHANGE = ("first_step", "first_example", "earlier_batch_size")
 
 
 def save(plan: Plan, step: int) -> dict[str, Any]:
@@ -26,9 +27,7 @@ def save(plan: Plan, step: int) -> dict[str, Any]:
         "remainder": schedule.remainder,
         "shuffle": dict(plan.shuffle),
         "data": plan.data_identity(schedule.examples_before(step)),
-        "first_step": schedule.first_step,
-        "first_example": schedule.first_example,
-    }
+    } | {name: getattr(schedule, name) for name in _BATCH_SIZE_CHANGE}
     return state | {"checksum": digest(state)}
 
 
@@ -45,22 +44,23 @@ def restore(state: Any, plan: Plan, choices: Resolved) -> tuple[Plan, int]:
         advice = ' Only remainder="wrap" can resume with another.'
         _require_same("batch_size", state["batch_size"], schedule.batch_size, advice)
 
-    numbers = {name: state[name] for name in ("batch_size", "first_step", "first_example")}
+    numbers = {name: state[name] for name in ("batch_size", *_BATCH_SIZE_CHANGE)}
     saved = replace(schedule, lanes=lanes_of(shuffle, plan.source), **numbers)
-    consumed = saved.examples_before(step)
-    data = plan.data_identity(consumed)
+    data = plan.data_identity(saved.examples_before(step))
     if state["data"] != data:
         counts = [identity["examples"] or "endless" for identity in (state["data"], data)]
-        how = "its files, shapes or weights differ" if counts[0] == counts[1] else "its length"
+        how = (
+            "its files, shapes or weights differ"
+            if counts[0] == counts[1]
+            else "its length differs"
+        )
         raise ValueError(
             f"The state was saved for other data: {how} (examples: {counts[0]} then, {counts[1]} "
             "now). Use the same data, or go to the same step of this data with loader.seek(step)."
         )
-    if saved.batch_size != schedule.batch_size:
-        saved = replace(
-            saved, batch_size=schedule.batch_size, first_step=step, first_example=consumed
-        )
-    return replace(plan, schedule=saved, shuffle=shuffle), step
+    return replace(
+        plan, schedule=saved.with_batch_size(schedule.batch_size, step), shuffle=shuffle
+    ), step
 
 
 def _intact(state: Any) -> dict[str, Any]:

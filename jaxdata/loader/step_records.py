@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdata.dataset.batches import Array, column_name, objects
+from jaxdata.dataset.batches import Array, column_name, is_plain_list, objects
 
 FORMAT = 1
 _LENGTH_BYTES = 8
@@ -25,7 +25,7 @@ def encode(outputs: Any, mask: Any) -> bytes:
     """This host's pieces of a step. The mask is the first column."""
     named = [
         (column_name(path), leaf if isinstance(leaf, jax.Array) else _host_array(leaf))
-        for path, leaf in jax.tree.leaves_with_path(outputs, is_leaf=_is_host_list)
+        for path, leaf in jax.tree.leaves_with_path(outputs, is_leaf=is_plain_list)
     ]
     if mask is not None and not isinstance(mask, jax.Array):
         mask = np.asarray(mask)
@@ -78,6 +78,11 @@ def decode(records: Sequence[bytes]) -> tuple[dict[str, Any], list[Array]]:
     return first, [column[mask.astype(bool)] for column in outputs]
 
 
+def height_of(record: bytes) -> int:
+    """The rows of a step, on all hosts, with padding."""
+    return int(_header(record)[0]["height"])
+
+
 def rebuild(outline: Any, columns: Iterator[Array]) -> Any:
     """The pytree that a header's "tree" describes. Named tuples come back as plain ones."""
     if outline is None or outline == "array":
@@ -89,17 +94,15 @@ def rebuild(outline: Any, columns: Iterator[Array]) -> Any:
 
 
 def structure_of(outputs: Any) -> Any:
-    return jax.tree.structure(outputs, is_leaf=_is_host_list)
-
-
-def _is_host_list(node: Any) -> bool:
-    return isinstance(node, list) and bool(node) and isinstance(node[0], str | bytes | int | float)
+    return jax.tree.structure(outputs, is_leaf=is_plain_list)
 
 
 def _host_array(leaf: Any) -> Array:
-    if isinstance(leaf, list) and isinstance(leaf[0], str | bytes):
+    if isinstance(leaf, list) and leaf and isinstance(leaf[0], str | bytes):
         return objects(leaf)
     array = np.asarray(leaf)
+    if array.dtype.names:
+        raise TypeError(f"ArrayWriter takes no structured dtype. Split {array.dtype} into columns.")
     return array.astype(object) if array.dtype.kind in "SUT" else array
 
 
@@ -107,7 +110,7 @@ def _outline(node: Any) -> Any:
     if node is None:
         return None
     children = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
-    if _is_host_list(node) or (children and not children[0][0]):
+    if is_plain_list(node) or (children and not children[0][0]):
         return "array"
     if isinstance(node, list | tuple):
         return {"list" if isinstance(node, list) else "tuple": list(map(_outline, node))}

@@ -1,7 +1,8 @@
 """Which positions of which epochs make up each step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Self
 
 import numpy as np
 
@@ -16,10 +17,11 @@ class Schedule:
     batch_size: int
     remainder: str
     lanes: int = 1
-    # After a resume with another batch size: the step at which this one took over, and how many
-    # examples had been handed out by then.
+    # After a resume with another batch size: the step at which this one took over, how many
+    # examples had been handed out by then, and how many of them in the step before.
     first_step: int = 0
     first_example: int = 0
+    earlier_batch_size: int = 0
 
     @property
     def _steps_an_epoch(self) -> int:
@@ -41,6 +43,25 @@ class Schedule:
 
     def epoch_of(self, step: int) -> int:
         return self.examples_before(step) // self.size
+
+    def epoch_before(self, step: int) -> int:
+        """The epoch that the step before `step` starts in."""
+        if step == self.first_step:
+            return (self.first_example - self.earlier_batch_size) // self.size
+        return self.epoch_of(step - 1)
+
+    def with_batch_size(self, batch_size: int, step: int) -> Self:
+        """The schedule that goes on from the same example at `step`, under "wrap"."""
+        if batch_size == self.batch_size:
+            return self
+        earlier = self.earlier_batch_size if step == self.first_step else self.batch_size
+        return replace(
+            self,
+            batch_size=batch_size,
+            first_step=step,
+            first_example=self.examples_before(step),
+            earlier_batch_size=earlier,
+        )
 
     def epoch_start(self, epoch: int) -> int:
         """The first step that starts in `epoch` or later."""

@@ -115,6 +115,14 @@ def test_a_ragged_column_stays_ragged_through_a_map():
     assert first["n"].tolist() == [2, 3]
 
 
+def test_a_map_that_pads_only_the_short_rows_stacks_every_batch():
+    lengths = np.random.default_rng(0).choice([1, 4], 400)
+    padded = jd.from_arrays([[1] * n for n in lengths]).map(
+        lambda row: row if len(row) == 4 else np.pad(row, (0, 4 - len(row)))
+    )
+    assert {batch.shape for batch in jd.Loader(padded, 2, sharding="host")} == {(2, 4)}
+
+
 def test_random_steps_depend_on_seed_epoch_index_and_ordinal_only():
     def draw(example, rng):
         return [*example, rng.random()]
@@ -160,6 +168,7 @@ def test_splits_are_lazy_and_name_what_is_there():
     [
         (lambda: jd.from_arrays((np.ones(3), np.ones(4))), ValueError, "equally long"),
         (lambda: jd.from_arrays([{"a": 1}]), TypeError, "from_source"),
+        (lambda: jd.from_arrays([{"a": np.ones(3)}] * 2), TypeError, "looks like examples"),
         (lambda: jd.from_source(iter([])), TypeError, "jd.prefetch"),
         (lambda: table().split([0.5, 0.6]), ValueError, "add up to 1"),
         (lambda: table().select("nope"), KeyError, "no column 'nope'"),

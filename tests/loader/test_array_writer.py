@@ -83,3 +83,13 @@ def test_bad_input(tmp_path):
     last.write_bytes(last.read_bytes()[:-1])
     with pytest.raises(jd.DataError, match="step 1 cannot be read"):
         writer.result()
+
+
+@pytest.mark.parametrize("batch_size", [8, 32])
+def test_a_restart_with_another_batch_size_is_refused(tmp_path, batch_size):
+    jd.ArrayWriter(tmp_path).write(np.ones(16))
+    writer = jd.ArrayWriter(tmp_path)
+    with pytest.raises(ValueError, match="same batch size"):
+        for step in (1, 2):
+            writer.write(np.ones(batch_size), step=step)
+    assert jd.ArrayWriter(tmp_path).next_step == 1

@@ -9,6 +9,7 @@ import textwrap
 import threading
 import time
 import traceback
+import weakref
 
 import numpy as np
 import pytest
@@ -216,7 +217,7 @@ def test_ctrl_c_is_quiet_and_children_stay_off_the_script_and_the_accelerator(tm
             return os.environ.get("CUDA_VISIBLE_DEVICES") == "" or not {processes}
         try:
             dataset = jd.from_arrays(np.arange(999)).map(look)
-            for batch in jd.Loader(dataset, 64, processes={processes}):
+            for batch in jd.Loader(dataset, 128, processes={processes}):
                 print(batch.all(), flush=True)
         except KeyboardInterrupt:
             print("interrupted", flush=True)
@@ -239,3 +240,22 @@ def test_import_is_light_and_arrays_need_no_numba(tmp_path):
     """
     with start(program, tmp_path) as process:
         assert process.communicate(timeout=100) == ("False\n[]\n", "")
+
+
+def test_a_loader_that_its_own_map_refers_to_is_freed():
+    class Trainer:
+        def __init__(self):
+            self.loader = jd.Loader(jd.from_arrays(np.ones(99)).map(self.same), 8, shuffle=True)
+            next(iter(self.loader))
+
+        def same(self, example):
+            return example
+
+    trainer = weakref.ref(Trainer())
+    wait_until(lambda: gc.collect() is None or trainer() is None)
+
+
+def test_the_error_of_a_collate_that_needs_a_whole_batch_is_kept():
+    dataset = jd.from_source(range(8), lambda rows: np.reshape(rows, (2, 4)) + 1 // (5 not in rows))
+    with pytest.raises(ZeroDivisionError):
+        list(jd.Loader(dataset, 8))

@@ -203,6 +203,8 @@ def test_dtypes_that_need_care():
         ({"sharding": P("a", "b")}, ValueError, "no mesh is in context"),
         ({"sharding": {"x": None}}, ValueError, "no entry for column 'y'"),
         ({"sharding": P(None, "data")}, ValueError, "'x' has shape .* axis 1 cannot be split"),
+        ({"sharding": {"z": None}, "transform": noisy}, ValueError, "an entry for 'z'"),
+        ({"dataset": list("abcdefgh"), "resident": True}, ValueError, "column of numbers"),
         ({"seed": -1}, ValueError, "seed must be at least 0"),
         ({"dataset": {"row_mask": np.ones(8)}}, ValueError, "Rename"),
         (

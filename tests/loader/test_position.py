@@ -260,3 +260,16 @@ def test_states_of_format_1_give_the_batches_that_they_always_did():
     for name, loader in stored_loaders().items():
         loader.set_state(stored[name]["state"])
         assert next(iter(loader)).tolist() == stored[name]["next_batch"]
+
+
+def test_another_batch_size_knows_whether_the_loop_had_finished():
+    def resumed(loader, batch_size):
+        for _ in range(2):
+            state, loader = loader.get_state(), numbers(1000, batch_size, shuffle=True)
+            loader.set_state(state)
+        return loader
+
+    list(finished := numbers(1000, 64, shuffle=True))
+    assert len(resumed(finished, 8)) == len(resumed(resumed(finished, 8), 4)) == 0
+    (begun := numbers(1000, 8, shuffle=True)).seek(128)
+    assert len(resumed(begun, 64)) == 16

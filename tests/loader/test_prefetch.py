@@ -1,4 +1,6 @@
 import itertools
+import threading
+import time
 
 import grain
 import jax
@@ -74,3 +76,18 @@ def test_one_host_holds_everything():
     assert jd.host_shard() == jd.host_shard("host") == (0, 1)
     with pytest.raises(TypeError, match="no get_state"):
         jd.prefetch([]).get_state()
+
+
+def test_an_iterator_that_broke_off_does_not_pass_for_finished():
+    batches = jd.prefetch(np.full(8, 1 // step) for step in range(2))
+    for error in (ZeroDivisionError, RuntimeError):
+        with pytest.raises(error):
+            next(batches)
+
+
+def test_a_generator_stays_on_one_thread(monkeypatch):
+    monkeypatch.setattr("jaxdata.loader.pipeline._IDLE_SECONDS", 0.001)
+    threads = set()
+    for _ in jd.prefetch(threads.add(threading.current_thread()) or np.ones(8) for _ in range(99)):
+        time.sleep(0.002)
+    assert len(threads) == 1

@@ -79,3 +79,10 @@ def test_what_resident_and_scan_refuse():
         jd.Loader(np.ones(8), 8, epochs=None).scan(lambda c, b: (c, None), 0)
     with pytest.raises(TypeError, match=r"return \(carry, output\)"):
         jd.Loader(np.ones(8), 8).scan(lambda c, b: jnp.sum(b), 0.0)
+
+
+def test_a_key_may_be_carried():
+    key, draws = jd.Loader(np.ones(16), 8).scan(
+        lambda key, batch: (jax.random.split(key)[0], jax.random.bits(key)), jax.random.key(0)
+    )
+    assert (key.shape, len(set(draws.tolist()))) == ((), 2)
