@@ -1,5 +1,7 @@
 """From rows on the host to the batch that the caller gets."""
 
+import contextlib
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -60,6 +62,9 @@ class Delivery:
         self.transform = None
         if layout is not None and (transform is not None or resident is not None):
             self.transform = Transform(transform, layout)
+        # Whether the next batch is ready differs among hosts, which must launch in one order.
+        alone = jax.process_count() == 1 if self.transform else False
+        self.may_finish_early = alone and not self._back_to_host
 
     def place(self, plan: Plan, run: Run, items: list[Any]) -> None:
         """Appends (what `finish` takes, examples, substituted rows) for each step of a run."""
@@ -100,8 +105,9 @@ class Delivery:
         return [Staged(height, *each) for each in parts]
 
     def finish(self, placed: Any) -> Batch:
-        if self.transform is None or self.layout is None:
+        if type(placed) is not Staged:
             return placed
+        assert self.transform is not None and self.layout is not None
         data = self.resident.data if self.resident else None
         with jax.set_mesh(self.layout.mesh):
             batch = self.transform(placed.height, placed.inputs, placed.key_words, data)
@@ -110,6 +116,12 @@ class Delivery:
             jax.block_until_ready(batch)
         batch = with_mask(rejoin(batch, placed.host_columns), placed.mask)
         return jax.tree.map(np.array, batch) if self._back_to_host else batch
+
+    def finish_early(self, ready: deque[Any]) -> None:
+        """Launches the next batch's transform, which then runs while the caller uses this one."""
+        placed, *counts = ready[1]
+        with contextlib.suppress(Exception):  # It is raised again at its own step.
+            ready[1] = (self.finish(placed), *counts)
 
     def finish_traced(self, height: int, on_devices: Any, data: Batch) -> Batch:
         """`finish` inside a compiled loop, which columns that stay on the host cannot enter."""

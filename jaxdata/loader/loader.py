@@ -255,7 +255,7 @@ class _Loop:
         self._loader = loader
         self._number = loader._loop_number
         self._end = end
-        self._finish = loader._feed.delivery.finish
+        self._delivery = loader._feed.delivery
         self._count = loader._feed.meter.handed_over
         self._ready = deque[Any]() if loader.step == end else self._pipeline().ready
 
@@ -276,7 +276,9 @@ class _Loop:
             pipeline.refill()
             self._ready = pipeline.ready
         placed, examples, substituted = self._ready[0]
-        batch = self._finish(placed)
+        batch = self._delivery.finish(placed)
+        if self._delivery.may_finish_early and len(self._ready) > 1:
+            self._delivery.finish_early(self._ready)
         # Nothing is called between these two, so Ctrl-C cannot part them.
         del self._ready[0]
         loader._step += 1
