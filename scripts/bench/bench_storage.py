@@ -168,8 +168,8 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 
 @case("storage/memory")
 def peak_memory() -> Iterator[Figure]:
-    """Over 3 million examples, from data that is streamed and from data that is kept."""
-    for kind, times in [("loader", 4), ("loader", 1), ("record_input", 1)]:
+    """Over 3 million examples. Below 1.25 GiB data is kept, so there memory grows with it."""
+    for kind, times in [("loader", 5), ("record_input", 5), ("loader", 1)]:
         peaks = []
         for scale in (times, 10 * times):
             files = shards.pattern(shards.repeated(shards.plain(), scale))
