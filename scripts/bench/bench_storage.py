@@ -19,7 +19,8 @@ import record_shards as shards
 from harness import Contender, Figure, case, data_folder
 
 import jaxdata as jd
-from jaxdata.formats.tfrecord import write_sidecars
+from jaxdata.formats.tfrecord.framing import INDEXER
+from jaxdata.storage.files import expand
 
 STEPS = shards.RECORDS // shards.BATCH
 ROUNDS = 3
@@ -50,7 +51,7 @@ def over_the_network(folder: Path, label: str) -> Iterator[Figure]:
     """Each run is the first epoch of a dataset just opened, so nothing comes from memory."""
     files = shards.shards(folder)
     if not all(Path(f"{file}.jdindex").exists() for file in files):
-        write_sidecars(files)
+        INDEXER.write_sidecars(expand(files))
     needed = sum(file.stat().st_size for file in files)
     records = len(jd.tfrecord(files))
     rounds = ROUNDS if records == shards.RECORDS else 1

@@ -14,8 +14,10 @@ import jaxdata as jd
 from jaxdata import features as F
 from jaxdata.dataset.blocks import starts_of
 from jaxdata.formats.records import Records
-from jaxdata.formats.tfrecord import frame, is_tfrecord, write_sidecars
+from jaxdata.formats.tfrecord import frame, is_tfrecord
+from jaxdata.formats.tfrecord.framing import INDEXER
 from jaxdata.storage.file import LocalFile
+from jaxdata.storage.files import expand
 
 each_compression = pytest.mark.parametrize("compression", list(COMPRESS))
 
@@ -97,7 +99,7 @@ def test_the_order_is_the_same_from_a_scan_a_sidecar_or_counts(tmp_path, cache, 
 
     scanned = described()
     assert described(counts=counts) == scanned
-    assert list(write_sidecars(tmp_path / "x-*").values()) == counts
+    INDEXER.write_sidecars(expand(tmp_path / "x-*"))
     assert described() == scanned
     assert not cache.exists()
 

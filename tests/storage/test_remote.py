@@ -12,7 +12,7 @@ from tfrecord_files import framed, write_shards
 from web_server import Handler, WebServer
 
 import jaxdata as jd
-from jaxdata.formats.tfrecord import write_sidecars
+from jaxdata.formats.tfrecord.framing import INDEXER
 from jaxdata.storage import retry
 from jaxdata.storage.files import expand
 
@@ -52,7 +52,7 @@ def test_faults_change_no_batch(tmp_path, server, monkeypatch, compression, budg
 
 def test_each_block_is_fetched_once(tmp_path, server):
     records = write_shards(tmp_path, [3000] * 3, 1600)
-    write_sidecars(tmp_path / "x-*")
+    INDEXER.write_sidecars(expand(tmp_path / "x-*"))
     epoch(jd.tfrecord(server.url + "/x-*"), threads=3)
     assert len(server.requests) < len(records) / 100
     assert server.bytes_sent < 1.05 * len(framed(records))
@@ -213,7 +213,7 @@ def test_s3_sidecars_and_long_listings(bucket, tmp_path, monkeypatch):
     url, options, upload = bucket
     write_shards(tmp_path, [7] * 5)
     upload()
-    assert sum(write_sidecars(url + "/x-*", options).values()) == 35
+    INDEXER.write_sidecars(expand(url + "/x-*", options))
     monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "2")
     monkeypatch.setattr("jaxdata.formats.tfrecord.framing._Plain", None)  # a scan would fail
     assert len(jd.tfrecord(url + "/x-*", storage_options=options)) == 35

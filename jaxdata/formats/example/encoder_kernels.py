@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.formats.example.memory import copy
 from jaxdata.jit import inlined, kernel
+from jaxdata.memory import copy
 
 _LONGEST_VARINT = 10
 

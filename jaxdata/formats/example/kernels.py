@@ -22,7 +22,6 @@ from jaxdata.formats.example.codes import (
     WRONG_COUNT,
     WRONG_KIND,
 )
-from jaxdata.formats.example.memory import bytes_at, clear, put
 from jaxdata.formats.example.wire import (
     BROKEN,
     FIELD_1,
@@ -33,6 +32,7 @@ from jaxdata.formats.example.wire import (
     word_before,
 )
 from jaxdata.jit import inlined, kernel, uncounted
+from jaxdata.memory import bytes_at, clear, put
 
 _GOLDEN = uint64(0x9E3779B97F4A7C15)
 # Where a key was last seen: the row, the span of its first value, and the end of its entry.

@@ -20,7 +20,8 @@ from jaxdata.formats.example.codes import (
     STEPS,
     WRONG_SIZE,
 )
-from jaxdata.formats.example.memory import (
+from jaxdata.jit import inlined, kernel, uncounted
+from jaxdata.memory import (
     byte_at,
     copy,
     lowest_bit,
@@ -28,7 +29,6 @@ from jaxdata.formats.example.memory import (
     top_bits,
     word_at,
 )
-from jaxdata.jit import inlined, kernel, uncounted
 
 BROKEN = -1
 _VARINT, _FIXED64, _DELIMITED, _GROUP_START, _GROUP_END, _FIXED32 = range(6)

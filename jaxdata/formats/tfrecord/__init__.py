@@ -6,11 +6,11 @@ from jaxdata.dataset.base import Dataset, SourceDataset
 from jaxdata.dataset.substitute import with_error_policy
 from jaxdata.errors import DataError, one_of, whole_number
 from jaxdata.formats.example import FeaturesSetting, parsed
-from jaxdata.formats.tfrecord.framing import INDEXER, frame, is_tfrecord
+from jaxdata.formats.tfrecord.framing import frame, is_tfrecord
 from jaxdata.formats.tfrecord.source import TFRecordFiles
 from jaxdata.storage.files import Files, StorageOptions, expand
 
-__all__ = ["TFRecordFiles", "frame", "is_tfrecord", "open_records", "tfrecord", "write_sidecars"]
+__all__ = ["TFRecordFiles", "frame", "is_tfrecord", "open_records", "tfrecord"]
 
 
 def tfrecord(
@@ -75,13 +75,6 @@ def open_records(
                 file=file.path,
             )
     return records
-
-
-def write_sidecars(files: Files, storage_options: StorageOptions = None) -> dict[str, int]:
-    """Scans each file and writes its index beside it. Returns each one's count of whole records."""
-    found = expand(files, storage_options)
-    indexes = INDEXER.write_sidecars(found)
-    return {f.path: len(index["offsets"]) - 1 for f, index in zip(found, indexes, strict=True)}
 
 
 def _one_count_a_file(counts: int | Iterable[int], files: int) -> list[int]:

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.formats.example.memory import copy, put, word_at
 from jaxdata.formats.tfrecord.crc import INITIAL, add_bytes, add_word, masked
 from jaxdata.jit import brief, inlined, kernel, uncounted
+from jaxdata.memory import copy, put, word_at
 from jaxdata.storage.native import load
 
 HEADER_BYTES = 12
