@@ -6,13 +6,13 @@ from typing import Any
 
 from jaxdata.dataset.request import Report
 
-_CHUNK_BYTES = 8 << 20
-_CHUNK_SECONDS = 0.01
+# (bytes, seconds) that a chunk stays within, for one pair at least. A small chunk stays in the
+# processor's cache, but one that is very quick to read is worth less than its handover costs.
+_CHUNK_LIMITS = ((4 << 20, 0.01), (16 << 20, 0.003))
+_SLOW_STEP_SECONDS = 0.02
+_MEMORY = 0.85
 _AHEAD_BYTES = 1 << 30
 _MOST_THREADS = 32
-# Slow reads leave cores idle, waiting for a disk or for the GIL.
-_EXTRA_THREADS = 2
-_SLOW_BYTES_A_SECOND = 1e9
 # A caller whose step takes less than this many placements has no time to hide them in.
 _HURRIED = 3
 
@@ -59,13 +59,11 @@ class Pace:
     ) -> None:
         self._most_threads = _default_threads() if threads is None else threads
         self.threads = min(self._most_threads, 2) if threads is None else threads
-        self._extra_threads = _EXTRA_THREADS if threads is None else 0
-        self._reads_slowly = False
         self.background = self.threads > 0 and prefetch != 0
         self._prefetch = prefetch
         self._counts = counts
         self._placing_holds_gil = placing_holds_gil
-        self._place_seconds = 0.0
+        self._place_seconds = self._seconds = self._steps = 0.0
         self.count = counts[0]
         self.ahead = min(prefetch or 2, 2) * self.count
         # How many threads share one chunk, where memory has room for fewer chunks than threads.
@@ -73,8 +71,7 @@ class Pace:
         self.caller_places = False
 
     def caller_waited(self) -> None:
-        most = self._most_threads + self._extra_threads * self._reads_slowly
-        self.threads = max(min(self.threads * 2, most), self.threads)
+        self.threads = min(self.threads * 2, self._most_threads)
 
     def caller_took(self, step_seconds: float) -> None:
         # Placing and a tight loop would pass the GIL back and forth, at more cost than either.
@@ -86,14 +83,17 @@ class Pace:
             return
         self._place_seconds = place_seconds / chunk.count
         step_bytes = max(chunk.nbytes / chunk.count, 1)
-        step_seconds = (chunk.read_seconds * chunk.threads + place_seconds) / chunk.count
-        self._reads_slowly = chunk.nbytes < _SLOW_BYTES_A_SECOND * chunk.read_seconds
+        # Averaged over recent chunks, since a reader that fills a buffer is slow only now and then.
+        self._steps = self._steps * _MEMORY + chunk.count
+        self._seconds = self._seconds * _MEMORY + chunk.read_seconds * chunk.threads
+        step_seconds = self._seconds / self._steps + self._place_seconds
         slots = self.threads + 2
-        count = min(_CHUNK_BYTES / step_bytes, _CHUNK_SECONDS / step_seconds, 4 * chunk.count)
+        fitting = (min(size / step_bytes, time / step_seconds) for size, time in _CHUNK_LIMITS)
+        count = min(max(fitting), 4 * chunk.count)
         if self._prefetch is not None:
             count = min(count, self._prefetch / slots)
         self.count = max(min(int(count), self._counts[1]), self._counts[0])
         room = max(int(_AHEAD_BYTES / step_bytes), 2)
         self.ahead = max(self._prefetch or min(self.count * slots, room), self.count)
-        slow = self.count == 1 and step_seconds > 2 * _CHUNK_SECONDS
+        slow = self.count == 1 and step_seconds > _SLOW_STEP_SECONDS
         self.sharing = -(-self.threads // self.ahead) if slow else 1
