@@ -33,7 +33,7 @@ def from_arrays(tree: Any, *, classes: Sequence[str] | None = None) -> Dataset:
     """A dataset whose row i is row i of each array in a pytree, or of one array.
 
     The arrays are not copied, so they must not change afterwards. Memmaps, HDF5 datasets and zarr
-    arrays stay on disk. An HDF5 file or group, or an opened .npz file, counts as a dict.
+    arrays stay on disk. An HDF5 file or group, an opened .npz file and a DataFrame count as dicts.
     """
     listed = isinstance(tree, list) and not is_plain_list(tree)
     if listed and (len(tree) > _MOST_LISTED_COLUMNS or isinstance(tree[0], dict | tuple)):
@@ -94,6 +94,7 @@ class Arrays(Source):
         if (
             any(other.spec != self.spec for other in others)
             or not all(isinstance(column, np.ndarray) for column in columns)
+            or any(column.dtype.kind == "S" for column in columns)  # numpy would make text of it
             or sum(column.nbytes for column in columns) > _MOST_JOINED_BYTES
         ):
             return None
@@ -108,15 +109,21 @@ def is_tensor(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
+def is_pandas(value: Any, name: str) -> bool:
+    """Whether `value` is of the pandas class with this name."""
+    return isinstance(value, getattr(sys.modules.get("pandas"), name, ()))
+
+
 def _as_column(path: Sequence[Any], leaf: Any) -> Any:
     if isinstance(leaf, Mapped | Chunked):
         return leaf
-    if isinstance(leaf, Mapping):
+    if isinstance(leaf, Mapping) or is_pandas(leaf, "DataFrame"):
         return {name: _as_column((*path, jax.tree_util.DictKey(name)), leaf[name]) for name in leaf}
     if isinstance(leaf, list):
         if len({np.shape(row) for row in leaf}) > 1:
             return objects(map(np.asarray, leaf))
-        return objects(leaf) if leaf and isinstance(leaf[0], str | bytes) else np.asarray(leaf)
+        has_text = any(isinstance(row, str | bytes) for row in leaf)
+        return objects(leaf) if has_text else np.asarray(leaf)
     if not getattr(leaf, "shape", ()) or not hasattr(leaf, "dtype"):
         raise TypeError(
             f"Column {column_name(path)!r} is a {type(leaf).__name__}, not an array with rows. "
@@ -127,7 +134,18 @@ def _as_column(path: Sequence[Any], leaf: Any) -> Any:
         if leaf.dtype == torch.bfloat16:  # PyTorch does not know that numpy can hold it
             return leaf.view(torch.int16).numpy(force=True).view(jax.numpy.bfloat16)
         return leaf.numpy(force=True)
-    return on_disk(leaf) or np.asarray(leaf)
+    if isinstance(leaf, np.ma.MaskedArray) and leaf.mask.any():
+        raise ValueError(
+            f"Column {column_name(path)!r} has masked values, and a batch has no mask for them. "
+            "Pass array.filled(value), and array.mask as another column if you need it."
+        )
+    column = on_disk(leaf) or np.asarray(leaf)
+    if not column.shape:
+        raise TypeError(
+            f"Column {column_name(path)!r} is a {type(leaf).__name__}, which numpy cannot read. "
+            "Make it dense, as toarray() does for a sparse matrix."
+        )
+    return column
 
 
 def _gather(column: Any, request: Request) -> Array:
@@ -135,7 +153,7 @@ def _gather(column: Any, request: Request) -> Array:
     if isinstance(column, Chunked):
         return column.take(request)
     if isinstance(column, Mapped):
-        column = column.array()
+        return column.take(indices)
     if column.flags.c_contiguous and column.dtype.isnative and column.dtype.kind not in "OSUT":
         if column.flags.aligned:
             return take_rows(column, indices)

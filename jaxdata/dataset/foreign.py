@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.dataset.arrays import from_arrays, is_tensor
+from jaxdata.dataset.arrays import from_arrays, is_pandas, is_tensor
 from jaxdata.dataset.base import Dataset, SourceDataset
 from jaxdata.dataset.batches import Batch, adopt
 from jaxdata.dataset.collate import collate
@@ -27,6 +27,10 @@ def from_source(obj: Any, collate: Callable[[list[Any]], Any] | None = None) -> 
             f"from_source needs an object with __len__ and __getitem__, not {type(obj).__name__}. "
             "To put an iterator's batches on devices, use jd.prefetch."
         )
+    if isinstance(obj, str):
+        raise TypeError(f"from_source needs examples, not the text {obj[:80]!r}. It opens no file.")
+    if is_pandas(obj, "DataFrame") or is_pandas(obj, "Series"):
+        obj = from_arrays(obj)  # their own indexing goes by label, not by position
     if isinstance(obj, Mapping) and 0 not in obj:
         raise TypeError(
             f"from_source needs numbered examples, but this {type(obj).__name__} has the keys "
@@ -47,7 +51,7 @@ def _without_examples(obj: Any) -> Dataset | None:
         return from_arrays(tuple(obj.tensors))
     if _is_exactly(obj, "torch.utils.data", "Subset"):
         return from_source(obj.dataset).subset(obj.indices)
-    if _is_exactly(obj, "datasets", "Dataset") and obj.format["type"] != "custom":
+    if _is_exactly(obj, "datasets", "Dataset") and not obj.format["format_kwargs"]:
         from jaxdata.dataset.hugging_face import source_for
 
         return SourceDataset(source_for(obj))
@@ -57,6 +61,17 @@ def _without_examples(obj: Any) -> Dataset | None:
 def _is_exactly(obj: Any, module: str, name: str) -> bool:
     # A subclass may read its examples in another way.
     return type(obj) is getattr(sys.modules.get(module), name, None)
+
+
+def _batched_read_of(kind: type) -> str | None:
+    """PyTorch's or grain's method for many examples, unless it would go around `__getitem__`."""
+    for members in map(vars, kind.__mro__):
+        for name in ("__getitems__", "_getitems"):
+            if name in members:
+                return name
+        if "__getitem__" in members:
+            break
+    return None
 
 
 class Foreign(Source):
@@ -72,10 +87,15 @@ class Foreign(Source):
             )
         names = getattr(obj, "classes", None)
         self.classes = tuple(names) if isinstance(names, list | tuple) else None
+        self._batched_read = _batched_read_of(type(obj))
+        # Its transform gets all rows of a read at once, and may pad them to the longest.
+        if custom_collate is None and isinstance(
+            obj, getattr(sys.modules.get("datasets"), "Dataset", ())
+        ):
+            self._batched_read = None
 
     def _examples(self, indices: list[int]) -> Sequence[Any]:
-        # PyTorch's name for a batched read, then grain's.
-        read_many = getattr(self.obj, "__getitems__", None) or getattr(self.obj, "_getitems", None)
+        read_many = self._batched_read and getattr(self.obj, self._batched_read)
         return read_many(indices) if read_many else [self.obj[index] for index in indices]
 
     def read(self, request: Request) -> Batch:

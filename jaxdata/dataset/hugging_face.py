@@ -11,8 +11,9 @@ import pyarrow as pa
 
 from jaxdata.dataset.arrow_columns import OBJECT_BYTES, Column
 from jaxdata.dataset.arrow_rows import ArrowRows, chosen_columns, piece_rows
-from jaxdata.dataset.batches import Array, Batch, objects, owned
-from jaxdata.dataset.blocks import Blocks
+from jaxdata.dataset.batches import Array, Batch, Indices, objects, owned
+from jaxdata.dataset.blocks import Blocks, starts_of
+from jaxdata.dataset.on_disk import Watched
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.row_cache import RowCache
 from jaxdata.dataset.source import Source
@@ -27,7 +28,7 @@ def source_for(dataset: Any) -> Source:
     names = dataset.column_names if shown["output_all_columns"] else shown["columns"]
     schema = dataset.features.arrow_schema
     columns = [_with_shape(column, dataset.data) for column in chosen_columns(schema, names)]
-    table = _Table(dataset.data, dataset._fingerprint, schema, columns)
+    table = _Table(dataset.data, dataset._fingerprint, schema, columns, _Files(dataset.data))
     # shuffle, select and filter leave the table whole, and list their rows here.
     chosen = dataset._indices
     return table if chosen is None else Subset(table, chosen.column(0).to_numpy().astype(np.int64))
@@ -43,15 +44,33 @@ def _with_shape(column: Column, data: Any) -> Column:
     return replace(column, shape=first) if first and all(s == first for s in shapes) else column
 
 
+class _Files:
+    """The files that a table has mapped. Reading one that has shrunk would kill the process."""
+
+    def __init__(self, data: Any) -> None:
+        parts = getattr(data, "blocks", [[data]])  # by rows, and then by columns
+        self.starts = starts_of([tables[0].num_rows for tables in parts])
+        paths = [[table.path for table in tables if hasattr(table, "path")] for tables in parts]
+        self.files = [[Watched(p, False) for p in each if Path(p).exists()] for each in paths]
+
+    def check(self, indices: Indices) -> None:
+        for part in np.unique(self.starts.searchsorted(indices, "right") - 1).tolist():
+            for file in self.files[part]:
+                file.check(is_open=True)
+
+
 class _Table(ArrowRows):
     """Holds Hugging Face's own table, which pickles as the names of its files."""
 
     keeps_paths = True
     null_advice = "Fill or drop such rows with the Hugging Face dataset's own map or filter."
 
-    def __init__(self, data: Any, version: str, schema: Any, columns: Sequence[Column]) -> None:
+    def __init__(
+        self, data: Any, version: str, schema: Any, columns: Sequence[Column], files: _Files
+    ) -> None:
         super().__init__(schema, columns)
         self.data, self.version, self.schema = data, version, schema
+        self._files = files
         self.size = data.num_rows
         self.names = list(dict.fromkeys(column.path[0] for column in columns))
         nbytes = data.table.select(self.names).nbytes
@@ -65,12 +84,14 @@ class _Table(ArrowRows):
     def converted(self, request: Request) -> list[Array]:
         def load(first: int, stop: int) -> Iterator[tuple[int, list[Array]]]:
             start, end = self.cache.starts[[first, stop]].tolist()
+            self._files.check(np.arange(start, end))
             yield first, self._from_table(self.data.fast_slice(start, end - start), request)
 
         indices = request.indices
         if self.cache.holds_all or request.streaming:
             return self.cache.take(request, load)
         # A mapped table can be read anywhere, at the cost of a slice for each row.
+        self._files.check(indices)
         if np.all(np.diff(indices) == 1):
             rows = self.data.fast_slice(int(indices[0]), len(indices))
         else:
@@ -107,9 +128,8 @@ class _Table(ArrowRows):
         return self.cache.blocks(self.cache.nbytes)
 
     def narrowed(self, columns: Sequence[str]) -> Source:
-        return _Table(
-            self.data, self.version, self.schema, [c for c in self.columns if c.path[0] in columns]
-        )
+        chosen = [column for column in self.columns if column.path[0] in columns]
+        return _Table(self.data, self.version, self.schema, chosen, self._files)
 
     def describe(self) -> str:
         return "from_source(Hugging Face Dataset)"

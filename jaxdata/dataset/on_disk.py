@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.dataset.batches import Array, owned
+from jaxdata.dataset.batches import Array, Indices, owned
 from jaxdata.dataset.blocks import BLOCK_BYTES
+from jaxdata.dataset.mapped_rows import copied_rows
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.row_cache import RowCache
 from jaxdata.errors import DataError
@@ -19,7 +20,7 @@ _BYTES_PER_LOAD = 16 << 20
 _SAMPLED_ROWS = 16
 
 
-class _Watched:
+class Watched:
     """A file that must stay as it is."""
 
     def __init__(self, path: Any, writable: bool) -> None:
@@ -42,7 +43,7 @@ class _Watched:
             intact = same_time and now.st_size >= self.size
         if not intact:
             raise DataError(
-                "The file has changed or gone since from_arrays was given it. Open it again.",
+                "The file has changed or gone since the dataset was made. Open it again.",
                 file=self.path,
             )
 
@@ -50,7 +51,7 @@ class _Watched:
 class Mapped:
     """An array in a memory-mapped file. It pickles as the place where it lies."""
 
-    def __init__(self, file: _Watched, offset: int, like: Any, mapped: Array | None = None) -> None:
+    def __init__(self, file: Watched, offset: int, like: Any, mapped: Array | None = None) -> None:
         self.file = file
         self.offset = offset
         self.shape: tuple[int, ...] = like.shape
@@ -62,12 +63,21 @@ class Mapped:
         return {**vars(self), "_mapped": None}
 
     def array(self) -> Array:
-        """The array, once it is sure to be there: touching a page that is gone kills a process."""
+        """The array, from a file that is still intact."""
         self.file.check(is_open=self._mapped is not None)
         if self._mapped is None:
             whole = np.memmap(self.file.path, mode="r")
             self._mapped = np.ndarray(self.shape, self.dtype, whole, self.offset, self.strides)
         return self._mapped
+
+    def take(self, indices: Indices) -> Array:
+        rows = copied_rows(self.array(), indices)
+        self.file.check(is_open=True)  # again, for a write during the read
+        if rows is None:
+            raise DataError(
+                "The file was cut short during a read, or its disk has failed.", file=self.file.path
+            )
+        return rows
 
 
 class Chunked:
@@ -106,7 +116,7 @@ class Chunked:
 class _Hdf5:
     """An h5py dataset that outlives its `File`, and that pickles as its names."""
 
-    def __init__(self, dataset: Any, file: _Watched) -> None:
+    def __init__(self, dataset: Any, file: Watched) -> None:
         self.file = file
         self.name = dataset.name
         self.shape, self.dtype, self.chunks = dataset.shape, dataset.dtype, dataset.chunks
@@ -122,13 +132,15 @@ class _Hdf5:
         if not self._dataset:
             self._dataset = h5py.File(self.file.path, "r")[self.name]
         try:
-            return self._dataset[rows]
+            found = self._dataset[rows]
         except OSError as error:
             raise DataError(
                 f"Rows {rows.start or 0} to {rows.stop - 1} cannot be read: {error}",
                 file=self.file.path,
                 column=self.name,
             ) from error
+        self.file.check(is_open=True)  # HDF5 reads zeros past the end of a file
+        return found
 
 
 def on_disk(array: Any) -> Mapped | Chunked | None:
@@ -150,7 +162,7 @@ def _from_memmap(array: Array) -> Mapped | None:
     if not (is_mapped and array.size and root.mode != "c" and os.path.isfile(root.filename or "")):
         return None
     offset = root.offset + array.ctypes.data - root.ctypes.data
-    file = _Watched(root.filename, root.mode != "r")
+    file = Watched(root.filename, root.mode != "r")
     if file.size < root.offset + root.nbytes:
         raise DataError("The file has shrunk since it was mapped. Open it again.", file=file.path)
     return Mapped(file, offset, array, np.asarray(array))
@@ -160,7 +172,7 @@ def _from_hdf5(dataset: Any, h5py: Any) -> Mapped | Chunked:
     writable = dataset.file.mode != "r"
     if writable:
         dataset.file.flush()
-    file = _Watched(dataset.file.filename, writable)
+    file = Watched(dataset.file.filename, writable)
     # A dataset that is one stretch of plain numbers is read without HDF5 and its global lock.
     is_plain = dataset.dtype.kind in "biufc" and (
         dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True)

@@ -4,6 +4,7 @@ import grain
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
 from contract import assert_same, check_dataset
 
 import jaxdata as jd
@@ -164,3 +165,62 @@ def test_hugging_face_bad_rows(datasets, table, tmp_path):
         jd.from_source(table).to_numpy()
     with pytest.raises(TypeError, match="Pick one split"):
         jd.from_source(table.train_test_split(0.5))
+
+
+def test_a_hugging_face_transform_never_sees_which_rows_are_read_together(datasets):
+    counting = datasets.Dataset.from_dict({"n": range(8)}).with_transform(
+        lambda rows: {"together": [len(rows["n"])] * len(rows["n"])}
+    )
+    assert jd.from_source(counting).to_numpy()["together"].tolist() == [1] * 8
+    collated = jd.from_source(counting, lambda rows: np.array([row["together"] for row in rows]))
+    assert np.concatenate(list(jd.Loader(collated, 4, sharding="host"))).tolist() == [4] * 8
+
+
+def test_the_dtype_of_a_hugging_face_format_applies(datasets):
+    floats = datasets.Dataset.from_dict({"n": [[1, 2]]}).with_format("numpy", dtype=np.float32)
+    assert_same(jd.from_source(floats).to_numpy(), {"n": np.float32([[1, 2]])})
+
+
+def test_a_batched_read_never_goes_around_getitem():
+    class Subclass(Batched):
+        def __getitem__(self, index):
+            return -X[index]
+
+    class Wrapper:
+        __len__, __getitem__ = Subclass.__len__, Subclass.__getitem__
+
+        def __getattr__(self, name):
+            return getattr(Batched(), name)
+
+    for source in (Subclass(), Wrapper()):
+        assert_same(jd.from_source(source).to_numpy(), -X)
+
+
+def test_pandas_is_read_by_position():
+    frame = pytest.importorskip("pandas").DataFrame({0: [1, 2], 1: [3, 4]}, index=[1, 0])
+    for read in (jd.from_arrays, jd.from_source):
+        assert_same(read(frame).to_numpy(), {0: np.r_[1, 2], 1: np.r_[3, 4]})
+        assert_same(read(frame[0]).to_numpy(), np.r_[1, 2])
+
+
+def test_values_that_numpy_would_change():
+    with pytest.raises(ValueError, match="masked values"):
+        jd.from_arrays(np.ma.array([1, -999], mask=[False, True]))
+    with pytest.raises(TypeError, match="toarray"):
+        jd.from_arrays(scipy.sparse.eye_array(3))
+    with pytest.raises(TypeError, match="opens no file"):
+        jd.from_source("data.csv")
+    assert jd.from_arrays([1, "a"]).to_numpy().tolist() == [1, "a"]
+    both = [jd.from_arrays(np.array([value])) for value in (b"a", "b")]
+    assert set(jd.mix(both, [1, 1], length=4).to_numpy()) == {b"a", "b"}
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize("room", [0, 1 << 30])
+def test_an_arrow_file_that_shrinks(datasets, tmp_path, monkeypatch, shards, room):
+    monkeypatch.setattr(row_cache, "RANDOM_ACCESS_BYTES", room)
+    datasets.Dataset.from_dict({"n": range(9000)}).save_to_disk(tmp_path / "a", num_shards=shards)
+    dataset = jd.from_source(datasets.load_from_disk(tmp_path / "a")).select("n")
+    max((tmp_path / "a").glob("*.arrow")).write_bytes(b"")
+    with pytest.raises(jd.DataError, match=r"\.arrow: The file has changed"):
+        dataset[-1]

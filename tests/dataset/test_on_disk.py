@@ -1,5 +1,6 @@
 import os
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import h5py
@@ -9,7 +10,7 @@ import zarr
 from contract import assert_same, check_dataset
 
 import jaxdata as jd
-from jaxdata.dataset import on_disk, row_cache
+from jaxdata.dataset import mapped_rows, on_disk, row_cache
 
 ROWS = np.random.default_rng(0).normal(size=(3000, 6, 5)).astype(np.float32)
 
@@ -35,6 +36,8 @@ def assert_stays_on_disk(dataset, expected):
         lambda a: a[100:-7],
         lambda a: a[::-3, 2:, 1],
         lambda a: a.reshape(-1, 15),
+        lambda a: a.transpose(0, 2, 1)[:, None, ::-1],
+        lambda a: a[:, 0, 0],
     ],
 )
 def test_memmaps_and_their_views(tmp_path, view):
@@ -183,3 +186,31 @@ def test_threads_that_push_out_each_others_chunks(small_cache, caplog):
     with ThreadPoolExecutor(6) as pool:
         assert_same(np.stack(list(pool.map(dataset.get_batch, requests))), ROWS[requests])
     assert caplog.text.count("Use a ShardShuffle") == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere this is a bus error")
+@pytest.mark.parametrize("refilled", [False, True])
+def test_a_mapped_file_that_is_rewritten_during_a_read(tmp_path, monkeypatch, refilled):
+    file = tmp_path / "rows.npy"
+    np.save(file, ROWS)
+    os.utime(file, (1, 1))
+    dataset = jd.from_arrays(np.load(file, mmap_mode="r"))
+
+    def after_the_check(*arguments):
+        np.save(file, -ROWS if refilled else ROWS[:0])
+        return mapped_rows.copied_rows(*arguments)
+
+    monkeypatch.setattr(on_disk, "copied_rows", after_the_check)
+    with pytest.raises(jd.DataError, match="has changed"):
+        dataset.to_numpy()
+
+
+@pytest.mark.parametrize("system_copies", [True, False])
+def test_mapped_columns_of_text_and_in_fortran_order(tmp_path, monkeypatch, system_copies):
+    if not system_copies:
+        monkeypatch.setattr(mapped_rows, "_system_copies", lambda: False)
+    columns = {"x": np.asfortranarray(ROWS[:50]), "text": np.array(["a", "bc"] * 25)}
+    for name, column in columns.items():
+        np.save(tmp_path / name, column)
+    mapped = {name: np.load(tmp_path / f"{name}.npy", mmap_mode="r") for name in columns}
+    assert_same(check_dataset(jd.from_arrays(mapped)), jd.from_arrays(columns).to_numpy())
