@@ -81,8 +81,12 @@ class ArrowRows(Source):
                 field = batch.column(column.path[0])
                 values, misfits, nulls = column.convert(field, self.keeps_paths)
             except (pa.ArrowException, OverflowError, ValueError) as error:
-                text = f"It, or a row near it, cannot be converted: {error}"
-                return self.unreadable(batch.num_rows, text, column.name)
+                if batch.num_rows == 1:
+                    return self.unreadable(1, f"It cannot be converted: {error}", column.name)
+                # Arrow does not say which row is bad, and the others must not suffer for it.
+                half = batch.num_rows // 2
+                halves = self.convert(batch[:half]), self.convert(batch[half:])
+                return [np.concatenate(pair) for pair in zip(*halves, strict=True)]
             arrays.append(values)
             if misfits is not None:
                 text = (

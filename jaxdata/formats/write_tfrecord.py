@@ -67,6 +67,7 @@ def write_tfrecord(
                     runs = serializer.runs(start, stop)
                     for rows, framed in _ahead(pool, 2 * threads, serializer, runs):
                         stream.write(framed.data)
+                        serializer.learn(rows, len(framed))
                         bar.update(rows)
         for file, target in zip(staged, paths, strict=True):
             file.replace(target)
@@ -92,6 +93,10 @@ class _Serializer:
             yield run
             start = run.stop
 
+    def learn(self, rows: int, nbytes: int) -> None:
+        """Sizes the coming runs. Called in file order, so that timing cannot move their borders."""
+        self.run_length = max(min(_RUN_BYTES * rows // nbytes, 8 * rows), 1)
+
     def __call__(self, run: range) -> Array:
         batch = self.source.read(Request.direct(np.arange(run.start, run.stop)))
         if not isinstance(batch, np.ndarray):
@@ -104,7 +109,6 @@ class _Serializer:
                 'Write dataset.map_batch(lambda rows: {"name": rows}).'
             )
         framed: Array = frame(Records(data, bounds[:-1], bounds[1:]))
-        self.run_length = max(min(_RUN_BYTES * len(run) // len(framed), 8 * len(run)), 1)
         return framed
 
     def _examples(self, leaves: list[tuple[tuple[object, ...], Array]]) -> tuple[Array, Array]:

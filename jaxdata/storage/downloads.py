@@ -29,7 +29,7 @@ class Download:
         folder = cache_folder() / "downloads" / self.name
         if all(self._is_intact(folder / name) for name in names):
             yield [folder / name for name in names]
-        elif _make_writable(folder):
+        elif make_writable(folder):
             yield [self._fetch(folder / name) for name in names]
         else:
             _log.warning(
@@ -82,7 +82,8 @@ class Download:
         )
 
 
-def _make_writable(folder: Path) -> bool:
+def make_writable(folder: Path) -> bool:
+    """Makes the folder if need be, and says whether files can be written in it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:

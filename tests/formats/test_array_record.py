@@ -189,3 +189,11 @@ def test_a_remote_file_of_another_format_is_refused(tmp_path, bucket):
     (tmp_path / "page").write_bytes(b"<html>" * 100_000)
     with pytest.raises(jd.DataError, match=r"memory://.*/page: This is no whole ArrayRecord"):
         jd.array_record(f"{bucket()[0]}/page")
+
+
+def test_remote_files_without_a_writable_cache(tmp_path, bucket, monkeypatch, caplog):
+    write_array_record(tmp_path / "data", [b"one", b"two"])
+    url, _ = bucket()
+    monkeypatch.setenv("JAXDATA_CACHE", str(tmp_path / "data" / "no folder"))
+    assert jd.array_record(f"{url}/data").to_numpy().tolist() == [b"one", b"two"]
+    assert "copies of remote ArrayRecord files" in caplog.text

@@ -316,3 +316,27 @@ def test_fuzz(write):
             dataset = jd.parquet(file, fill=0)
             assert len(dataset) == 6
             dataset.to_numpy()
+
+
+def test_a_value_that_cannot_be_converted_spoils_only_its_row(write):
+    text = pa.array([b"a"] * 50 + [b"\xff"] + [b"b"] * 49).view(pa.string())
+    file = write({"text": text, "n": range(100), "ragged": [[1], [2, 3]] * 50})
+    with pytest.raises(jd.DataError, match="record 50, column 'text'"):
+        jd.parquet(file).to_numpy()
+    rows = jd.parquet(file, on_error="substitute").to_numpy()
+    assert rows["n"].tolist() == [*range(50), 0, *range(51, 100)]
+
+
+def test_files_that_disagree_on_classes_or_shapes(write):
+    def part(names, shape):
+        features = {"label": {"names": names, "_type": "ClassLabel"}}
+        tensor = pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((1, *shape)))
+        metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+        return write({"label": [0], "x": tensor, "n": [1]}, names[0], metadata)
+
+    files = [part(["cat", "dog"], (2, 3)), part(["dog", "cat"], (3, 2))]
+    with pytest.raises(jd.DataError, match="dog, column 'label': Its class names"):
+        jd.parquet(files, ["label"])
+    with pytest.raises(jd.DataError, match=r"Its shape is \(3, 2\) here"):
+        jd.parquet(files, ["x"])
+    assert len(jd.parquet(files, ["n"])) == 2

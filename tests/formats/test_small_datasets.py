@@ -8,7 +8,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import cloudpickle
 import numpy as np
 import pytest
 from contract import assert_same, check_dataset
@@ -117,13 +116,14 @@ def test_one_split_is_enough(folder):
 @pytest.mark.parametrize("valid", [5, 0.25])
 def test_valid_is_a_fixed_part_of_train(folder, valid):
     rows = write_mnist(folder)
-    data = cloudpickle.loads(cloudpickle.dumps(jd.mnist(folder, valid=valid)))
+    data = pickle.loads(pickle.dumps(jd.mnist(folder, valid=valid)))
     held = [data.valid.locate(index).record for index in range(len(data.valid))]
     assert held == [jd.mnist(folder, valid=5).valid.locate(index).record for index in range(5)]
     assert held not in (list(range(5)), list(range(15, 20)))
     assert_same(check_dataset(data.valid)["image"], rows["train"]["image"][held])
     assert_same(data.train.to_numpy()["image"], np.delete(rows["train"]["image"], held, axis=0))
     assert data.valid.classes == tuple("0123456789")
+    assert list(jd.mnist(folder, valid=0.0)) == ["train", "test"]
 
 
 @pytest.mark.parametrize("valid", [20, -1, 1.5, True, "5", 0.001])

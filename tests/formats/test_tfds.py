@@ -320,3 +320,10 @@ def test_a_folder_in_a_bucket(tmp_path):
     data = jd.tfds(url).train
     assert_same(data.to_numpy()["image"], PIXELS)
     assert data.classes == ("café", "tea")
+
+
+@pytest.mark.parametrize("dialect", ["new", "old"])
+def test_a_line_too_many_would_shift_the_class_names(tmp_path, dialect):
+    (prepare(tmp_path, DIALECTS[dialect]) / "label.labels.txt").write_text("Drinks\ncafe\ntea\n")
+    with pytest.raises(jd.DataError, match=r"labels\.txt: It must name 2 classes"):
+        jd.tfds(tmp_path)["train"]

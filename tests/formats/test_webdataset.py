@@ -13,7 +13,8 @@ from mutations import mutations
 from web_server import WebServer
 
 import jaxdata as jd
-from jaxdata.formats.webdataset import scan, write_sidecars
+from jaxdata.formats.webdataset import scan
+from jaxdata.storage.files import expand
 
 
 def npy(array):
@@ -229,7 +230,7 @@ def test_over_http_with_faults(shard, tmp_path, wrap):
 
 def test_sidecars_spare_the_scan(shard, monkeypatch):
     file = shard(samples(range(4)))
-    write_sidecars(file)
+    scan.INDEXER.write_sidecars(expand(file))
     monkeypatch.delattr(scan.kernels, "scan")
     assert jd.webdataset(file)[3]["label"] == 3
 
@@ -265,3 +266,14 @@ def test_fuzz(shard, kind):
             assert len(dataset) <= len(members) + 6
             if kind == "gzip":
                 assert_same(rows, good)
+
+
+def test_settings_of_the_wrong_form_and_unsorted_files(shard):
+    file = shard([("a.npy", npy([1])), ("b.npy", npy([2])), ("a.cls", b"1"), ("b.cls", b"2")])
+    with pytest.raises(TypeError, match="fields must be like"):
+        jd.webdataset(file, fields={"image": ["jpg", "png"]})
+    for shape in (1, (-1,)):
+        with pytest.raises((TypeError, ValueError), match="shapes"):
+            jd.webdataset(file, shapes={"npy": shape})
+    with pytest.raises(jd.DataError, match="--sort=name"):
+        jd.webdataset(file)[0]

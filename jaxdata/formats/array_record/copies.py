@@ -1,9 +1,13 @@
 """Local copies of remote files, since Google's reader takes a path and not a stream."""
 
+import atexit
 import contextlib
+import functools
+import logging
 import os
 import secrets
 import shutil
+import tempfile
 import threading
 import time
 from collections import deque
@@ -14,6 +18,7 @@ from jaxdata.errors import DataError
 from jaxdata.hashing import digest
 from jaxdata.storage.atomic import PARTIAL_SUFFIX, atomic_write
 from jaxdata.storage.cache_folder import cache_folder
+from jaxdata.storage.downloads import make_writable
 from jaxdata.storage.file import File
 
 _STEP_BYTES = 4 << 20
@@ -24,6 +29,8 @@ _ABANDONED_SECONDS = 3600
 # Without a version, nothing would tell that a file has changed, so no other process's copy serves.
 _THIS_PROCESS = secrets.token_hex(8)
 
+_log = logging.getLogger("jaxdata")
+
 
 @contextlib.contextmanager
 def local_copy(file: File) -> Iterator[Path]:
@@ -31,7 +38,8 @@ def local_copy(file: File) -> Iterator[Path]:
     import filelock
 
     folder = cache_folder() / "array_record-1"
-    folder.mkdir(parents=True, exist_ok=True)
+    if not make_writable(folder):
+        folder = _scratch_in_place_of(folder)
     path = folder / digest([file.path, file.size, file.version or _THIS_PROCESS])
     with filelock.FileLock(path.with_suffix(".lock")):
         if not path.exists():
@@ -40,6 +48,18 @@ def local_copy(file: File) -> Iterator[Path]:
                 stream.writelines(_pieces(file))
         os.utime(path)
         yield path
+
+
+@functools.cache
+def _scratch_in_place_of(folder: Path) -> Path:
+    _log.warning(
+        "Cannot write to %s, so copies of remote ArrayRecord files last only as long as this "
+        "process. Set JAXDATA_CACHE to a writable folder to keep them.",
+        folder,
+    )
+    scratch = tempfile.mkdtemp(prefix="jaxdata-")
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    return Path(scratch)
 
 
 class Downloads:

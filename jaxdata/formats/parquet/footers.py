@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from jaxdata.dataset.arrow_columns import Column, columns_of
+from jaxdata.dataset.arrow_rows import class_names
 from jaxdata.dataset.batches import Indices
 from jaxdata.errors import DataError
 from jaxdata.storage.file import File
@@ -120,29 +121,44 @@ class RowGroups:
     @classmethod
     def of(cls, files: Sequence[File], indexes: Sequence[Index], columns: Sequence[Column]) -> Self:
         @functools.cache
-        def leaves_in(schema: bytes) -> dict[tuple[str, ...], tuple[Column, int]]:
-            return _leaves(pa.ipc.read_schema(pa.py_buffer(schema)))
+        def described(serialized: bytes) -> tuple[Any, dict[str, tuple[str, ...]]]:
+            schema = pa.ipc.read_schema(pa.py_buffer(serialized))
+            return _leaves(schema), class_names(schema)
 
         chunks = [np.zeros((0, len(columns), 4), np.int64)]
+        first_classes: dict[str, tuple[str, ...]] = {}
         for file, index in zip(files, indexes, strict=True):
-            leaves = leaves_in(index["schema"].tobytes())
-            for column in columns if index["rows"].any() else ():
-                found = leaves[column.path][0].describe() if column.path in leaves else "missing"
-                if found != column.describe():
+            if not index["rows"].any():
+                continue
+            leaves, classes = described(index["schema"].tobytes())
+            first_classes = classes | first_classes
+            for column in columns:
+                problem = _difference(leaves.get(column.path, [None])[0], column)
+                if column.name in classes and classes[column.name] != first_classes[column.name]:
+                    problem = "Its class names are not those"
+                if problem:
                     raise DataError(
-                        f"It is {found} here, and {column.describe()} in the files before. "
+                        f"{problem} in the files before. "
                         "Leave it out with columns=, or read these files apart.",
                         file=file.path,
                         column=column.name,
                     )
-            if index["rows"].any():
-                chunks.append(_chosen(index, [leaves[column.path] for column in columns]))
+            chunks.append(_chosen(index, [leaves[column.path] for column in columns]))
         numbers = [np.flatnonzero(index["rows"]) for index in indexes]
         rows = np.concatenate([index["rows"] for index in indexes])
         file_numbers = np.arange(len(files)).repeat([len(each) for each in numbers])
         return cls(
             files, file_numbers, np.concatenate(numbers), rows[rows > 0], np.concatenate(chunks)
         )
+
+
+def _difference(found: Column | None, first: Column) -> str | None:
+    kind = found.describe() if found else "missing"
+    if kind != first.describe():
+        return f"It is {kind} here, and {first.describe()}"
+    if found and found.shape and first.shape and found.shape != first.shape:
+        return f"Its shape is {found.shape} here, and {first.shape}"
+    return None
 
 
 def _chosen(index: Index, leaves: Sequence[tuple[Column, int]]) -> Indices:

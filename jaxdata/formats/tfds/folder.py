@@ -120,17 +120,25 @@ class _Prepared:
 
     def _classes(self, schema: Schema) -> tuple[str, ...] | None:
         """The names of "label", or else of the only class label."""
-        labels = [path for path, leaf in leaves(schema) if leaf.is_label]
+        labels = {path: leaf.classes for path, leaf in leaves(schema) if leaf.is_label}
         if not schema or ("label",) in labels:
-            labels = [("label",)]
+            labels = {("label",): labels.get(("label",))}
         if len(labels) != 1:
             return None
-        file = self._file("-".join(labels[0]).replace("/", ".") + ".labels.txt")
+        [(path, count)] = labels.items()
+        file = self._file("-".join(path).replace("/", ".") + ".labels.txt")
         if file is None:
             return None
         with _reading(file):
             lines = re.split("[\r\n]", file.read().decode("utf-8-sig"))
-        return tuple(line.strip() for line in lines if line.strip()) or None
+        names = tuple(line.strip() for line in lines if line.strip())
+        if count and len(names) not in (0, count):
+            raise DataError(
+                f"It must name {count:,} classes, one a line, but it names {len(names):,}. "
+                "Restore the file, or delete it to go without names.",
+                file=file.path,
+            )
+        return names or None
 
     def _file(self, name: str) -> File | None:
         return next(iter(_matches(f"{self.folder}/{name}", self.storage_options)), None)

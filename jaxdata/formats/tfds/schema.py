@@ -17,6 +17,7 @@ class Leaf:
     lengths: tuple[int | None, ...] = ()
     optional: bool = False
     is_label: bool = False
+    classes: int | None = None
 
 
 Schema: TypeAlias = "Leaf | dict[str, Schema]"
@@ -48,7 +49,7 @@ def read_schema(node: Mapping[str, Any]) -> Schema:
     if kind == "sequence":
         return _in_sequence(read_schema(content["feature"]), _size(content.get("length")) or None)
     if kind == "classLabel":
-        return Leaf("int32", is_label=True)
+        return Leaf("int32", is_label=True, classes=_size(content.get("numClasses")))
     if kind == "boundingBox":
         return Leaf("float32", (4,))
     if kind == "text":

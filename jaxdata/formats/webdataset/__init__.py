@@ -34,10 +34,3 @@ def webdataset(
 
     source = Samples(expand(files, storage_options), fields, shapes or {}, on_error != "raise")
     return SourceDataset(with_error_policy(source, on_error))
-
-
-def write_sidecars(files: Files, storage_options: StorageOptions = None) -> None:
-    """Writes each archive's index beside it, so that no other machine has to scan it."""
-    from jaxdata.formats.webdataset.scan import INDEXER
-
-    INDEXER.write_sidecars(expand(files, storage_options))

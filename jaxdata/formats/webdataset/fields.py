@@ -76,7 +76,7 @@ def chosen_fields(
     """The columns for a `fields` setting, given how many of the samples have each field."""
     if setting is None:
         setting = _usual_fields(counts, samples)
-    elif isinstance(setting, str) or not setting:
+    elif isinstance(setting, str) or not setting or not _are_names(setting):
         raise TypeError(
             f'fields must be like ["jpg", "cls"] or {{"image": "jpg;png"}}, not {setting!r}.'
         )
@@ -94,6 +94,11 @@ def chosen_fields(
             raise KeyError(f"No sample has a field {choices!r}. The fields are {sorted(counts)}.")
         fields[column] = Field(names, kinds.pop())
     return fields
+
+
+def _are_names(setting: Sequence[str] | Mapping[str, str]) -> bool:
+    values = setting.values() if isinstance(setting, Mapping) else setting
+    return all(isinstance(value, str) for value in values)
 
 
 def _usual_fields(counts: Counter[str], samples: int) -> dict[str, str]:

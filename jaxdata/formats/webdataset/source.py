@@ -15,7 +15,7 @@ from jaxdata.dataset.batches import Array, Batch, Indices, objects
 from jaxdata.dataset.blocks import Blocks, starts_of
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Location, Source
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, whole_number
 from jaxdata.formats.records import Records
 from jaxdata.formats.webdataset import kernels
 from jaxdata.formats.webdataset.fields import BadField, Field, chosen_fields, inflated
@@ -80,6 +80,10 @@ class Samples(Source):
 
     def _stacking(self, column: str, shape: Sequence[int] | None) -> Field:
         """The field, set to stack arrays that are like its first good one."""
+        if shape is not None:
+            if not isinstance(shape, Sequence):
+                raise TypeError(f"shapes[{column!r}] must be like (4,), or None, not {shape!r}.")
+            shape = [whole_number("A size in shapes", size) for size in shape]
         alone, field = self.narrowed([column]), self.fields[column]
         for index in range(min(self.size, _ROWS_TRIED_FOR_A_SHAPE)):
             try:
@@ -143,7 +147,8 @@ class Samples(Source):
             raise BadField(
                 int(absent.argmax()),
                 f"The sample has no {' or '.join(field.names)}. "
-                "To go without this column, name the others in fields=.",
+                "To go without this column, name the others in fields=. The files of a sample "
+                "must follow one another, as `tar --sort=name` puts them.",
             )
         gzipped = np.array([name.endswith(".gz") for name in field.names])
         return field.decode(inflated(contents, gzipped[choice]) if gzipped.any() else contents)
