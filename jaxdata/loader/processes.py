@@ -18,6 +18,7 @@ from jaxdata.loader.reader import Reader, Run
 
 _ROWS_A_TASK = 128
 _TASKS_AHEAD = 4
+_SECONDS_TO_WAIT_FOR_A_TASK = 10
 _starting = threading.Lock()
 _cancelled = threading.Event()
 
@@ -43,7 +44,7 @@ class Processes:
             self._replies = deque(next(self._stream) for _ in range(processes))
         self._pids = {pid for pid, _ in self._replies}
         # Registered last, this runs before grain's own wait for the processes.
-        atexit.register(self._cancel_tasks)
+        atexit.register(self._close_at_exit)
 
     def runs(self, step: int, count: int, threads: int) -> Iterator[Run]:
         """The next task's runs. Tasks must be asked for in order."""
@@ -67,10 +68,18 @@ class Processes:
             if child.pid is not None and child.pid in self._pids:
                 os.kill(child.pid, signal.SIGUSR1)
 
+    def _close_at_exit(self) -> None:
+        self._cancel_tasks()
+        self._close_stream()
+
     def _close_stream(self) -> None:
-        with self._lock:
-            self._stream.close()
-        atexit.unregister(self._cancel_tasks)
+        # A map that is stuck outside Python holds the lock. grain kills its process in the end.
+        if self._lock.acquire(timeout=_SECONDS_TO_WAIT_FOR_A_TASK):
+            try:
+                self._stream.close()
+            finally:
+                self._lock.release()
+        atexit.unregister(self._close_at_exit)
 
 
 class _WorkerTraceback(Exception):
