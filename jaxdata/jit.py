@@ -76,10 +76,15 @@ class _Cache(_FunctionCache):  # type: ignore[misc]
         # Two processes that save at once could give one file name to two signatures.
         with contextlib.suppress(OSError), filelock.FileLock(Path(self.cache_path, "lock"), 10):
             try:
-                super().save_overload(sig, data)
+                listed = self._cache_file._load_index().values()
             except (EOFError, pickle.UnpicklingError):
                 self.flush()
-                super().save_overload(sig, data)
+                listed = ()
+            # Numba lists a file before it writes it, so an older kernel must not be under its name.
+            for path in Path(self.cache_path).glob("*.nbc"):
+                if path.name.startswith(f"{self._impl.filename_base}.") and path.name not in listed:
+                    path.unlink()
+            super().save_overload(sig, data)
 
 
 @functools.cache

@@ -39,9 +39,9 @@ def package(tmp_path):
     return package
 
 
-def result_and_cache_hits(package, **variables):
+def result_and_cache_hits(package, first="", **variables):
     environment = os.environ | {"NUMBA_CACHE_DIR": ""} | variables
-    command = [sys.executable, "-B", "-c", "import jaxdata.caller"]
+    command = [sys.executable, "-B", "-c", first + "import jaxdata.caller"]
     return subprocess.check_output(command, cwd=package.parent, env=environment, text=True).split()
 
 
@@ -57,3 +57,12 @@ def test_the_cache_notices_a_callee_and_outlives_damage(package):
 def test_kernels_work_where_no_folder_is_writable(package):
     (package / "__pycache__").touch()
     assert result_and_cache_hits(package, HOME=os.devnull, XDG_CACHE_HOME=os.devnull) == ["2", "0"]
+
+
+def test_a_save_that_fails_does_not_bring_an_older_kernel_back(package):
+    assert result_and_cache_hits(package) == ["2", "0"]
+    (package / "caller.py").write_text(CALLER.replace("step(number)", "step(number) * 5"))
+    # Room for numba's list of kernels, and not for the code.
+    full_disk = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000)); "
+    assert result_and_cache_hits(package, full_disk) == ["10", "0"]
+    assert result_and_cache_hits(package) == ["10", "0"]

@@ -127,7 +127,8 @@ class ChunkTable:
         return _address_of(self._paths[-1]), file.size, int(file.version)
 
     def holds(self, chunk: int) -> bool:
-        return chunk in self._owners
+        # Not by its owner, which Ctrl-C can leave without an address.
+        return bool(self.chunks["address"][chunk])
 
     def described(self, numbers: Indices) -> list[Chunk]:
         """These chunks, sorted, each once."""

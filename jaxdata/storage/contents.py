@@ -70,7 +70,8 @@ class Contents:
         weakref.finalize(self, self._fetches.cancel)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_table", "_cursors", "_fetches")}
+        state = vars(self) | {"_borders": self._borders.copy()}  # a read may be adding to them
+        return {k: v for k, v in state.items() if k not in ("_table", "_cursors", "_fetches")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -133,7 +134,7 @@ class Contents:
         loads, listed = np.empty((total, 2), np.int64), np.empty(total, np.int64)
         with chunks.lock:
             load_count, absent_count = kernels.pin(table.chunks, found, allowance, loads, listed)
-        loads, owners, disk_bytes = loads[:load_count], [], 0
+        loads, owners, disk_bytes, entries = loads[:load_count], [], 0, table.chunks
         try:
             if absent_count:
                 self._bring(listed[:absent_count], request)
@@ -141,12 +142,13 @@ class Contents:
                 with chunks.lock:
                     owners = table.make_room(loads, together=self._fits)
             work = numbers, offsets, found, loads, self._disks_are_busy()
-            disk_bytes, failed = kernels.gather(table.files, table.chunks, *work, data)
+            entries = table.chunks  # the table may move while the kernel runs
+            disk_bytes, failed = kernels.gather(table.files, entries, *work, data)
         finally:
             with chunks.lock:
                 if load_count:
                     # Once loaded, other reads may use them, even if this one was interrupted.
-                    loaded = disk_bytes > 0 or table.chunks["address"][loads[0, 0]]
+                    loaded = disk_bytes > 0 or entries["address"][loads[0, 0]]
                     table.adopt(loads, owners if loaded else [])
                 streaming = request.streaming and not self._fits
                 if spent := kernels.unpin(table.chunks, offsets, found, streaming, listed):

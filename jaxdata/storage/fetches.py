@@ -32,18 +32,20 @@ class Fetches:
         """
         with chunks.lock:
             absent = [chunk for chunk in wanted if not self._table.holds(chunk.number)]
-            started = []
-            for run in _runs([chunk for chunk in absent if chunk.number not in self._pending]):
-                file, length = cast("RemoteFile", self._files[run[0].file]), _length(run)
-                request = file.fetch(run[0].start, length)
-                stored: Future[None] = Future()
-                self._pending.update((chunk.number, (request, stored)) for chunk in run)
-                self.pending_bytes += length
-                started.append((request, partial(self._arrived, run, stored)))
-            waits = [self._pending[chunk.number][1] for chunk in absent]
-        for request, callback in started:
-            request.add_done_callback(callback)
-        return waits
+            pending = self._pending
+            waits = [pending[chunk.number][1] for chunk in absent if chunk.number in pending]
+            new = [chunk for chunk in absent if chunk.number not in pending]
+            return waits + [self._start_run(run) for run in _runs(new)]
+
+    def _start_run(self, run: list[Chunk]) -> Future[None]:
+        file = cast("RemoteFile", self._files[run[0].file])
+        request, stored = file.fetch(run[0].start, _length(run)), Future[None]()
+        self.pending_bytes += _length(run)
+        # First, or Ctrl-C could leave chunks pending that never arrive. It may run at once.
+        request.add_done_callback(partial(self._arrived, run, stored))
+        if not stored.done():
+            self._pending.update((chunk.number, (request, stored)) for chunk in run)
+        return stored
 
     def cancel(self) -> None:
         for request, _ in list(self._pending.values()):
@@ -58,7 +60,7 @@ class Fetches:
         with chunks.lock:
             self.pending_bytes -= _length(run)
             for chunk in run:
-                del self._pending[chunk.number]
+                self._pending.pop(chunk.number, None)
                 if error is None:
                     self._table.store(chunk.number, request.result(), chunk.start - run[0].start)
             if error is None:

@@ -22,8 +22,9 @@ _log = logging.getLogger("jaxdata")
 
 def warn_if_slow(started: float, paths: Iterable[str]) -> None:
     """Logs a read of these files that began long ago, by `time.monotonic`."""
-    if (seconds := time.monotonic() - started) > _SLOW_SECONDS:
-        first, *others = dict.fromkeys(paths)
+    seconds = time.monotonic() - started
+    if seconds > _SLOW_SECONDS and (names := dict.fromkeys(paths)):
+        first, *others = names
         rest = f" and {len(others):,} other files" if others else ""
         _log.warning("A read of %s%s took %.0f s.", first, rest, seconds)
 

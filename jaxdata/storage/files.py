@@ -112,7 +112,8 @@ def _cut(text: str, comma: re.Pattern[str]) -> list[str]:
 
 def _expand_one(text: str, options: StorageOptions) -> list[File]:
     place = _place_of(text, options)
-    names = _spelt_out(text)
+    folder = "" if is_url(text) else _existing_folder(text)
+    names = [folder + rest for rest in _spelt_out(text[len(folder) :])]
     literal = place.look_up(names) if names != [text] else [None]
     files: list[File] = []
     for name, file in zip(names, literal, strict=True):
@@ -127,6 +128,14 @@ def _matches(place: Place, name: str) -> list[File]:
     found = place.matches(name) if place.is_pattern(name) else []
     wanted = [file for file in found if not file.path.endswith((SIDECAR_SUFFIX, PARTIAL_SUFFIX))]
     return sorted(wanted, key=lambda file: file.path)
+
+
+def _existing_folder(pattern: str) -> str:
+    """The longest start of a pattern that is a local folder, and so is meant as it stands."""
+    folder = os.path.dirname(pattern)
+    while folder and not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    return folder
 
 
 def _spelt_out(text: str) -> list[str]:
@@ -173,10 +182,7 @@ class _Disk:
         return glob.escape(text) != text
 
     def matches(self, pattern: str) -> list[File]:
-        # A folder that exists is meant as it stands, whatever brackets its name has.
-        folder = os.path.dirname(pattern)
-        while folder and not os.path.isdir(folder):
-            folder = os.path.dirname(folder)
+        folder = _existing_folder(pattern)
         paths = glob.glob(glob.escape(folder) + pattern[len(folder) :], recursive=True)
         # A broken link raises here: leaving a shard out in silence would be worse.
         return [LocalFile.at(path) for path in paths if not os.path.isdir(path)]

@@ -1,14 +1,18 @@
 """What a scan of a file found, kept in the cache folder or in a sidecar beside the file."""
 
+import contextlib
 import hashlib
 import json
 import logging
 import math
+import os
 import re
 import struct
+import threading
 import zlib
+from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -21,7 +25,7 @@ from jaxdata.storage.atomic import atomic_write
 from jaxdata.storage.cache_folder import cache_folder
 from jaxdata.storage.file import File
 
-# Arrays of numbers, and values that JSON can hold, by name.
+# Arrays of numbers, and values that JSON can hold, by name. A "problem" says why a scan stopped.
 Index: TypeAlias = dict[str, Any]
 
 SIDECAR_SUFFIX = ".jdindex"
@@ -32,6 +36,7 @@ _CHECKED_FROM = 12
 _SAMPLE_BYTES = 4096
 _LOCAL_THREADS = 4
 _REMOTE_THREADS = 32
+_THREAD_NAME = "jaxdata-indexer"
 
 _log = logging.getLogger("jaxdata")
 
@@ -64,6 +69,9 @@ class Indexer:
         """Scans each file, writes its index beside it, and returns the indexes."""
 
         def write(file: File) -> Index:
+            # The cache is asked first, and may hold what an older sidecar said.
+            with contextlib.suppress(OSError):
+                self._cache_path(file).unlink()
             index = self.scan(file)
             self.write_sidecar(file, index)
             return index
@@ -82,36 +90,51 @@ class Indexer:
     def _cache_path(self, file: File) -> Path:
         return cache_folder() / "indexes" / f"{self._label(file)['place']}.{self.kind}"
 
+    def _cache_label(self, file: File) -> dict[str, Any]:
+        # `cp -p`, rsync and tar can keep a rewritten file's modification time, but not this one.
+        changed = None if file.remote else os.stat(file.path).st_ctime_ns
+        return self._label(file) | {"changed": changed}
+
     def _cached(self, file: File) -> Index | None:
         try:
             label, index = _decode(self._cache_path(file).read_bytes())
+            # Without a version, nothing would tell that the file has changed.
+            return index if label == self._cache_label(file) and file.version else None
         except (OSError, ValueError):
             return None
-        # Without a version, nothing would tell that the file has changed.
-        return index if label == self._label(file) and file.version else None
 
     def _from_sidecar(self, file: File) -> Index | None:
         content = file.read_beside(SIDECAR_SUFFIX)
         if content is None:
             return None
-        ours = self._label(file)
         try:
             label, index = _decode(content)
         except ValueError:
             label, index = {}, {}
-        if (label.get("kind"), label.get("size")) == (self.kind, file.size):
-            if label.get("place") == ours["place"] and file.version:
-                if label.get("version") == file.version:
-                    return index
-            elif label.get("sample") == _sample(file):  # a copy has a version of its own
-                return index
+        if index.get("problem"):  # the file may have been mended since, between its ends
+            return None
+        if self._describes(label, file):
+            return index
         _log.warning(
             "Ignoring %s, which is damaged or older than its file. `jaxdata index` renews it.",
             file.path + SIDECAR_SUFFIX,
         )
         return None
 
+    def _describes(self, label: dict[str, Any], file: File) -> bool:
+        if (label.get("kind"), label.get("size")) != (self.kind, file.size):
+            return False
+        # A copy has a version of its own.
+        is_original = bool(file.version) and label.get("place") == self._label(file)["place"]
+        if is_original and label.get("version") != file.version:
+            return False
+        return (is_original and file.remote) or label.get("sample") == _sample(file)
+
     def _build(self, file: File) -> Index:
+        try:
+            label = self._cache_label(file)  # first, so that a write during the scan voids it
+        except FileNotFoundError:
+            raise file.changed() from None
         index = self._from_sidecar(file)
         if index is not None and not file.remote:
             return index
@@ -119,24 +142,42 @@ class Indexer:
             index = self.scan(file)
         try:
             with atomic_write(self._cache_path(file), durable=False) as stream:
-                stream.write(_encode(self._label(file), index))
+                stream.write(_encode(label, index))
         except OSError as error:
             _log.info("The index of %s is not cached: %s", file.path, error)
         return index
 
 
 def _for_each(work: Callable[[File], Index], files: Sequence[File]) -> list[Index]:
+    """Works on daemon threads. With a pool's, exit after Ctrl-C would wait for whole downloads."""
     if not files:
         return []
-    pool = ThreadPoolExecutor(_REMOTE_THREADS if files[0].remote else _LOCAL_THREADS)
+    jobs = [(file, Future[Index]()) for file in files]
+    waiting = deque(jobs)
+
+    def run() -> None:
+        with contextlib.suppress(IndexError):  # no job is left
+            while True:
+                file, future = waiting.popleft()
+                try:
+                    future.set_result(work(file))
+                except BaseException as error:
+                    future.set_exception(error)
+
+    count = _REMOTE_THREADS if any(file.remote for file in files) else _LOCAL_THREADS
+    threads = [threading.Thread(target=run, name=_THREAD_NAME, daemon=True) for _ in files[:count]]
     indexes = []
     try:
+        for thread in threads:
+            thread.start()
         with progress_bar("Indexing", sum(file.size for file in files), "B") as bar:
-            for file, index in zip(files, pool.map(work, files), strict=True):
-                indexes.append(index)
+            for file, future in jobs:
+                indexes.append(future.result())
                 bar.update(file.size)
     finally:
-        pool.shutdown(wait=len(indexes) == len(files), cancel_futures=True)
+        waiting.clear()
+    for thread in threads:
+        thread.join()
     return indexes
 
 

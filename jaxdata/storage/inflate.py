@@ -52,7 +52,7 @@ class Inflater:
         self._file = file
         self._compression = compression
         self._member: Any = None
-        self._input = b""
+        self._input = self._fetched = b""
         self._offset = 0
         self._coming: deque[Callable[[], bytes]] = deque()
 
@@ -106,9 +106,12 @@ class Inflater:
             self._coming.append(self._file.read_later(offset, size))
 
     def _refill(self) -> bool:
-        self.fetch_ahead()
-        self._input = self._coming.popleft()() if self._coming else b""
-        self._offset += len(self._input)
+        if not self._fetched:
+            self.fetch_ahead()
+            self._fetched = self._coming.popleft()() if self._coming else b""
+            self._offset += len(self._fetched)
+        # Damage voids the output of a whole call, so the calls must not depend on where a file is.
+        self._input, self._fetched = self._fetched[:_PIECE_BYTES], self._fetched[_PIECE_BYTES:]
         return bool(self._input)
 
     def _broken(self, what: str, truncated: bool = False) -> BrokenStream:

@@ -67,7 +67,9 @@ class RemoteFile(File):
     def read_beside(self, suffix: str) -> bytes | None:
         try:
             [file] = self._place.look_up([self._place.beside(self.path, suffix)])
-        except PermissionError:  # how S3 says "missing" to those who may not list a bucket
+        except ConnectionError:
+            raise
+        except OSError:  # how servers say "missing" to a signed URL, or to those who may not list
             return None
         return None if file is None else file.read()
 

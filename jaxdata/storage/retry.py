@@ -79,4 +79,4 @@ def _raise_if_lasting(error: Exception, url: str, reason: str) -> None:
         return
     if status is None and not isinstance(error, OSError):
         raise error
-    raise OSError(f"Cannot read {url}: {reason}.") from error
+    raise OSError(f"The request for {url} failed: {reason}.") from error

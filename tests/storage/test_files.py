@@ -14,7 +14,7 @@ from jaxdata.storage.files import expand
 NAMES = ["b-00000-of-00002", "b-00001-of-00002", "a-09.tar", "a-10.tar", "a-11.tar", "c[1], é"]
 
 
-@pytest.fixture(params=["plain", "with space, [brackets] and ü"])
+@pytest.fixture(params=["plain", "with space, [brackets], {a,b} and ü"])
 def folder(tmp_path, request):
     folder = tmp_path / request.param
     (folder / "a-folder").mkdir(parents=True)

@@ -83,7 +83,7 @@ def problem_of(status: int) -> str:
     return {
         kernels.BAD_HEADER: "The record's length does not match its checksum: the file is damaged.",
         kernels.TOO_LONG: "The record's length is over the limit of 2 GiB.",
-        kernels.OTHER_LENGTH: "The record is not as long as the index says. Run `jaxdata index`.",
+        kernels.OTHER_LENGTH: "The file's index is of an older version. Run `jaxdata index`.",
         kernels.BAD_PAYLOAD: "The record does not match its checksum: the file is damaged.",
     }[status]
 
