@@ -104,20 +104,15 @@ class Arrays(Source):
         return self.name
 
 
-def is_tensor(value: Any) -> bool:
-    """Whether `value` is a PyTorch tensor."""
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
-
-
-def is_pandas(value: Any, name: str) -> bool:
-    """Whether `value` is of the pandas class with this name."""
-    return isinstance(value, getattr(sys.modules.get("pandas"), name, ()))
+def loaded_class(module: str, name: str) -> Any:
+    """Another library's class. It has no instances before its import, so `()` then stands in."""
+    return getattr(sys.modules.get(module), name, ())
 
 
 def _as_column(path: Sequence[Any], leaf: Any) -> Any:
     if isinstance(leaf, Mapped | Chunked):
         return leaf
-    if isinstance(leaf, Mapping) or is_pandas(leaf, "DataFrame"):
+    if isinstance(leaf, (Mapping, loaded_class("pandas", "DataFrame"))):
         return {name: _as_column((*path, jax.tree_util.DictKey(name)), leaf[name]) for name in leaf}
     if isinstance(leaf, list):
         if len({np.shape(row) for row in leaf}) > 1:
@@ -129,7 +124,7 @@ def _as_column(path: Sequence[Any], leaf: Any) -> Any:
             f"Column {column_name(path)!r} is a {type(leaf).__name__}, not an array with rows. "
             "For a list of examples or a dataset of another library, use jd.from_source."
         )
-    if is_tensor(leaf):
+    if isinstance(leaf, loaded_class("torch", "Tensor")):
         torch = sys.modules["torch"]
         if leaf.dtype == torch.bfloat16:  # PyTorch does not know that numpy can hold it
             return leaf.view(torch.int16).numpy(force=True).view(jax.numpy.bfloat16)

@@ -1,12 +1,11 @@
 """Datasets that read from another library's dataset."""
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxdata.dataset.arrays import from_arrays, is_pandas, is_tensor
+from jaxdata.dataset.arrays import from_arrays, loaded_class
 from jaxdata.dataset.base import Dataset, SourceDataset
 from jaxdata.dataset.batches import Batch, adopt
 from jaxdata.dataset.collate import collate
@@ -29,7 +28,7 @@ def from_source(obj: Any, collate: Callable[[list[Any]], Any] | None = None) -> 
         )
     if isinstance(obj, str):
         raise TypeError(f"from_source needs examples, not the text {obj[:80]!r}. It opens no file.")
-    if is_pandas(obj, "DataFrame") or is_pandas(obj, "Series"):
+    if isinstance(obj, (loaded_class("pandas", "DataFrame"), loaded_class("pandas", "Series"))):
         obj = from_arrays(obj)  # their own indexing goes by label, not by position
     if isinstance(obj, Mapping) and 0 not in obj:
         raise TypeError(
@@ -45,7 +44,8 @@ def _without_examples(obj: Any) -> Dataset | None:
     """The same rows, read a batch at a time, if `obj` is known to hold whole columns."""
     if isinstance(obj, Dataset):
         return obj
-    if is_tensor(obj) or (isinstance(obj, np.ndarray) and obj.dtype != object):
+    is_tensor = isinstance(obj, loaded_class("torch", "Tensor"))
+    if is_tensor or (isinstance(obj, np.ndarray) and obj.dtype != object):
         return from_arrays(obj)
     if _is_exactly(obj, "torch.utils.data", "TensorDataset"):
         return from_arrays(tuple(obj.tensors))
@@ -60,7 +60,7 @@ def _without_examples(obj: Any) -> Dataset | None:
 
 def _is_exactly(obj: Any, module: str, name: str) -> bool:
     # A subclass may read its examples in another way.
-    return type(obj) is getattr(sys.modules.get(module), name, None)
+    return type(obj) is loaded_class(module, name)
 
 
 def _batched_read_of(kind: type) -> str | None:
@@ -89,9 +89,7 @@ class Foreign(Source):
         self.classes = tuple(names) if isinstance(names, list | tuple) else None
         self._batched_read = _batched_read_of(type(obj))
         # Its transform gets all rows of a read at once, and may pad them to the longest.
-        if custom_collate is None and isinstance(
-            obj, getattr(sys.modules.get("datasets"), "Dataset", ())
-        ):
+        if custom_collate is None and isinstance(obj, loaded_class("datasets", "Dataset")):
             self._batched_read = None
 
     def _examples(self, indices: list[int]) -> Sequence[Any]:
