@@ -31,6 +31,10 @@ from jaxdata.hashing import digest
 def cached(source: Source, path: str | os.PathLike[str] | None) -> Source:
     """Computes all of `source` now, unless the folder `path` holds the result already."""
     check_fixed(source, "cache")
+    if not isinstance(path, str | os.PathLike | None):
+        raise TypeError(
+            f"cache takes a folder, or nothing to keep the rows in memory, not {path!r}."
+        )
     if path is not None and "://" in os.fspath(path):
         raise ValueError(f"cache needs a folder on a local or mounted disk, not the URL {path!r}.")
     if not source.size:
@@ -100,7 +104,9 @@ def _in_memory(source: Source, sample: Batch) -> _Store:
     columns, structure = jax.tree.flatten(sample)
     streams = [io.BytesIO() for _ in columns]
     writers = [
-        ColumnWriter(name, stream) if holds_arrays(column) else ObjectColumn(source.size)
+        ColumnWriter(name, stream)
+        if holds_arrays(column)
+        else ObjectColumn((source.size, *column.shape[1:]))
         for name, column, stream in zip(column_names(structure), columns, streams, strict=True)
     ]
     substituted = _write(source, structure, writers)

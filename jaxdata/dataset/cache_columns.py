@@ -68,8 +68,10 @@ class ColumnWriter:
         if not values.size:
             self._found.setdefault("dtype if all are empty", values.dtype)
             return
-        self._expect("dtype", values.dtype)
-        self._stream.write(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+        # A dtype's name does not tell its byte order.
+        native = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
+        self._expect("dtype", native.dtype)
+        self._stream.write(native.reshape(-1).view(np.uint8).data)
 
     def _expect(self, what: str, value: Any) -> None:
         if self._found.setdefault(what, value) != value:
@@ -170,12 +172,13 @@ class RaggedColumn(Column):
 class ObjectColumn(Column):
     """A column of Python objects in memory, which is its own writer."""
 
-    def __init__(self, rows: int) -> None:
-        self._values = np.empty(rows, object)
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._values = np.empty(shape, object)
         self._written = 0
 
     def write(self, column: Array) -> None:
-        self._values[self._written :][: len(column)] = objects(column)
+        rows = objects(column) if self._values.ndim == 1 else column
+        self._values[self._written :][: len(column)] = rows
         self._written += len(column)
 
     def read(self, indices: Indices) -> Array:

@@ -1,32 +1,30 @@
 """A name for a source's rows that changes when its data or its functions do."""
 
-import dis
 import hashlib
-import inspect
 import os
-import pickle
-import sysconfig
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from functools import cached_property, partial
+from collections.abc import Iterable, Iterator, Sequence
+from enum import Enum
+from functools import cached_property
 from pathlib import PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxdata.dataset.batches import Batch, examples
+from jaxdata.dataset.fingerprint_code import (
+    IMPLIED_NAMES,
+    computed_parts,
+    named_parts,
+    names_in,
+    own_parts,
+)
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Source
 
-_PLAIN = (type(None), int, float, complex, str, np.generic, np.dtype, range, PurePath)
-# Where an object keeps what it does. The last two are Hugging Face's.
-_TELLING_NAMES = frozenset(
-    ["__call__", "__getitem__", "get_batch", "__wrapped__", "_fingerprint", "_tokenizer"]
-)
-_PACKAGE = f"{PurePath(__file__).parents[1]}{os.sep}"
-_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), _PACKAGE, "<frozen")
+_PLAIN = (type(None), int, float, complex, str, np.generic, np.dtype, range, PurePath, Enum)
+_MOST_COMPUTED_LEVELS = 2
 _ROWS_SAMPLED = 32
 
 
@@ -49,9 +47,9 @@ def source_fingerprint(source: Source) -> str:
     """A digest of a source's settings, file versions, arrays and code, and what the code uses."""
     foreign: list[Any] = []
     ours = _digest(source, foreign)
-    before = _Uses(foreign).found
+    before = _uses(foreign)
     source.read(Request.direct([0]))
-    after = _Uses(foreign).found
+    after = _uses(foreign)
     # What changes as the functions run, such as a counter or a log, is no setting.
     return _digest([ours, [item for item in before.items() if item in after.items()]], [])
 
@@ -90,6 +88,8 @@ def _digest(value: Any, foreign: list[Any]) -> str:
             note(len(value))
             for item in value:
                 add(item)
+            if kind is not tuple and not kind.__module__.startswith("jaxdata."):
+                foreign.append(kind)
         elif id(value) in seen:
             note("again", seen[id(value)])
         else:
@@ -98,6 +98,8 @@ def _digest(value: Any, foreign: list[Any]) -> str:
             note(kind.__name__)
             if isinstance(value, list | dict):
                 add(tuple(value.items() if isinstance(value, dict) else value))
+                if kind not in (list, dict):
+                    foreign.append(value)
             elif kind.__module__.startswith("jaxdata."):
                 add(tuple(_settings_of(value)))
             else:
@@ -123,71 +125,33 @@ def _place_in_file(array: Any) -> tuple[str, int, int]:
     return array.filename, os.stat(array.filename).st_mtime_ns, offset
 
 
-class _Uses:
-    """Digests of some functions' code, and of each value that the code reaches by name."""
+def _uses(objects: Sequence[Any]) -> dict[str, str]:
+    """Digests of some functions' code, and of each value that the code reaches by name.
 
-    def __init__(self, objects: Iterable[Any]) -> None:
-        self.found: dict[str, str] = {}
-        self._seen: dict[tuple[int, frozenset[str]], Any] = {}
-        for number, value in enumerate(objects):
-            self._visit(str(number), value, frozenset())
-
-    def _visit(self, path: str, value: Any, names: frozenset[str]) -> None:
-        foreign: list[Any] = []
-        self.found[path] = _digest(value, foreign)
-        for number, item in enumerate(foreign):
-            key = id(item), frozenset() if isinstance(item, FunctionType) else names
-            if key not in self._seen:
-                self._seen[key] = item
-                for name, part, part_names in _parts(item, names):
-                    self._visit(f"{path}/{number}.{name}", part, part_names)
-
-
-def _parts(value: Any, names: frozenset[str]) -> Iterator[tuple[str, Any, frozenset[str]]]:
-    """What `value` leads to, for code that mentions `names`, and the names to look for there."""
-    if isinstance(value, FunctionType):
-        names = _names_in(value)
-        yield "code", value.__code__, names
-        yield "defaults", (value.__defaults__, value.__kwdefaults__), names
-        yield "wrapped", vars(value).get("__wrapped__"), names
-        for name in sorted(_names_in(value, "LOAD_GLOBAL") & value.__globals__.keys()):
-            yield f"global {name}", value.__globals__[name], names
-        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with suppress(ValueError):  # not assigned yet
-                yield name, cell.cell_contents, names
-    elif isinstance(value, MethodType):
-        yield "function", value.__func__, names
-        yield "self", value.__self__, _names_in(value.__func__)
-    elif isinstance(value, partial):
-        for key, part in [("", value.func), *enumerate(value.args), *value.keywords.items()]:
-            yield str(key), part, _names_in(value.func)
-    else:
-        if isinstance(value, type | np.ufunc) or not hasattr(value, "__dict__"):
-            # Only a pickle shows the inside of a compiled object, such as a tokenizer or a pattern.
-            with suppress(Exception):
-                yield "pickle", pickle.dumps(value), names
-        for name in sorted(names | _TELLING_NAMES):
-            part = inspect.getattr_static(value, name, None)
-            if isinstance(part, FunctionType) and not isinstance(value, ModuleType | type):
-                yield f"for {name}", value, _names_in(part)
-            if part is not None:
-                yield name, part, names
-
-
-def _names_in(function: Any, operation: str = "LOAD_") -> frozenset[str]:
-    """The globals and attributes that a user's function loads.
-
-    A library's would lead all through it, and to values that differ from process to process.
+    Any object may be passed to any function, so each is searched for the names in all of them.
     """
-    code = getattr(function, "__code__", None)
-    if code is None or code.co_filename.startswith(_LIBRARIES):
-        return frozenset()
-    codes = [code]
-    for each in codes:
-        codes += [constant for constant in each.co_consts if isinstance(constant, CodeType)]
-    steps = [step for each in codes for step in dis.get_instructions(each)]
-    return frozenset(
-        step.argval
-        for step in steps
-        if step.opcode in dis.hasname and step.opname.startswith(operation)
-    )
+    found: dict[str, str] = {}
+    reached: dict[int, tuple[str, Any]] = {}
+    names = set(IMPLIED_NAMES)
+
+    def visit(path: str, parts: Iterable[tuple[str, Any]]) -> None:
+        for name, part in parts:
+            if (place := f"{path}/{name}") in found:
+                continue
+            foreign: list[Any] = []
+            found[place] = _digest(part, foreign)
+            for number, item in enumerate(foreign):
+                if id(item) not in reached:
+                    reached[id(item)] = f"{place} {number}", item
+                    names.update(names_in(item))
+                    visit(f"{place} {number}", own_parts(item))
+
+    visit("", [("source", tuple(objects))])
+    count = 0
+    while count < (count := len(found)):
+        for path, item in list(reached.values()):
+            visit(path, named_parts(item, frozenset(names)))
+            # A proxy makes up new objects without end.
+            if path.count("/?") < _MOST_COMPUTED_LEVELS:
+                visit(f"{path}/?", computed_parts(item, names - IMPLIED_NAMES))
+    return found

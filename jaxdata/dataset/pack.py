@@ -137,7 +137,7 @@ class Packed(Source):
         batch = _as_dict(self.parent.read(first))
         sequence_lengths(self.parent, first, batch)
         # For each column, an array of no values that has its dtype and its further axes.
-        self.blanks = jax.tree.map(lambda column: np.asarray(column[0])[:0].copy(), batch)
+        self.blanks = jax.tree.map(_blank, batch)
         self.pads = _pads(pad, self.blanks)
 
     def _pieces(self, request: Request) -> tuple[Indices, Indices, Request]:
@@ -245,6 +245,11 @@ def _as_dict(batch: Batch) -> dict[str, Any]:
         if name in batch:
             raise ValueError(f"pack adds the column {name!r}, which the examples have already.")
     return batch
+
+
+def _blank(column: Array) -> Array:
+    row = np.asarray(column[0])
+    return row[:0].astype(row.dtype.newbyteorder("="))
 
 
 def _pads(pad: Any, blanks: Any) -> list[Array]:

@@ -6,8 +6,10 @@ import re
 import signal
 import subprocess
 import sys
+import types
 
 import cloudpickle
+import grain
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -57,6 +59,14 @@ def test_gives_the_rows_of_its_parent(path):
 def test_memory_keeps_any_object():
     words = NUMBERS.map(lambda row: {"words": ["a", "b"][: row["x"] % 2 + 1]})
     assert_same(check_dataset(words.cache()), words.to_numpy())
+    pairs = jd.from_arrays(np.array([["a", "b"], ["c", "d"]]))
+    assert_same(pairs.cache().to_numpy(), pairs.to_numpy())
+
+
+def test_big_endian_sequences_keep_their_values(path):
+    data = jd.from_arrays(np.array([np.array([1, 2], ">u2"), np.array([3], ">u2")], object))
+    for documents in (data, data.cache(path)):
+        assert_same(jd.pack(documents, 3)[0]["tokens"], np.array([1, 2, 3], np.uint16))
 
 
 def test_computes_each_row_once_and_changes_no_batch_or_state(path):
@@ -132,13 +142,88 @@ def test_is_not_served_for_a_changed_function(tmp_path, make):
     assert len(entries(tmp_path)) == 2
 
 
-@pytest.mark.parametrize("kind", ["array", "list", "memmap", "file", "subset"])
+CELLS = {
+    "argument": """
+def helper(row, settings): return replace(row, settings.limit)
+settings = argparse.Namespace(limit=VALUE, unread=os.urandom(8))
+function = lambda row: helper(row, settings)""",
+    "reflection": """
+settings = argparse.Namespace(limit=VALUE)
+function = lambda row: replace(row, vars(settings)["limit"])""",
+    "property and slots": """
+class Step:
+    __slots__ = ("_limit",)
+    limit = property(lambda self: self._limit)
+    def __call__(self, row): return replace(row, self.limit)
+function = Step()
+function._limit = VALUE""",
+    "super": """
+class Base:
+    def __call__(self, row): return replace(row, VALUE)
+class Step(Base):
+    def __call__(self, row): return super().__call__(row)
+function = Step()""",
+    "static method": """
+class Steps:
+    @staticmethod
+    def first(row): return replace(row, VALUE)
+function = lambda row: Steps.first(row)""",
+    "constructor": """
+class Settings:
+    def __init__(self): self.limit = VALUE
+function = lambda row: replace(row, Settings().limit)""",
+    "method of a named tuple": """
+class Step(typing.NamedTuple):
+    def __call__(self, row): return replace(row, VALUE)
+function = Step()""",
+    "method that a library calls": """
+class Encoder(json.JSONEncoder):
+    def default(self, row): return replace({"x": int(row)}, VALUE)
+encoder = Encoder()
+function = lambda row: int(encoder.encode(row["x"]))""",
+    "default of a table": """
+table = collections.defaultdict(lambda: VALUE)
+function = lambda row: replace(row, table.copy()[0])""",
+    "container of a library": """
+table = collections.UserList([VALUE])
+function = lambda row: replace(row, table[0])""",
+    "flags": """
+FLAGS = flags.FlagValues()
+flags.DEFINE_integer("limit", VALUE, "", flag_values=FLAGS)
+FLAGS.mark_as_parsed()
+function = lambda row: replace(row, FLAGS.limit)""",
+    "local import": """
+MODULE.limit = VALUE
+def function(row):
+    from my_settings import limit
+    return replace(row, limit)""",
+}
+
+
+@pytest.mark.parametrize("name", CELLS)
+def test_follows_a_setting_however_the_code_reaches_it(tmp_path, monkeypatch, name):
+    monkeypatch.setitem(sys.modules, "my_settings", module := types.ModuleType("my_settings"))
+    monkeypatch.setitem(sys.modules, "notebook", types.ModuleType("notebook"))
+
+    def run_cell(value):
+        scope = {"__name__": "notebook", "replace": replace, "MODULE": module}
+        exec("import argparse, collections, json, os, typing; from absl import flags", scope)
+        exec(CELLS[name].replace("VALUE", str(value)), scope)
+        return NUMBERS.map(scope["function"]).cache(tmp_path)[RARE]
+
+    assert [run_cell(value) for value in (5, 6, 5)] == [5, 6, 5]
+    assert len(entries(tmp_path)) == 2
+
+
+@pytest.mark.parametrize("kind", ["array", "list", "grain", "memmap", "file", "subset"])
 def test_is_not_served_for_other_data(tmp_path, kind):
     def dataset(value):
         values, file = np.zeros(300, np.int32), tmp_path / "values.bin"
         values[RARE] = value
         if kind in ("array", "list"):
             return jd.from_arrays(values) if kind == "array" else jd.from_source(values.tolist())
+        if kind == "grain":
+            return jd.from_source(grain.MapDataset.source(values.tolist()).map(int))
         if kind == "subset":
             return jd.from_arrays(np.arange(300)).subset(values)
         write_llmc(file, values)
@@ -161,7 +246,7 @@ def double(row):
         print("computed", flush=True)
         if os.environ.get("DIE"):
             os.kill(os.getpid(), signal.SIGKILL)
-    return 2 * row
+    return 2 * row if row >= 0 else np.random.choice(9)
 
 print(jd.from_arrays(np.arange(5000)).map(double).cache(sys.argv[1]).to_numpy().sum())
 """
@@ -212,6 +297,8 @@ def test_refusals(tmp_path):
         NUMBERS.random_map(lambda row, rng: row).cache()
     with pytest.raises(ValueError, match="differently when they were read twice"):
         NUMBERS.map(lambda row: os.urandom(8)).cache(tmp_path)
+    with pytest.raises(TypeError, match="takes a folder"):
+        NUMBERS.cache(True)
     with pytest.raises(ValueError, match="not the URL"):
         NUMBERS.cache("memory://cache")
     with pytest.raises(TypeError, match="column 'words' holds"):
