@@ -16,6 +16,7 @@ from jaxdata.dataset.blocks import Blocks, starts_of
 from jaxdata.dataset.collate import scatter
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import ENDLESS, Location, Source
+from jaxdata.dataset.views import Select
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
@@ -85,8 +86,14 @@ class Combined(Source):
     def narrowed(self, columns: Sequence[str]) -> Source:
         narrow = copy.copy(self)
         vars(narrow).pop("spec", None)
-        narrow.children = tuple(c.narrowed(columns) if c.size else c for c in self.children)
+        narrow.children = tuple(_only(columns, c) if c.size else c for c in self.children)
         return narrow
+
+
+def _only(columns: Sequence[str], source: Source) -> Source:
+    """A source is free to keep more columns, but the children's batches must match."""
+    narrow = source.narrowed(columns)
+    return narrow if narrow.spec.keys() == set(columns) else Select(narrow, columns)
 
 
 class Concat(Combined):

@@ -32,6 +32,13 @@ def test_contract():
     assert mixed.locate(5).record == rows["x"][5] % APART
 
 
+def test_select_after_joining_sources_that_can_and_cannot_leave_columns_out():
+    table = jd.from_arrays({"x": np.arange(2), "y": np.ones(2)})
+    parts = [table, table.map(dict)]
+    assert_same(jd.concat(parts).select("x").to_numpy(), {"x": np.array([0, 1, 0, 1])})
+    assert_same(jd.mix(parts, [1, 1]).select("x")[:4].to_numpy(), {"x": np.array([0, 0, 1, 1])})
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_every_prefix_is_within_two_rows_of_the_weights(seed):
     rng = np.random.default_rng(seed)
