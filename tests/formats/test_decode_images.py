@@ -212,6 +212,7 @@ def test_a_bad_image_is_named_or_substituted(tmp_path, encoded):
         ({"crop": "random", "fraction": 0.9}, ValueError, "takes scale="),
         ({"fraction": 1.14}, ValueError, "at most 1"),
         ({"scale": (0.5, 2)}, ValueError, "scale must be"),
+        ({"scale": (0.5, 1)}, ValueError, 'need crop="random"'),
         ({"ratio": 1}, ValueError, "ratio must be"),
         ({"column": "jpg"}, KeyError, r"no column 'jpg'.*\['image'\]"),
         ({"column": "label"}, TypeError, "not one encoded image"),
@@ -223,6 +224,11 @@ def test_a_bad_image_is_named_or_substituted(tmp_path, encoded):
 def test_bad_settings(images, settings, error, message):
     with pytest.raises(error, match=message):
         jd.decode_images(images, **{"size": 8} | settings)
+
+
+def test_substituting_after_a_mix_is_refused(images):
+    with pytest.raises(ValueError, match="before you mix"):
+        jd.decode_images(jd.mix([images, images], [1, 1]), 8, on_error="substitute")
 
 
 def test_a_column_of_paths_is_explained():

@@ -23,6 +23,8 @@ from jaxdata.formats.images.cache import PixelCache, pixel_cache
 from jaxdata.formats.images.crops import Crop, FixedCrop, RandomCrop, sides_of
 from jaxdata.formats.images.pixels import Pixels, decode_rgb
 
+_SCALE, _RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
+
 
 def decode_images(
     dataset: Dataset,
@@ -31,10 +33,10 @@ def decode_images(
     crop: str | None = "center",
     antialias: bool = True,
     column: str = "image",
-    cache: bool | int | str | os.PathLike[str] = False,
+    cache: bool | int | str | os.PathLike[str] | None = False,
     fraction: float = 1.0,
-    scale: tuple[float, float] = (0.08, 1.0),
-    ratio: tuple[float, float] = (3 / 4, 4 / 3),
+    scale: tuple[float, float] = _SCALE,
+    ratio: tuple[float, float] = _RATIO,
     on_error: str = "raise",
 ) -> Dataset:
     """The dataset with a column of encoded images turned into upright RGB pixels, as uint8.
@@ -59,6 +61,8 @@ def decode_images(
     if fraction != 1 and (crop != "center" or size is None):
         raise ValueError('fraction needs a size and crop="center". A random crop takes scale=.')
     ranges = _range("scale", scale, 1), _range("ratio", ratio, math.inf)
+    if crop != "random" and ranges != (_SCALE, _RATIO):
+        raise ValueError(f'scale and ratio need crop="random", not crop={crop!r}.')
     cropping: Crop | None = None
     if crop == "random":
         if size is None:
@@ -66,8 +70,13 @@ def decode_images(
         cropping = RandomCrop(sides_of(size), bool(antialias), *ranges)
     elif size is not None:
         cropping = FixedCrop(sides_of(size), bool(antialias), float(fraction) if crop else None)
-    kept = pixel_cache(cache, cropping.cache_settings if cropping else "whole")
+    kept = pixel_cache(cache or False, cropping.cache_settings if cropping else "whole")
     source = Decoded(source_of(dataset), column, cropping, kept)
+    if source.orders_itself and on_error == "substitute":
+        raise ValueError(
+            'on_error="substitute" needs a fixed good row, and a shuffled mix has none. '
+            "Apply decode_images to each dataset before you mix them."
+        )
     return SourceDataset(with_error_policy(source, on_error))
 
 
