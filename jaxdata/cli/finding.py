@@ -9,7 +9,7 @@ from dataclasses import replace
 from jaxdata.cli.sniffing import format_of
 from jaxdata.cli.targets import SHARDED, WITH_SPLITS, Target
 from jaxdata.errors import DataError
-from jaxdata.formats.tokens.shards import open_shards
+from jaxdata.formats.tokens.shards import index_of, open_shards
 from jaxdata.storage.file import File
 from jaxdata.storage.files import StorageOptions, expand, is_url
 
@@ -31,6 +31,8 @@ def find(paths: Sequence[str], format: str | None, options: StorageOptions) -> T
         files = expand(paths, options)
     except (IsADirectoryError, FileNotFoundError) as error:
         is_folder = isinstance(error, IsADirectoryError)
+        if format in (None, "tokens") and index_of(paths[0], options):
+            return Target("tokens", paths, options)  # Megatron names a corpus by its prefix
         if len(paths) > 1 or not (is_folder or is_url(paths[0])):
             raise
         if target := _in_folder(paths[0].rstrip("/"), format, options):
@@ -106,15 +108,9 @@ def with_token_settings(target: Target, dtype: str | None, length: int | None) -
         shards = open_shards(target.paths, dtype, target.storage_options, indexed=False)
     except ValueError as error:
         raise ValueError(str(error).replace("Pass dtype", "Pass --dtype")) from None
-    if length is None and not all(_has_index(shard.file, target) for shard in shards):
+    prefixes = [shard.file.path.removesuffix(".bin") for shard in shards]
+    if length is None and not all(index_of(each, target.storage_options) for each in prefixes):
         length = max(min(ROW_TOKENS, sum(shard.tokens for shard in shards) - 1), 1)
     given = {"length": length, "dtype": dtype}
     settings = {name: value for name, value in given.items() if value}
     return replace(target, files=[shard.file for shard in shards], settings=settings)
-
-
-def _has_index(file: File, target: Target) -> bool:
-    try:
-        return bool(expand(file.path.removesuffix(".bin") + ".idx", target.storage_options))
-    except FileNotFoundError:
-        return False

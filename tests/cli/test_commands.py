@@ -179,6 +179,8 @@ def test_token_files(run, path):
 
     corpus = write_megatron(path, numbered_documents([3, 4, 6]))
     assert records(corpus) == records(path.parent) == records(f"{path}.idx") == 3
+    other = write_megatron(path.parents[1] / "other", numbered_documents([2]))
+    assert (records(path), records(path, other.with_suffix(""))) == (3, 4)
     assert records(corpus, "--length", 2) == 6
     np.arange(13, dtype="u2").tofile(bare := path.with_name("bare.bin"))
     assert "--dtype" in run("inspect", bare, status=2)

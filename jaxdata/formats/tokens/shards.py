@@ -60,9 +60,11 @@ def _token_files(files: Files, options: StorageOptions) -> list[File]:
     try:
         found = expand(files, options)
     except FileNotFoundError:
-        if not isinstance(files, str | os.PathLike) or not (index := _index_of(files, options)):
+        names = [files] if isinstance(files, str | os.PathLike) else list(files)
+        indexes = [index_of(name, options) for name in names]
+        if not any(indexes):
             raise
-        found = [index]
+        found = expand([i.path if i else n for i, n in zip(indexes, names, strict=True)], options)
     paths = {file.path for file in found}
     chosen = []
     for file in found:
@@ -73,7 +75,8 @@ def _token_files(files: Files, options: StorageOptions) -> list[File]:
     return chosen
 
 
-def _index_of(prefix: str | os.PathLike[str], options: StorageOptions) -> File | None:
+def index_of(prefix: str | os.PathLike[str], options: StorageOptions) -> File | None:
+    """The Megatron index with this prefix, if there is one."""
     path = f"{os.fspath(prefix)}.idx"
     try:
         found = expand(path, options)
@@ -90,7 +93,7 @@ def _open_shard(
     if file.path.endswith(_COMPRESSED_SUFFIXES):
         raise DataError("Token files cannot be read compressed. Unpack it first.", file=file.path)
     prefix = file.path.removesuffix(".bin")
-    if prefix != file.path and (index := _index_of(prefix, options)):
+    if prefix != file.path and (index := index_of(prefix, options)):
         shard = _megatron(file, index, indexed)
     elif indexed:
         raise ValueError(
