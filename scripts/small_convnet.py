@@ -1,22 +1,22 @@
 """The model and the training loop that the image examples share, in plain JAX and Optax."""
 
 import functools
+import itertools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
 
-def init(key, widths, classes):
+def init(seed, widths, classes):
     """A 3 x 3 convolution for each of `widths`, and then a linear layer."""
-    keys = jax.random.split(key, len(widths))
-    draw = jax.nn.initializers.he_normal()
-    shapes = [(3, 3, *pair) for pair in zip([3, *widths], widths, strict=False)]
+    rng = np.random.default_rng(seed)
     layers = [
-        (draw(key, shape), jnp.zeros(shape[-1])) for key, shape in zip(keys, shapes, strict=True)
+        (rng.normal(0, (2 / (9 * before)) ** 0.5, (3, 3, before, after)), np.zeros(after))
+        for before, after in itertools.pairwise([3, *widths])
     ]
-    return layers, (jnp.zeros((widths[-1], classes)), jnp.zeros(classes))
+    params = layers, (np.zeros((widths[-1], classes)), np.zeros(classes))
+    return jax.tree.map(np.float32, params)
 
 
 def logits(params, images):
@@ -41,7 +41,10 @@ def fit(params, train, test, epochs):
     """Trains on soft labels. `test` has integer labels, and its last batch is padded."""
     optimizer = optax.adamw(optax.cosine_decay_schedule(1e-2, epochs * len(train)))
 
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    # The weights start where each step leaves them, or the second step would compile again.
+    replicated = jax.NamedSharding(test.spec["label"].sharding.mesh, jax.P())
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1), out_shardings=replicated)
     def step(params, state, batch):
         def loss(params):
             scores = logits(params, batch["image"])
@@ -51,7 +54,8 @@ def fit(params, train, test, epochs):
         updates, state = optimizer.update(gradients, state, params)
         return optax.apply_updates(params, updates), state, value
 
-    state = optimizer.init(params)
+    params = jax.device_put(params, replicated)
+    state = jax.jit(optimizer.init, out_shardings=replicated)(params)
     for epoch in range(epochs):
         for batch in train:  # each loop is one epoch, with a fresh shuffle
             params, state, loss = step(params, state, batch)

@@ -2,7 +2,6 @@
 
 import argparse
 
-import jax
 import numpy as np
 import small_convnet
 
@@ -46,7 +45,7 @@ def main():
     train = jd.Loader(data.train, args.batch_size, shuffle=True, transform=for_training)
     test = jd.Loader(data.test, args.batch_size, remainder="pad", transform=for_testing)
     widths = [args.width * factor for factor in (1, 1, 2, 2, 4)]
-    small_convnet.fit(small_convnet.init(jax.random.key(0), widths, 10), train, test, args.epochs)
+    small_convnet.fit(small_convnet.init(0, widths, 10), train, test, args.epochs)
 
 
 if __name__ == "__main__":

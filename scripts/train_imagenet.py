@@ -7,7 +7,6 @@ import argparse
 import io
 import tempfile
 
-import jax
 import numpy as np
 import small_convnet
 
@@ -68,7 +67,7 @@ def run(folder, args):
         transform=for_testing,
     )
     widths = [args.width * factor for factor in (1, 1, 2, 2, 4, 4, 8)]
-    params = small_convnet.init(jax.random.key(0), widths, args.classes)
+    params = small_convnet.init(0, widths, args.classes)
     small_convnet.fit(params, train, test, args.epochs)
 
 

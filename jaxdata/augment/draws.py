@@ -32,7 +32,10 @@ def beta(key: jax.Array, step: str, count: int, alpha: float) -> jax.Array:
     if not isinstance(alpha, jax.core.Tracer) and not alpha > 0:
         raise ValueError(f"alpha must be above 0, not {alpha!r}. To mix nothing, skip the call.")
     own_key = jax.random.fold_in(key, _salt(step))
-    return jax.random.beta(own_key, alpha, alpha, (count,), jnp.float32)
+    # jax.random.beta does the same with two samplers, and so takes twice as long to compile.
+    first, second = jax.random.loggamma(own_key, alpha, (2, count), jnp.float32)
+    share: jax.Array = jax.nn.sigmoid(first - second)
+    return share
 
 
 def unfused(

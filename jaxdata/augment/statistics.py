@@ -13,6 +13,8 @@ from jaxdata.dataset.one_pass import one_pass
 
 # The covariance of so many values takes 2 GiB, and its eigenvectors several minutes.
 _MOST_WHITENED_VALUES = 1 << 14
+# The first image may be far smaller than the others.
+_LEAST_ROW_BYTES = 1 << 14
 
 
 def channel_stats(dataset: Dataset, column: str = "image") -> tuple[Array, Array]:
@@ -99,4 +101,6 @@ def _runs(dataset: Dataset, column: str, label: str) -> Iterator[Array]:
             f"Column {column!r} is {spec.dtype}{list(spec.shape)}, not pixels of shape (height, "
             "width, channels). Encoded images go through jd.decode_images first."
         )
-    return one_pass(source, label, lambda _, batch: jax.tree.leaves(batch)[number])
+    # Runs of one length round alike on every host, and a jitted `prepare` compiles once for them.
+    row_bytes = max(spec.size * spec.dtype.itemsize, _LEAST_ROW_BYTES)
+    return one_pass(source, label, lambda _, batch: jax.tree.leaves(batch)[number], row_bytes)

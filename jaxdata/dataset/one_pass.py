@@ -35,9 +35,12 @@ def check_fixed(source: Source, what: str) -> None:
 
 
 def one_pass(
-    source: Source, label: str, work: Callable[[Request, Batch], Result]
+    source: Source, label: str, work: Callable[[Request, Batch], Result], row_bytes: int = 0
 ) -> Generator[Result, None, None]:
-    """`work` on each run of rows, in order. The runs are read, and worked on, by a few threads."""
+    """`work` on each run of rows, in order. The runs are read, and worked on, by a few threads.
+
+    Runs are sized by how long they take, unless `row_bytes` fixes their length for every pass.
+    """
 
     def read(start: int, stop: int) -> tuple[int, float, Result]:
         request = Request.direct(np.arange(start, stop))
@@ -50,7 +53,8 @@ def one_pass(
     # Runs of a compressed file that overtook each other would inflate it again from its start.
     threads = 1 if source.blocks.sequential else min(os.cpu_count() or 1, _MOST_THREADS)
     pending: deque[Future[tuple[int, float, Result]]] = deque()
-    run_rows, most_pending, started, expected = _FIRST_RUN_ROWS, 1, 0, 0
+    fixed_rows = row_bytes and min(max(_RUN_BYTES // row_bytes, 1), _MOST_RUN_ROWS)
+    run_rows, most_pending, started, expected = fixed_rows or _FIRST_RUN_ROWS, 1, 0, 0
     pool = ThreadPoolExecutor(threads, "jaxdata-pass")
     try:
         with progress_bar(label, source.size, " rows") as bar:
@@ -63,7 +67,7 @@ def one_pass(
                     pending.append(pool.submit(read, started, stop))
                     started, expected = stop, ahead
                 rows, load, result = pending.popleft().result()
-                run_rows = max(min(int(rows / load), 2 * rows, _MOST_RUN_ROWS), 1)
+                run_rows = fixed_rows or max(min(int(rows / load), 2 * rows, _MOST_RUN_ROWS), 1)
                 most_pending = threads + 1
                 bar.update(rows)
                 yield result

@@ -142,6 +142,12 @@ def test_channel_stats():
         np.testing.assert_allclose(found, (pixels.mean(0), pixels.std(0)), rtol=1e-6)
 
 
+def test_statistics_take_runs_whose_length_does_not_depend_on_the_clock():
+    lengths = []
+    A.fit_zca(jd.from_arrays(copies(600)), lambda images: lengths.append(len(images)) or images)
+    assert lengths == [256, 256, 88]
+
+
 def test_results_are_the_same_on_1_and_8_devices():
     dataset = jd.from_arrays({"image": IMAGES, "label": LABELS})
     zca = A.fit_zca(dataset, regularizer=1000)

@@ -11,7 +11,7 @@ SCRIPTS = Path(__file__).parents[2] / "scripts"
 @pytest.mark.parametrize(
     ("command", "least"),
     [
-        ("train_cifar10.py --epochs 8 --batch-size 32 --width 8", 0.35),
+        ("train_cifar10.py --epochs 5 --batch-size 32 --width 8", 0.35),
         ("train_imagenet.py --epochs 2 --batch-size 32 --width 4 --size 32 --classes 2", 0.8),
     ],
 )
