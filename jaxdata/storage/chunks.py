@@ -6,6 +6,7 @@ Mapping a file would be simpler, but a mapped file that shrinks kills the proces
 import ctypes
 import itertools
 import os
+import sys
 import threading
 import weakref
 from collections import deque
@@ -22,6 +23,8 @@ _DEFAULT_BUDGET_MIB = 1280
 # Room for most chunks of a disk, which end where a row does.
 _SPARE_BYTES = 80 << 10
 _MOST_SPARES = 2048
+# Fewer are not worth a pass over the heap.
+_LEAST_CHUNKS_GIVEN_BACK = 64
 
 _FILE_FIELDS = [
     ("first", "i8"),  # its first chunk, or -1 before it is laid out
@@ -100,6 +103,8 @@ class ChunkTable:
         self._spares: deque[Array] = deque(maxlen=_MOST_SPARES)
         self._budget = budget()
         _tables.add(self)
+        # Not at exit, when a thread may still be reading.
+        weakref.finalize(self, _give_back, self._owners, self._spares).atexit = False
 
     def lay_out(self, layouts: Sequence[Layout]) -> None:
         """Makes the chunks of some files."""
@@ -197,6 +202,15 @@ class ChunkTable:
         if excess > 0:
             # More than is needed, since finding the oldest takes a pass over every table.
             _evict(excess + self._budget // 16)
+
+
+def _give_back(owners: dict[int, bytes | Array], spares: deque[Array]) -> None:
+    """Frees a dead table's memory, which glibc would keep in the heaps of finished threads."""
+    count = len(owners) + len(spares)
+    owners.clear()
+    spares.clear()
+    if sys.platform == "linux" and count >= _LEAST_CHUNKS_GIVEN_BACK:
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _evict(nbytes: int) -> None:

@@ -238,6 +238,21 @@ def test_abandoned_loops_leave_nothing_in_the_cache(folder, compression):
     assert set(chunks._tables) <= others
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_a_dropped_dataset_gives_its_memory_back(folder):
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+    (folder / "x").write_bytes(COMPRESS["gzip"](framed([bytes(100_000)]) * 1000))
+    dataset = jd.tfrecord(folder / "x")
+    assert len(dataset[999]) == 100_000
+    full, held = resident_bytes(), chunks.held_bytes()
+    del dataset
+    gc.collect()
+    assert chunks.held_bytes() <= held - 100_000_000
+    assert resident_bytes() < full - 80_000_000
+
+
 def test_a_slow_read_of_no_file_is_not_logged(caplog):
     warn_if_slow(float("-inf"), [])
     assert not caplog.text
