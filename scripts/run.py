@@ -51,10 +51,12 @@ def environment(group, extras):
     project = (ROOT / "pyproject.toml").read_text()
     wanted = hashlib.sha256(f"{ROOT}{project}".encode()).hexdigest()
     if not stamp.exists() or stamp.read_text() != wanted:
-        print(f"Installing into {folder}. This takes a minute or two, once.", flush=True)
+        print(f"Installing into {folder}. This takes a minute, once.", flush=True)
         venv.create(folder, clear=True, symlinks=True, with_pip=True)
         packages = requirements(tomllib.loads(project)["dependency-groups"], group)
-        install = [python, "-m", "pip", "install", "--quiet", "--no-compile"]
+        # pip backtracks for minutes over the pins among the bucket clients.
+        subprocess.run([python, "-m", "pip", "install", "--quiet", "uv"], check=True)
+        install = [python, "-m", "uv", "pip", "install", "--quiet", "--python", python]
         subprocess.run([*install, "--editable", f"{ROOT}{extras}", *packages], check=True)
         stamp.write_text(wanted)
     return python
