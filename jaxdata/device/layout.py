@@ -169,7 +169,7 @@ def _resolve(entry: Any, mesh: Any) -> Sharding:
     if isinstance(entry, PartitionSpec):
         return NamedSharding(mesh, entry)
     if isinstance(entry, jax.Device):
-        return jax.sharding.make_single_device_sharding(entry)
+        entry = jax.sharding.make_single_device_sharding(entry)
     if isinstance(entry, Sharding):
         return entry
     raise TypeError(

@@ -1,6 +1,7 @@
 """Reads steps in grain's worker processes, for Python maps that hold the GIL."""
 
 import atexit
+import gc
 import multiprocessing
 import os
 import pickle
@@ -39,7 +40,7 @@ class Processes:
         self._lock = threading.Lock()
         self._closed = False
         with _as_children_need():
-            self._stream = iter(in_order.mp_prefetch(options, worker_init_fn=_start_child))
+            self._stream: Any = iter(in_order.mp_prefetch(options, worker_init_fn=_start_child))
             # grain starts its processes in the background. A reply from each shows that it has.
             self._replies = deque(next(self._stream) for _ in range(processes))
         self._pids = {pid for pid, _ in self._replies}
@@ -71,12 +72,15 @@ class Processes:
     def _close_at_exit(self) -> None:
         self._cancel_tasks()
         self._close_stream()
+        gc.collect()  # grain's iterators fail to finalise once their modules are torn down.
 
     def _close_stream(self) -> None:
         # A map that is stuck outside Python holds the lock. grain kills its process in the end.
         if self._lock.acquire(timeout=_SECONDS_TO_WAIT_FOR_A_TASK):
             try:
-                self._stream.close()
+                stream, self._stream = self._stream, None
+                if stream is not None:
+                    stream.close()
             finally:
                 self._lock.release()
         atexit.unregister(self._close_at_exit)
