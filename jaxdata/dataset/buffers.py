@@ -35,10 +35,10 @@ def empty(shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
 
 def _lease(nbytes: int) -> NDArray[np.uint8]:
     """Memory that becomes spare once its last view, or a JAX array over one, is gone."""
-    grain = 1 << (nbytes.bit_length() - 4)
+    grain = 1 << (nbytes.bit_length() - 3)
     nbytes += -nbytes % grain
     for key, block in reversed(_spare.copy().items()):
-        if len(block) == nbytes and _spare.pop(key, None) is block:
+        if nbytes <= len(block) <= 2 * nbytes and _spare.pop(key, None) is block:
             break
     else:
         block = np.empty(nbytes, np.uint8)

@@ -123,7 +123,9 @@ class Placer:
     def replicate(self, values: Array) -> list[jax.Array]:
         """Gives every device the whole of each step's entry of `values`."""
         assert self.layout is not None
-        target = Target(self.layout.replicated, values.shape[1:], values.dtype, stack=self._stack)
+        target = self._targets.get(key := (values.shape[1:], values.dtype))
+        if target is None:
+            target = self._targets[key] = Target(self.layout.replicated, *key, stack=self._stack)
         return target.put(self._stacked(values))
 
     def _stacked(self, by_step: Array) -> Array:
