@@ -20,6 +20,8 @@ from jaxdata.order.schedule import Schedule
 
 # A failing network is slow to fail, and is not worth asking again row by row.
 _SECONDS_TO_RETRY_IO = 2.0
+# A spec may cost a read, which one thread should make for all.
+_probing = threading.Lock()
 
 
 class Run(NamedTuple):
@@ -94,7 +96,9 @@ class Reader:
     def _read(self, step: int, count: int, threads: int = 1) -> Run:
         if not self.rows_a_step:
             nothing = np.zeros(0, bool)
-            batch = jax.tree.map(lambda x: np.empty((0, *x.shape), x.dtype), self.plan.source.spec)
+            with _probing:
+                spec = self.plan.source.spec
+            batch = jax.tree.map(lambda leaf: np.empty((0, *leaf.shape), leaf.dtype), spec)
             return Run(step, count, batch, nothing, nothing, Report())
         report = Report()
         with report.stage("read"):

@@ -180,11 +180,18 @@ def test_chunks_that_do_not_fit_are_decoded_once_an_epoch(small_cache):
     assert len(ROWS) <= array.rows_read < 1.3 * len(ROWS)
 
 
-def test_threads_that_push_out_each_others_chunks(small_cache, caplog):
+def test_threads_that_push_out_each_others_chunks(small_cache):
     dataset = jd.from_arrays(Counting())
     requests = np.random.default_rng(0).integers(len(ROWS), size=(100, 30))
     with ThreadPoolExecutor(6) as pool:
         assert_same(np.stack(list(pool.map(dataset.get_batch, requests))), ROWS[requests])
+
+
+def test_an_order_that_wastes_decoding_is_logged_once(small_cache, caplog):
+    # On one thread, since threads share what they decode and so waste less by luck.
+    dataset = jd.from_arrays(Counting())
+    for indices in np.random.default_rng(0).integers(len(ROWS), size=(100, 30)):
+        dataset.get_batch(indices)
     assert caplog.text.count("Use a ShardShuffle") == 1
 
 
