@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from jaxdata.cli.sniffing import format_of
 from jaxdata.cli.targets import SHARDED, WITH_SPLITS, Target
@@ -77,8 +78,17 @@ def _in_folder(folder: str, format: str | None, options: StorageOptions) -> Targ
             splits = target.open()
             if name == "image_folder":
                 splits[""]  # it looks for its files only now
+            if name == "tfds" and not is_tfds:
+                _require_only_tfds(folder, loose)
             return target
     return loose
+
+
+def _require_only_tfds(folder: str, loose: Target | None) -> None:
+    """A TFDS dataset further down must not stand for a folder that holds other data too."""
+    below = [entry for entry in Path(folder).glob("[!.]*") if entry.is_dir()]
+    if loose or not all(any(entry.rglob("dataset_info.json")) for entry in below):
+        raise ValueError(f"{folder!r} holds a TFDS dataset and other things. Name one dataset.")
 
 
 def _paths_for(folder: str, files: list[File], options: StorageOptions) -> list[str]:

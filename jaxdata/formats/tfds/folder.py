@@ -152,20 +152,20 @@ def _matches(pattern: str, options: StorageOptions) -> list[File]:
 
 
 def _find_info(folder: str, options: StorageOptions) -> File:
+    versions = {}
     for depth in range(4):
         found = _matches(f"{folder}/{'*/' * depth}{_INFO}", options)
         if not depth and found:
             return found[0]
-        versions = {}
         for file in found:
             config, version = os.path.split(os.path.dirname(file.path))
             if _VERSION.fullmatch(version):
                 versions[config, tuple(map(int, version.split(".")))] = file
-        configs = sorted({config for config, _ in versions})
-        if len(configs) > 1:
-            raise ValueError(f"{folder!r} holds several datasets. Name one of {configs}.")
-        if configs:
-            return versions[max(versions)]
+    configs = sorted({config for config, _ in versions})
+    if len(configs) > 1:
+        raise ValueError(f"{folder!r} holds several datasets. Name one of {configs}.")
+    if configs:
+        return versions[max(versions)]
     raise FileNotFoundError(
         f"There is no {_INFO} in {folder!r} or below it. tfds reads a folder that TensorFlow "
         'Datasets has prepared, such as "~/tensorflow_datasets/mnist/3.0.1".'
