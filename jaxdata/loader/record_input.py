@@ -3,11 +3,10 @@
 from typing import Any
 
 from jaxdata.errors import whole_number
-from jaxdata.formats.tfrecord import tfrecord
+from jaxdata.formats.tfrecord import dataset_of, open_records
 from jaxdata.loader.loader import Loader
 from jaxdata.order.shard_order import file_order
 from jaxdata.order.shuffles import ShardShuffle
-from jaxdata.storage.files import expand
 
 
 class RecordInput(Loader):
@@ -48,9 +47,10 @@ class RecordInput(Loader):
         )
         seed = whole_number("file_random_seed", file_random_seed)
         reading = {name: options.pop(name) for name in _READER_OPTIONS if name in options}
-        dataset = tfrecord(file_pattern, features, compression=compression_type, **reading)
+        records = open_records(file_pattern, compression=compression_type, **reading)
+        dataset = dataset_of(records, features, reading.get("on_error", "raise"))
         super().__init__(dataset, batch_size, shuffle=shuffle, seed=seed, epochs=epochs, **options)
-        self._paths = [file.path for file in expand(file_pattern, reading.get("storage_options"))]
+        self._paths = records.paths
 
     def files_at(self, epoch: int) -> list[str]:
         """The files in the order that `epoch` deals them to the lanes."""

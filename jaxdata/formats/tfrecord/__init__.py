@@ -10,7 +10,7 @@ from jaxdata.formats.tfrecord.framing import frame, is_tfrecord
 from jaxdata.formats.tfrecord.source import TFRecordFiles
 from jaxdata.storage.files import Files, StorageOptions, expand
 
-__all__ = ["TFRecordFiles", "frame", "is_tfrecord", "open_records", "tfrecord"]
+__all__ = ["TFRecordFiles", "dataset_of", "frame", "is_tfrecord", "open_records", "tfrecord"]
 
 
 def tfrecord(
@@ -45,6 +45,11 @@ def tfrecord(
         on_error=on_error,
         storage_options=storage_options,
     )
+    return dataset_of(records, features, on_error)
+
+
+def dataset_of(records: TFRecordFiles, features: FeaturesSetting, on_error: str) -> Dataset:
+    """What `tfrecord` gives, for files that are already open."""
     return SourceDataset(with_error_policy(parsed(records, features), on_error))
 
 
