@@ -1,6 +1,5 @@
 """Reads every row of a source once, for the views that are worked out in advance."""
 
-import os
 import time
 from collections import deque
 from collections.abc import Callable, Generator
@@ -9,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from jaxdata.cores import usable_cores
 from jaxdata.dataset.batches import Batch, host_bytes
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import ENDLESS, Source
@@ -51,7 +51,7 @@ def one_pass(
         return len(request), load, result
 
     # Runs of a compressed file that overtook each other would inflate it again from its start.
-    threads = 1 if source.blocks.sequential else min(os.cpu_count() or 1, _MOST_THREADS)
+    threads = 1 if source.blocks.sequential else min(usable_cores(), _MOST_THREADS)
     pending: deque[Future[tuple[int, float, Result]]] = deque()
     fixed_rows = row_bytes and min(max(_RUN_BYTES // row_bytes, 1), _MOST_RUN_ROWS)
     run_rows, most_pending, started, expected = fixed_rows or _FIRST_RUN_ROWS, 1, 0, 0

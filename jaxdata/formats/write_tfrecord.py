@@ -11,6 +11,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from jaxdata.cores import usable_cores
 from jaxdata.dataset.base import Dataset, source_of
 from jaxdata.dataset.batches import Array, column_name
 from jaxdata.dataset.request import Request
@@ -58,7 +59,7 @@ def write_tfrecord(
     cuts = [size * number // count for number in range(count + 1)]
 
     serializer = _Serializer(source, [raw] if isinstance(raw, str) else raw)
-    threads = min(os.cpu_count() or 1, _MOST_THREADS)
+    threads = min(usable_cores(), _MOST_THREADS)
     pool = ThreadPoolExecutor(threads)
     try:
         with progress_bar("Writing", size, " records") as bar:

@@ -1,9 +1,9 @@
 """Sizes the background work from what it has cost so far. Nothing here changes a batch."""
 
-import os
 from dataclasses import dataclass, field
 from typing import Any
 
+from jaxdata.cores import usable_cores
 from jaxdata.dataset.request import Report
 
 # (bytes, seconds) that a chunk stays within, for one pair at least. A small chunk stays in the
@@ -34,11 +34,6 @@ class Chunk:
     done: bool = False
 
 
-def _default_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_THREADS)
-
-
 class Pace:
     """How many steps a chunk has, how far to run ahead, and on which threads.
 
@@ -57,7 +52,7 @@ class Pace:
         *,
         placing_holds_gil: bool = False,
     ) -> None:
-        self._most_threads = _default_threads() if threads is None else threads
+        self._most_threads = min(usable_cores(), _MOST_THREADS) if threads is None else threads
         self.threads = min(self._most_threads, 2) if threads is None else threads
         self.background = self.threads > 0 and prefetch != 0
         self._prefetch = prefetch

@@ -1,0 +1,10 @@
+"""How many threads can run at once."""
+
+import os
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, which a scheduler may have limited."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
