@@ -60,19 +60,21 @@ def grain_peers(columns, batch_size):
     }
 
 
-def other_peers(columns, batch_size):
+def repeated(loader):
+    return itertools.chain.from_iterable(itertools.repeat(loader))
+
+
+def other_peers(columns, batch_size, shuffle=True):
     import jax_dataloader
     import tensorflow as tf
     import torch
 
     size = len(next(iter(columns.values())))
 
-    def repeated(loader):
-        return itertools.chain.from_iterable(itertools.repeat(loader))
-
     def tf_data():
         tensors = {name: tf.constant(column) for name, column in columns.items()}
-        dataset = tf.data.Dataset.range(size).shuffle(size).repeat().batch(batch_size, True)
+        dataset = tf.data.Dataset.range(size)
+        dataset = (dataset.shuffle(size) if shuffle else dataset).repeat().batch(batch_size, True)
         dataset = dataset.map(
             lambda rows: {name: tf.gather(column, rows) for name, column in tensors.items()},
             num_parallel_calls=tf.data.AUTOTUNE,
@@ -81,14 +83,14 @@ def other_peers(columns, batch_size):
 
     def pytorch():
         dataset = torch.utils.data.TensorDataset(*map(torch.from_numpy, columns.values()))
-        order = torch.utils.data.RandomSampler(dataset)
+        order = torch.utils.data.RandomSampler(dataset) if shuffle else range(size)
         sampler = torch.utils.data.BatchSampler(order, batch_size, drop_last=True)
         loader = torch.utils.data.DataLoader(dataset, batch_size=None, sampler=sampler)
         return on_devices([tensor.numpy() for tensor in batch] for batch in repeated(loader))
 
     def jax_loader():
         dataset = jax_dataloader.ArrayDataset(*columns.values())
-        loader = jax_dataloader.DataLoader(dataset, "jax", batch_size, shuffle=True, drop_last=True)
+        loader = jax_dataloader.DataLoader(dataset, "jax", batch_size, shuffle, drop_last=True)
         return on_devices(repeated(loader))
 
     return {
@@ -102,7 +104,6 @@ LIBRARIES = "grain|tf.data|PyTorch|jax-dataloader"
 
 
 def array_race(columns, batch_size, goals):
-    print(f"  batch {batch_size}")
     return Race(
         batch_size,
         ours={"jaxdata": lambda: jd.Loader(columns, batch_size, shuffle=True, epochs=None)},
@@ -110,13 +111,14 @@ def array_race(columns, batch_size, goals):
         | grain_peers(columns, batch_size)
         | other_peers(columns, batch_size),
         goals=goals,
+        title=f"batch {batch_size}",
     )
 
 
 @case("arrays/1-device")
 def one_device():
     for batch_size in (32, 256):
-        goals = {"numpy loop": 2.5, "grain": 30, LIBRARIES: 2}
+        goals = {"numpy loop": 4, "grain": 30, LIBRARIES: 2}
         yield array_race(images_and_labels(), batch_size, goals)
     yield Figure("the limit: making, awaiting and freeing two jax.Arrays", array_cost() * 1e6, "us")
 

@@ -38,11 +38,12 @@ def images(rng: np.random.Generator) -> dict[str, np.ndarray]:
     return {"image": pixels, "label": rng.integers(10, size=100_000)}
 
 
-def tfrecords(columns: Columns) -> list[str]:
+def tfrecords(columns: Columns, shards: int = SHARDS) -> list[str]:
     def write(folder: Path) -> None:
-        jd.write_tfrecord(jd.from_arrays(columns(np.random.default_rng(0))), folder / "x", SHARDS)
+        jd.write_tfrecord(jd.from_arrays(columns(np.random.default_rng(0))), folder / "x", shards)
 
-    return sorted(map(str, data_folder(f"examples-{columns.__name__}", write).glob("x-*")))
+    folder = data_folder(f"examples-{columns.__name__}-{shards}", write)
+    return sorted(map(str, folder.glob("x-*[0-9]")))
 
 
 def ours(reader: Callable[..., jd.Dataset], files: list[str], features: dict[str, Any]) -> Any:
@@ -82,7 +83,7 @@ def against_tf_data(columns: Columns, features: dict[str, F.Fixed], goal: float)
 
 @case("examples/tokens")
 def token_examples() -> Iterator[Race]:
-    yield against_tf_data(tokens, {"tokens": F.Fixed((1024,), "int32")}, 2.5)
+    yield against_tf_data(tokens, {"tokens": F.Fixed((1024,), "int32")}, 4)
 
 
 @case("examples/scalars")
@@ -98,17 +99,21 @@ def float_examples() -> Iterator[Race]:
     yield against_tf_data(floats, features, 2)
 
 
-def write_array_records(folder: Path) -> None:
-    from array_record.python.array_record_module import ArrayRecordWriter
+def array_record_files(columns: Columns, shards: int = SHARDS) -> list[str]:
+    def write(folder: Path) -> None:
+        from array_record.python.array_record_module import ArrayRecordWriter
 
-    for number, file in enumerate(tfrecords(images)):
-        writer = ArrayRecordWriter(str(folder / f"x-{number}"), "group_size:1")
-        for record in jd.tfrecord(file):
-            writer.write(record)
-        writer.close()
+        for number, file in enumerate(tfrecords(columns, shards)):
+            writer = ArrayRecordWriter(str(folder / f"x-{number}"), "group_size:1")
+            for record in jd.tfrecord(file):
+                writer.write(record)
+            writer.close()
+
+    folder = data_folder(f"array-record-{columns.__name__}-{shards}", write)
+    return sorted(map(str, folder.glob("x-*")))
 
 
-def grain_batches(files: list[str], threads: int) -> Iterator[Any]:
+def grain_batches(files: list[str], threads: int, batch_size: int = BATCH) -> Iterator[Any]:
     import grain
     from tensorflow.core.example.example_pb2 import Example
 
@@ -116,17 +121,17 @@ def grain_batches(files: list[str], threads: int) -> Iterator[Any]:
         features = Example.FromString(record).features.feature
         pixels = np.frombuffer(features["image"].bytes_list.value[0], np.uint8)
         label = np.int32(features["label"].int64_list.value[0])
-        return {"image": pixels.reshape(28, 28, 1), "label": label}
+        return {"image": pixels.reshape(-1, 28, 1), "label": label}
 
     source = grain.MapDataset.source(grain.sources.ArrayRecordDataSource(files))
-    batches = source.shuffle(seed=0).repeat().map(parse).batch(BATCH)
+    batches = source.shuffle(seed=0).repeat().map(parse).batch(batch_size)
     options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
     return on_devices(batches.to_iter_dataset(options))
 
 
 @case("examples/array_record")
 def array_records() -> Iterator[Race]:
-    files = sorted(map(str, data_folder("examples-array-record", write_array_records).glob("x-*")))
+    files = array_record_files(images)
     features = {"image": F.Raw((28, 28, 1), "uint8"), "label": F.Fixed((), "int32")}
     peers = {f"grain, {n} threads": partial(grain_batches, files, n) for n in (0, 2, 16)}
 

@@ -183,12 +183,12 @@ def scan():
 
 
 def shapes_race(name, columns, batch_size):
-    print(f"  {name}, batch {batch_size}")
     return Race(
         batch_size,
         ours={"jaxdata": lambda: jd.Loader(columns, batch_size, shuffle=True, epochs=None)},
         peers=other_peers(columns, batch_size),
         goals={"tf.data|PyTorch|jax-dataloader": 2},
+        title=f"{name}, batch {batch_size:,}",
     )
 
 

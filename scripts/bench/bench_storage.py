@@ -1,7 +1,6 @@
 """TFRecords over a slow network, from a cold disk, in many shards, and in little memory."""
 
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -16,7 +15,7 @@ from pathlib import Path
 
 import jax
 import record_shards as shards
-from harness import Contender, Figure, case, data_folder
+from harness import Contender, Figure, case, data_folder, drop_from_page_cache, printed_by
 
 import jaxdata as jd
 from jaxdata.formats.tfrecord.framing import INDEXER
@@ -97,22 +96,13 @@ def cold_page_cache() -> Iterator[Figure]:
     for name in [*contenders] * ROUNDS:
         if not runs[name]:
             rate(contenders[name], 2)  # loads the library
-        for path in shards.shards(folder):
-            with path.open("rb") as stream:
-                os.fsync(stream.fileno())
-                os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        drop_from_page_cache(shards.shards(folder))
         runs[name].append(rate(contenders[name], STEPS))
     rates = {name: statistics.median(values) for name, values in runs.items()}
     yield from (Figure(name, value, "examples/s") for name, value in rates.items())
     best = max(peers, key=rates.__getitem__)
     for name in shards.ours(folder):
         yield Figure(f"{name} / {best}", rates[name] / rates[best], "x", least=1)
-
-
-def printed_by(program: str, *arguments: object) -> float:
-    """The number that a program prints in a fresh process."""
-    command = [sys.executable, "-c", program, *map(str, arguments)]
-    return float(subprocess.check_output(command, cwd=Path(__file__).parent))
 
 
 FIRST_BATCH = """

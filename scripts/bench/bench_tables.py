@@ -9,34 +9,23 @@ from functools import partial
 
 import numpy as np
 from bench_arrays import images_and_labels, numpy_loop, shuffled_batches_of_indices
-from harness import Race, case, data_folder, on_devices
+from harness import Race, case, data_folder, on_devices, placed
 
 import jaxdata as jd
 
 BATCH = 256
 
 
-def ours(dataset):
-    return {"jaxdata": lambda: jd.Loader(dataset, BATCH, shuffle=True, epochs=None)}
-
-
-def placed(batches):
-    """Places the numbers of a peer's batches. Bytes and text stay on the host, as ours do."""
-    return on_devices(
-        {name: column for name, column in batch.items() if _is_numeric(column)} for batch in batches
-    )
-
-
-def _is_numeric(column):
-    return isinstance(column, np.ndarray) and column.dtype.kind in "biuf"
+def ours(dataset, batch_size=BATCH):
+    return {"jaxdata": lambda: jd.Loader(dataset, batch_size, shuffle=True, epochs=None)}
 
 
 def every_epoch(batches_of_epoch):
     return itertools.chain.from_iterable(map(batches_of_epoch, itertools.count()))
 
 
-def write_tars(field, contents, mode, folder):
-    for shard in range(8):
+def write_tars(field, contents, mode, count, folder):
+    for shard in range(count):
         with tarfile.open(folder / f"{shard}.tar", mode, format=tarfile.USTAR_FORMAT) as archive:
             for number, content in enumerate(contents(shard)):
                 for name, data in ((field, content), ("cls", b"%d" % (number % 10))):
@@ -45,8 +34,8 @@ def write_tars(field, contents, mode, folder):
                     archive.addfile(member, io.BytesIO(data))
 
 
-def small_arrays(shard):
-    for image in np.random.default_rng(shard).integers(16, size=(5_000, 28, 28, 1), dtype=np.uint8):
+def small_arrays(shard, count=5_000):
+    for image in np.random.default_rng(shard).integers(16, size=(count, 28, 28, 1), dtype=np.uint8):
         stream = io.BytesIO()
         np.save(stream, image)
         yield stream.getvalue()
@@ -58,17 +47,20 @@ def encoded_images(shard):
     return (rng.bytes(rng.integers(10_000, 30_000)) for _ in range(1_000))
 
 
-def webdataset_race(name, field, contents, mode="w"):
+def tar_files(name, field, contents, mode="w", count=8):
+    folder = data_folder(f"webdataset-{name}", partial(write_tars, field, contents, mode, count))
+    return sorted(map(str, folder.glob("*.tar")))
+
+
+def webdataset_race(shards, field, batch_size=BATCH, goal=3, buffer=1_000):
     import webdataset
 
-    folder = data_folder(f"webdataset-{name}", partial(write_tars, field, contents, mode))
-    shards = sorted(map(str, folder.glob("*.tar")))
     # The workers use no JAX, and spawning them would take longer than a run.
     warnings.filterwarnings("ignore", ".*os.fork")
 
     def peer(workers):
-        samples = webdataset.WebDataset(shards, shardshuffle=8).shuffle(1_000).decode()
-        batches = samples.to_tuple(field, "cls").batched(BATCH, partial=False).repeat()
+        samples = webdataset.WebDataset(shards, shardshuffle=8).shuffle(buffer).decode()
+        batches = samples.to_tuple(field, "cls").batched(batch_size, partial=False).repeat()
         if workers:
             batches = webdataset.WebLoader(
                 batches,
@@ -80,22 +72,22 @@ def webdataset_race(name, field, contents, mode="w"):
         return placed({field: values, "cls": labels} for values, labels in batches)
 
     peers = {f"webdataset, {workers} workers": partial(peer, workers) for workers in (0, 2)}
-    return Race(BATCH, ours(jd.webdataset(shards)), peers, {"webdataset": 3})
+    return Race(batch_size, ours(jd.webdataset(shards), batch_size), peers, {"webdataset": goal})
 
 
 @case("webdataset/arrays")
 def webdataset_arrays():
-    yield webdataset_race("arrays", "npy", small_arrays)
+    yield webdataset_race(tar_files("arrays", "npy", small_arrays), "npy")
 
 
 @case("webdataset/gzip")
 def webdataset_gzip():
-    yield webdataset_race("gzip", "npy", small_arrays, "w:gz")
+    yield webdataset_race(tar_files("gzip", "npy", small_arrays, "w:gz"), "npy")
 
 
 @case("webdataset/encoded-images")
 def webdataset_images():
-    yield webdataset_race("images", "jpg", encoded_images)
+    yield webdataset_race(tar_files("images", "jpg", encoded_images), "jpg")
 
 
 def pixel_rows(rng, count):
@@ -116,20 +108,19 @@ def text_rows(rng, count):
     return {"text": [corpus[start : start + length] for start, length in spans]}
 
 
-def parquet_files(rows, count):
+def parquet_files(rows, count, files=8, group=5_000):
     def write(folder):
         import pyarrow as pa
         import pyarrow.parquet as pq
 
         rng = np.random.default_rng(0)
-        for shard in range(8):
-            labels = rng.integers(10, size=count // 8, dtype=np.int32)
-            table = pa.table(rows(rng, count // 8) | {"label": labels})
-            pq.write_table(table, folder / f"{shard}.parquet", row_group_size=5_000)
+        for shard in range(files):
+            labels = rng.integers(10, size=count // files, dtype=np.int32)
+            table = pa.table(rows(rng, count // files) | {"label": labels})
+            pq.write_table(table, folder / f"{shard}.parquet", row_group_size=group)
 
-    return sorted(
-        map(str, data_folder(f"parquet-{rows.__name__}-{count}", write).glob("*.parquet"))
-    )
+    folder = data_folder(f"parquet-{rows.__name__}-{count}-{files}-{group}", write)
+    return sorted(map(str, folder.glob("*.parquet")))
 
 
 def load_with_datasets(files, **options):
@@ -143,38 +134,39 @@ def load_with_datasets(files, **options):
     )
 
 
-def buffer_shuffled(iterable):
-    shuffled = iterable.shuffle(seed=0, buffer_size=10_000).with_format("numpy")
+def buffer_shuffled(iterable, batch_size=BATCH, buffer=10_000):
+    shuffled = iterable.shuffle(seed=0, buffer_size=buffer).with_format("numpy")
 
     def epoch(number):
         shuffled.set_epoch(number)
-        return shuffled.iter(BATCH, drop_last_batch=True)
+        return shuffled.iter(batch_size, drop_last_batch=True)
 
     return placed(every_epoch(epoch))
 
 
-def datasets_peers(table):
+def datasets_peers(table, batch_size=BATCH):
     """The shuffles that the manual of `datasets` gives, on its own Arrow copy of the data."""
     as_numpy = table.with_format("numpy")
 
     def by_index():
-        return placed(as_numpy[rows] for rows in shuffled_batches_of_indices(len(table), BATCH))
+        batches = shuffled_batches_of_indices(len(table), batch_size)
+        return placed(as_numpy[rows] for rows in batches)
 
     def shuffled(epoch):
-        return as_numpy.shuffle(epoch, keep_in_memory=True).iter(BATCH, drop_last_batch=True)
+        return as_numpy.shuffle(epoch, keep_in_memory=True).iter(batch_size, drop_last_batch=True)
 
     return {
         "datasets, shuffle().iter()": lambda: placed(every_epoch(shuffled)),
         "datasets, a batch of indices": by_index,
-        "datasets, to_iterable_dataset": lambda: buffer_shuffled(table.to_iterable_dataset(64)),
+        "datasets, to_iterable_dataset": lambda: buffer_shuffled(
+            table.to_iterable_dataset(64), batch_size, min(len(table) // 4, 10_000)
+        ),
     }
 
 
-def parquet_race(rows, count):
-    files = parquet_files(rows, count)
-    return Race(
-        BATCH, ours(jd.parquet(files)), datasets_peers(load_with_datasets(files)), {"datasets": 3}
-    )
+def parquet_race(files, batch_size=BATCH, goal=3):
+    peers = datasets_peers(load_with_datasets(files), batch_size)
+    return Race(batch_size, ours(jd.parquet(files), batch_size), peers, {"datasets": goal})
 
 
 def decoded_in_order(files):
@@ -188,19 +180,19 @@ def decoded_in_order(files):
 
 @case("parquet/pixels")
 def parquet_pixels():
-    yield parquet_race(pixel_rows, 60_000)
+    yield parquet_race(parquet_files(pixel_rows, 60_000))
 
 
 @case("parquet/scalars")
 def parquet_scalars():
-    yield parquet_race(scalar_rows, 400_000)
+    yield parquet_race(parquet_files(scalar_rows, 400_000))
 
 
 @case("parquet/text-beyond-the-cache")
 def parquet_text():
     """1.5 GB of text, so that jaxdata decodes every row again each epoch."""
-    race = parquet_race(text_rows, 1_440_000)
     files = parquet_files(text_rows, 1_440_000)
+    race = parquet_race(files)
     streamed = load_with_datasets(files, streaming=True)
     race.peers["datasets, streaming the Parquet files"] = lambda: buffer_shuffled(streamed)
     race.peers["pyarrow, one thread decoding in order"] = partial(decoded_in_order, files)

@@ -46,30 +46,30 @@ def shuffled(dataset, batch_size=BATCH):
     return lambda: jd.Loader(dataset, batch_size, shuffle=True, epochs=None)
 
 
+def nanogpt(path, length, batch_size, reopen):
+    rng = np.random.default_rng(0)
+    data = np.memmap(path, np.uint16, "r")
+    while True:
+        if reopen:  # as nanoGPT does, against a leak
+            data = np.memmap(path, np.uint16, "r")
+        starts = rng.integers(len(data) - length, size=batch_size)
+        yield {
+            "inputs": np.stack([data[i : i + length].astype(np.int32) for i in starts]),
+            "targets": np.stack([data[i + 1 : i + 1 + length].astype(np.int32) for i in starts]),
+        }
+
+
 @case("text/windows")
 def windows():
     path, _ = corpora()
-
-    def nanogpt(reopen):
-        rng = np.random.default_rng(0)
-        data = np.memmap(path, np.uint16, "r")
-        while True:
-            if reopen:  # as nanoGPT does, against a leak
-                data = np.memmap(path, np.uint16, "r")
-            starts = rng.integers(len(data) - LENGTH, size=BATCH)
-            yield {
-                "inputs": np.stack([data[i : i + LENGTH].astype(np.int32) for i in starts]),
-                "targets": np.stack(
-                    [data[i + 1 : i + 1 + LENGTH].astype(np.int32) for i in starts]
-                ),
-            }
-
     yield Race(
         BATCH,
         ours={"jaxdata": shuffled(jd.tokens(path, LENGTH))},
         peers={
-            "nanoGPT loop": lambda: on_devices(nanogpt(reopen=True)),
-            "nanoGPT loop, one memmap": lambda: on_devices(nanogpt(reopen=False)),
+            "nanoGPT loop": lambda: on_devices(nanogpt(path, LENGTH, BATCH, reopen=True)),
+            "nanoGPT loop, one memmap": lambda: on_devices(
+                nanogpt(path, LENGTH, BATCH, reopen=False)
+            ),
         },
         goals={"nanoGPT loop": 3},
     )

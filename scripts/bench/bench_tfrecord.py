@@ -18,7 +18,7 @@ def against_tensorflow(folder: Path, compression: str, goal: float) -> Race:
 
 @case("tfrecord/plain-330MB")
 def plain() -> Iterator[Race]:
-    yield against_tensorflow(shards.plain(), "", 5)
+    yield against_tensorflow(shards.plain(), "", 10)
 
 
 @case("tfrecord/plain-3GB")

@@ -3,6 +3,8 @@
 import gc
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -29,6 +31,7 @@ class Race:
     ours: dict[str, Contender]
     peers: dict[str, Contender]
     goals: dict[str, float] = field(default_factory=dict)
+    title: str = ""
 
 
 @dataclass
@@ -86,6 +89,31 @@ def on_devices(batches: Iterable[Any]) -> Iterator[Any]:
         yield jax.device_put(batch, sharding)
 
 
+def placed(batches: Iterable[dict[str, Any]]) -> Iterator[Any]:
+    """Places the numbers of a peer's batches. Bytes and text stay on the host, as ours do."""
+    return on_devices(
+        {name: column for name, column in batch.items() if _is_numeric(column)} for batch in batches
+    )
+
+
+def _is_numeric(column: Any) -> bool:
+    return isinstance(column, np.ndarray) and column.dtype.kind in "biuf"
+
+
+def printed_by(program: str, *arguments: object, **environment: str) -> float:
+    """The number that a program prints in a fresh process."""
+    command = [sys.executable, "-c", program, *map(str, arguments)]
+    folder = Path(__file__).parent
+    return float(subprocess.check_output(command, cwd=folder, env=os.environ | environment))
+
+
+def drop_from_page_cache(paths: Iterable[Path]) -> None:
+    for path in paths:
+        with path.open("rb") as stream:
+            os.fsync(stream.fileno())
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def batches_per_second(contender: Contender, seconds: float) -> float:
     """The steady rate of one run. A warm-up first drains what start-up prefetched."""
     batches = iter(contender())
@@ -106,6 +134,8 @@ def batches_per_second(contender: Contender, seconds: float) -> float:
 
 def run_race(race: Race, seconds: float, rounds: int) -> list[Figure]:
     """Prints each contender's median rate, and returns the ratios."""
+    if race.title:
+        print(f"  {race.title}")
     contenders = race.ours | race.peers
     runs: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):

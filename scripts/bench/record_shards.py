@@ -75,56 +75,63 @@ def ours(folder: Path) -> dict[str, Contender]:
     }
 
 
-def _parse(records: Any) -> dict[str, Any]:
+def tensorflow_peers(
+    files: list[str], features: dict[str, Any], batch_size: int, buffer: int, compression: str = ""
+) -> dict[str, Contender]:
+    """`buffer` is how many records each shuffles among. The files are all that `pattern` finds."""
     import tensorflow as tf
 
-    kinds = {"image": tf.string, "label": tf.int64}
-    spec = {name: tf.io.FixedLenFeature((), kind) for name, kind in kinds.items()}
-    columns = tf.io.parse_example(records, spec)
-    image = tf.reshape(tf.io.decode_raw(columns["image"], tf.uint8), (BATCH, 28, 28, 1))
-    return {"image": image, "label": tf.cast(columns["label"], tf.int32)}
+    def stored_as(feature: Any) -> Any:
+        if isinstance(feature, F.Raw):
+            return tf.io.FixedLenFeature((), tf.string)
+        kind = tf.float32 if feature.dtype.kind == "f" else tf.int64
+        return tf.io.FixedLenFeature(feature.shape, kind)
 
+    def converted(column: Any, feature: Any) -> Any:
+        if isinstance(feature, F.Raw):
+            return tf.reshape(tf.io.decode_raw(column, feature.dtype), (batch_size, *feature.shape))
+        return tf.cast(column, feature.dtype)
 
-def _parsed_batches(batches: Any) -> Iterator[Any]:
-    import tensorflow as tf
+    def parse(records: Any) -> dict[str, Any]:
+        columns = tf.io.parse_example(records, {k: stored_as(f) for k, f in features.items()})
+        return {name: converted(columns[name], feature) for name, feature in features.items()}
 
-    batches = batches.map(_parse, num_parallel_calls=tf.data.AUTOTUNE).prefetch(tf.data.AUTOTUNE)
-    return on_devices(batches.as_numpy_iterator())
+    def parsed(batches: Any) -> Iterator[Any]:
+        batches = batches.map(parse, num_parallel_calls=tf.data.AUTOTUNE).prefetch(tf.data.AUTOTUNE)
+        return on_devices(batches.as_numpy_iterator())
 
+    def tf_data(readers: int) -> Iterator[Any]:
+        # Batching inside each reader mixes less, but is many times faster than interleaving.
+        def batches_of(reader: Any) -> Any:
+            names = tf.data.Dataset.from_tensor_slices(files).shuffle(len(files)).repeat()
+            records = tf.data.TFRecordDataset(names, compression, buffer_size=read_size)
+            return records.shuffle(buffer // readers).batch(batch_size, drop_remainder=True)
 
-def tf_data(folder: Path, compression: str, readers: int) -> Iterator[Any]:
-    import tensorflow as tf
+        if readers == 1:
+            return parsed(batches_of(0))
+        parallel = {"num_parallel_calls": tf.data.AUTOTUNE, "deterministic": False}
+        return parsed(tf.data.Dataset.range(readers).interleave(batches_of, readers, **parallel))
 
-    # Batching inside each reader mixes less, but is many times faster than interleaving records.
-    def batches_of(files: Any) -> Any:
-        records = tf.data.TFRecordDataset(files, compression, buffer_size=8 << 20)
-        return records.shuffle(10_000 // readers).batch(BATCH, drop_remainder=True)
+    def record_input(readers: int) -> Iterator[Any]:
+        def take(_: Any) -> Any:
+            return tf.raw_ops.RecordInput(
+                file_pattern=pattern(Path(files[0]).parent),
+                batch_size=batch_size,
+                file_buffer_size=buffer,
+                file_parallelism=readers,
+                compression_type=compression,
+            )
 
-    files = tf.data.Dataset.list_files(pattern(folder)).repeat()
-    if readers == 1:
-        return _parsed_batches(batches_of(files))
-    parallel = {"num_parallel_calls": tf.data.AUTOTUNE, "deterministic": False}
-    return _parsed_batches(files.interleave(batches_of, readers, **parallel))
+        return parsed(tf.data.Dataset.from_tensors(0).repeat().map(take))
 
-
-def tf_record_input(folder: Path, compression: str, readers: int) -> Iterator[Any]:
-    import tensorflow as tf
-
-    def take(_: Any) -> Any:
-        return tf.raw_ops.RecordInput(
-            file_pattern=pattern(folder),
-            batch_size=BATCH,
-            file_parallelism=readers,
-            compression_type=compression,
-        )
-
-    return _parsed_batches(tf.data.Dataset.from_tensors(0).repeat().map(take))
+    read_size = min(Path(files[0]).stat().st_size, 8 << 20)
+    return {
+        "tf.data, one reader": partial(tf_data, 1),
+        "tf.data, 4 readers": partial(tf_data, 4),
+        "tf.RecordInput, 16 readers": partial(record_input, 16),
+        "tf.RecordInput, 2 readers": partial(record_input, 2),
+    }
 
 
 def peers(folder: Path, compression: str = "") -> dict[str, Contender]:
-    return {
-        "tf.data, one reader": partial(tf_data, folder, compression, 1),
-        "tf.data, 4 readers": partial(tf_data, folder, compression, 4),
-        "tf.RecordInput, 16 readers": partial(tf_record_input, folder, compression, 16),
-        "tf.RecordInput, 2 readers": partial(tf_record_input, folder, compression, 2),
-    }
+    return tensorflow_peers(list(map(str, shards(folder))), FEATURES, BATCH, 10_000, compression)
