@@ -45,6 +45,10 @@ def brief(value: Any) -> str:
     return shortened(str(value))
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def first_few(names: Sequence[Any], most: int = 10) -> str:
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(shortened(str(name)) for name in names[:most]) + rest

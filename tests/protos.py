@@ -8,10 +8,10 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 from PIL import Image
 
 from jaxdata.dataset.base import SourceDataset
-from jaxdata.dataset.blocks import starts_of
 from jaxdata.dataset.source import Location
 from jaxdata.formats.example import parsed
 from jaxdata.formats.records import RecordFiles, Records
+from jaxdata.indices import starts_of
 
 
 def _field(name, number, kind, label="OPTIONAL", extra=""):

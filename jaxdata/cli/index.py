@@ -4,10 +4,12 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
-from jaxdata.cli.report import Report, counted, place_of
+from jaxdata.cli.report import Report
 from jaxdata.cli.sniffing import format_of
 from jaxdata.cli.targets import Target, split_names
 from jaxdata.errors import DataError
+from jaxdata.indices import place_of
+from jaxdata.rendering import counted
 from jaxdata.storage.file import File
 from jaxdata.storage.index import SIDECAR_SUFFIX, Indexer
 

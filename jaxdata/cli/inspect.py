@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from jaxdata import features as F
-from jaxdata.cli.report import Report, counted, in_bytes
+from jaxdata.cli.report import Report, in_bytes
 from jaxdata.cli.samples import example_features
 from jaxdata.cli.targets import Target, split_names
 from jaxdata.dataset.base import Dataset
 from jaxdata.dataset.summary import column_types
 from jaxdata.display.columns import Columns, by_name, cells, label_column
 from jaxdata.errors import DataError
-from jaxdata.rendering import brief, first_few, text_table
+from jaxdata.rendering import brief, counted, first_few, text_table
 
 
 def inspect(target: Target, arguments: Namespace) -> Report:

@@ -9,20 +9,13 @@ import jax
 import numpy as np
 
 from jaxdata.dataset.base import Dataset, SourceDataset
-from jaxdata.dataset.batches import (
-    Array,
-    Batch,
-    column_name,
-    empty,
-    is_plain_list,
-    objects,
-    owned,
-)
+from jaxdata.dataset.batches import Batch, column_name, is_plain_list, objects, owned, take_rows
 from jaxdata.dataset.blocks import Blocks
+from jaxdata.dataset.buffers import empty
 from jaxdata.dataset.on_disk import Chunked, Mapped, on_disk
 from jaxdata.dataset.request import Request
-from jaxdata.dataset.row_cache import take_rows
 from jaxdata.dataset.source import Source
+from jaxdata.indices import Array
 
 # Joining copies the arrays.
 _MOST_JOINED_BYTES = 256 << 20
@@ -64,8 +57,23 @@ class Arrays(Source):
         self.size = next(iter(lengths.values()))
         self.classes = None if classes is None else tuple(classes)
 
+    @cached_property
+    def _flat(self) -> tuple[list[Any], Any]:
+        return jax.tree.flatten(self.tree)
+
+    @cached_property
+    def _all_plain(self) -> bool:
+        return all(map(_is_plain, self._flat[0]))
+
     def read(self, request: Request) -> Batch:
-        return jax.tree.map(lambda column: _gather(column, request), self.tree)
+        columns, structure = self._flat
+        return structure.unflatten([_gather(column, request) for column in columns])
+
+    def example(self, index: int) -> Any:
+        if not self._all_plain:
+            return super().example(index)
+        columns, structure = self._flat
+        return structure.unflatten([c[index].copy() if c.ndim > 1 else c[index] for c in columns])
 
     @cached_property
     def spec(self) -> Any:
@@ -143,20 +151,25 @@ def _as_column(path: Sequence[Any], leaf: Any) -> Any:
     return column
 
 
+def _is_plain(column: Any) -> bool:
+    """Whether a column holds native numbers in one stretch of memory."""
+    dtype = column.dtype
+    is_array = isinstance(column, np.ndarray) and column.flags.c_contiguous
+    return is_array and dtype.isnative and dtype.kind not in "OSUT" and not dtype.names
+
+
 def _gather(column: Any, request: Request) -> Array:
     indices = request.indices
-    if isinstance(column, Chunked):
-        return column.take(request)
-    if isinstance(column, Mapped):
-        return column.take(indices)
-    if column.flags.c_contiguous and column.dtype.isnative and column.dtype.kind not in "OSUT":
+    if _is_plain(column):
         if column.flags.aligned:
             return take_rows(column, indices)
         # take() would first copy the whole of an array that is misaligned or strided.
         rows = empty((len(indices), *column.shape[1:]), column.dtype)
         _bytes_of(column).take(indices, axis=0, out=_bytes_of(rows), mode="clip")
         return rows
-    return owned(column[indices])
+    if isinstance(column, Chunked):
+        return column.take(request)
+    return column.take(indices) if isinstance(column, Mapped) else owned(column[indices])
 
 
 def _bytes_of(column: Array) -> Array:

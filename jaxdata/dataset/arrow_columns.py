@@ -1,6 +1,5 @@
 """Arrow columns as numpy columns. Importing this loads pyarrow."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxdata.dataset.batches import Array, Indices, objects
-from jaxdata.dataset.blocks import starts_of
+from jaxdata.dataset.batches import cut, objects
+from jaxdata.indices import Array, Indices
 
 _OBJECT = np.dtype(object)
 _LISTS = (
@@ -118,7 +117,7 @@ class Column:
             parts = rows.tolist()
             values = np.frombuffer(bytearray().join(parts), self.dtype)
             sizes = np.fromiter(map(len, parts), np.int64, len(parts))
-            return _cut(values, sizes // self.dtype.itemsize)
+            return cut(values, sizes // self.dtype.itemsize)
         return _copied(rows, len(self.sizes)) if self.shape is None else rows
 
     def _descend(self, array: Any) -> tuple[list[Any], Any]:
@@ -162,9 +161,9 @@ class Column:
 
     def _ragged(self, values: Array, lengths: list[Indices]) -> Array:
         if self.holds_bytes:
-            return _cut(values.tobytes(), lengths[0].astype(np.int64) * self.dtype.itemsize)
+            return cut(values.tobytes(), lengths[0].astype(np.int64) * self.dtype.itemsize)
         for level in reversed(lengths):
-            values = _cut(values, level)
+            values = cut(values, level)
         return values
 
     def _dense(
@@ -247,10 +246,6 @@ def _owners(rows: int, lengths: list[Indices]) -> Indices:
     for level in lengths:
         owners = owners.repeat(level)
     return owners
-
-
-def _cut(values: Any, lengths: Indices) -> Array:
-    return objects([values[a:b] for a, b in itertools.pairwise(starts_of(lengths).tolist())])
 
 
 def _copied(rows: Array, depth: int) -> Array:

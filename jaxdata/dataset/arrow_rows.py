@@ -12,11 +12,11 @@ import numpy as np
 import pyarrow as pa
 
 from jaxdata.dataset.arrow_columns import Column, columns_of
-from jaxdata.dataset.batches import Array, Batch
+from jaxdata.dataset.batches import Batch, nested
 from jaxdata.dataset.blocks import BLOCK_BYTES
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Source
-from jaxdata.errors import DataError
+from jaxdata.indices import Array
 
 _BYTES_PER_COLUMN = 32 << 10
 
@@ -116,10 +116,6 @@ class ArrowRows(Source):
             raise self.error_at(int(request.indices[row]), problem, column)
         return self._nested(map(Column.finish, self.columns, arrays))
 
-    def error_at(self, index: int, problem: str, column: str | None) -> DataError:
-        file, record = self.locate(index)
-        return DataError(problem, file=file, record=record, column=column)
-
     def _leaf_specs(self) -> list[jax.ShapeDtypeStruct]:
         return [
             jax.ShapeDtypeStruct((), np.dtype(object))
@@ -133,10 +129,4 @@ class ArrowRows(Source):
         return self._nested(self._leaf_specs())
 
     def _nested(self, leaves: Iterable[Any]) -> dict[str, Any]:
-        tree: dict[str, Any] = {}
-        for column, leaf in zip(self.columns, leaves, strict=True):
-            node = tree
-            for name in column.path[:-1]:
-                node = node.setdefault(name, {})
-            node[column.path[-1]] = leaf
-        return tree
+        return nested((column.path for column in self.columns), leaves)

@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, overload
 
-import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxdata.dataset.batches import Batch, Indices, adopt, examples
+from jaxdata.dataset.batches import Batch, adopt, blank, examples, plain
 from jaxdata.dataset.blocks import Blocks
 from jaxdata.dataset.cache import cached
 from jaxdata.dataset.filter import filtered
@@ -23,6 +22,7 @@ from jaxdata.dataset.summary import facts_of, size_of
 from jaxdata.dataset.views import Select, Subset
 from jaxdata.errors import whole_number
 from jaxdata.hashing import derive, permutation
+from jaxdata.indices import Indices
 from jaxdata.rendering import html_facts
 
 _ROWS_PER_READ = 64
@@ -68,11 +68,11 @@ class Dataset(ABC):
         source = source_of(self)
         if isinstance(key, slice):
             return SourceDataset(Subset(source, range(source.size)[key]))
-        return examples(source.read(Request.direct([_checked_index(key, source.size)])))[0]
+        return source.example(_checked_index(key, source.size))
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """Several examples from one read. PyTorch looks for this name."""
-        return examples(_read(source_of(self), indices))
+        return list(examples(_read(source_of(self), indices)))
 
     def _getitems(self, indices: Sequence[int]) -> list[Any]:
         """The name that grain looks for."""
@@ -201,6 +201,8 @@ class _Subclass(Source):
 
 def source_of(dataset: Dataset) -> Source:
     """The inside of any dataset."""
+    if type(dataset) is SourceDataset:  # several times quicker than asking an abstract class
+        return dataset.source
     if not isinstance(dataset, Dataset):
         raise TypeError(
             f"Expected a jaxdata Dataset, not {type(dataset).__name__}. "
@@ -212,8 +214,8 @@ def source_of(dataset: Dataset) -> Source:
 def _read(source: Source, indices: ArrayLike) -> Batch:
     rows = _checked_indices(indices, source.size)
     if not len(rows):
-        return jax.tree.map(lambda leaf: np.empty((0, *leaf.shape), leaf.dtype), source.spec)
-    return jax.tree.map(np.asarray, source.read(Request.direct(rows)))
+        return blank(source.spec, 0)
+    return plain(source.read(Request.direct(rows)))
 
 
 def _checked_index(index: int, size: int) -> int:
@@ -236,8 +238,9 @@ def _checked_indices(indices: ArrayLike, size: int) -> Indices:
             f"Indices must be a flat list of integers, not {rows.dtype} of shape {rows.shape}. "
             "Turn a mask into indices with np.flatnonzero."
         )
-    lowest = rows.min(initial=0)
-    if rows.size:
-        _checked_index(lowest, size)
-        _checked_index(rows.max(), size)
+    if not rows.size:
+        return rows.astype(np.int64)
+    lowest = rows.item(rows.argmin())  # min() takes several times as long on a few rows
+    _checked_index(lowest, size)
+    _checked_index(rows.item(rows.argmax()), size)
     return rows.astype(np.int64) % size if lowest < 0 else rows.astype(np.int64)

@@ -1,17 +1,16 @@
 """Batches: pytrees of numpy arrays, one array a column, with rows along the first axis."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from numpy.typing import NDArray
 
-from jaxdata.dataset.buffers import empty as empty
+from jaxdata.dataset.buffers import empty
+from jaxdata.indices import Array, Indices, starts_of
 
-Array: TypeAlias = NDArray[Any]
-Indices: TypeAlias = NDArray[np.int64]
 Batch: TypeAlias = Any
 
 
@@ -28,6 +27,18 @@ def objects(values: Iterable[Any]) -> Array:
     return np.fromiter(values, object)
 
 
+def cut(values: Any, lengths: Indices) -> Array:
+    """A ragged column, from the values of its rows laid end to end."""
+    return objects([values[a:b] for a, b in pairwise(starts_of(lengths).tolist())])
+
+
+def take_rows(column: Array, indices: Indices) -> Array:
+    """`column[indices]` in aligned memory, for indices that are known to be in range."""
+    rows = empty((len(indices), *column.shape[1:]), column.dtype)
+    column.take(indices, 0, rows, "clip")  # "raise" would buffer the output
+    return rows
+
+
 def unshared(value: Any) -> Any:
     """A copy of an array, so that writing to it leaves the dataset alone. Other values pass."""
     return value.copy() if isinstance(value, np.ndarray) else value
@@ -41,7 +52,8 @@ def owned(column: Any) -> Array:
     if column.dtype == object and column.ndim == 1:
         rows: Array = objects(map(unshared, column)).view(type(column))
         return rows
-    copy = empty(column.shape, column.dtype.newbyteorder("="))
+    dtype = column.dtype
+    copy = empty(column.shape, dtype if dtype.isnative else dtype.newbyteorder("="))
     copy[...] = column
     return copy
 
@@ -68,28 +80,54 @@ def column_names(structure: Any) -> list[str]:
 
 def adopt(batch: Batch, rows: int, origin: str) -> Batch:
     """Copies a batch that a user's code returned, and checks that it has `rows` rows."""
-
-    def adopt_column(path: Sequence[Any], column: Any) -> Array:
-        if is_plain_list(column) and len({np.shape(row) for row in column}) > 1:
-            column = objects(map(np.asarray, column)).view(Uneven)
-        elif is_plain_list(column) and column and isinstance(column[0], str | bytes):
-            column = objects(column)  # numpy's own string types drop trailing zero bytes
-        copy = owned(column)
+    structure: Any
+    columns, structure = jax.tree.flatten(batch, is_leaf=is_plain_list)
+    copies = [owned(_from_list(each) if isinstance(each, list) else each) for each in columns]
+    for number, copy in enumerate(copies):
         if copy.shape[:1] != (rows,):
             raise ValueError(
-                f"{origin} returned column {column_name(path)!r} with shape {copy.shape}, where "
-                f"{rows} rows were due. Every column needs one row for each example."
+                f"{origin} returned column {column_names(structure)[number]!r} with shape "
+                f"{copy.shape}, where {rows} rows were due. Every column needs one row for each "
+                "example."
             )
-        return copy
-
-    return jax.tree.map_with_path(adopt_column, batch, is_leaf=is_plain_list)
+    return structure.unflatten(copies)
 
 
-def examples(batch: Batch) -> list[Any]:
+def _from_list(rows: list[Any]) -> Any:
+    if len({np.shape(row) for row in rows}) > 1:
+        return objects(map(np.asarray, rows)).view(Uneven)
+    # numpy's own string types drop trailing zero bytes.
+    return objects(rows) if rows and isinstance(rows[0], str | bytes) else rows
+
+
+def plain(batch: Batch) -> Batch:
+    """A batch as users get it, in which no column is marked `Uneven`."""
+    structure: Any
+    columns, structure = jax.tree.flatten(batch)
+    return structure.unflatten(map(np.asarray, columns))
+
+
+def examples(batch: Batch) -> Iterator[Any]:
     """The rows of a batch, each as a pytree."""
     structure: Any
     columns, structure = jax.tree.flatten(batch)
-    return [structure.unflatten(row) for row in zip(*columns, strict=True)]
+    return map(structure.unflatten, zip(*columns, strict=True))
+
+
+def nested(paths: Iterable[Sequence[str]], leaves: Iterable[Any]) -> dict[str, Any]:
+    """Dicts within dicts, with each leaf at its path."""
+    tree: dict[str, Any] = {}
+    for (*outer, last), leaf in zip(paths, leaves, strict=True):
+        node = tree
+        for name in outer:
+            node = node.setdefault(name, {})
+        node[last] = leaf
+    return tree
+
+
+def blank(spec: Any, rows: int) -> Batch:
+    """A batch of rows like `spec`, whose values are yet to be written."""
+    return jax.tree.map(lambda leaf: np.empty((rows, *leaf.shape), leaf.dtype), spec)
 
 
 def spec_of(batch: Batch) -> Any:

@@ -6,24 +6,12 @@ from typing import Self
 
 import numpy as np
 
-from jaxdata.dataset.batches import Indices
+from jaxdata.indices import Indices, starts_of
 
 BLOCK_BYTES = 256 << 10
 # Data up to this size can be read in any order, since readers can keep all of it.
 RANDOM_ACCESS_BYTES = 1 << 30
 _MOST_EVEN_BLOCKS = 1 << 16
-
-
-def starts_of(lengths: Sequence[int] | Indices) -> Indices:
-    """Where each of consecutive runs starts, and then where the last one ends."""
-    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
-
-
-def ranges(starts: Indices, lengths: Indices) -> Indices:
-    """`range(start, start + length)` for each pair, joined."""
-    offsets = starts_of(lengths)
-    joined: Indices = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
-    return joined
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,5 +1,6 @@
 """Memory for batches."""
 
+import ctypes
 import math
 import weakref
 from collections.abc import Sequence
@@ -29,7 +30,7 @@ def empty(shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
     nbytes = int(math.prod(shape)) * dtype.itemsize + _ALIGNMENT
     reused = _LEAST_REUSED <= nbytes <= _MOST_SPARE_BYTES // 2
     memory = _lease(nbytes) if reused else np.empty(nbytes, np.uint8)
-    address = memory.__array_interface__["data"][0]
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))  # numpy's own ways are slower
     return np.ndarray(shape, dtype, memory, -address % _ALIGNMENT)
 
 

@@ -11,8 +11,7 @@ import jax
 import numpy as np
 
 from jaxdata.dataset import cache_files
-from jaxdata.dataset.batches import Array, Batch, Indices, column_names
-from jaxdata.dataset.blocks import starts_of
+from jaxdata.dataset.batches import Batch, column_names
 from jaxdata.dataset.cache_columns import (
     Column,
     ColumnWriter,
@@ -26,6 +25,7 @@ from jaxdata.dataset.one_pass import check_fixed, one_pass
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Rowwise, Source
 from jaxdata.hashing import digest
+from jaxdata.indices import Array, Indices, starts_of
 
 
 def cached(source: Source, path: str | os.PathLike[str] | None) -> Source:

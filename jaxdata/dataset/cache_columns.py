@@ -7,9 +7,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from jaxdata.dataset.batches import Array, Indices, Uneven, empty, objects, owned
-from jaxdata.dataset.blocks import starts_of
-from jaxdata.dataset.row_cache import take_rows
+from jaxdata.dataset.batches import Uneven, objects, owned, take_rows
+from jaxdata.dataset.buffers import empty
+from jaxdata.indices import Array, Indices, starts_of
 
 
 @dataclass(frozen=True)

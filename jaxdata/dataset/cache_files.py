@@ -14,9 +14,9 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from jaxdata.dataset.batches import Array, Indices
 from jaxdata.dataset.cache_columns import Layout
 from jaxdata.errors import DataError
+from jaxdata.indices import Array, Indices
 
 VERSION = 1
 

@@ -1,50 +1,46 @@
 """Stacks examples into a batch, and joins batches."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxdata.dataset.batches import (
-    Array,
-    Batch,
-    Indices,
-    Uneven,
-    column_names,
-    empty,
-    is_plain_list,
-    objects,
-    unshared,
-)
+from jaxdata.dataset.batches import Batch, Uneven, column_names, is_plain_list, objects, unshared
+from jaxdata.dataset.buffers import empty
 from jaxdata.dataset.request import Request
+from jaxdata.indices import Array, Indices
 
 _PYTHON_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
+# Too few to set the garbage collector off, which many live containers would.
+ROWS_AT_ONCE = 256
+_SCALARS = (np.number, np.bool_, str, bytes)
 
 
 def collate(
-    rows: Sequence[Any],
+    rows: Iterable[Any],
     request: Request,
     is_ragged: Callable[[int, Sequence[Any]], bool] | None = None,
 ) -> Batch:
     """Stacks pytrees leaf by leaf, but for columns for which `is_ragged(number, values)`."""
-    structure: Any = jax.tree.structure(rows[0], is_leaf=is_plain_list)
+    rest = iter(rows)
+    some = list(islice(rest, ROWS_AT_ONCE))
+    structure: Any = jax.tree.structure(some[0], is_leaf=is_plain_list)
     if not structure.num_leaves:
         raise ValueError(
-            f"Example {request.indices[0]} is {rows[0]!r}, which holds no value. "
+            f"Example {request.indices[0]} is {some[0]!r}, which holds no value. "
             "A map must return the example; to drop examples, use filter."
         )
-    leaves = []
-    for index, row in zip(request.indices.tolist(), rows, strict=True):
-        try:
-            leaves.append(structure.flatten_up_to(row))
-        except ValueError as error:
-            raise ValueError(
-                f"Example {index} is not laid out like example {request.indices[0]}: {error} "
-                "Give every example the same keys."
-            ) from None
+    leaves: list[list[Any]] = [[] for _ in range(structure.num_leaves)]
+    while some:
+        found = _by_key(structure, some) or _by_tree(structure, some, request, len(leaves[0]))
+        for values, more in zip(leaves, found, strict=True):
+            values += more
+        some = list(islice(rest, ROWS_AT_ONCE))
     columns = []
-    for number, values in enumerate(zip(*leaves, strict=True)):
+    for number, values in enumerate(leaves):
         try:
             keep = is_ragged is not None and is_ragged(number, values)
             columns.append(objects(values) if keep else _stack(values, request))
@@ -52,6 +48,32 @@ def collate(
             name = column_names(structure)[number]
             raise ValueError(f"Column {name!r} cannot be stacked: {error}") from error
     return structure.unflatten(columns)
+
+
+def _by_key(structure: Any, rows: list[Any]) -> list[Sequence[Any]] | None:
+    """The values of each column, three times as quickly, if the rows are alike and not nested."""
+    kind, keys = structure.node_data() or (None, None)
+    width = structure.num_leaves
+    is_flat = kind in (dict, tuple) and structure.num_nodes == width + 1
+    if not (is_flat and set(map(type, rows)) == {kind} and set(map(len, rows)) == {width}):
+        return None
+    try:
+        return [list(map(itemgetter(key), rows)) for key in keys or range(width)]
+    except KeyError:
+        return None
+
+
+def _by_tree(structure: Any, rows: list[Any], request: Request, done: int) -> list[Sequence[Any]]:
+    leaves: list[Any] = []
+    for number, row in enumerate(rows, done):
+        try:
+            leaves += structure.flatten_up_to(row)
+        except ValueError as error:
+            raise ValueError(
+                f"Example {request.indices[number]} is not laid out like example "
+                f"{request.indices[0]}: {error} Give every example the same keys."
+            ) from None
+    return [leaves[first :: structure.num_leaves] for first in range(structure.num_leaves)]
 
 
 def _stack(values: Sequence[Any], request: Request) -> Array:
@@ -66,11 +88,11 @@ def _stack(values: Sequence[Any], request: Request) -> Array:
         index = next(i for i, value in zip(request.indices, values, strict=True) if value is None)
         raise ValueError(f"it is None in example {index}. Give it a value there.")
 
-    arrays = [np.asarray(value) for value in values]
-    dtypes = {array.dtype for array in arrays}
+    arrays = values if types == {np.ndarray} else list(map(np.asarray, values))
+    dtypes = set(map(attrgetter("dtype"), arrays))
     if any(dtype.kind in "OSUT" for dtype in dtypes):
         return objects(map(unshared, values))
-    if len({array.shape for array in arrays}) > 1:
+    if len(set(map(attrgetter("shape"), arrays))) > 1:
         return objects(map(np.array, arrays)).view(Uneven)
     if len(dtypes) > 1:
         request.report.batchwise = True
@@ -80,6 +102,21 @@ def _stack(values: Sequence[Any], request: Request) -> Array:
     else:
         column[:] = arrays
     return column
+
+
+def as_stacked(example: Any) -> Any:
+    """`example` as it would come out of a batch, or `None` unless all its leaves are simple."""
+    structure: Any
+    leaves, structure = jax.tree.flatten(example, is_leaf=list.__instancecheck__)
+    for number, leaf in enumerate(leaves):
+        kind = type(leaf)
+        if kind is np.ndarray and leaf.ndim and leaf.dtype.kind in "biufc" and leaf.dtype.isnative:
+            leaves[number] = leaf.copy()
+        elif kind in _PYTHON_DTYPES and abs(leaf) < 1 << 63:
+            leaves[number] = _PYTHON_DTYPES[kind](leaf)
+        elif not isinstance(leaf, _SCALARS):
+            return None
+    return structure.unflatten(leaves) if leaves else None
 
 
 def scatter(parts: Sequence[tuple[Indices, Batch]], request: Request) -> Batch:

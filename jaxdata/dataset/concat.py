@@ -1,22 +1,23 @@
 """Datasets made of the rows of several others."""
 
-import copy
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import pairwise
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxdata.dataset.base import Dataset, SourceDataset, source_of
-from jaxdata.dataset.batches import Batch, Indices, column_name
-from jaxdata.dataset.blocks import Blocks, starts_of
+from jaxdata.dataset.batches import Batch, column_name
+from jaxdata.dataset.blocks import Blocks
 from jaxdata.dataset.collate import scatter
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import ENDLESS, Location, Source
 from jaxdata.dataset.views import Select
+from jaxdata.indices import Indices, group_rows, place_of, runs_at, starts_of
+
+_FEWEST_JOINED = 8
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
@@ -24,15 +25,6 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     if isinstance(datasets, Dataset):
         raise TypeError("concat takes a list of datasets, as in concat([first, second]).")
     return SourceDataset(Concat([source_of(dataset) for dataset in datasets]))
-
-
-def group_rows(owners: Indices) -> Iterator[tuple[int, Indices]]:
-    """Each distinct value of `owners`, with the rows that have it."""
-    rows = np.argsort(owners, kind="stable")
-    ordered = owners[rows]
-    borders = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(rows)]
-    for start, end in pairwise(borders):
-        yield int(ordered[start]), rows[start:end]
 
 
 def join_sources(sources: Sequence[Source]) -> tuple[Source, Indices] | None:
@@ -84,8 +76,7 @@ class Combined(Source):
         return self._first_child.spec
 
     def narrowed(self, columns: Sequence[str]) -> Source:
-        narrow = copy.copy(self)
-        vars(narrow).pop("spec", None)
+        narrow = self.copied()
         narrow.children = tuple(_only(columns, c) if c.size else c for c in self.children)
         return narrow
 
@@ -104,18 +95,33 @@ class Concat(Combined):
         self.starts = starts_of([child.size for child in children])
         self.size = int(self.starts[-1])
 
+    @cached_property
+    def _joined(self) -> tuple[Source, Indices] | None:
+        """Reading many children one by one costs more than the few rows that each gives."""
+        many = len(self.children) >= _FEWEST_JOINED
+        return join_sources(self.children) if many else None
+
     def route(self, request: Request) -> Iterator[tuple[Source, Indices, Request]]:
-        for number, rows in group_rows(self.starts.searchsorted(request.indices, "right") - 1):
-            part = request.take(rows)
-            yield self.children[number], rows, part.at(part.indices - self.starts[number])
+        numbers = runs_at(self.starts, request.indices)
+        request = request.at(request.indices - self.starts[numbers])
+        if len(request) > 1 and self._joined:
+            whole, firsts = self._joined
+            yield whole, np.arange(len(request)), request.at(request.indices + firsts[numbers])
+            return
+        for number, rows in group_rows(numbers):
+            yield self.children[number], rows, request.take(rows)
+
+    def example(self, index: int) -> Any:
+        number, within = place_of(self.starts, index)
+        return self.children[number].example(within)
 
     @cached_property
     def blocks(self) -> Blocks:
         return Blocks.join([child.blocks for child in self.children])
 
     def locate(self, index: int) -> Location:
-        [(child, _, part)] = self.route(Request.direct([index]))
-        return child.locate(int(part.indices[0]))
+        number, within = place_of(self.starts, index)
+        return self.children[number].locate(within)
 
     def identity(self, consumed: int) -> Any:
         return [child.identity(child.size) for child in self.children]

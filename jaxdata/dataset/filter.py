@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.dataset.batches import Batch, Indices, examples
+from jaxdata.dataset.batches import Batch, examples
 from jaxdata.dataset.one_pass import check_fixed, one_pass
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Source
 from jaxdata.dataset.views import Subset
+from jaxdata.indices import Indices
 
 
 def filtered(source: Source, predicate: Callable[[Any], Any]) -> Source:

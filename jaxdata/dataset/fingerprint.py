@@ -40,7 +40,7 @@ def sample_of(source: Source) -> Batch:
 
 def rows_fingerprint(batch: Batch) -> str:
     """A digest of a batch's layout and values."""
-    return _digest([str(jax.tree.structure(batch)), examples(batch)], [])
+    return _digest([str(jax.tree.structure(batch)), list(examples(batch))], [])
 
 
 def source_fingerprint(source: Source) -> str:

@@ -1,6 +1,7 @@
 """Datasets that read from another library's dataset."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from jaxdata.dataset.arrays import from_arrays, loaded_class
 from jaxdata.dataset.base import Dataset, SourceDataset
 from jaxdata.dataset.batches import Batch, adopt
-from jaxdata.dataset.collate import collate
+from jaxdata.dataset.collate import ROWS_AT_ONCE, collate
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import ENDLESS, Source
 from jaxdata.dataset.turns import Turns
@@ -92,32 +93,33 @@ class Foreign(Source):
         if custom_collate is None and isinstance(obj, loaded_class("datasets", "Dataset")):
             self._batched_read = None
 
-    def _examples(self, indices: list[int]) -> Sequence[Any]:
-        read_many = self._batched_read and getattr(self.obj, self._batched_read)
-        return read_many(indices) if read_many else [self.obj[index] for index in indices]
+    def _examples(self, indices: list[int]) -> list[Any]:
+        obj = self.obj
+        read_many = self._batched_read and getattr(obj, self._batched_read)
+        rows = list(read_many(indices)) if read_many else [obj[index] for index in indices]
+        if len(rows) != len(indices):
+            raise ValueError(
+                f"{type(obj).__name__}'s batched read gave {len(rows)} items for "
+                f"{len(indices)} indices. It must give a list with one example for each index."
+            )
+        if self.custom_collate is None and type(None) in (kinds := list(map(type, rows))):
+            raise ValueError(
+                f"Example {indices[kinds.index(type(None))]} of this {type(obj).__name__} is None, "
+                "as those are that grain's filter leaves out. Take the filter out of the grain "
+                "pipeline, and use jd.from_source(...).filter(predicate), which keeps the length "
+                "exact."
+            )
+        return rows
 
     def read(self, request: Request) -> Batch:
+        indices = request.indices.tolist()
         with self._turns.over(len(request)):
-            return self._collated(request)
-
-    def _collated(self, request: Request) -> Batch:
-        rows = list(self._examples(request.indices.tolist()))
-        if len(rows) != len(request):
-            raise ValueError(
-                f"{type(self.obj).__name__}'s batched read gave {len(rows)} items for "
-                f"{len(request)} indices. It must give a list with one example for each index."
-            )
-        if self.custom_collate is not None:
-            request.report.batchwise = True
-            return adopt(self.custom_collate(rows), len(request), "The collate function")
-        if type(None) in map(type, rows):
-            index = request.indices[list(map(type, rows)).index(type(None))]
-            raise ValueError(
-                f"Example {index} of this {type(self.obj).__name__} is None, as those are that "
-                "grain's filter leaves out. Take the filter out of the grain pipeline, and use "
-                "jd.from_source(...).filter(predicate), which keeps the length exact."
-            )
-        return collate(rows, request)
+            if self.custom_collate is not None:
+                request.report.batchwise = True
+                batch = self.custom_collate(self._examples(indices))
+                return adopt(batch, len(request), "The collate function")
+            parts = (indices[at : at + ROWS_AT_ONCE] for at in range(0, len(indices), ROWS_AT_ONCE))
+            return collate(chain.from_iterable(self._examples(part) for part in parts), request)
 
     def describe(self) -> str:
         return f"from_source({type(self.obj).__name__})"

@@ -11,13 +11,14 @@ import pyarrow as pa
 
 from jaxdata.dataset.arrow_columns import OBJECT_BYTES, Column
 from jaxdata.dataset.arrow_rows import ArrowRows, chosen_columns, piece_rows
-from jaxdata.dataset.batches import Array, Batch, Indices, objects, owned
-from jaxdata.dataset.blocks import Blocks, starts_of
+from jaxdata.dataset.batches import Batch, objects, owned
+from jaxdata.dataset.blocks import Blocks
 from jaxdata.dataset.on_disk import Watched
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.row_cache import RowCache
 from jaxdata.dataset.source import Source
 from jaxdata.dataset.views import Subset
+from jaxdata.indices import Array, Indices, runs_at, starts_of
 
 _PIECES_PER_LOAD = 16
 
@@ -54,7 +55,7 @@ class _Files:
         self.files = [[Watched(p, False) for p in each if Path(p).exists()] for each in paths]
 
     def check(self, indices: Indices) -> None:
-        for part in np.unique(self.starts.searchsorted(indices, "right") - 1).tolist():
+        for part in np.unique(runs_at(self.starts, indices)).tolist():
             for file in self.files[part]:
                 file.check(is_open=True)
 

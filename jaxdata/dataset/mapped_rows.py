@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.dataset.batches import Array, Indices, empty, owned
+from jaxdata.dataset.batches import owned
+from jaxdata.dataset.buffers import empty
+from jaxdata.indices import Array, Indices
 
 # The system's limits on one call are this many stretches, and twice this many bytes.
 _MOST_STRETCHES = 1024

@@ -1,18 +1,19 @@
 """Views that pass rows through a user's function."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from numpy.random.bit_generator import ISeedSequence
 
-from jaxdata.dataset.batches import Array, Batch, Uneven, adopt, examples
-from jaxdata.dataset.collate import collate
+from jaxdata.dataset.batches import Batch, Uneven, adopt, examples
+from jaxdata.dataset.collate import as_stacked, collate
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Rowwise, Source
 from jaxdata.dataset.turns import Turns
 from jaxdata.hashing import derive, scramble
+from jaxdata.indices import Array
 
 _ROWS_TO_JUDGE_BY = 64
 
@@ -30,6 +31,8 @@ class _Seed(ISeedSequence):
         self.words = words
 
     def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Array:
+        if dtype is np.uint64 and n_words == len(self.words):  # as PCG64 asks
+            return self.words
         state: Array = self.words.view(dtype)[:n_words]
         return state
 
@@ -72,12 +75,20 @@ class Map(_Applying):
         super().__init__(parent, function)
         self._turns = Turns()
         self._first_rows: dict[int, bool] | None = None
+        self._gives_simple_leaves = True
 
-    def _results(self, rows: list[Any], request: Request) -> Iterator[Any]:
+    def _results(self, rows: Iterable[Any], request: Request) -> Iterator[Any]:
         return (self.function(row) for row in rows)
 
     def read(self, request: Request) -> Batch:
         return self._read(request, self._always_ragged)
+
+    def example(self, index: int) -> Any:
+        if self._gives_simple_leaves:
+            if (row := as_stacked(self.function(self.parent.example(index)))) is not None:
+                return row
+            self._gives_simple_leaves = False
+        return super().example(index)
 
     def _read(self, request: Request, always_ragged: Callable[[int], bool]) -> Batch:
         batch = self.parent.read(request)
@@ -97,7 +108,7 @@ class Map(_Applying):
             return passed_on and (len(set(map(len, values))) > 1 or always_ragged(number))
 
         with request.report.stage("map"), self._turns.over(len(request)):
-            results = list(self._results(examples(batch), request))
+            results = self._results(examples(batch), request)
             return collate(results, request, is_ragged if ragged else None)
 
     def _always_ragged(self, number: int) -> bool:
@@ -121,6 +132,8 @@ class RandomMap(Map):
         super().__init__(parent, function)
         self.random_steps = parent.random_steps + 1
 
-    def _results(self, rows: list[Any], request: Request) -> Iterator[Any]:
+    example = Source.example
+
+    def _results(self, rows: Iterable[Any], request: Request) -> Iterator[Any]:
         generators = _generators(request, self.parent.random_steps)
         return (self.function(*pair) for pair in zip(rows, generators, strict=True))

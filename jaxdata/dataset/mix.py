@@ -11,14 +11,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from jaxdata.dataset.base import Dataset, SourceDataset, source_of
-from jaxdata.dataset.batches import Batch, Indices, Uneven
-from jaxdata.dataset.concat import Combined, check_same_columns, group_rows, join_sources
+from jaxdata.dataset.batches import Batch, Uneven
+from jaxdata.dataset.concat import Combined, check_same_columns, join_sources
 from jaxdata.dataset.mix_weights import Group, Weights, WeightSchedule
 from jaxdata.dataset.request import Arrange, Request
 from jaxdata.dataset.source import ENDLESS, Location, Source
 from jaxdata.dataset.views import beneath_subsets
 from jaxdata.errors import whole_number
 from jaxdata.hashing import derive, digest
+from jaxdata.indices import Indices, group_rows
 
 # Shuffling costs much the same for one row of a child as for thousands, so rows are drawn ahead.
 _STRETCH_ROWS_A_CHILD = 4096
@@ -210,7 +211,6 @@ class Mix(Combined):
         if not inner:
             return self
         narrow: Any = super().narrowed(inner)
-        vars(narrow).pop("_identities", None)
         narrow._prepare()
         return narrow  # type: ignore[no-any-return]
 

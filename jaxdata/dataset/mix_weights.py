@@ -14,9 +14,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jaxdata.dataset.batches import Indices
-from jaxdata.dataset.concat import group_rows
 from jaxdata.errors import whole_number
+from jaxdata.indices import Indices, group_rows
 
 Weights: TypeAlias = Sequence[float] | Mapping[int, Sequence[float]]
 # A source, the rows that it fills, and for each of them how many rows it has given before.

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.dataset.batches import Array, Indices, owned
+from jaxdata.dataset.batches import owned
 from jaxdata.dataset.blocks import BLOCK_BYTES
 from jaxdata.dataset.mapped_rows import copied_rows
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.row_cache import RowCache
 from jaxdata.errors import DataError
+from jaxdata.indices import Array, Indices
 
 _BYTES_PER_LOAD = 16 << 20
 _SAMPLED_ROWS = 16

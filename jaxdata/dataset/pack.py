@@ -4,7 +4,6 @@ import copy
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -13,17 +12,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxdata.dataset.base import Dataset, SourceDataset, source_of
-from jaxdata.dataset.batches import Array, Batch, Indices, column_name, empty
-from jaxdata.dataset.blocks import Blocks, ranges
+from jaxdata.dataset.batches import Batch, column_name
+from jaxdata.dataset.blocks import Blocks
+from jaxdata.dataset.buffers import empty
 from jaxdata.dataset.concat import Concat, join_sources
 from jaxdata.dataset.one_pass import check_fixed, one_pass
 from jaxdata.dataset.pack_plan import Plan, make_plan
 from jaxdata.dataset.request import Request
-from jaxdata.dataset.sequences import error_in, flatten, sequence_lengths
+from jaxdata.dataset.sequences import flatten, sequence_lengths
 from jaxdata.dataset.source import Location, Source
 from jaxdata.dataset.views import beneath_subsets
 from jaxdata.errors import one_of, whole_number
 from jaxdata.hashing import digest
+from jaxdata.indices import Array, Indices, ranges
 
 _ADDED = ("segment_ids", "positions")
 _log = logging.getLogger("jaxdata")
@@ -147,7 +148,7 @@ class Packed(Source):
         pieces = ranges(starts, counts)
         inner = request.take(np.repeat(np.arange(len(request)), counts))
         # Rows go back and forth within a run, so its examples must stay at hand.
-        return counts, pieces, replace(inner, indices=self.plan.examples[pieces], streaming=False)
+        return counts, pieces, inner.at(self.plan.examples[pieces], streaming=False)
 
     def read(self, request: Request) -> Batch:
         from jaxdata.dataset.pack_kernels import lay_out, number_segments
@@ -186,7 +187,7 @@ class Packed(Source):
                 f"This example is {found[row]} long, but it was packed as {planned[row]} long. "
                 "Check lengths=, and that the functions before pack always give the same result."
             )
-            raise error_in(self.parent, request.indices[row], problem)
+            raise self.parent.error_at(request.indices[row], problem)
 
         def flat(path: Sequence[Any], column: Any, blank: Array) -> Array:
             return flatten(column_name(path), column, skips, sizes, blank)

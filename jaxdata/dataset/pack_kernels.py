@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from jaxdata.dataset.batches import Array, Indices
+from jaxdata.indices import Array, Indices
 from jaxdata.jit import kernel
 
 _WORD = types.int64

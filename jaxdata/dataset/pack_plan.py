@@ -5,8 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from jaxdata.dataset.batches import Indices
-from jaxdata.dataset.blocks import ranges, starts_of
+from jaxdata.indices import Indices, ranges, starts_of
 
 # Each run wastes half a row on average, and a shorter run keeps reads closer together.
 _ROWS_A_RUN = 512

@@ -2,21 +2,20 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
 import jax
 import numpy as np
 
-from jaxdata.dataset.batches import Indices
+from jaxdata.indices import Indices
 
 # (source, seed, epochs, positions) -> the source's indices at those positions of those epochs.
 Arrange: TypeAlias = Callable[[Any, int, Indices, Indices], Indices]
 
 
-@dataclass
+@dataclass(slots=True)
 class Report:
     """Notes on one read. A request shares its report with all the requests made from it."""
 
@@ -36,22 +35,31 @@ class Report:
         self.substituted += other.substituted
         self.batchwise |= other.batchwise
 
-    @contextmanager
-    def stage(self, name: str) -> Iterator[None]:
+    def stage(self, name: str) -> "_Stage":
         """Books time to "read", "decode", "map" or "transfer", less that of stages inside."""
-        booked = sum(self.seconds.values())
-        start = time.perf_counter()
-        try:
-            with jax.profiler.TraceAnnotation(f"jaxdata.{name}"):
-                yield
-        finally:
-            inner = sum(self.seconds.values()) - booked
-            self.seconds[name] += time.perf_counter() - start - inner
+        return _Stage(self.seconds, name)
 
 
-@dataclass(frozen=True)
+class _Stage:
+    def __init__(self, seconds: defaultdict[str, float], name: str) -> None:
+        self._seconds, self._name = seconds, name
+        self._annotation = jax.profiler.TraceAnnotation(f"jaxdata.{name}")
+
+    def _unbooked_time(self) -> float:
+        return time.perf_counter() - sum(self._seconds.values())
+
+    def __enter__(self) -> None:
+        self._start = self._unbooked_time()
+        self._annotation.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self._annotation.__exit__(*error)
+        self._seconds[self._name] += self._unbooked_time() - self._start
+
+
+@dataclass(slots=True)
 class Request:
-    """Rows to read. The arrays have one entry a row, and indices may repeat."""
+    """Rows to read. The arrays have one entry a row, and indices may repeat. Nobody changes one."""
 
     indices: Indices
     epochs: Indices
@@ -68,20 +76,25 @@ class Request:
     def direct(cls, indices: Any) -> Self:
         """A request from outside a loader: seed 0, epoch 0."""
         rows = np.asarray(indices, np.int64)
-        return cls(rows, np.zeros_like(rows), np.arange(len(rows)))
+        return cls(rows, np.zeros(len(rows), np.int64), np.arange(len(rows)))
 
     def __len__(self) -> int:
         return len(self.indices)
 
-    def at(self, indices: Indices) -> Self:
-        """The same rows, under the indices that a parent knows them by."""
-        return replace(self, indices=indices)
+    def at(self, indices: Indices, *, streaming: bool = True) -> "Request":
+        """The same rows, under the indices that a parent knows them by.
 
-    def take(self, rows: Indices | slice) -> Self:
-        """The request for some of the rows, which may repeat."""
-        return replace(
-            self, indices=self.indices[rows], epochs=self.epochs[rows], slots=self.slots[rows]
+        `streaming` says whether these go through the parent's blocks as the others do here.
+        """
+        streaming &= self.streaming
+        return Request(
+            indices, self.epochs, self.slots, self.seed, self.arrange, self.report, streaming
         )
+
+    def take(self, rows: Indices | slice) -> "Request":
+        """The request for some of the rows, which may repeat."""
+        taken = self.indices[rows], self.epochs[rows], self.slots[rows]
+        return Request(*taken, self.seed, self.arrange, self.report, self.streaming)
 
     def mark_substituted(self, rows: Indices) -> None:
         """Notes that these rows hold a stand-in for a bad record."""

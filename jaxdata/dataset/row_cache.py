@@ -7,9 +7,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from jaxdata.dataset.batches import Array, Indices, empty
+from jaxdata.dataset.batches import take_rows
 from jaxdata.dataset.blocks import BLOCK_BYTES, RANDOM_ACCESS_BYTES, Blocks
+from jaxdata.dataset.buffers import empty
 from jaxdata.dataset.request import Request
+from jaxdata.indices import Array, Indices, runs_at
 
 _FEWEST_SLOTS = 2
 _LOCKS = 64
@@ -19,13 +21,6 @@ _log = logging.getLogger("jaxdata")
 # Decodes the pieces from `first` up to `stop`, and maybe others. It yields a piece's number with
 # the columns of that piece, or of several from there on.
 Load: TypeAlias = Callable[[int, int], Iterable[tuple[int, Sequence[Array]]]]
-
-
-def take_rows(column: Array, indices: Indices) -> Array:
-    """`column[indices]` in aligned memory, for indices that are known to be in range."""
-    rows = empty((len(indices), *column.shape[1:]), column.dtype)
-    column.take(indices, axis=0, out=rows, mode="clip")  # "raise" would buffer the output
-    return rows
 
 
 class RowCache:
@@ -68,7 +63,7 @@ class RowCache:
         return Blocks(self.starts, self.starts[[0, -1]], nbytes, sequential=large)
 
     def pieces_of(self, indices: Indices) -> Indices:
-        return self.starts.searchsorted(indices, "right") - 1
+        return runs_at(self.starts, indices)
 
     def missing(self, pieces: Indices) -> Indices:
         """Those of the pieces that are not here, in rising order."""

@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata.dataset.batches import Array, Batch, Indices, column_name, empty
+from jaxdata.dataset.batches import Batch, column_name
+from jaxdata.dataset.buffers import empty
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Source
-from jaxdata.errors import DataError
+from jaxdata.indices import Array, Indices
 
 
 def sequence_lengths(source: Source, request: Request, batch: Batch) -> Indices:
@@ -24,7 +25,7 @@ def sequence_lengths(source: Source, request: Request, batch: Batch) -> Indices:
                 f"It is {lengths[row]} long, and {column_name(first_path)!r} is {first[row]}. "
                 "pack keeps columns aligned, so an example's columns must be equally long."
             )
-            raise error_in(source, request.indices[row], problem, column_name(path))
+            raise source.error_at(request.indices[row], problem, column_name(path))
     return first
 
 
@@ -59,8 +60,3 @@ def flatten(
         target[start : start + len(content)] = content
         start += len(content)
     return flat
-
-
-def error_in(source: Source, index: int, problem: str, column: str | None = None) -> DataError:
-    file, record = source.locate(int(index))
-    return DataError(problem, file=file, record=record, column=column)

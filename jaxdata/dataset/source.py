@@ -1,14 +1,17 @@
 """The inside of a dataset: what formats and views implement, and what loaders call."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from jaxdata.dataset.batches import Array, Batch, Indices, spec_of
+from jaxdata.dataset.batches import Batch, examples, spec_of
 from jaxdata.dataset.blocks import Blocks
 from jaxdata.dataset.request import Request
+from jaxdata.errors import DataError
+from jaxdata.indices import Array, Indices
 
 # The size of a source that never ends. No run reaches it, so arithmetic needs no special case.
 ENDLESS = 1 << 62
@@ -41,6 +44,10 @@ class Source(ABC):
         The caller owns the arrays: no other column, batch or dataset shares their memory.
         """
 
+    def example(self, index: int) -> Any:
+        """One row of a direct request. A source overrides this only to be quicker."""
+        return next(examples(self.read(Request.direct([index]))))
+
     def expect(self, request: Request) -> None:  # noqa: B027
         """Says that these rows will be read soon. Never waits for them, and never fails on them."""
 
@@ -70,6 +77,11 @@ class Source(ABC):
     def locate(self, index: int) -> Location:
         return Location(None, index)
 
+    def error_at(self, index: int, problem: str, column: str | None = None) -> DataError:
+        """The error for a bad row. A format that knows byte offsets adds them."""
+        file, record = self.locate(int(index))
+        return DataError(problem, file=file, record=record, column=column)
+
     def identity(self, consumed: int) -> Any:
         """What a saved state must match once `consumed` rows have been handed out.
 
@@ -80,6 +92,14 @@ class Source(ABC):
     def narrowed(self, columns: Sequence[str]) -> "Source":
         """The same rows, free to leave out every top-level column but these."""
         return self
+
+    def copied(self) -> Self:
+        """A copy to change, without what its cached properties have worked out."""
+        twin = copy.copy(self)
+        for name in list(vars(twin)):
+            if isinstance(getattr(type(self), name, None), cached_property):
+                del vars(twin)[name]
+        return twin
 
     def joined(self, others: Sequence[Self]) -> "Source | None":
         """A source that reads these rows and then those of `others` in one go, if there is one."""

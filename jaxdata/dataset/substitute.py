@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.dataset.batches import Batch, Indices
+from jaxdata.dataset.batches import Batch
 from jaxdata.dataset.request import Report, Request
 from jaxdata.dataset.source import Rowwise, Source
 from jaxdata.errors import DataError, one_of
+from jaxdata.indices import Indices
 
 _log = logging.getLogger("jaxdata")
 _MOST_LOGGED = 100

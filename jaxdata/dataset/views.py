@@ -1,16 +1,16 @@
 """Views that choose rows or columns."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from jaxdata.dataset.batches import Batch, Indices
+from jaxdata.dataset.batches import Batch
 from jaxdata.dataset.blocks import Blocks
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Location, Rowwise, Source
+from jaxdata.indices import Indices
 
 
 class Subset(Source):
@@ -36,10 +36,13 @@ class Subset(Source):
 
     def _for_parent(self, request: Request) -> Request:
         streaming = request.streaming and self._keeps_order
-        return replace(request, indices=self._in_parent(request.indices), streaming=streaming)
+        return request.at(self._in_parent(request.indices), streaming=streaming)
 
     def read(self, request: Request) -> Batch:
         return self.parent.read(self._for_parent(request))
+
+    def example(self, index: int) -> Any:
+        return self.parent.example(int(self.rows[index]))
 
     def expect(self, request: Request) -> None:
         self.parent.expect(self._for_parent(request))
@@ -105,6 +108,9 @@ class Select(Rowwise):
 
     def read(self, request: Request) -> Batch:
         return self._pick(self.parent.read(request))
+
+    def example(self, index: int) -> Any:
+        return dict(sorted(self._pick(self.parent.example(index)).items()))
 
     @cached_property
     def spec(self) -> Any:

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxdata.dataset.batches import Array
 from jaxdata.device.placement import Target
+from jaxdata.indices import Array
 
 
 def _identity(array: jax.Array) -> jax.Array:

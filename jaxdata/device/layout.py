@@ -9,7 +9,8 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jaxdata.dataset.batches import Indices, column_name
+from jaxdata.dataset.batches import column_name
+from jaxdata.indices import Indices
 
 
 class Layout:

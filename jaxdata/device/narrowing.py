@@ -1,11 +1,14 @@
 """Fits columns to the dtypes that JAX keeps, which would otherwise wrap or overflow in silence."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxdata.dataset.batches import Array, empty
+from jaxdata.dataset.batches import column_name
+from jaxdata.dataset.buffers import empty
 from jaxdata.errors import DataError
+from jaxdata.indices import Array
 
 _NARROWER = {
     np.dtype(wide): np.dtype(narrow)
@@ -22,7 +25,7 @@ def device_dtype(dtype: Any, x64: bool) -> Any:
     return dtype if x64 else _NARROWER.get(dtype, dtype)
 
 
-def narrow(column: Array, name: str, x64: bool) -> Array:
+def narrow(column: Array, path: Sequence[Any], x64: bool) -> Array:
     """`column` in its device dtype. Raises if a value does not fit."""
     dtype = device_dtype(column.dtype, x64)
     if dtype == column.dtype:
@@ -39,6 +42,6 @@ def narrow(column: Array, name: str, x64: bool) -> Array:
             f"the {column.dtype} value {column[lost][0]} does not fit {dtype}, which JAX would "
             'store it as. Call jax.config.update("jax_enable_x64", True), convert the column in '
             "a map, or leave it out with select.",
-            column=name,
+            column=column_name(path),
         )
     return narrowed

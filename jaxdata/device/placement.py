@@ -8,9 +8,10 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxlib import xla_client
 
-from jaxdata.dataset.batches import Array, Batch, Indices, column_name
+from jaxdata.dataset.batches import Batch, column_name
 from jaxdata.device.layout import Layout, check_divisible
 from jaxdata.device.narrowing import device_dtype, narrow, stays_on_host
+from jaxdata.indices import Array, Indices
 
 # The call that device_put ends in. It is three times quicker, but JAX does not promise to keep it.
 _BATCHED_PUT = getattr(xla_client, "batched_device_put", None)
@@ -46,13 +47,15 @@ class Target:
             self._places = [(slice(None), *place) for place in self._places]
             if isinstance(sharding, NamedSharding):
                 sharding = sharding.update(spec=PartitionSpec(None, *sharding.spec))
+        # The ellipsis keeps a piece with no axes an array.
+        self._places = [(slice(None), *place, ...) for place in self._places]
         self.spec = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
         with jax.enable_x64(True):
             self._type = jax.typeof(self.spec)
 
     def put(self, local: Array) -> list[jax.Array]:
         """An array for each entry along the first axis of `local`, which is handed over."""
-        pieces = zip(*(local[:, *place, ...] for place in self._places), strict=True)
+        pieces = zip(*[local[place] for place in self._places], strict=True)
         if not self._devices:
             return [self._assemble(()) for _ in local]
         if _BATCHED_PUT is None:
@@ -89,6 +92,7 @@ class Placer:
         self._x64 = x64
         self._stack = stack
         self._targets: dict[Any, Target] = {}
+        self._paths: dict[Any, list[Any]] = {}
         self.moves_no_data = layout is None or layout.devices[0].platform == "cpu"
 
     def rows(self, height: int) -> Indices:
@@ -108,17 +112,20 @@ class Placer:
     def place(self, run: Batch, count: int, height: int, *, lenient: bool = False) -> list[Batch]:
         """Splits this host's rows of `count` batches into global batches. Takes `run` over."""
         structure: Any
-        columns, structure = jax.tree.flatten_with_path(run)
+        columns, structure = jax.tree.flatten(run)
+        if (paths := self._paths.get(structure)) is None:
+            paths = self._paths[structure] = [path for path, _ in jax.tree.leaves_with_path(run)]
         placed: list[Any] = []
-        for path, column in columns:
-            column = column.reshape(count, len(column) // count, *column.shape[1:])
+        for path, column in zip(paths, columns, strict=True):
+            row_shape = column.shape[1:]
+            column = column.reshape(count, len(column) // count, *row_shape)
             if self.layout is None or stays_on_host(column.dtype):
                 placed.append(column)
             else:
-                column = narrow(column, column_name(path), self._x64)
-                target = self._target(path, (height, *column.shape[2:]), column.dtype, lenient)
+                column = narrow(column, path, self._x64)
+                target = self._target(path, (height, *row_shape), column.dtype, lenient)
                 placed.append(target.put(self._stacked(column)))
-        return [structure.unflatten(leaves) for leaves in zip(*placed, strict=True)]
+        return list(map(structure.unflatten, zip(*placed, strict=True)))
 
     def replicate(self, values: Array) -> list[jax.Array]:
         """Gives every device the whole of each step's entry of `values`."""
@@ -143,7 +150,7 @@ class Placer:
             sharding = self.layout.sharding(path, len(shape), lenient=lenient)
             check_divisible(sharding, shape, column_name(path))
             if len(self._targets) > _MOST_TARGETS:
-                self._targets = {}
+                self._targets, self._paths = {}, {}
             target = Target(sharding, shape, dtype, self.rows(shape[0]), self._stack)
             self._targets[key] = target
         return target

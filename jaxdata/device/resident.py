@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata.dataset.batches import Batch, Uneven, column_name, empty, owned
+from jaxdata.dataset.batches import Batch, Uneven, blank, owned
+from jaxdata.dataset.buffers import empty
 from jaxdata.dataset.one_pass import one_pass
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Rowwise, Source
@@ -69,14 +70,12 @@ class Resident(Rowwise):
         if self.data is not None:
             return
         data = jax.tree.map(lambda leaf: empty(leaf.shape, leaf.dtype), self.data_spec)
-        self._host = jax.tree.map(
-            lambda leaf: np.empty((self.size, *leaf.shape), leaf.dtype), self._host_spec
-        )
+        self._host = blank(self._host_spec, self.size)
         self._substituted = np.zeros(self.size, bool)
 
         def store(request: Request, batch: Batch) -> None:
             def store_column(path: Any, whole: Any, part: Any) -> None:
-                part = narrow(part, column_name(path), self._x64)
+                part = narrow(part, path, self._x64)
                 if (part.shape[1:], part.dtype) != (whole.shape[1:], whole.dtype):
                     raise ValueError(_UNEVEN)
                 whole[request.indices] = part

@@ -8,10 +8,11 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxdata.dataset.batches import Array, Batch, column_name
+from jaxdata.dataset.batches import Batch, column_name
 from jaxdata.device.host_columns import MASK
 from jaxdata.device.layout import Layout, check_divisible
 from jaxdata.hashing import derive, scramble
+from jaxdata.indices import Array
 
 
 def key_words(seed: int, step: int, count: int) -> Array:

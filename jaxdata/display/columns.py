@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdata.dataset.batches import Array, Batch, column_name, is_plain_list, objects
+from jaxdata.dataset.batches import Batch, column_name, is_plain_list, objects
 from jaxdata.device.host_columns import MASK
+from jaxdata.indices import Array
 from jaxdata.rendering import brief
 
 Columns: TypeAlias = dict[str, Array]

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.dataset.batches import Array
 from jaxdata.display.columns import CHANNELS
 from jaxdata.formats.images import decode_rgb
+from jaxdata.indices import Array
 from jaxdata.rendering import brief, printable
 
 _MOST_ACROSS = 8

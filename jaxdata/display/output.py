@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxdata.dataset.base import Dataset
-from jaxdata.dataset.batches import Array, Batch
+from jaxdata.dataset.batches import Batch
 from jaxdata.dataset.splits import Splits
 from jaxdata.display.columns import (
     Columns,
@@ -20,6 +20,7 @@ from jaxdata.display.columns import (
 )
 from jaxdata.display.grid import draw_grid
 from jaxdata.errors import import_extra, one_of, whole_number
+from jaxdata.indices import Array
 from jaxdata.loader.loader import Loader
 from jaxdata.rendering import html_table, in_notebook, text_table
 

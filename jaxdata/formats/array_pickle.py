@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.dataset.batches import Array
+from jaxdata.indices import Array
 
 
 def load_dict(data: bytes) -> dict[str, Any]:

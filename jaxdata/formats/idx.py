@@ -1,8 +1,8 @@
 """IDX, the array format of MNIST and its relatives."""
 
-from jaxdata.dataset.batches import Array
 from jaxdata.errors import DataError
 from jaxdata.formats.small_files import PathLike, existing, opened, read_body, read_header
+from jaxdata.indices import Array
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: "i2", 0x0C: "i4", 0x0D: "f4", 0x0E: "f8"}
 

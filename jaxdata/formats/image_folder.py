@@ -10,10 +10,11 @@ import jax
 import numpy as np
 
 from jaxdata.dataset.base import Dataset, SourceDataset
-from jaxdata.dataset.batches import Batch, Indices, objects
+from jaxdata.dataset.batches import Batch, objects
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Location, Rowwise, Source
 from jaxdata.formats.records import Records
+from jaxdata.indices import Indices
 from jaxdata.storage.contents import Contents
 from jaxdata.storage.file import File, LocalFile
 from jaxdata.storage.files import Files, StorageOptions, expand, is_url

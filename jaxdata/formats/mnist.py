@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxdata.dataset.arrays import Arrays
 from jaxdata.dataset.base import Dataset, SourceDataset
-from jaxdata.dataset.batches import Array
 from jaxdata.dataset.splits import Splits
 from jaxdata.errors import DataError
 from jaxdata.formats.idx import read_idx
@@ -23,6 +22,7 @@ from jaxdata.formats.small_files import (
     opened,
     with_valid,
 )
+from jaxdata.indices import Array
 from jaxdata.storage.downloads import Download
 
 _FILES = {

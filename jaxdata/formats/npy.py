@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata.dataset.batches import Array
+from jaxdata.indices import Array
 
 
 class Header(NamedTuple):

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxdata.dataset.batches import Batch, Indices, objects
+from jaxdata.dataset.batches import Batch, objects
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Source
-from jaxdata.errors import DataError
+from jaxdata.indices import Indices
 
 
 class Records(NamedTuple):
@@ -33,11 +33,6 @@ class RecordFiles(Source):
     @abstractmethod
     def records(self, request: Request) -> Records:
         """The requested records, checked against whatever checksums the format has."""
-
-    def error_at(self, index: int, problem: str, column: str | None = None) -> DataError:
-        """The error for a bad record. A format that knows byte offsets adds them."""
-        file, record = self.locate(index)
-        return DataError(problem, file=file, record=record, column=column)
 
     def read(self, request: Request) -> Batch:
         return objects(self.records(request).as_bytes())

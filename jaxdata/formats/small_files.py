@@ -14,9 +14,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jaxdata.dataset.base import Dataset
-from jaxdata.dataset.batches import Array
 from jaxdata.dataset.splits import Splits
 from jaxdata.errors import DataError, whole_number
+from jaxdata.indices import Array
 
 PathLike: TypeAlias = str | os.PathLike[str]
 

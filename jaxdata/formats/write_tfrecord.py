@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxdata.cores import usable_cores
 from jaxdata.dataset.base import Dataset, source_of
-from jaxdata.dataset.batches import Array, column_name
+from jaxdata.dataset.batches import column_name
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Source
 from jaxdata.errors import whole_number
@@ -21,6 +21,7 @@ from jaxdata.formats.example.codes import ABSENT, LIST_NAMES
 from jaxdata.formats.example.encoder import are_strings, encode, pieces_of
 from jaxdata.formats.records import Records
 from jaxdata.formats.tfrecord import frame
+from jaxdata.indices import Array
 from jaxdata.progress import progress_bar
 from jaxdata.storage.atomic import PARTIAL_SUFFIX, atomic_write
 from jaxdata.storage.files import is_url

@@ -13,9 +13,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata.dataset.batches import Array
 from jaxdata.device.hosts import exchange_bytes
 from jaxdata.errors import DataError, whole_number
+from jaxdata.indices import Array
 from jaxdata.loader import step_records
 from jaxdata.storage.atomic import atomic_write
 from jaxdata.storage.files import is_url

@@ -8,13 +8,14 @@ import jax
 
 from jaxdata.dataset.arrays import from_arrays
 from jaxdata.dataset.base import Dataset, source_of
-from jaxdata.dataset.batches import Batch, Indices
+from jaxdata.dataset.batches import Batch
 from jaxdata.dataset.source import ENDLESS, Source
 from jaxdata.dataset.summary import facts_of
 from jaxdata.device.layout import Layout, layout_of
 from jaxdata.device.placement import x64_enabled
 from jaxdata.device.resident import Resident
 from jaxdata.errors import one_of, whole_number
+from jaxdata.indices import Indices
 from jaxdata.loader import state as states
 from jaxdata.loader.checks import check_split, needs_no_split, warn_of_shared_lanes
 from jaxdata.loader.delivery import Delivery

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.dataset.batches import Array, Indices
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import ENDLESS, Source
 from jaxdata.hashing import digest
+from jaxdata.indices import Array, Indices
 from jaxdata.order.orders import Order
 from jaxdata.order.schedule import Schedule
 from jaxdata.order.shuffles import Resolved, make_order, resolve

@@ -9,7 +9,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxdata.dataset.batches import Batch, adopt, host_bytes, is_plain_list
+from jaxdata.dataset.batches import Batch, adopt, host_bytes, is_plain_list, plain
 from jaxdata.dataset.source import ENDLESS
 from jaxdata.device.hosts import exchange
 from jaxdata.device.layout import Layout, layout_of
@@ -177,8 +177,7 @@ class _Pulling(Work):
                 "Batch the data first."
             )
         rows = len(columns[0])
-        batch = adopt(batch, rows, "The iterator")
-        return jax.tree.map(np.asarray, batch), rows * self._hosts, self.state()
+        return plain(adopt(batch, rows, "The iterator")), rows * self._hosts, self.state()
 
     def place(self, chunk: Chunk) -> None:
         with chunk.report.stage("transfer"):

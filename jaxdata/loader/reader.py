@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxdata.dataset.batches import Array, Batch, Indices, Uneven, column_name
+from jaxdata.dataset.batches import Batch, Uneven, blank, column_name
 from jaxdata.dataset.collate import scatter
 from jaxdata.dataset.request import Report, Request
 from jaxdata.errors import DataError
+from jaxdata.indices import Array, Indices
 from jaxdata.loader.plan import Plan
 from jaxdata.order.schedule import Schedule
 
@@ -97,8 +98,7 @@ class Reader:
         if not self.rows_a_step:
             nothing = np.zeros(0, bool)
             with _probing:
-                spec = self.plan.source.spec
-            batch = jax.tree.map(lambda leaf: np.empty((0, *leaf.shape), leaf.dtype), spec)
+                batch = blank(self.plan.source.spec, 0)
             return Run(step, count, batch, nothing, nothing, Report())
         report = Report()
         with report.stage("read"):

@@ -15,7 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdata.dataset.batches import Array, column_name, is_plain_list, objects
+from jaxdata.dataset.batches import column_name, is_plain_list, objects
+from jaxdata.indices import Array
 
 FORMAT = 1
 _LENGTH_BYTES = 8

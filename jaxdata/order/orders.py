@@ -10,9 +10,8 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from jaxdata.dataset.batches import Indices
-from jaxdata.dataset.concat import group_rows
 from jaxdata.hashing import derive, permutation, scramble
+from jaxdata.indices import Indices, group_rows
 
 # Up to this size sorting is quicker than the cipher, and exactly uniform where a cipher is not.
 _MOST_SORTED = 1 << 17

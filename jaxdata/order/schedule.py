@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from jaxdata.dataset.batches import Array, Indices
+from jaxdata.indices import Array, Indices
 
 REMAINDERS = ("wrap", "pad", "drop", "short")
 

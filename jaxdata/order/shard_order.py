@@ -12,10 +12,9 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from jaxdata.dataset.batches import Indices
-from jaxdata.dataset.blocks import RANDOM_ACCESS_BYTES, Blocks, ranges, starts_of
-from jaxdata.dataset.concat import group_rows
+from jaxdata.dataset.blocks import RANDOM_ACCESS_BYTES, Blocks
 from jaxdata.hashing import derive, permutation, scramble
+from jaxdata.indices import Indices, group_rows, ranges, starts_of
 from jaxdata.order.orders import Order
 
 _STRANDS = 16

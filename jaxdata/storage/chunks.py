@@ -15,8 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxdata.dataset.batches import Array, Indices
-from jaxdata.dataset.blocks import starts_of
+from jaxdata.indices import Array, Indices, starts_of
 from jaxdata.storage.file import File
 
 _DEFAULT_BUDGET_MIB = 1280

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxdata.dataset.batches import Array, Indices, empty
 from jaxdata.dataset.blocks import BLOCK_BYTES, Blocks
+from jaxdata.dataset.buffers import empty
 from jaxdata.dataset.request import Request
 from jaxdata.errors import DataError
+from jaxdata.indices import Array, Indices
 from jaxdata.storage import chunks, cursors
 from jaxdata.storage.fetches import Fetches
 from jaxdata.storage.file import File, warn_if_slow

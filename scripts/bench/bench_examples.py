@@ -124,7 +124,7 @@ def grain_batches(files: list[str], threads: int, batch_size: int = BATCH) -> It
         return {"image": pixels.reshape(-1, 28, 1), "label": label}
 
     source = grain.MapDataset.source(grain.sources.ArrayRecordDataSource(files))
-    batches = source.shuffle(seed=0).repeat().map(parse).batch(batch_size)
+    batches = source.shuffle(seed=0).repeat(1_000).map(parse).batch(batch_size)
     options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
     return on_devices(batches.to_iter_dataset(options))
 

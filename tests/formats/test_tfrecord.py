@@ -12,10 +12,10 @@ from tfrecord_files import COMPRESS, framed, random_records, write_shards
 
 import jaxdata as jd
 from jaxdata import features as F
-from jaxdata.dataset.blocks import starts_of
 from jaxdata.formats.records import Records
 from jaxdata.formats.tfrecord import frame, is_tfrecord
 from jaxdata.formats.tfrecord.framing import INDEXER
+from jaxdata.indices import starts_of
 from jaxdata.storage.file import LocalFile
 from jaxdata.storage.files import expand
 

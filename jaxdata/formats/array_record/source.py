@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdata.dataset.base import Dataset, SourceDataset
-from jaxdata.dataset.batches import Array, Indices, objects
-from jaxdata.dataset.blocks import Blocks, starts_of
-from jaxdata.dataset.concat import group_rows
+from jaxdata.dataset.batches import objects
+from jaxdata.dataset.blocks import Blocks
 from jaxdata.dataset.request import Report, Request
 from jaxdata.dataset.row_cache import RowCache
 from jaxdata.dataset.source import Location
@@ -20,6 +19,8 @@ from jaxdata.formats.array_record.pool import Pool
 from jaxdata.formats.array_record.shard import scan
 from jaxdata.formats.example import FeaturesSetting, parsed
 from jaxdata.formats.records import RecordFiles, Records
+from jaxdata.indices import Array, Indices, group_rows, place_of, runs_at, starts_of
+from jaxdata.rendering import counted
 from jaxdata.storage.file import File
 from jaxdata.storage.files import Files, StorageOptions, expand
 from jaxdata.storage.index import Indexer
@@ -106,7 +107,7 @@ class ArrayRecords(RecordFiles):
         group_size, sizes = self._layout
         of_groups = Blocks.of_files(-(-np.array(self.counts) // group_size), sizes)
         firsts = of_groups.starts[:-1]
-        numbers = of_groups.file_starts.searchsorted(firsts, "right") - 1
+        numbers = runs_at(of_groups.file_starts, firsts)
         starts = self.starts[numbers] + (firsts - of_groups.file_starts[numbers]) * group_size
         return Blocks(np.append(starts, self.size), self.starts, of_groups.nbytes)
 
@@ -117,7 +118,7 @@ class ArrayRecords(RecordFiles):
         )
 
     def _files_of(self, indices: Indices) -> Indices:
-        return self.starts.searchsorted(indices, "right") - 1
+        return runs_at(self.starts, indices)
 
     def expect(self, request: Request) -> None:
         if self.lookahead:
@@ -185,14 +186,14 @@ class ArrayRecords(RecordFiles):
         return rows
 
     def locate(self, index: int) -> Location:
-        number = int(self.starts.searchsorted(index, "right")) - 1
-        return Location(self.files[number].path, index - int(self.starts[number]))
+        number, record = place_of(self.starts, index)
+        return Location(self.files[number].path, record)
 
     def identity(self, consumed: int) -> Any:
         return {"counts": self.counts, "sizes": [file.size for file in self.files]}
 
     def describe(self) -> str:
-        return f"array_record of {len(self.files):,} file{'s' * (len(self.files) > 1)}"
+        return f"array_record of {counted(len(self.files), 'file')}"
 
 
 def _lengths(rows: Array) -> Indices:

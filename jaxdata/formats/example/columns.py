@@ -4,15 +4,15 @@ import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from jaxdata import features as F
-from jaxdata.dataset.batches import Array, Indices, empty, objects
-from jaxdata.dataset.blocks import starts_of
+from jaxdata.dataset.batches import cut, objects
+from jaxdata.dataset.buffers import empty
 from jaxdata.formats.example.codes import BYTES, CONTEXT, FEATURE_LISTS, FLOATS, INTS, STEPS
+from jaxdata.indices import Array, Indices
 
 _INT64 = np.iinfo(np.int64)
 _MOST_ELEMENTS = np.iinfo(np.int32).max
@@ -142,7 +142,7 @@ class Column:
 def rows_of(elements: Array, counts: Array, max_len: int | None, pad: Any) -> Array:
     """Elements that lie back to back, as padded rows, or as ragged ones without `max_len`."""
     if max_len is None:
-        return objects([elements[a:b] for a, b in pairwise(starts_of(counts).tolist())])
+        return cut(elements, counts)
     out = empty((len(counts), max_len, *elements.shape[1:]), elements.dtype)
     real = np.arange(max_len) < counts[:, None]
     out[real] = elements

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata.dataset.batches import Array, Indices
-from jaxdata.dataset.blocks import starts_of
 from jaxdata.formats.example.codes import ABSENT, BYTES, FLOATS, INTS
+from jaxdata.indices import Array, Indices, starts_of
 
 
 class Pieces(NamedTuple):

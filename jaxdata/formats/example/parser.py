@@ -6,11 +6,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jaxdata import features as F
-from jaxdata.dataset.batches import Array, empty
+from jaxdata.dataset.buffers import empty
 from jaxdata.formats.example import codes
 from jaxdata.formats.example.advice import explain
 from jaxdata.formats.example.columns import BadRow, Column, elements_of, rows_of
 from jaxdata.formats.records import Records
+from jaxdata.indices import Array
 
 # A section of a record, and a name in it.
 Key: TypeAlias = tuple[int, str]

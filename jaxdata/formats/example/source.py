@@ -1,6 +1,5 @@
 """The source that reads record files as Examples."""
 
-import copy
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
@@ -10,7 +9,7 @@ import numpy as np
 
 from jaxdata import features as F
 from jaxdata.dataset.base import Dataset, source_of
-from jaxdata.dataset.batches import Batch
+from jaxdata.dataset.batches import Batch, nested
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Rowwise, Source
 from jaxdata.errors import DataError
@@ -114,23 +113,16 @@ class Examples(Rowwise):
         return f"{bad.problem} The record's features are {names[:_MOST_KEYS_SHOWN]}{more}."
 
     def _tree(self, results: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        tree: dict[str, Any] = {}
-        for path, parts in zip(self.columns, results, strict=True):
-            node = tree
-            for name in path[:-1]:
-                node = node.setdefault(name, {})
-            for ending, value in parts.items():
-                node[path[-1] + ending] = value
-        return tree
+        made = zip(self.columns, results, strict=True)
+        paths = [(*path[:-1], path[-1] + ending) for path, parts in made for ending in parts]
+        return nested(paths, (value for parts in results for value in parts.values()))
 
     @cached_property
     def spec(self) -> Any:
         return self._tree([_row_types(column.feature) for column in self.columns.values()])
 
     def narrowed(self, columns: Sequence[str]) -> Source:
-        narrow = copy.copy(self)
-        for cached in ("spec", "_parser"):
-            vars(narrow).pop(cached, None)
+        narrow = self.copied()
         narrow.columns = {
             path: column
             for path, column in self.columns.items()

@@ -8,11 +8,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxdata.dataset.batches import Array
 from jaxdata.errors import whole_number
 from jaxdata.formats.images.cache import PixelCache
 from jaxdata.formats.images.pixels import Pixels, Window, open_image
 from jaxdata.hashing import scramble
+from jaxdata.indices import Array
 
 _ATTEMPTS = 10
 # A reduced image keeps this many times the pixels, each way, that a fixed crop needs. Below that,

@@ -12,7 +12,8 @@ import jax
 import numpy as np
 
 from jaxdata.dataset.base import Dataset, SourceDataset, source_of
-from jaxdata.dataset.batches import Array, Batch, column_name, empty
+from jaxdata.dataset.batches import Batch, column_name
+from jaxdata.dataset.buffers import empty
 from jaxdata.dataset.collate import collate
 from jaxdata.dataset.maps import row_keys
 from jaxdata.dataset.request import Request
@@ -22,6 +23,7 @@ from jaxdata.errors import DataError, one_of
 from jaxdata.formats.images.cache import PixelCache, pixel_cache
 from jaxdata.formats.images.crops import Crop, FixedCrop, RandomCrop, sides_of
 from jaxdata.formats.images.pixels import Pixels, decode_rgb
+from jaxdata.indices import Array
 
 _SCALE, _RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
 

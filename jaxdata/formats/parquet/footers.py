@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 
 from jaxdata.dataset.arrow_columns import Column, columns_of
 from jaxdata.dataset.arrow_rows import class_names
-from jaxdata.dataset.batches import Indices
 from jaxdata.errors import DataError
+from jaxdata.indices import Indices
 from jaxdata.storage.file import File
 from jaxdata.storage.index import Index, Indexer
 

@@ -4,10 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxdata.dataset.batches import Indices
-from jaxdata.dataset.blocks import ranges
 from jaxdata.dataset.request import Report, Request
 from jaxdata.formats.parquet.footers import OFFSET, STORED, RowGroups
+from jaxdata.indices import Indices, ranges, runs_at
 from jaxdata.storage.contents import Contents
 
 _FETCH_BYTES = 512 << 10
@@ -46,7 +45,7 @@ class RemotePages:
         """Starts to fetch these pieces, and does not wait."""
         pieces = pieces[~self._is_expected[pieces]]
         self._is_expected[pieces] = True
-        owners = self.first_pieces.searchsorted(pieces, "right") - 1
+        owners = runs_at(self.first_pieces, pieces)
         before = (pieces - self.first_pieces[owners])[:, None]
         count = (self.first_pieces[owners + 1] - self.first_pieces[owners])[:, None]
         chunks = self.groups.chunks[owners]

@@ -10,8 +10,7 @@ import numpy as np
 
 from jaxdata.dataset.arrow_columns import OBJECT_BYTES, Column
 from jaxdata.dataset.arrow_rows import ArrowRows, chosen_columns, piece_rows
-from jaxdata.dataset.batches import Array
-from jaxdata.dataset.blocks import Blocks, ranges, starts_of
+from jaxdata.dataset.blocks import Blocks
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.row_cache import RowCache
 from jaxdata.dataset.source import Location, Source
@@ -19,6 +18,8 @@ from jaxdata.errors import whole_number
 from jaxdata.formats.parquet.cursors import Cursor, Parked, Undecodable
 from jaxdata.formats.parquet.footers import INFLATED, STORED, VALUES, RowGroups, read_indexes
 from jaxdata.formats.parquet.remote import RemotePages
+from jaxdata.indices import Array, place_of, ranges, starts_of
+from jaxdata.rendering import counted
 from jaxdata.storage.file import File
 
 # Threads ask for pieces a little out of order. A cursor further behind is another lane's.
@@ -221,8 +222,8 @@ class _Rows(ArrowRows):
         return Blocks(self.group_starts, self.file_starts, self.cache.nbytes, sequential=True)
 
     def locate(self, index: int) -> Location:
-        number = int(self.file_starts.searchsorted(index, "right")) - 1
-        return Location(self.groups.files[number].path, index - int(self.file_starts[number]))
+        number, record = place_of(self.file_starts, index)
+        return Location(self.groups.files[number].path, record)
 
     def identity(self, consumed: int) -> Any:
         return {"files": self.file_starts, "row groups": self.group_starts}
@@ -234,4 +235,4 @@ class _Rows(ArrowRows):
         return _Rows(self.schema, [self.columns[place] for place in places], sizes, groups)
 
     def describe(self) -> str:
-        return f"parquet of {len(self.groups.files):,} files"
+        return f"parquet of {counted(len(self.groups.files), 'file')}"

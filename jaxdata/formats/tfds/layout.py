@@ -10,12 +10,13 @@ import jax
 import numpy as np
 
 from jaxdata import features as F
-from jaxdata.dataset.batches import Array, Batch, objects
+from jaxdata.dataset.batches import Batch, objects
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Rowwise, Source
 from jaxdata.errors import DataError
 from jaxdata.formats.example.columns import rows_of
 from jaxdata.formats.tfds.schema import Leaf, Schema
+from jaxdata.indices import Array
 
 Path = tuple[str, ...]
 

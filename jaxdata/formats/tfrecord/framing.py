@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxdata.dataset.batches import Indices
 from jaxdata.errors import DataError
 from jaxdata.formats.records import Records
+from jaxdata.indices import Indices
 from jaxdata.storage.file import File
 from jaxdata.storage.index import Index, Indexer
 from jaxdata.storage.inflate import BrokenStream, Inflater, compression_of

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.dataset.batches import Array, Indices
-from jaxdata.dataset.blocks import Blocks, starts_of
+from jaxdata.dataset.blocks import Blocks
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Location
 from jaxdata.errors import DataError
 from jaxdata.formats.records import RecordFiles, Records
 from jaxdata.formats.tfrecord.framing import HEAD_BYTES, INDEXER, compression_in, problem_of
+from jaxdata.indices import Array, Indices, place_of, starts_of
+from jaxdata.rendering import counted
 from jaxdata.storage.contents import Contents
 from jaxdata.storage.file import File
 from jaxdata.storage.index import Index
@@ -149,17 +150,13 @@ class TFRecordFiles(RecordFiles):
             raise self.error_at(request.indices[row], problem_of(status))
         return Records(data, payloads[0], payloads[1])
 
-    def _place(self, index: int) -> tuple[int, int]:
-        number = int(self._file_starts.searchsorted(index, "right")) - 1
-        return number, int(index - self._file_starts[number])
-
     def locate(self, index: int) -> Location:
-        number, record = self._place(index)
+        number, record = place_of(self._file_starts, index)
         return Location(self.paths[number], record)
 
     def error_at(self, index: int, problem: str, column: str | None = None) -> DataError:
         error = super().error_at(index, problem, column)
-        number, record = self._place(index)
+        number, record = place_of(self._file_starts, index)
         if number in self._indexes:
             error.offset = int(self._indexes[number]["offsets"][min(record, self._known[number])])
         return error
@@ -175,7 +172,7 @@ class TFRecordFiles(RecordFiles):
         return {"counts": self._counts, "sizes": np.array([file.size for file in self.files])}
 
     def describe(self) -> str:
-        return f"tfrecord of {len(self.files):,} file{'s' * (len(self.files) != 1)}"
+        return f"tfrecord of {counted(len(self.files), 'file')}"
 
 
 def _checked(file: File, index: Index) -> Index:

@@ -1,6 +1,6 @@
 """Finds the documents within rows of tokens."""
 
-from jaxdata.dataset.batches import Array
+from jaxdata.indices import Array
 from jaxdata.jit import kernel
 
 

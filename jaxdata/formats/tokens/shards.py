@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxdata.dataset.batches import Indices
-from jaxdata.dataset.blocks import starts_of
 from jaxdata.errors import DataError
 from jaxdata.formats import npy
+from jaxdata.indices import Indices, starts_of
 from jaxdata.storage.file import File
 from jaxdata.storage.files import Files, StorageOptions, expand
 

@@ -4,19 +4,20 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, Self
 
 import jax
 import numpy as np
 
-from jaxdata.dataset.batches import Array, Batch, Indices, empty, objects
-from jaxdata.dataset.blocks import Blocks, starts_of
+from jaxdata.dataset.batches import Batch, cut
+from jaxdata.dataset.blocks import Blocks
+from jaxdata.dataset.buffers import empty
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Location, Source
 from jaxdata.errors import DataError
 from jaxdata.formats.tokens.shards import Shard
 from jaxdata.formats.tokens.stream import Stream
+from jaxdata.indices import Array, Indices, place_of, starts_of
 
 _INT32 = np.iinfo(np.int32)
 # A block's last target lies in the next block, which costs a fetch. Larger blocks make that rare.
@@ -43,8 +44,8 @@ class _TokenRows(Source):
             _INT32.min <= int(tokens.min(initial=0)) <= int(tokens.max(initial=0)) <= _INT32.max
         ):
             place = np.flatnonzero(tokens != tokens.astype(np.int32))[0]
-            row = starts_of(counts).searchsorted(place, "right") - 1
-            token = firsts[row] + place - counts[:row].sum()
+            row, within = place_of(starts_of(counts), place)
+            token = firsts[row] + within
             shard = int(self.stream.shard_at(token))
             raise DataError(
                 f"The token {tokens[place]} does not fit an int32. "
@@ -65,9 +66,8 @@ class _TokenRows(Source):
         return replace(blocks, nbytes=int(sizes.sum()))
 
     def locate(self, index: int) -> Location:
-        starts = self.blocks.file_starts
-        shard = int(starts.searchsorted(index, "right")) - 1
-        return Location(self.stream.shards[shard].file.path, index - int(starts[shard]))
+        shard, record = place_of(self.blocks.file_starts, index)
+        return Location(self.stream.shards[shard].file.path, record)
 
     def identity(self, consumed: int) -> Any:
         return {"tokens": self.stream.starts, "rows": self.shard_rows}
@@ -183,7 +183,7 @@ class Documents(_TokenRows):
     def read(self, request: Request) -> Batch:
         _, counts = self._ranges(request.indices)
         [flat] = self.read_flat(request, np.zeros_like(counts), counts)
-        return {"tokens": objects([flat[a:b] for a, b in pairwise(starts_of(counts).tolist())])}
+        return {"tokens": cut(flat, counts)}
 
     @cached_property
     def spec(self) -> Any:

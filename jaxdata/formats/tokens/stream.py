@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxdata.dataset.batches import Array, Indices
-from jaxdata.dataset.blocks import ranges, starts_of
 from jaxdata.dataset.request import Request
 from jaxdata.formats.tokens.shards import Shard
+from jaxdata.indices import Array, Indices, ranges, starts_of
 from jaxdata.storage.contents import Contents
 
 

@@ -1,6 +1,5 @@
 """The samples of WebDataset shards."""
 
-import copy
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -11,8 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata.dataset.batches import Array, Batch, Indices, objects
-from jaxdata.dataset.blocks import Blocks, starts_of
+from jaxdata.dataset.batches import Batch, objects
+from jaxdata.dataset.blocks import Blocks
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Location, Source
 from jaxdata.errors import DataError, whole_number
@@ -20,6 +19,8 @@ from jaxdata.formats.records import Records
 from jaxdata.formats.webdataset import kernels
 from jaxdata.formats.webdataset.fields import BadField, Field, chosen_fields, inflated
 from jaxdata.formats.webdataset.scan import INDEXER
+from jaxdata.indices import Array, Indices, place_of, runs_at, starts_of
+from jaxdata.rendering import counted
 from jaxdata.storage.contents import Contents, Spans
 from jaxdata.storage.file import File
 
@@ -96,7 +97,7 @@ class Samples(Source):
         return field
 
     def _ranges(self, indices: Indices) -> tuple[Indices, Indices, Indices]:
-        numbers = self.file_starts.searchsorted(indices, "right") - 1
+        numbers = runs_at(self.file_starts, indices)
         offsets = self.offsets[indices + numbers]
         return numbers, offsets, self.offsets[indices + numbers + 1] - offsets
 
@@ -107,7 +108,7 @@ class Samples(Source):
         numbers, offsets, lengths = self._ranges(request.indices)
         if self.problems and not lengths.all():
             row = lengths.argmin()
-            raise self._error(request.indices[row], self.problems[numbers[row]])
+            raise self.error_at(request.indices[row], self.problems[numbers[row]])
         samples = self.contents.read(numbers, offsets, lengths, request)
         with request.report.stage("decode"):
             starts, ends = self._find_fields(samples, request)
@@ -116,7 +117,7 @@ class Samples(Source):
                 try:
                     batch[column] = self._column(field, samples, starts, ends)
                 except BadField as bad:
-                    raise self._error(request.indices[bad.row], bad.problem, column) from None
+                    raise self.error_at(request.indices[bad.row], bad.problem, column) from None
         return batch
 
     @cached_property
@@ -133,7 +134,7 @@ class Samples(Source):
         row, field = kernels.find_fields(*samples, kernels.name_buffer(), table, lengths, places)
         if row >= 0:
             problem = "A tar header is damaged." if field < 0 else f"It has two {names[field]!r}."
-            raise self._error(request.indices[row], problem)
+            raise self.error_at(request.indices[row], problem)
         return starts, ends
 
     def _column(self, field: Field, samples: Spans, starts: Indices, ends: Indices) -> Array:
@@ -153,10 +154,10 @@ class Samples(Source):
         gzipped = np.array([name.endswith(".gz") for name in field.names])
         return field.decode(inflated(contents, gzipped[choice]) if gzipped.any() else contents)
 
-    def _error(self, index: Any, problem: str, column: str | None = None) -> DataError:
-        file, record = self.locate(int(index))
-        offset = int(self._ranges(np.array([index]))[1][0])
-        return DataError(problem, file=file, record=record, offset=offset, column=column)
+    def error_at(self, index: int, problem: str, column: str | None = None) -> DataError:
+        error = super().error_at(index, problem, column)
+        error.offset = int(self._ranges(np.array([index]))[1][0])
+        return error
 
     @cached_property
     def spec(self) -> Any:
@@ -169,21 +170,19 @@ class Samples(Source):
         return Blocks.of_files(self.counts, self.sizes)
 
     def locate(self, index: int) -> Location:
-        number = int(self.file_starts.searchsorted(index, "right")) - 1
-        return Location(self.paths[number], index - int(self.file_starts[number]))
+        number, record = place_of(self.file_starts, index)
+        return Location(self.paths[number], record)
 
     def identity(self, consumed: int) -> Any:
         return {"counts": self.counts, "sizes": self.sizes}
 
     def narrowed(self, columns: Sequence[str]) -> Source:
-        narrow = copy.copy(self)
+        narrow = self.copied()
         narrow.fields = {column: self.fields[column] for column in columns}
-        for stale in ("spec", "_wanted"):
-            vars(narrow).pop(stale, None)
         return narrow
 
     def describe(self) -> str:
-        return f"webdataset of {len(self.paths):,} files"
+        return f"webdataset of {counted(len(self.paths), 'file')}"
 
 
 def _keys(samples: Spans) -> list[str]:

@@ -1,0 +1,46 @@
+"""Arithmetic on arrays of indices, and on runs of them that lie end to end."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Indices: TypeAlias = NDArray[np.int64]
+
+
+def starts_of(lengths: Sequence[int] | Indices) -> Indices:
+    """Where each of consecutive runs starts, and then where the last one ends."""
+    starts = np.zeros(len(lengths) + 1, np.int64)
+    np.add.accumulate(lengths, dtype=np.int64, out=starts[1:])
+    return starts
+
+
+def runs_at(starts: Indices, indices: Indices) -> Indices:
+    """The number of the run that holds each index."""
+    return starts.searchsorted(indices, "right") - 1
+
+
+def place_of(starts: Indices, index: int) -> tuple[int, int]:
+    """The number of the run that holds an index, and how far into it that lies."""
+    number = int(starts.searchsorted(index, "right")) - 1
+    return number, int(index) - starts.item(number)
+
+
+def ranges(starts: Indices, lengths: Indices) -> Indices:
+    """`range(start, start + length)` for each pair, joined."""
+    offsets = starts_of(lengths)
+    joined: Indices = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+    return joined
+
+
+def group_rows(owners: Indices) -> Iterator[tuple[int, Indices]]:
+    """Each distinct value of `owners`, none of which is negative, with the rows that have it."""
+    # numpy sorts integers of up to 16 bits in linear time.
+    rows = owners.astype(np.min_scalar_type(owners.max())).argsort(kind="stable")
+    ordered = owners[rows]
+    borders = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(rows)]
+    for start, end in pairwise(borders):
+        yield ordered.item(start), rows[start:end]

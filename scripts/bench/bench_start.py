@@ -1,0 +1,136 @@
+"""From a fresh process in which JAX is ready, to the first batch and to the end of an epoch.
+
+Every contender imports its library in that time, and finds no data in the page cache, no index and
+no converted copy. "First use" also finds none of jaxdata's kernels compiled.
+"""
+
+import statistics
+import tempfile
+from pathlib import Path
+
+import record_shards
+from bench_examples import array_record_files, images
+from bench_sweep import token_shards
+from bench_tables import parquet_files, pixel_rows, small_arrays, tar_files, write_arrays
+from harness import Figure, case, data_folder, drop_from_page_cache, printed_by
+
+PROGRAM = """
+import itertools, json, sys, time, jax
+jax.device_put(0).block_until_ready()
+steps, files = int(sys.argv[1]), sys.argv[2:]
+start = time.perf_counter()
+{}
+for batch in itertools.islice(batches, steps):
+    jax.block_until_ready(jax.device_put(batch))
+print(time.perf_counter() - start)
+"""
+OURS = """
+import numpy as np, jaxdata as jd
+from jaxdata import features as F
+features = {{"image": F.Raw((28, 28, 1), "uint8"), "label": F.Fixed((), "int32")}}
+batches = jd.Loader({}, 256, shuffle=True, epochs=None)
+"""
+JAX_DATALOADER = """
+import numpy as np, jax_dataloader as jdl
+batches = jdl.DataLoader(jdl.ArrayDataset(*map(np.load, files)), "jax", 256, shuffle=True)
+"""
+GRAIN_ON_ARRAYS = """
+import numpy as np, grain
+columns = list(map(np.load, files))
+rows = grain.MapDataset.range(60_000).shuffle(0).batch(256)
+batches = rows.map(lambda r: [c[r] for c in columns]).to_iter_dataset(grain.ReadOptions(0, 0))
+"""
+TF_DATA = """
+import record_shards
+peers = record_shards.tensorflow_peers(files, record_shards.FEATURES, 256, 10_000)
+batches = peers["tf.data, 4 readers"]()
+"""
+GRAIN_ON_RECORDS = """
+import bench_examples
+batches = bench_examples.grain_batches(files, 0)
+"""
+WEBDATASET = """
+import webdataset
+samples = webdataset.WebDataset(files, shardshuffle=8).shuffle(1_000).decode()
+batches = samples.to_tuple("npy", "cls").batched(256)
+"""
+DATASETS = """
+import os, datasets
+datasets.disable_progress_bars()
+options = {{"split": "train", "cache_dir": os.environ["JAXDATA_CACHE"], "streaming": {0}}}
+rows = datasets.load_dataset("parquet", data_files=files, **options)
+rows = rows if {0} else rows.to_iterable_dataset(64)
+batches = rows.shuffle(0, buffer_size=10_000).with_format("numpy").iter(256)
+"""
+NANOGPT = """
+import bench_text
+batches = bench_text.nanogpt(files[0], 1024, 256, reopen=False)
+"""
+
+
+def seconds(program, files, steps, first_use=False):
+    def once():
+        drop_from_page_cache(map(Path, files))
+        with tempfile.TemporaryDirectory() as folder:
+            settings = {"JAXDATA_CACHE": folder, "HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
+            if first_use:
+                settings["NUMBA_CACHE_DIR"] = folder
+            return printed_by(PROGRAM.format(program), steps, *files, **settings)
+
+    return statistics.median(once() for _ in range(1 if first_use else 3))
+
+
+def starts(files, rows, dataset, peers):
+    ours = OURS.format(dataset)
+    first_use = seconds(ours, files, 1, first_use=True)
+    for goal, steps in [("the first batch", 1), ("an epoch", rows // 256)]:
+        times = {name: seconds(program, files, steps) for name, program in peers.items()}
+        best, own = min(times, key=times.__getitem__), seconds(ours, files, steps)
+        label = f"{best} ({times[best]:.2f} s) / jaxdata"
+        yield Figure(f"{goal}, {label} ({own:.2f} s)", times[best] / own, "x", least=2)
+        if steps == 1:
+            name = f"first use, {label} ({first_use:.2f} s)"
+            yield Figure(name, times[best] / first_use, "x", least=2)
+
+
+@case("start/arrays")
+def arrays():
+    files = sorted(data_folder("arrays-on-disk", write_arrays).glob("*.npy"))
+    peers = {"jax-dataloader": JAX_DATALOADER, "grain": GRAIN_ON_ARRAYS}
+    yield from starts(files, 60_000, "tuple(map(np.load, files))", peers)
+
+
+@case("start/tfrecord")
+def tfrecord():
+    files, rows = record_shards.shards(record_shards.plain()), record_shards.RECORDS
+    yield from starts(files, rows, "jd.tfrecord(files, features)", {"tf.data": TF_DATA})
+
+
+@case("start/array_record")
+def array_record():
+    dataset = "jd.array_record(files, features=features)"
+    yield from starts(array_record_files(images), 100_000, dataset, {"grain": GRAIN_ON_RECORDS})
+
+
+@case("start/webdataset")
+def webdataset():
+    files = tar_files("arrays", "npy", small_arrays)
+    yield from starts(files, 40_000, "jd.webdataset(files)", {"webdataset": WEBDATASET})
+
+
+@case("start/parquet")
+def parquet():
+    peers = {"datasets": DATASETS.format(False), "datasets, streaming": DATASETS.format(True)}
+    yield from starts(parquet_files(pixel_rows, 60_000), 60_000, "jd.parquet(files)", peers)
+
+
+@case("start/parquet-5000-files")
+def many_parquet_files():
+    files, peers = parquet_files(pixel_rows, 100_000, 5_000), {"datasets": DATASETS.format(False)}
+    yield from starts(files, 100_000, "jd.parquet(files)", peers)
+
+
+@case("start/tokens")
+def tokens():
+    dataset = "jd.tokens(files, 1024, dtype='uint16')"
+    yield from starts(token_shards(1), 100_000, dataset, {"nanoGPT loop": NANOGPT})
