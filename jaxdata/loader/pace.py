@@ -8,7 +8,7 @@ from jaxdata.dataset.request import Report
 
 # (bytes, seconds) that a chunk stays within, for one pair at least. A small chunk stays in the
 # processor's cache, but one that is very quick to read is worth less than its handover costs.
-_CHUNK_LIMITS = ((4 << 20, 0.01), (16 << 20, 0.003))
+_CHUNK_LIMITS = ((8 << 20, 0.01), (16 << 20, 0.003))
 _SLOW_STEP_SECONDS = 0.02
 _MEMORY = 0.85
 _AHEAD_BYTES = 1 << 30

@@ -93,8 +93,11 @@ class Schedule:
         if self.remainder == "wrap":
             epoch, start = divmod(self.examples_before(step), self.size)
             positions = (start + np.arange(count)[:, None] * self.batch_size + offsets).ravel()
+            real = np.ones(len(positions), bool)
+            if start + count * self.batch_size <= self.size:
+                return np.full(len(positions), epoch), positions, real
             later = positions // self.size
-            return epoch + later, positions - later * self.size, np.ones(len(positions), bool)
+            return epoch + later, positions - later * self.size, real
         epochs, inside = np.divmod(np.arange(step, step + count), self._steps_an_epoch)
         positions = (inside[:, None] * self.batch_size + offsets).ravel()
         real = positions < self.size

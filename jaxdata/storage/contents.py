@@ -25,6 +25,8 @@ from jaxdata.storage.file import File, warn_if_slow
 _DISK_CHUNKS_A_BLOCK = 4
 # A read loads at most this many times its own bytes from disks, and takes the rest directly.
 _LOAD_RATIO = 16
+# From the page cache, loading this much costs about what one direct read does.
+_WARM_LOAD_BYTES_A_RANGE = 2 << 10
 # One more block for each that a shard shuffle has open.
 _LOOKAHEAD_BYTES = 256 << 20
 _MOST_LOOKAHEAD_ROWS = 1 << 19
@@ -125,13 +127,18 @@ class Contents:
 
     def read(self, numbers: Indices, offsets: Indices, lengths: Indices, request: Request) -> Spans:
         """These ranges, one after another in a new buffer. Fills the report's byte counts."""
+        if len(numbers) == 1 and self._is_on_disk(number := numbers.item()):
+            return self._read_one(self.files[number], offsets.item(), lengths.item(), request)
         from jaxdata.storage import chunk_kernels as kernels
 
         numbers, offsets, lengths = _as_indices(numbers, offsets, lengths)
         table, started = self._table, time.monotonic()
         found, total = self._find(numbers, offsets, lengths)
         data = empty((found[2, -1],), np.uint8)
+        cold = self._disks_are_busy()
         allowance = _LOAD_RATIO * len(data) if self._fits or request.streaming else 0
+        if not (cold or request.streaming):
+            allowance = min(allowance, _WARM_LOAD_BYTES_A_RANGE * len(numbers))
         loads, listed = np.empty((total, 2), np.int64), np.empty(total, np.int64)
         with chunks.lock:
             load_count, absent_count = kernels.pin(table.chunks, found, allowance, loads, listed)
@@ -142,7 +149,7 @@ class Contents:
             if load_count:
                 with chunks.lock:
                     owners = table.make_room(loads, together=self._fits)
-            work = numbers, offsets, found, loads, self._disks_are_busy()
+            work = numbers, offsets, found, loads, cold
             entries = table.chunks  # the table may move while the kernel runs
             disk_bytes, failed = kernels.gather(table.files, entries, *work, data)
         finally:
@@ -168,6 +175,18 @@ class Contents:
         request.report.bytes_used += len(data)
         return Spans(data, found[2, :-1], found[2, 1:])
 
+    def _read_one(self, file: File, offset: int, length: int, request: Request) -> Spans:
+        """One system call is quicker than the way through the cache."""
+        if offset + length > file.size:
+            raise _past_the_end(file, offset, length)
+        request.report.bytes_read += length
+        request.report.bytes_used += length
+        data = np.frombuffer(bytearray(file.read(offset, length)), np.uint8)
+        return Spans(data, np.zeros(1, np.int64), np.array([length]))
+
+    def _is_on_disk(self, number: int) -> bool:
+        return not (self.files[number].remote or self._compressions[number])
+
     def _disks_are_busy(self) -> bool:
         """Whether anything has missed the page cache since the last call."""
         before, self._blocks_read = self._blocks_read, _blocks_read()
@@ -183,15 +202,14 @@ class Contents:
             if total >= 0:
                 return found, total
             for row in np.flatnonzero(found[0, :-1] == kernels.OUTSIDE):
-                problem = f"{lengths[row]:,} bytes are wanted here, but the file ends sooner."
-                raise DataError(problem, file=self.files[numbers[row]].path, offset=offsets[row])
+                raise _past_the_end(self.files[numbers[row]], offsets[row], lengths[row])
             new = np.unique(numbers[found[0, :-1] == kernels.NOT_LAID_OUT]).tolist()
             table.lay_out([self._layout(number) for number in new])
         return self._find(numbers, offsets, lengths)
 
     def _layout(self, number: int) -> chunks.Layout:
         file, size = self.files[number], self._sizes[number]
-        on_disk = not (file.remote or self._compressions[number])
+        on_disk = self._is_on_disk(number)
         if number in self._borders:
             return chunks.Layout(number, file, self._borders[number], on_disk)
         step = cursors.CHUNK_BYTES // (
@@ -225,8 +243,13 @@ class Contents:
                             table.store(chunk + (offset - start) // cursors.CHUNK_BYTES, content)
 
 
+def _past_the_end(file: File, offset: int, length: int) -> DataError:
+    problem = f"{length:,} bytes are wanted here, but the file ends sooner."
+    return DataError(problem, file=file.path, offset=offset)
+
+
 def _as_indices(*arrays: Array) -> list[Indices]:
-    return [np.require(array, np.int64, ["C", "W"]) for array in arrays]
+    return [np.array(array, np.int64) for array in arrays]
 
 
 def _blocks_read() -> int:

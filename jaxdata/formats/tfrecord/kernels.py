@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata.formats.tfrecord.crc import INITIAL, add_bytes, add_word, masked
-from jaxdata.jit import brief, inlined, kernel, uncounted
+from jaxdata.jit import inlined, kernel, uncounted
 from jaxdata.memory import copy, put, word_at
 from jaxdata.storage.native import load
 
@@ -50,7 +50,7 @@ def walk(data: Any, ends: Any) -> Any:
 
 
 @uncounted
-@brief
+@kernel
 def frames_of(indices: Any, file_starts: Any, known: Any, tables: Any, ranges: Any) -> Any:
     """Fills `ranges` with each row's file, offset and length, and counts the rows that have none.
 

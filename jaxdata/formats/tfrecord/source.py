@@ -123,7 +123,7 @@ class TFRecordFiles(RecordFiles):
 
         frames = np.empty((3, len(indices)), np.int64)
         tables = self._file_starts, self._known, self._tables
-        return frames, kernels.frames_of(np.require(indices, np.int64, ["C", "W"]), *tables, frames)
+        return frames, kernels.frames_of(np.array(indices, np.int64), *tables, frames)
 
     def expect(self, request: Request) -> None:
         frames, missing = self._frames(request.indices)
