@@ -21,6 +21,7 @@ from jaxdata.dataset.views import Subset
 from jaxdata.indices import Array, Indices, runs_at, starts_of
 
 _PIECES_PER_LOAD = 16
+_LEAST_CHUNK_ROWS = 64
 
 
 def source_for(dataset: Any) -> Source:
@@ -54,8 +55,10 @@ class _Files:
         paths = [[table.path for table in tables if hasattr(table, "path")] for tables in parts]
         self.files = [[Watched(p, False) for p in each if Path(p).exists()] for each in paths]
 
-    def check(self, indices: Indices) -> None:
-        for part in np.unique(runs_at(self.starts, indices)).tolist():
+    def check(self, indices: Indices, *, between: bool = False) -> None:
+        """Checks the files of these rows, or of all rows `between` the first and the last."""
+        parts = runs_at(self.starts, indices).tolist()
+        for part in range(parts[0], parts[-1] + 1) if between else set(parts):
             for file in self.files[part]:
                 file.check(is_open=True)
 
@@ -85,7 +88,7 @@ class _Table(ArrowRows):
     def converted(self, request: Request) -> list[Array]:
         def load(first: int, stop: int) -> Iterator[tuple[int, list[Array]]]:
             start, end = self.cache.starts[[first, stop]].tolist()
-            self._files.check(np.arange(start, end))
+            self._files.check(np.array([start, end - 1]), between=True)
             yield first, self._from_table(self.data.fast_slice(start, end - start), request)
 
         indices = request.indices
@@ -101,9 +104,13 @@ class _Table(ArrowRows):
 
     def _from_table(self, table: Any, request: Request) -> list[Array]:
         with request.report.stage("decode"):
-            columns = map(table.column, self.names)
-            arrays = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in columns]
-            return self.convert(pa.record_batch(arrays, names=self.names))
+            table = table.select(self.names)
+            batches = list(filter(len, table.to_batches()))
+            # Joining chunks copies their text, which pays only where they are short.
+            if len(batches) * _LEAST_CHUNK_ROWS > len(table):
+                batches = table.combine_chunks().to_batches()
+            columns = zip(*map(self.convert, batches), strict=True)
+            return [parts[0] if len(parts) == 1 else np.concatenate(parts) for parts in columns]
 
     def read(self, request: Request) -> Batch:
         batch = super().read(request)

@@ -15,6 +15,8 @@ _OPTIONS = "readahead_buffer_size:256K,max_parallelism:0"
 _FIRST_TAIL_BYTES = 256 << 10
 # A batched read first goes over all of the file's groups. This many cost as much as another call.
 _GROUPS_PER_CALL = 256
+# Batched reads of records this large gain nothing from a second thread, and single reads do.
+_LARGE_RECORD_BYTES = 16 << 10
 
 
 class Shard:
@@ -52,7 +54,7 @@ class Shard:
             rows: list[bytes]
             if isinstance(records, range):
                 rows = self._reader.read(records.start, records.stop)
-            elif self.group_size == 1 and len(records) * _GROUPS_PER_CALL < self.count:
+            elif self._singly_is_quicker(len(records)):
                 rows = [self._reader.read(record, record + 1)[0] for record in records]
             else:
                 rows = self._reader.read(records)
@@ -66,6 +68,10 @@ class Shard:
             return rows
         half = len(records) // 2
         return self.read(records[:half]) + self.read(records[half:])
+
+    def _singly_is_quicker(self, records: int) -> bool:
+        few = records * _GROUPS_PER_CALL < self.count
+        return self.group_size == 1 and (few or self.file.size > self.count * _LARGE_RECORD_BYTES)
 
     def _check_file(self, error: RuntimeError | None = None) -> None:
         """Raises if the file has changed, or if the system and not the data is behind `error`."""

@@ -127,6 +127,12 @@ class ArrayRecords(RecordFiles):
     def read(self, request: Request) -> Array:
         return self._rows(request)[0]
 
+    def example(self, index: int) -> Any:
+        if self._layout.group_size > 1:
+            return super().example(index)
+        number, record = place_of(self.starts, index)
+        return self._pool.shard(number).read(range(record, record + 1))[0]
+
     def records(self, request: Request) -> Records:
         rows, lengths = self._rows(request)
         bounds = starts_of(lengths)
