@@ -1,27 +1,32 @@
-"""Reads steps in grain's worker processes, for Python maps that hold the GIL."""
+"""Reads steps in worker processes, for Python maps that hold the GIL.
+
+Each worker has a pipe whose far end nobody else holds, so its death ends the wait for it. A queue,
+as in grain's and the standard library's pools, waits for ever on half a reply.
+"""
 
 import atexit
-import gc
+import functools
+import itertools
 import multiprocessing
 import os
 import pickle
+import queue
 import signal
 import sys
 import threading
+import time
 import traceback
-from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
 
-from jaxdata.dataset.source import ENDLESS
 from jaxdata.loader.reader import Reader, Run
 
 _ROWS_A_TASK = 128
 _TASKS_AHEAD = 4
-_SECONDS_TO_WAIT_FOR_A_TASK = 10
+_SECONDS_TO_END = 10
 _starting = threading.Lock()
-_cancelled = threading.Event()
 
 
 class Processes:
@@ -32,26 +37,27 @@ class Processes:
         return -(-_ROWS_A_TASK // reader.rows_a_step)
 
     def __init__(self, reader: Reader, processes: int, step: int, count: int) -> None:
-        import grain
+        import cloudpickle
 
-        tasks = grain.MapDataset.source(_Tasks(reader, step, count))
-        in_order = tasks.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
-        options = grain.MultiprocessingOptions(processes, per_worker_buffer_size=_TASKS_AHEAD)
-        self._lock = threading.Lock()
+        job = cloudpickle.dumps(reader)
+        self._workers: list[_Worker] = []
         self._closed = False
-        with _as_children_need():
-            self._stream: Any = iter(in_order.mp_prefetch(options, worker_init_fn=_start_child))
-            # grain starts its processes in the background. A reply from each shows that it has.
-            self._replies = deque(next(self._stream) for _ in range(processes))
-        self._pids = {pid for pid, _ in self._replies}
-        # Registered last, this runs before grain's own wait for the processes.
+        # Registered last, this runs before multiprocessing's own wait, which has no time limit.
         atexit.register(self._close_at_exit)
+        try:
+            with _as_children_need():
+                for first in range(step, step + processes * count, count):
+                    self._workers.append(_Worker(first, count, processes * count))
+            for worker in self._workers:
+                worker.send(job)
+        except BaseException:
+            self.close()
+            raise
+        self._turns = itertools.cycle(self._workers)
 
     def runs(self, step: int, count: int, threads: int) -> Iterator[Run]:
-        """The next task's runs. Tasks must be asked for in order."""
-        with self._lock:
-            _, reply = self._replies.popleft() if self._replies else next(self._stream)
-        runs, error, remote_traceback = pickle.loads(reply)
+        """The next task's runs. One thread must ask for the tasks, in order."""
+        runs, error, remote_traceback = pickle.loads(next(self._turns).reply(step))
         yield from runs
         if error is not None:
             raise error from _WorkerTraceback(remote_traceback)
@@ -59,87 +65,110 @@ class Processes:
     def close(self) -> None:
         """Does not wait for the processes to end."""
         if not self._closed:
-            self._cancel_tasks()
-            threading.Thread(target=self._close_stream, name="jaxdata-closer", daemon=True).start()
-
-    def _cancel_tasks(self) -> None:
-        # Killing a process could leave half a reply in its pipe, on which grain would hang.
-        self._closed = True
-        for child in multiprocessing.active_children():
-            if child.pid is not None and child.pid in self._pids:
-                os.kill(child.pid, signal.SIGUSR1)
+            self._closed = True
+            threading.Thread(target=self._end, name="jaxdata-closer", daemon=True).start()
 
     def _close_at_exit(self) -> None:
-        self._cancel_tasks()
-        self._close_stream()
-        gc.collect()  # grain's iterators fail to finalise once their modules are torn down.
+        self._closed = True
+        self._end()
 
-    def _close_stream(self) -> None:
-        # A map that is stuck outside Python holds the lock. grain kills its process in the end.
-        if self._lock.acquire(timeout=_SECONDS_TO_WAIT_FOR_A_TASK):
-            try:
-                stream, self._stream = self._stream, None
-                if stream is not None:
-                    stream.close()
-            finally:
-                self._lock.release()
+    def _end(self) -> None:
+        processes = [worker.process for worker in self._workers]
+        for process in processes:
+            process.terminate()
+        deadline = time.monotonic() + _SECONDS_TO_END
+        for process in processes:
+            process.join(max(deadline - time.monotonic(), 0))
+            process.kill()  # A map may be stuck outside Python.
+            process.join()
         atexit.unregister(self._close_at_exit)
+
+
+class _Worker:
+    """A process that reads `count` steps from `first` on, and again after every `stride` steps."""
+
+    def __init__(self, first: int, count: int, stride: int) -> None:
+        spawning = multiprocessing.get_context("spawn")
+        self._pipe, far_end = spawning.Pipe()
+        arguments = far_end, first, count, stride
+        self.process = spawning.Process(target=_serve, args=arguments, daemon=True)
+        with far_end:
+            self.process.start()
+
+    def send(self, job: bytes) -> None:
+        with suppress(ConnectionError):  # `reply` reports the death
+            self._pipe.send_bytes(job)
+
+    def reply(self, step: int) -> bytes:
+        try:
+            return self._pipe.recv_bytes()
+        except (EOFError, OSError):
+            self.process.join(_SECONDS_TO_END)
+        raise RuntimeError(
+            f"The worker process for step {step} was terminated unexpectedly, with exit code "
+            f"{self.process.exitcode}. With -9, the usual cause is a lack of memory, so use fewer "
+            "processes. No batch is lost: loader.step is where to go on."
+        )
 
 
 class _WorkerTraceback(Exception):
     """Shows where in the worker process an error came from."""
 
 
-class _Tasks:
-    """A grain source of replies: a process id, and a pickled (runs, error, traceback)."""
+def _serve(pipe: Connection, first: int, count: int, stride: int) -> None:
+    """A worker's life."""
+    replies: queue.Queue[bytes] = queue.Queue(_TASKS_AHEAD)
 
-    def __init__(self, reader: Reader, first: int, count: int) -> None:
-        self._reader = reader
-        self._first = first
-        self._count = count
-
-    def __len__(self) -> int:
-        return ENDLESS // self._count
-
-    def __getitem__(self, task: int) -> tuple[int, bytes]:
-        import cloudpickle
-
-        runs: list[Run] = []
-        try:
-            self._read(task, runs)
-        except (Exception, _Cancelled) as error:
-            text = "\n" + traceback.format_exc()
-            try:
-                pickle.loads(reply := cloudpickle.dumps((runs, error, text)))
-            except Exception:
-                reply = cloudpickle.dumps((runs, RuntimeError(repr(error)), text))
-            return os.getpid(), reply
-        return os.getpid(), cloudpickle.dumps((runs, None, ""))
-
-    def _read(self, task: int, runs: list[Run]) -> None:
-        if _cancelled.is_set():
-            raise _Cancelled
-        runs.extend(self._reader.runs(self._first + task * self._count, self._count))
-
-
-class _Cancelled(BaseException):
-    """Breaks off a task. It is no `Exception`, so that no map and no retry swallows it."""
-
-
-def _start_child(number: int, count: int) -> None:
-    def cancel(signal_number: int, frame: Any) -> None:
-        _cancelled.set()
-        if any(each.f_code is _Tasks._read.__code__ for each, _ in traceback.walk_stack(frame)):
-            raise _Cancelled
+    def send_replies() -> None:
+        with suppress(OSError):
+            while True:
+                pipe.send_bytes(replies.get())
 
     def exit_with(parent: Any) -> None:
         parent.join()
         os._exit(1)
 
-    signal.signal(signal.SIGUSR1, cancel)
+    def unwind(number: int, frame: Any) -> NoReturn:
+        # An exception, so that files which are half written are cleared away.
+        signal.signal(number, signal.SIG_IGN)
+        sys.exit(128 + number)
+
+    signal.signal(signal.SIGTERM, unwind)
     # Ctrl-C goes to the whole process group, and the parent alone should answer it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # A program that a map starts must not keep the pipe open.
+    os.set_inheritable(pipe.fileno(), False)
     threading.Thread(target=exit_with, args=[multiprocessing.parent_process()], daemon=True).start()
+    threading.Thread(target=send_replies, daemon=True).start()
+
+    load = functools.cache(lambda: pickle.loads(pipe.recv_bytes()))
+    for step in itertools.count(first, stride):
+        replies.put(_reply(load, step, count))
+
+
+def _reply(load: Callable[[], Reader], step: int, count: int) -> bytes:
+    """A pickled (runs, error, traceback). The error may be that the reader cannot be loaded."""
+    import cloudpickle
+
+    runs: list[Run] = []
+    try:
+        runs.extend(load().runs(step, count))
+        return bytes(cloudpickle.dumps((runs, None, "")))
+    except Exception as error:
+        text = "\n" + traceback.format_exc()
+        runs = runs if _is_picklable(runs) else []
+        sendable = error if _is_picklable(error) else RuntimeError(repr(error))
+        return bytes(cloudpickle.dumps((runs, sendable, text)))
+
+
+def _is_picklable(value: Any) -> bool:
+    import cloudpickle
+
+    try:
+        pickle.loads(cloudpickle.dumps(value))
+    except Exception:
+        return False
+    return True
 
 
 @contextmanager
