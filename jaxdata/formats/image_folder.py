@@ -16,11 +16,10 @@ from jaxdata.dataset.source import Location, Rowwise, Source
 from jaxdata.formats.records import Records
 from jaxdata.storage.contents import Contents
 from jaxdata.storage.file import File, LocalFile
-from jaxdata.storage.files import Files, StorageOptions, expand, is_url
+from jaxdata.storage.files import Files, StorageOptions, expand, is_remote_folder, is_url
 
 _EXTENSIONS = "jpg jpeg jpe jfif png webp gif bmp ppm pgm tif tiff jp2 avif"
 _IMAGE_NAME = re.compile(rf"\.({_EXTENSIONS.replace(' ', '|')})$", re.IGNORECASE)
-_PATTERN = re.compile(r"[*?\[{]")
 
 
 def image_folder(
@@ -43,7 +42,9 @@ def image_folder(
             'pass a glob such as "FOLDER/*".'
         )
     present = {name for name, _ in found}
-    names = tuple(sorted(present) if classes is None else classes)
+    given = present if classes is None else classes
+    # A set's order differs from process to process.
+    names = tuple(sorted(given) if isinstance(given, set | frozenset) else given)
     if isinstance(classes, str) or len(set(names)) < len(names):
         raise ValueError(f"classes must be a list of distinct folder names, not {classes!r}.")
     if unknown := sorted(present - set(names)):
@@ -52,7 +53,7 @@ def image_folder(
             'the wanted ones in a glob such as "photos/{cat,dog}/*".'
         )
     label_of = {name: label for label, name in enumerate(names)}
-    found.sort(key=lambda entry: (label_of[entry[0]], entry[1].path))
+    found.sort(key=lambda entry: (label_of[entry[0]], entry[1].plain_path))
     labels = np.array([label_of[name] for name, _ in found], np.int32)
     return SourceDataset(ImageFolder([file for _, file in found], labels, names))
 
@@ -70,12 +71,12 @@ def _classified(files: Files, options: StorageOptions) -> list[tuple[str, File]]
             for file in _images_below(path, (os.path.realpath(root),))
         ]
     depth = -2
-    if is_url(root) and not (_PATTERN.search(root) or _IMAGE_NAME.search(root)):
-        root = root.rstrip("/")
+    root = root.rstrip("/")
+    if is_url(root) and not _IMAGE_NAME.search(root) and is_remote_folder(root, options):
         files, depth = f"{root}/*/**/*", len(_parts(root))
     found = []
     for file in expand(files, options):
-        parts = _parts(file.path)[depth:]
+        parts = _parts(file.plain_path)[depth:]
         if _IMAGE_NAME.search(parts[-1]) and not any(part.startswith(".") for part in parts):
             found.append((parts[0], file))
     return found

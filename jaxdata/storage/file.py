@@ -44,6 +44,11 @@ class File(ABC):
     version: str
     remote: ClassVar[bool]
 
+    @property
+    def plain_path(self) -> str:
+        """The path as its names would be on a disk, without a web address's escapes."""
+        return self.path
+
     def read(self, offset: int = 0, length: int | None = None) -> bytes:
         """`length` bytes from `offset`, fewer only at the end. A changed file is a `DataError`."""
         left = self.size - offset

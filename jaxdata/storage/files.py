@@ -18,6 +18,8 @@ _SHARDED = re.compile(r"(.*)@(\d+)((?:\.\w+)*)", re.DOTALL)
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _COMMA_OUTSIDE_BRACES = re.compile(r",\s*(?![^{}]*\})")
 _COMMA_BEFORE_ROOT = re.compile(rf",\s*(?=/|{_URL.pattern})(?![^{{}}]*\}})")
+_SYNTAX = re.compile(r"[*?\[{]")
+_SHARD_NAME = re.compile(r"(.*)-\d{5,}-of-(\d{5,})((?:\.\w+)*)", re.DOTALL)
 _MOST_NAMES = 1_000_000
 
 
@@ -33,18 +35,22 @@ class Place(Protocol):
 
     def is_pattern(self, text: str) -> bool: ...
 
-    def matches(self, pattern: str) -> list[File]:
-        """The files that a glob matches, in any order."""
+    def is_folder(self, path: str) -> bool: ...
+
+    def matches(self, folder: str, pattern: str) -> list[File]:
+        """The files that `folder + pattern` matches, in any order. `folder` is no pattern."""
 
 
 def expand(files: Files, storage_options: StorageOptions = None) -> list[File]:
     """The files that `files` names, of which there is at least one.
 
     Each entry is a path, URL, glob, `name@128`, a `{000..127}` range, or several of these joined by
-    commas. Entries keep their order, and a glob's matches are sorted. The name of an existing
-    file is never taken for a pattern.
+    commas. Entries keep their order, and a set and a glob's matches are sorted. The name of an
+    existing file or folder is never taken for a pattern.
     """
     entries = list(files) if _is_collection(files) else [files]  # type: ignore[arg-type]
+    if isinstance(files, set | frozenset):  # whose order differs from process to process
+        entries.sort(key=str)
     if not entries:
         raise ValueError("The list of files is empty.")
     texts = [text for entry in entries for text in _texts_of(entry)]
@@ -58,6 +64,11 @@ def expand(files: Files, storage_options: StorageOptions = None) -> list[File]:
 
 def is_url(path: str | os.PathLike[str]) -> bool:
     return bool(_URL.match(os.fspath(path)))
+
+
+def is_remote_folder(url: str, storage_options: StorageOptions) -> bool:
+    """Whether a URL is meant as it stands: it has no pattern's signs, or is a folder with them."""
+    return _existing_folder(_place_of(url, storage_options), f"{url}/") == url
 
 
 def _is_collection(files: object) -> bool:
@@ -112,7 +123,7 @@ def _cut(text: str, comma: re.Pattern[str]) -> list[str]:
 
 def _expand_one(text: str, options: StorageOptions) -> list[File]:
     place = _place_of(text, options)
-    folder = "" if is_url(text) else _existing_folder(text)
+    folder = _existing_folder(place, text)
     names = [folder + rest for rest in _spelt_out(text[len(folder) :])]
     literal = place.look_up(names) if names != [text] else [None]
     files: list[File] = []
@@ -125,15 +136,32 @@ def _expand_one(text: str, options: StorageOptions) -> list[File]:
 
 
 def _matches(place: Place, name: str) -> list[File]:
-    found = place.matches(name) if place.is_pattern(name) else []
+    if not place.is_pattern(name):
+        return []
+    folder = _existing_folder(place, name)
+    found = place.matches(folder, name[len(folder) :])
     wanted = [file for file in found if not file.path.endswith((SIDECAR_SUFFIX, PARTIAL_SUFFIX))]
-    return sorted(wanted, key=lambda file: file.path)
+    _require_one_sharding(wanted, name)
+    return sorted(wanted, key=lambda file: file.plain_path)
 
 
-def _existing_folder(pattern: str) -> str:
-    """The longest start of a pattern that is a local folder, and so is meant as it stands."""
+def _require_one_sharding(files: list[File], pattern: str) -> None:
+    """Data that was written again in more or fewer shards would have each row twice."""
+    counts: dict[tuple[str, str], str] = {}
+    for match in filter(None, (_SHARD_NAME.fullmatch(file.path) for file in files)):
+        stem, count, suffix = match.groups()
+        if (other := counts.setdefault((stem, suffix), count)) != count:
+            one, two = (f"{stem}@{number}{suffix}" for number in sorted(map(int, (count, other))))
+            raise ValueError(
+                f"{pattern!r} matches two sets of shards of one name, {one!r} and {two!r}. "
+                "Delete the older set, or name the one that you mean, or both in a list."
+            )
+
+
+def _existing_folder(place: Place, pattern: str) -> str:
+    """The folders at a pattern's start that are meant as they stand."""
     folder = os.path.dirname(pattern)
-    while folder and not os.path.isdir(folder):
+    while _SYNTAX.search(folder) and not place.is_folder(folder):
         folder = os.path.dirname(folder)
     return folder
 
@@ -181,8 +209,10 @@ class _Disk:
     def is_pattern(self, text: str) -> bool:
         return glob.escape(text) != text
 
-    def matches(self, pattern: str) -> list[File]:
-        folder = _existing_folder(pattern)
-        paths = glob.glob(glob.escape(folder) + pattern[len(folder) :], recursive=True)
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(path)
+
+    def matches(self, folder: str, pattern: str) -> list[File]:
+        paths = glob.glob(glob.escape(folder) + pattern, recursive=True)
         # A broken link raises here: leaving a shard out in silence would be worse.
         return [LocalFile.at(path) for path in paths if not os.path.isdir(path)]

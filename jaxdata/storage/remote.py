@@ -3,11 +3,13 @@
 import asyncio
 import os
 import re
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
+from urllib.parse import unquote
 
 import fsspec
 from fsspec.asyn import get_loop
@@ -20,13 +22,18 @@ from jaxdata.storage.files import StorageOptions
 from jaxdata.storage.retry import Passing, status_of, with_retries
 
 _T = TypeVar("_T")
+# What fsspec says of each URL.
+Listing: TypeAlias = dict[str, Any]
 
 # Enough for gigabits a second at a bucket's latency, and few enough for `ulimit -n 256`.
 _CONNECTIONS = 96
 _READ_TRIES = 11
 # Fewer, so that a mistyped host shows quickly.
 _LOOK_UP_TRIES = 6
+_WILDCARD = re.compile(r"[*?\[]")
 _PATTERN_SYNTAX = re.compile(r"[*\[{,]|@\d")
+# A link to something in the page's own folder, and not one that sorts the page.
+_CHILD = re.compile(r"/(\./)?[^/?#][^/]*/?")
 _MOST_BYTES_WITHOUT_RANGES = 4 << 20
 
 _remotes: dict[str, "Remote"] = {}
@@ -38,6 +45,15 @@ class _Changed(Exception):
 
 def _start(work: Coroutine[Any, Any, _T]) -> Future[_T]:
     return asyncio.run_coroutine_threadsafe(work, get_loop())
+
+
+async def _all_of(jobs: Iterable[Awaitable[Any]]) -> list[Any]:
+    """The results of jobs that run at once. A failure is raised only when all have ended."""
+    results = await asyncio.gather(*jobs, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results
 
 
 @dataclass(frozen=True)
@@ -52,6 +68,10 @@ class RemoteFile(File):
     @cached_property
     def _place(self) -> "Remote":
         return Remote.of(self.path, self.options)
+
+    @property
+    def plain_path(self) -> str:
+        return self._place.plain(self.path)
 
     def fetch(self, offset: int, length: int) -> Future[bytes]:
         """Starts to read a range that lies inside the file."""
@@ -103,23 +123,25 @@ class Remote:
         return _remotes[key]
 
     def look_up(self, paths: list[str]) -> list[File | None]:
-        async def all_of_them() -> list[Any]:
-            return await asyncio.gather(*map(self._look_up, paths), return_exceptions=True)
-
-        results = _start(all_of_them()).result()
-        for result in results:
-            if isinstance(result, BaseException):
-                raise result
-        return results
+        return _start(_all_of(map(self._look_up, paths))).result()
 
     def is_pattern(self, text: str) -> bool:
-        return any(character in text for character in "*?[")
+        return bool(_WILDCARD.search(text))
 
-    def matches(self, pattern: str) -> list[File]:
-        listing = partial(self._client._glob, pattern, detail=True)
-        found = _start(self._try(listing, pattern, _LOOK_UP_TRIES)).result()
-        files = {self._url(name): info for name, info in found.items() if info["type"] == "file"}
-        return self._listed(files)
+    def is_folder(self, path: str) -> bool:
+        try:
+            return bool(_start(self._entries(path, "")).result())
+        except ConnectionError:
+            raise
+        except OSError:  # A server may refuse a pattern as a name.
+            return False
+
+    def matches(self, folder: str, pattern: str) -> list[File]:
+        # fsspec's glob knows no literal folder, and leaves out a folder whose listing fails.
+        return self._listed(_start(self._walk(folder, pattern.split("/")[1:])).result())
+
+    def plain(self, url: str) -> str:
+        return url
 
     def beside(self, url: str, suffix: str) -> str:
         return url + suffix
@@ -146,7 +168,7 @@ class Remote:
     def _url(self, name: str) -> str:
         return name if "://" in name else f"{self._scheme}://{name}"
 
-    def _listed(self, files: dict[str, Any]) -> list[File]:
+    def _listed(self, files: Listing) -> list[File]:
         return [self._file(url, info) for url, info in files.items()]
 
     def _file(self, url: str, info: dict[str, Any]) -> File:
@@ -157,6 +179,46 @@ class Remote:
 
     async def _try(self, call: Callable[[], Any], url: str, tries: int, nbytes: int = 0) -> Any:
         return await with_retries(call, url, tries, nbytes, self._slots)
+
+    async def _walk(self, folder: str, parts: list[str]) -> Listing:
+        """The files below `folder` that match, with one of `parts` for each level."""
+        start = _WILDCARD.split(parts[0])[0]
+        if start == parts[0] and parts[1:]:
+            return await self._walk(f"{folder}/{start}", parts[1:])
+        return await self._matching(await self._entries(folder, start), parts)
+
+    async def _matching(self, entries: Listing, parts: list[str]) -> Listing:
+        part, *rest = parts
+        fitting = {url: info for url, info in entries.items() if self._fits(url, part)}
+        folders = [url for url, info in fitting.items() if info["type"] == "directory"]
+        if part == "**":
+            jobs = [self._matching(entries, rest or ["*"])]
+            jobs += [self._walk(folder, parts) for folder in folders]
+        elif rest:
+            jobs = [self._walk(folder, rest) for folder in folders]
+        else:
+            return {url: info for url, info in fitting.items() if info["type"] == "file"}
+        return {url: info for found in await _all_of(jobs) for url, info in found.items()}
+
+    def _fits(self, url: str, pattern: str) -> bool:
+        name = url.rpartition("/")[2]
+        if name.startswith(".") and not pattern.startswith("."):  # hidden, as on a disk
+            return False
+        return fnmatchcase(name, pattern) or fnmatchcase(self.plain(name), pattern)
+
+    async def _entries(self, folder: str, start: str) -> Listing:
+        """What lies in a folder. Names that do not begin with `start` may be left out."""
+        try:
+            infos = await self._try(partial(self._list, folder, start), folder, _LOOK_UP_TRIES)
+        except FileNotFoundError:
+            return {}
+        # Some clients list the folder itself, or the file of that name.
+        own = self._client._strip_protocol(folder).rstrip("/")
+        named = {info["name"].rstrip("/"): info for info in infos}
+        return {self._url(name): info for name, info in named.items() if name != own}
+
+    async def _list(self, folder: str, start: str) -> Any:
+        return await self._client._ls(f"{folder}/", detail=True)
 
     async def _look_up(self, url: str) -> File | None:
         try:
@@ -184,17 +246,26 @@ class _Web(Remote):
     def is_pattern(self, text: str) -> bool:
         return super().is_pattern(text.partition("?")[0])
 
+    def plain(self, url: str) -> str:
+        return unquote(url)
+
     def beside(self, url: str, suffix: str) -> str:
         path, mark, query = url.partition("?")
         return path + suffix + mark + query
 
-    def _listed(self, files: dict[str, Any]) -> list[File]:
+    def _listed(self, files: Listing) -> list[File]:
         # A page of links gives neither sizes nor versions.
         looked_up = self.look_up(list(files))
         for url, file in zip(files, looked_up, strict=True):
             if file is None:
                 raise FileNotFoundError(f"The server lists {url}, but does not have it.")
         return [file for file in looked_up if file]
+
+    async def _list(self, folder: str, start: str) -> Any:
+        # Escaped as the page's links are, or fsspec would drop the absolute ones.
+        page = str(self._client.encode_url(folder))
+        links = [(info["name"].removeprefix(page), info) for info in await super()._list(page, "")]
+        return [info | {"name": folder + link} for link, info in links if _CHILD.fullmatch(link)]
 
     async def _info(self, url: str) -> Any:
         try:
@@ -234,6 +305,9 @@ class _S3(Remote):
         config = {"max_pool_connections": _CONNECTIONS, **settings.get("config_kwargs", {})}
         return settings | {"config_kwargs": config}
 
+    async def _list(self, folder: str, start: str) -> Any:
+        return await self._client._lsdir(folder, refresh=True, prefix=start)
+
     async def _range(self, file: File, start: int, end: int) -> bytes:
         bucket, key, version = self._client.split_path(file.path)
         request = {"Bucket": bucket, "Key": key, "Range": f"bytes={start}-{end - 1}"}
@@ -254,6 +328,9 @@ class _S3(Remote):
 class _GoogleStorage(Remote):
     needs = ("gcsfs", "gcs")
     version_keys = ("generation",)
+
+    async def _list(self, folder: str, start: str) -> Any:
+        return await self._client._ls(folder, detail=True, prefix=start)
 
     async def _range(self, file: File, start: int, end: int) -> bytes:
         # A generation that has been replaced is reported as missing.

@@ -72,6 +72,18 @@ def test_mistakes(folder, monkeypatch, pattern, kind, words):
         expand(pattern)
 
 
+def test_a_set_has_one_order_in_every_process(folder):
+    paths = [str(folder / name) for name in NAMES]
+    assert [file.path for file in expand(set(paths))] == sorted(paths)
+
+
+def test_a_glob_refuses_two_sets_of_shards_of_one_name(folder):
+    (folder / "b-00000-of-00001").touch()
+    with pytest.raises(ValueError, match=r"two sets of shards .*b@1' and .*b@2'"):
+        expand(folder / "b-*")
+    assert len(expand([folder / "b@1", folder / "b-*-of-00002"])) == 3
+
+
 def test_a_broken_link_is_not_left_out(folder):
     (folder / "a-12.tar").symlink_to("gone")
     with pytest.raises(FileNotFoundError, match=r"a-12\.tar"):

@@ -1,11 +1,7 @@
 """Real clients against servers on the loopback address."""
 
-import json
-import os
 import socket
-from urllib.parse import parse_qs, urlsplit
 
-import fsspec
 import pytest
 from contract import check_dataset
 from tfrecord_files import framed, write_shards
@@ -121,73 +117,6 @@ def test_storage_options_reach_the_server_and_stay_out_of_reprs(tmp_path):
         dataset = jd.tfrecord(server.url + "/x-0", storage_options={"headers": {"Key": "sesame"}})
         assert list(dataset) == records
         assert "sesame" not in repr(dataset.source.files)
-
-
-class GoogleStorage(Handler):
-    """The part of the JSON API that gcsfs reads with. A listing has two objects a page."""
-
-    def serve(self, name):
-        query = {key: value for key, [value] in parse_qs(urlsplit(self.path).query).items()}
-        objects = {
-            path.name: {
-                "kind": "storage#object",
-                "name": path.name,
-                "size": str(path.stat().st_size),
-                "generation": str(path.stat().st_mtime_ns),
-            }
-            for path in sorted(self.server.folder.iterdir())
-        }
-        key = name.partition("/o/")[2]
-        if name.endswith("/o"):
-            listed = [objects[each] for each in objects if each.startswith(query.get("prefix", ""))]
-            start = int(query.get("pageToken", 0))
-            answer = {"kind": "storage#objects", "items": listed[start : start + 2]}
-            answer |= {"nextPageToken": str(start + 2)} if listed[start + 2 :] else {}
-        elif (
-            not (answer := objects.get(key))
-            or query.get("generation", answer["generation"]) != answer["generation"]
-        ):
-            return self.reply(404)
-        elif name.startswith("download/"):
-            return self.send_file(self.server.folder / key)
-        return self.reply(200, json.dumps(answer).encode(), {"Content-Type": "application/json"})
-
-
-@pytest.fixture(scope="module")
-def s3_endpoint():
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    yield "http://{}:{}".format(*server.get_host_and_port())
-    server.stop()
-
-
-@pytest.fixture(params=["http", "gs", "s3", "memory"])
-def bucket(request, tmp_path, monkeypatch):
-    """A URL, its storage options, and a function that makes it hold what `tmp_path` holds."""
-    if request.param == "http":
-        with WebServer(tmp_path) as server:
-            yield server.url, None, lambda: None
-    elif request.param == "gs":
-        # gcsfs's default class would ask Google itself what kind of bucket this is.
-        monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
-        assert fsspec.get_filesystem_class("gs").__module__ == "gcsfs.core"
-        with WebServer(tmp_path, handler=GoogleStorage) as server:
-            yield "gs://data", {"token": "anon", "project": "x", "endpoint_url": server.url}, bool
-    else:
-        options, url = {}, f"{request.param}://{os.urandom(8).hex()}"
-        if request.param == "s3":
-            monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-            endpoint = request.getfixturevalue("s3_endpoint")
-            options = {"endpoint_url": endpoint, "key": "dummy", "secret": "dummy"}
-        client = fsspec.filesystem(request.param, **options)
-        client.mkdir(url)
-
-        def upload():
-            client.pipe({f"{url}/{path.name}": path.read_bytes() for path in tmp_path.iterdir()})
-
-        yield url, options, upload
 
 
 def test_buckets(bucket, tmp_path):
