@@ -1,7 +1,6 @@
 """Writes a dataset as TFRecord files."""
 
 import os
-import secrets
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,11 +21,13 @@ from jaxdata.formats.example.encoder import are_strings, encode, pieces_of
 from jaxdata.formats.records import Records
 from jaxdata.formats.tfrecord import frame
 from jaxdata.progress import progress_bar
-from jaxdata.storage.atomic import PARTIAL_SUFFIX, atomic_write
+from jaxdata.storage.atomic import atomic_write, staging
 from jaxdata.storage.files import is_url
+from jaxdata.storage.index import SIDECAR_SUFFIX
 
 _RUN_BYTES = 1 << 20
 _MOST_THREADS = 16
+_UNFINISHED = b"Killed mid-write. Write these shards again.\n"
 
 
 def write_tfrecord(
@@ -55,14 +56,14 @@ def write_tfrecord(
         raise IsADirectoryError(f"{stem!r} is a folder. Add a name, as in {Path(stem, 'train')}.")
     count = 1 if shards is None else whole_number("shards", shards, 1)
     paths = [stem if shards is None else f"{stem}-{n:05d}-of-{count:05d}" for n in range(count)]
-    staged = [Path(stem).with_name(f".{secrets.token_hex(8)}{PARTIAL_SUFFIX}") for _ in paths]
     cuts = [size * number // count for number in range(count + 1)]
 
     serializer = _Serializer(source, [raw] if isinstance(raw, str) else raw)
     threads = min(usable_cores(), _MOST_THREADS)
     pool = ThreadPoolExecutor(threads)
     try:
-        with progress_bar("Writing", size, " records") as bar:
+        with staging(Path(stem)) as folder, progress_bar("Writing", size, " records") as bar:
+            staged = [folder / str(number) for number in range(count)]
             for file, (start, stop) in zip(staged, pairwise(cuts), strict=True):
                 with atomic_write(file) as stream:
                     runs = serializer.runs(start, stop)
@@ -70,13 +71,23 @@ def write_tfrecord(
                         stream.write(framed.data)
                         serializer.learn(rows, len(framed))
                         bar.update(rows)
-        for file, target in zip(staged, paths, strict=True):
-            file.replace(target)
+            _publish(staged, paths)
     finally:
         pool.shutdown(cancel_futures=True)
-        for file in staged:
-            file.unlink(missing_ok=True)
     return paths
+
+
+def _publish(staged: list[Path], paths: list[str]) -> None:
+    """Renames the files. Until the last is in place, the first is one that every reader refuses.
+
+    Otherwise a kill would leave a part of the shards, or new ones among old, that reads well.
+    """
+    if len(paths) > 1:
+        with atomic_write(paths[0], via=staged[0].parent) as stream:
+            stream.write(_UNFINISHED)
+    for file, path in reversed(list(zip(staged, paths, strict=True))):
+        Path(path + SIDECAR_SUFFIX).unlink(missing_ok=True)
+        file.replace(path)
 
 
 class _Serializer:

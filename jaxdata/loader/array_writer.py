@@ -17,7 +17,7 @@ from jaxdata.dataset.batches import Array
 from jaxdata.device.hosts import exchange_bytes
 from jaxdata.errors import DataError, whole_number
 from jaxdata.loader import step_records
-from jaxdata.storage.atomic import atomic_write
+from jaxdata.storage.atomic import atomic_write, staging
 from jaxdata.storage.files import is_url
 
 _STEP_FILE = re.compile(r"step-(\d+)\.(\d+)-of-(\d+)")
@@ -32,7 +32,7 @@ class ArrayWriter:
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         if path is not None and is_url(path):
             raise ValueError(f"ArrayWriter needs a folder, not {path}. Mount the bucket.")
-        self._folder = None if path is None else Path(path).expanduser()
+        self._folder = None if path is None else Path(path).expanduser().absolute()
         self._records: dict[int, bytes] = {}
         self._structure: Any = None
         if self._folder is not None:
@@ -42,7 +42,7 @@ class ArrayWriter:
         self._written = set(earlier)
         self._earlier_file = earlier[min(earlier)][0] if earlier else None
         self._short_file: Path | None = None
-        # Where an unnumbered write goes. With earlier steps on disk, the caller must have asked.
+        # Where an unnumbered write goes. After earlier steps or a failure, the caller must ask.
         self._cursor = None if self._written else 0
 
     @property
@@ -66,8 +66,10 @@ class ArrayWriter:
         step = self._cursor if step is None else whole_number("step", step)
         if step is None:
             raise ValueError(
-                f"{self._folder} already holds {len(self._written)} steps. To go on after them, "
-                "call loader.seek(writer.next_step) first. To start over, use an empty folder."
+                f"{self._folder} already holds {len(self._written)} steps, from an "
+                "earlier job or before a failed write. To go on after them, call "
+                "loader.seek(writer.next_step) first, or pass step=. To start over, use an empty "
+                "folder."
             )
         record = step_records.encode(outputs, mask)
         if self._folder is None:
@@ -75,6 +77,8 @@ class ArrayWriter:
         else:
             name = f"step-{step:09d}.{jax.process_index()}-of-{jax.process_count()}"
             self._check_batch_size(record, self._folder / name)
+            # If the write fails, the next batch must not take this one's number.
+            self._cursor = None
             with atomic_write(self._folder / name) as stream:
                 stream.write(record)
         self._structure = step_records.structure_of(outputs)
@@ -163,7 +167,8 @@ class ArrayWriter:
         with ExitStack() as stack:
             # One host writes the joined columns, and the others only count rows.
             mine = spills if jax.process_index() == 0 else {}
-            streams = {n: stack.enter_context(atomic_write(path)) for n, path in mine.items()}
+            via = stack.enter_context(staging(folder / "result")) if folder and mine else None
+            streams = {n: stack.enter_context(atomic_write(to, via=via)) for n, to in mine.items()}
             for _, columns in itertools.chain([(outline, first)], decoded):
                 rows += len(columns[0])
                 for number, column in enumerate(columns):

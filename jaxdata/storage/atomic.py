@@ -1,30 +1,75 @@
 """Writing a file so that a reader, or a crash, never meets half of it."""
 
+import errno
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from jaxdata.hashing import digest
+
 PARTIAL_SUFFIX = ".jdpartial"
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
-def atomic_write(path: str | os.PathLike[str], *, durable: bool = True) -> Iterator[BinaryIO]:
+def atomic_write(
+    path: str | os.PathLike[str], *, durable: bool = True, via: Path | None = None
+) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path` if the block ends well. Makes missing folders.
 
-    `durable=False` saves the wait for the disk, for a file that carries its own checksum.
+    Args:
+        durable: `False` saves the wait for the disk, for a file that carries its own checksum.
+        via: A `staging` folder, for a file so large that a killed job must not leave it behind.
     """
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{secrets.token_hex(8)}{PARTIAL_SUFFIX}")
+    partial = (via or target.parent) / f".{secrets.token_hex(8)}{PARTIAL_SUFFIX}"
+    with _naming(target):
+        try:
+            with partial.open("xb") as stream:
+                yield stream
+                if durable:
+                    stream.flush()
+                    os.fsync(stream.fileno())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def staging(target: Path) -> Iterator[Path]:
+    """A hidden folder beside `target`, for the block. Those that killed jobs left go first."""
+    import fcntl
+
+    start = f".{digest(target.name)}-"
+    for other in target.parent.glob(f"{start}*{PARTIAL_SUFFIX}"):
+        with suppress(OSError), (other / "lock").open("r+") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if len(os.listdir(other)) > 1:  # or its job may be about to take the lock
+                shutil.rmtree(other)
+    folder = target.with_name(f"{start}{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+    with _naming(target):
+        folder.mkdir(parents=True)
+        try:
+            with (folder / "lock").open("x") as lock:
+                with suppress(OSError):  # On a disk without locks, nothing is cleared away.
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _naming(target: Path) -> Iterator[None]:
+    """Has a failed write name `target`. The system names a hidden file, or none."""
     try:
-        with partial.open("xb") as stream:
-            yield stream
-            if durable:
-                stream.flush()
-                os.fsync(stream.fileno())
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+        yield
+    except OSError as error:
+        unnamed = error.filename is None and error.errno in NO_ROOM
+        if unnamed or PARTIAL_SUFFIX in str(error.filename):
+            raise OSError(error.errno, error.strerror, str(target)) from None
+        raise

@@ -1,16 +1,19 @@
 """Downloads of the small datasets, checked and cached."""
 
+import errno
 import logging
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from jaxdata.progress import progress_bar
+from jaxdata.storage.atomic import NO_ROOM, staging
 from jaxdata.storage.cache_folder import cache_folder
+
+_UNWRITABLE = (*NO_ROOM, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
 
 _log = logging.getLogger("jaxdata")
 
@@ -27,18 +30,20 @@ class Download:
     def fetched(self, *names: str) -> Iterator[list[Path]]:
         """These files on disk, which may be gone after the block."""
         folder = cache_folder() / "downloads" / self.name
-        if all(self._is_intact(folder / name) for name in names):
-            yield [folder / name for name in names]
-        elif make_writable(folder):
-            yield [self._fetch(folder / name) for name in names]
-        else:
-            _log.warning(
-                "Cannot write to %s, so this download is not kept. "
-                "Set JAXDATA_CACHE to a writable folder to keep it.",
-                folder,
-            )
-            with tempfile.TemporaryDirectory() as scratch:
-                yield [self._fetch(Path(scratch, name)) for name in names]
+        with ExitStack() as stack:
+            try:
+                files = [self._fetch(folder / name) for name in names]
+            except OSError as error:
+                if error.errno not in _UNWRITABLE:
+                    raise
+                _log.warning(
+                    "This download is not kept: %s. Set JAXDATA_CACHE to a writable folder with "
+                    "room to keep it.",
+                    error,
+                )
+                scratch = stack.enter_context(tempfile.TemporaryDirectory())
+                files = [self._fetch(Path(scratch, name)) for name in names]
+            yield files
 
     def _is_intact(self, file: Path) -> bool:
         import pooch
@@ -48,15 +53,14 @@ class Download:
     def _fetch(self, file: Path) -> Path:
         import filelock
 
+        if self._is_intact(file):
+            return file
+        file.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(f"{file}.lock"):
             if not self._is_intact(file):
-                # A folder of its own, so that what a killed download left is swept away too.
-                partial = Path(f"{file}.partial")
-                try:
-                    self._from_first_good_mirror(file.name, partial)
-                    (partial / file.name).replace(file)
-                finally:
-                    shutil.rmtree(partial, ignore_errors=True)
+                with staging(file) as folder:
+                    self._from_first_good_mirror(file.name, folder)
+                    (folder / file.name).replace(file)
         return file
 
     def _from_first_good_mirror(self, name: str, folder: Path) -> None:
@@ -80,12 +84,3 @@ class Download:
             f"Could not download {name}:\n{''.join(failures)}Pass a folder that holds the files, "
             f"or set JAXDATA_MIRROR to a URL under which {self.name}/{name} lies."
         )
-
-
-def make_writable(folder: Path) -> bool:
-    """Makes the folder if need be, and says whether files can be written in it."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        return False
-    return os.access(folder, os.W_OK)

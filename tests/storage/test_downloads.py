@@ -1,3 +1,4 @@
+import errno
 import hashlib
 import io
 import shutil
@@ -5,6 +6,8 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from unittest import mock
 
 import pytest
 from contract import assert_same
@@ -130,6 +133,20 @@ def test_a_cache_that_cannot_be_made(server, tmp_path, caplog):
     (tmp_path / "cache").touch()
     assert fetch() == CONTENT
     assert "Set JAXDATA_CACHE" in caplog.text
+
+
+def test_a_cache_with_no_room(server, tmp_path, caplog):
+    (folder := tmp_path / "cache/downloads/set").mkdir(parents=True)
+    original = Path.replace
+
+    def replace(path, target):
+        if target.parent == folder:
+            raise OSError(errno.EDQUOT, "Disk quota exceeded")
+        return original(path, target)
+
+    with mock.patch.object(Path, "replace", replace):
+        assert fetch() == CONTENT
+    assert "quota exceeded" in caplog.text and kept(tmp_path) == []
 
 
 def test_the_bar_counts_to_the_files_size(server, monkeypatch):

@@ -16,9 +16,8 @@ from pathlib import Path
 
 from jaxdata.errors import DataError
 from jaxdata.hashing import digest
-from jaxdata.storage.atomic import PARTIAL_SUFFIX, atomic_write
+from jaxdata.storage.atomic import NO_ROOM, PARTIAL_SUFFIX, atomic_write
 from jaxdata.storage.cache_folder import cache_folder
-from jaxdata.storage.downloads import make_writable
 from jaxdata.storage.file import File
 
 _STEP_BYTES = 4 << 20
@@ -38,16 +37,32 @@ def local_copy(file: File) -> Iterator[Path]:
     import filelock
 
     folder = cache_folder() / "array_record-1"
-    if not make_writable(folder):
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
         folder = _scratch_in_place_of(folder)
     path = folder / digest([file.path, file.size, file.version or _THIS_PROCESS])
     with filelock.FileLock(path.with_suffix(".lock")):
         if not path.exists():
-            _make_room(folder, file.size)
-            with atomic_write(path) as stream:
-                stream.writelines(_pieces(file))
-        os.utime(path)
+            _copy(file, path)
+        with contextlib.suppress(PermissionError):  # another user's copy
+            os.utime(path)
         yield path
+
+
+def _copy(file: File, path: Path) -> None:
+    _make_room(path.parent, file.size)
+    try:
+        with atomic_write(path) as stream:
+            stream.writelines(_pieces(file))
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        raise OSError(
+            error.errno,
+            f"{path.parent} has no room for a copy of {file.path}, of {file.size:,} bytes. "
+            "Make room, or set JAXDATA_CACHE to a folder on another disk.",
+        ) from None
 
 
 @functools.cache
