@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, Self
 import jax
 import numpy as np
 
-from jaxdata.dataset import cache_files
+from jaxdata.dataset import cache_files, cache_inputs
 from jaxdata.dataset.batches import Array, Batch, Indices, column_names
 from jaxdata.dataset.blocks import starts_of
 from jaxdata.dataset.cache_columns import (
@@ -43,7 +43,7 @@ def cached(source: Source, path: str | os.PathLike[str] | None) -> Source:
     structure: Any = jax.tree.structure(sample)
     numbers = structure.unflatten(range(structure.num_leaves))
     if path is None:
-        return Cached(source, numbers, _in_memory(source, sample))
+        return Cached(source, numbers, _in_memory(source, structure))
 
     def build(streams: Sequence[BinaryIO]) -> Kept:
         if rows_fingerprint(sample_of(source)) != rows:
@@ -54,18 +54,25 @@ def cached(source: Source, path: str | os.PathLike[str] | None) -> Source:
             )
         writers = list(map(ColumnWriter, column_names(structure), streams))
         substituted = _write(source, structure, writers)
+        cache_inputs.leave_out_changed(folder, inputs, outside.inputs())
         layouts, shapes = zip(*(writer.finish() for writer in writers), strict=True)
         return Kept(source.size, layouts, shapes, substituted)
 
     rows = rows_fingerprint(sample)
-    key = digest([cache_files.VERSION, source_fingerprint(source), rows])
-    folder = Path(path).expanduser().absolute() / key
-    cache_files.ensure(folder, structure.num_leaves, build)
+    fingerprint, outside = source_fingerprint(source)
+    inputs = outside.inputs()
+    key = digest([cache_files.VERSION, fingerprint, rows])
+    folder = cache_inputs.folder_for(Path(path).expanduser().absolute(), key, inputs)
+    try:
+        cache_files.ensure(folder, structure.num_leaves, build)
+    except OSError as error:
+        error.add_note(f"The cache in {folder} was not built.")
+        raise
     return Cached(source, numbers, _FolderStore(folder))
 
 
 def _write(
-    source: Source, structure: Any, writers: Sequence[ColumnWriter | ObjectColumn]
+    source: Source, structure: Any, writers: Sequence["ColumnWriter | _MemoryWriter"]
 ) -> Indices:
     """Hands every row to the writers, and returns those that stand in for bad records."""
     substituted = []
@@ -90,27 +97,41 @@ class _Store:
         self.substituted = substituted
 
 
-def _in_memory(source: Source, sample: Batch) -> _Store:
-    def holds_arrays(column: Array) -> bool:
-        rows = column if column.dtype == object else [column]
-        return all(isinstance(row, np.ndarray) and row.dtype.kind not in "OSUT" for row in rows)
-
-    def finished(writer: ColumnWriter | ObjectColumn, stream: io.BytesIO) -> Column:
-        if isinstance(writer, ObjectColumn):
-            return writer
-        layout, shapes = writer.finish()
-        return open_column(layout, source.size, np.frombuffer(stream.getbuffer(), np.uint8), shapes)
-
-    columns, structure = jax.tree.flatten(sample)
-    streams = [io.BytesIO() for _ in columns]
-    writers = [
-        ColumnWriter(name, stream)
-        if holds_arrays(column)
-        else ObjectColumn((source.size, *column.shape[1:]))
-        for name, column, stream in zip(column_names(structure), columns, streams, strict=True)
-    ]
+def _in_memory(source: Source, structure: Any) -> _Store:
+    writers = [_MemoryWriter(name, source.size) for name in column_names(structure)]
     substituted = _write(source, structure, writers)
-    return _Store(list(map(finished, writers, streams)), substituted)
+    return _Store([writer.column() for writer in writers], substituted)
+
+
+class _MemoryWriter:
+    """Keeps a column's numbers end to end, until a row comes that holds anything else."""
+
+    def __init__(self, name: str, size: int) -> None:
+        self._size = size
+        self._stream = io.BytesIO()
+        self._writer: ColumnWriter | ObjectColumn = ColumnWriter(name, self._stream)
+        self._written = 0
+
+    def write(self, column: Array) -> None:
+        rows = column if column.dtype == object else [column]
+        if isinstance(self._writer, ColumnWriter) and not all(map(_holds_numbers, rows)):
+            objects = ObjectColumn((self._size, *column.shape[1:]))
+            if self._written:
+                objects.write(self.column().read(np.arange(self._written)))
+            self._writer, self._stream = objects, io.BytesIO()
+        self._writer.write(column)
+        self._written += len(column)
+
+    def column(self) -> Column:
+        if isinstance(self._writer, ObjectColumn):
+            return self._writer
+        layout, shapes = self._writer.finish()
+        content = np.frombuffer(self._stream.getbuffer(), np.uint8)
+        return open_column(layout, self._written, content, shapes)
+
+
+def _holds_numbers(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind not in "OSUT"
 
 
 class _FolderStore(_Store):

@@ -13,12 +13,14 @@ import jax
 import numpy as np
 
 from jaxdata.dataset.batches import Batch, examples
+from jaxdata.dataset.cache_inputs import Outside
 from jaxdata.dataset.fingerprint_code import (
     IMPLIED_NAMES,
     computed_parts,
     named_parts,
     names_in,
     own_parts,
+    store_of,
 )
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Source
@@ -26,6 +28,9 @@ from jaxdata.dataset.source import Source
 _PLAIN = (type(None), int, float, complex, str, np.generic, np.dtype, range, PurePath, Enum)
 _MOST_COMPUTED_LEVELS = 2
 _ROWS_SAMPLED = 32
+# A value with more texts than this is a table, such as a vocabulary, and no setting.
+_MOST_TEXTS = 1000
+_ENVIRONMENT_READERS = frozenset(["environ", "getenv"])
 
 
 def sample_of(source: Source) -> Batch:
@@ -43,18 +48,21 @@ def rows_fingerprint(batch: Batch) -> str:
     return _digest([str(jax.tree.structure(batch)), examples(batch)], [])
 
 
-def source_fingerprint(source: Source) -> str:
-    """A digest of a source's settings, file versions, arrays and code, and what the code uses."""
+def source_fingerprint(source: Source) -> tuple[str, Outside]:
+    """A digest of a source's settings, file versions, arrays and code, and what the code uses.
+
+    With it comes what the code may read from outside the program.
+    """
     foreign: list[Any] = []
     ours = _digest(source, foreign)
-    before = _uses(foreign)
+    before, outside = _uses(foreign)
     source.read(Request.direct([0]))
-    after = _uses(foreign)
+    after, _ = _uses(foreign)
     # What changes as the functions run, such as a counter or a log, is no setting.
-    return _digest([ours, [item for item in before.items() if item in after.items()]], [])
+    return _digest([ours, [item for item in before.items() if item in after.items()]], []), outside
 
 
-def _digest(value: Any, foreign: list[Any]) -> str:
+def _digest(value: Any, foreign: list[Any], texts: list[str] | None = None) -> str:
     """Hashes data, and the objects of this package. Other objects are added to `foreign`."""
     hasher = hashlib.sha256()
     seen: dict[int, int] = {}
@@ -66,6 +74,8 @@ def _digest(value: Any, foreign: list[Any]) -> str:
         kind = type(value)
         if isinstance(value, _PLAIN):
             note(value)
+            if texts is not None and isinstance(value, str | PurePath):
+                texts.append(str(value))
         elif isinstance(value, bytes):
             note(len(value))
             hasher.update(value)
@@ -125,12 +135,13 @@ def _place_in_file(array: Any) -> tuple[str, int, int]:
     return array.filename, os.stat(array.filename).st_mtime_ns, offset
 
 
-def _uses(objects: Sequence[Any]) -> dict[str, str]:
+def _uses(objects: Sequence[Any]) -> tuple[dict[str, str], Outside]:
     """Digests of some functions' code, and of each value that the code reaches by name.
 
     Any object may be passed to any function, so each is searched for the names in all of them.
     """
     found: dict[str, str] = {}
+    texts: set[str] = set()
     reached: dict[int, tuple[str, Any]] = {}
     names = set(IMPLIED_NAMES)
 
@@ -139,7 +150,9 @@ def _uses(objects: Sequence[Any]) -> dict[str, str]:
             if (place := f"{path}/{name}") in found:
                 continue
             foreign: list[Any] = []
-            found[place] = _digest(part, foreign)
+            own_texts: list[str] = []
+            found[place] = _digest(part, foreign, own_texts)
+            texts.update(own_texts if len(own_texts) <= _MOST_TEXTS else ())
             for number, item in enumerate(foreign):
                 if id(item) not in reached:
                     reached[id(item)] = f"{place} {number}", item
@@ -154,4 +167,5 @@ def _uses(objects: Sequence[Any]) -> dict[str, str]:
             # A proxy makes up new objects without end.
             if path.count("/?") < _MOST_COMPUTED_LEVELS:
                 visit(f"{path}/?", computed_parts(item, names - IMPLIED_NAMES))
-    return found
+    stores = {store for _, item in reached.values() if (store := store_of(item))}
+    return found, Outside(texts, bool(names & _ENVIRONMENT_READERS), stores)

@@ -13,7 +13,7 @@ import types
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
@@ -137,6 +137,14 @@ def computed_parts(value: Any, names: Set[str]) -> Parts:
         for name in sorted(names - set(dir(type(value))) - _attributes(value).keys()):
             with suppress(Exception):
                 yield name, getattr(value, name)
+
+
+def store_of(value: Any) -> Path | None:
+    """The folder of a zarr array on a disk."""
+    if (type(value).__module__, type(value).__name__) != ("zarr.core.array", "Array"):
+        return None
+    root = getattr(value.store, "root", None)
+    return Path(root, value.path) if isinstance(root, Path) else None
 
 
 def _holds_rows(value: Any) -> bool:

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import cloudpickle
 import grain
@@ -61,6 +62,13 @@ def test_memory_keeps_any_object():
     assert_same(check_dataset(words.cache()), words.to_numpy())
     pairs = jd.from_arrays(np.array([["a", "b"], ["c", "d"]]))
     assert_same(pairs.cache().to_numpy(), pairs.to_numpy())
+
+
+@pytest.mark.parametrize("rare", [RARE, 290])
+def test_memory_keeps_a_rare_none_among_arrays(rare):
+    rows = np.fromiter((None if n == rare else np.arange(n % 3) for n in range(300)), object)
+    data = jd.from_arrays({"x": rows})
+    assert_same(check_dataset(data.cache()), data.to_numpy())
 
 
 def test_big_endian_sequences_keep_their_values(path):
@@ -236,6 +244,65 @@ def test_is_not_served_for_other_data(tmp_path, kind):
     assert len(entries(tmp_path)) == 2
 
 
+OUTSIDE = {
+    "variable": lambda row: replace(row, int(os.environ.get("MY_LIMIT", 5))),
+    "getenv": lambda row, name="MY_LIMIT": replace(row, int(os.getenv(name, 5))),
+    "file": lambda row: replace(row, int(Path("limit.txt").read_text())),
+    "file in a variable": lambda row: replace(row, int(Path(os.environ["MY_FILE"]).read_text())),
+}
+
+
+@pytest.mark.parametrize("name", OUTSIDE)
+def test_follows_what_a_function_reads_from_outside(tmp_path, monkeypatch, name):
+    def run(value):
+        Path("limit.txt").write_text(str(value))
+        with monkeypatch.context() as patch:
+            patch.setenv("UNREAD", os.urandom(4).hex())
+            patch.setenv("MY_FILE", str(tmp_path / "limit.txt"))
+            if value != 5:
+                patch.setenv("MY_LIMIT", str(value))
+            return NUMBERS.map(OUTSIDE[name]).cache(tmp_path)[RARE]
+
+    monkeypatch.chdir(tmp_path)
+    assert [run(value) for value in (5, 6, 7, 5, 6)] == [5, 6, 7, 5, 6]
+    assert len(entries(tmp_path)) == 3
+
+
+def test_a_cache_with_no_note_of_its_inputs_opens_and_gets_one(tmp_path, monkeypatch):
+    def run(value):
+        monkeypatch.setenv("MY_LIMIT", str(value))
+        return NUMBERS.map(OUTSIDE["variable"]).cache(tmp_path)[RARE], len(entries(tmp_path))
+
+    run(6)
+    next(tmp_path.glob("*.inputs")).unlink()
+    assert [run(6), run(7), run(6)] == [(6, 1), (7, 2), (6, 2)]
+
+
+def test_a_log_that_a_function_writes_is_no_input(tmp_path):
+    def note(row):
+        if row["x"] == RARE:
+            with open(log, "a") as stream:
+                stream.write("rare")
+        return row
+
+    (log := tmp_path / "log").touch()
+    for _ in range(2):
+        NUMBERS.map(note).cache(tmp_path)
+    assert (log.read_text(), len(entries(tmp_path))) == ("rare", 1)
+
+
+def test_is_not_served_for_a_changed_zarr_store(tmp_path):
+    import zarr
+
+    def run():
+        return jd.from_arrays(zarr.open_array(tmp_path / "store")).cache(tmp_path)[RARE]
+
+    store = zarr.create_array(tmp_path / "store", shape=(300,), chunks=(100,), dtype="i4")
+    assert [run(), run(), len(entries(tmp_path))] == [0, 0, 1]
+    store[RARE] = 6
+    assert run() == 6
+
+
 JOB = """
 import os, signal, sys
 import numpy as np
@@ -244,7 +311,7 @@ import jaxdata as jd
 def double(row):
     if row == 4321 and row not in {"a", "b", "c"}:
         print("computed", flush=True)
-        if os.environ.get("DIE"):
+        if os.environ.get("die".upper()):
             os.kill(os.getpid(), signal.SIGKILL)
     return 2 * row if row >= 0 else np.random.choice(9)
 
