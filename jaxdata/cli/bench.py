@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jaxdata.cli.flags import in_flags
 from jaxdata.cli.report import Report, counted, in_bytes
 from jaxdata.cli.samples import encoded_image_columns, example_features
 from jaxdata.cli.targets import Target, split_names
@@ -87,7 +88,7 @@ def _figures(stats: Stats, size: int, startup: float) -> dict[str, Any]:
         "wait_share": stats.wait_share,
         "stage_shares": {stage: spent / busy for stage, spent in stats.stage_seconds.items()},
         "bottleneck": stats.bottleneck,
-        "advice": stats.advice,
+        "advice": in_flags(stats.advice),
     }
 
 

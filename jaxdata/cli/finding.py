@@ -114,10 +114,7 @@ def _folder_readers(folder: str) -> Iterator[str]:
 
 def with_token_settings(target: Target, dtype: str | None, length: int | None) -> Target:
     """Settles how token files are cut into rows. By default, an indexed corpus gives documents."""
-    try:
-        shards = open_shards(target.paths, dtype, target.storage_options, indexed=False)
-    except ValueError as error:
-        raise ValueError(str(error).replace("Pass dtype", "Pass --dtype")) from None
+    shards = open_shards(target.paths, dtype, target.storage_options, indexed=False)
     prefixes = [shard.file.path.removesuffix(".bin") for shard in shards]
     if length is None and not all(index_of(each, target.storage_options) for each in prefixes):
         length = max(min(ROW_TOKENS, sum(shard.tokens for shard in shards) - 1), 1)

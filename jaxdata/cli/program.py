@@ -10,6 +10,7 @@ from typing import TextIO
 
 from jaxdata.cli.arguments import parser
 from jaxdata.cli.finding import find, with_token_settings
+from jaxdata.cli.flags import in_flags
 from jaxdata.rendering import printable
 
 _BAD_DATA, _ERROR, _INTERRUPTED, _BROKEN_PIPE = 1, 2, 130, 141
@@ -28,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _BROKEN_PIPE
     except Exception as error:
-        _complain(f"error: {_explanation(error)}")
+        _complain(f"error: {in_flags(_explanation(error))}")
         return _ERROR
     finally:
         log.removeHandler(handler)

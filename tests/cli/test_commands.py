@@ -19,6 +19,7 @@ from protos import example
 from small_datasets import idx, write_canned, write_cifar10, write_mnist
 from tfrecord_files import framed
 from token_files import numbered_documents, write_llmc, write_megatron
+from web_server import WebServer
 
 import jaxdata as jd
 from jaxdata.cli import main
@@ -292,12 +293,25 @@ def test_control_characters_are_spelt_out(run, path):
         (["inspect", "text", "--storage-options", "[]"], "must be a JSON object"),
         (["bench", "text", "--seconds", "nan"], "must be at least 0"),
         (["bench", "text", "--dtype", "uint8", "--columns", "x"], "error: There is no column 'x'"),
+        (["bench", "text", "--dtype", "uint8", "--batch-size", "3"], "--batch-size 3 cannot"),
+        (["inspect", "text", "--dtype", "uint8", "--length", "99"], "--length 99 needs"),
+        (["inspect", "text", "--dtype", "float32"], "--dtype must be"),
     ],
 )
 def test_errors_are_one_message(run, tmp_path, monkeypatch, words, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "text").write_text("Hello there")
     assert message in run(*words, status=2)
+
+
+def test_advice_names_flags_or_says_that_there_is_none(run, path):
+    write_llmc(path, range(30))
+    assert "Leave --dtype out" in run("inspect", path, "--dtype", "uint8", status=2)
+    path.write_bytes(framed(EXAMPLES)[:-1])
+    assert "on_error= is an argument of the reader in Python" in run("inspect", path, status=2)
+    with WebServer(path.parent) as server:
+        server.status = 403
+        assert "credentials in --storage-options" in run("inspect", f"{server.url}/data", status=2)
 
 
 @pytest.mark.parametrize("command", ["inspect", "index", "verify", "bench"])
