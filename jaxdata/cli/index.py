@@ -4,11 +4,10 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
-from jaxdata.cli.report import Report
+from jaxdata.cli.report import Report, place_of
 from jaxdata.cli.sniffing import format_of
 from jaxdata.cli.targets import Target, split_names
 from jaxdata.errors import DataError
-from jaxdata.indices import place_of
 from jaxdata.rendering import counted
 from jaxdata.storage.file import File
 from jaxdata.storage.index import SIDECAR_SUFFIX, Indexer

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing
 
 from jaxdata import features as F
-from jaxdata.cli.report import Report
+from jaxdata.cli.report import Report, place_of
 from jaxdata.cli.samples import encoded_image_columns, example_features
 from jaxdata.cli.sniffing import is_gzip
 from jaxdata.cli.targets import SHARDED, Target, split_names
@@ -18,7 +18,6 @@ from jaxdata.dataset.substitute import Substituting
 from jaxdata.display.columns import by_name
 from jaxdata.errors import DataError
 from jaxdata.formats.images import decode_rgb
-from jaxdata.indices import place_of
 from jaxdata.progress import progress_bar
 from jaxdata.rendering import counted
 from jaxdata.storage.file import File
