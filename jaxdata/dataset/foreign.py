@@ -1,7 +1,11 @@
 """Datasets that read from another library's dataset."""
 
+import io
+import tarfile
+import threading
 from collections.abc import Callable, Mapping
-from itertools import chain
+from contextlib import nullcontext
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -13,6 +17,9 @@ from jaxdata.dataset.collate import ROWS_AT_ONCE, collate
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import ENDLESS, Source
 from jaxdata.dataset.turns import Turns
+
+_MOST_ITEMS_SEARCHED = 16
+_seeking = threading.RLock()
 
 
 def from_source(obj: Any, collate: Callable[[list[Any]], Any] | None = None) -> Dataset:
@@ -75,11 +82,24 @@ def _batched_read_of(kind: type) -> str | None:
     return None
 
 
+def _holds_open_file(obj: Any, levels: int = 3) -> bool:
+    """Whether `obj`, or a dataset that it wraps, has a file position that threads would share."""
+    if isinstance(obj, io.IOBase | tarfile.TarFile):
+        return True
+    if isinstance(obj, dict | list | tuple):
+        parts = islice(obj.values() if isinstance(obj, dict) else obj, _MOST_ITEMS_SEARCHED)
+    else:
+        parts = islice(getattr(obj, "__dict__", {}).values(), None)
+    return levels > 0 and any(_holds_open_file(part, levels - 1) for part in list(parts))
+
+
 class Foreign(Source):
     def __init__(self, obj: Any, custom_collate: Callable[[list[Any]], Any] | None) -> None:
         self.obj = obj
         self.custom_collate = custom_collate
         self._turns = Turns()
+        # Known after a first read, since many datasets open their file only then.
+        self._seeks: bool | None = None
         self.size = len(obj)
         if self.size >= ENDLESS:
             raise ValueError(
@@ -96,7 +116,10 @@ class Foreign(Source):
     def _examples(self, indices: list[int]) -> list[Any]:
         obj = self.obj
         read_many = self._batched_read and getattr(obj, self._batched_read)
-        rows = list(read_many(indices)) if read_many else [obj[index] for index in indices]
+        with nullcontext() if self._seeks is False else _seeking:
+            rows = list(read_many(indices)) if read_many else [obj[index] for index in indices]
+            if self._seeks is None:
+                self._seeks = _holds_open_file(obj)
         if len(rows) != len(indices):
             raise ValueError(
                 f"{type(obj).__name__}'s batched read gave {len(rows)} items for "

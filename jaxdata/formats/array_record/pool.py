@@ -42,6 +42,8 @@ class Pool:
             if shard := _open.pop((self._key, number), None):
                 _open[self._key, number] = shard
                 return shard
+        if self.files[number].remote:
+            _close_removed_copies()
         shard = Shard(self.files[number])
         self._coming.discard(number)
         if shard.count != self.counts[number]:
@@ -63,6 +65,13 @@ class Pool:
             if self.files[number].remote and self.is_closed(number) and number not in self._coming:
                 self._coming.add(number)
                 self._downloads.add(self.files[number])
+
+
+def _close_removed_copies() -> None:
+    with _lock:
+        for key, shard in list(_open.items()):
+            if shard.holds_removed_copy():
+                _open.pop(key, None)
 
 
 def _forget(pool_key: object) -> None:

@@ -24,14 +24,19 @@ class Shard:
 
     def __init__(self, file: File, path: str | os.PathLike[str] | None = None) -> None:
         self.file = file
+        self._copy: os.PathLike[str] | None = None
         if path is None and file.remote:
-            with local_copy(file) as copy:
-                self._reader = self._open(copy)
+            with local_copy(file) as self._copy:
+                self._reader = self._open(self._copy)
         else:
             self._reader = self._open(path or file.path)
         self.count: int = self._reader.num_records()
         options = re.search(r"group_size:(\d+)", self._reader.writer_options_string() or "")
         self.group_size = int(options[1]) if options else 1
+
+    def holds_removed_copy(self) -> bool:
+        """A copy that was removed to make room frees none while it is open."""
+        return self._copy is not None and not os.path.exists(self._copy)
 
     def _open(self, path: str | os.PathLike[str]) -> Any:
         from array_record.python.array_record_module import ArrayRecordReader
