@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -10,6 +11,10 @@ import numpy as np
 from jaxdata.dataset.batches import Array, Indices, Uneven, empty, objects, owned
 from jaxdata.dataset.blocks import starts_of
 from jaxdata.dataset.row_cache import take_rows
+from jaxdata.errors import DataError
+
+# Python objects and strings.
+_REFUSED_KINDS = "OSUT"
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,23 @@ class Layout:
     dtype: str
     rank: int
     shape: list[int] | None
+
+    def nbytes(self, rows: int, shapes: Indices) -> int:
+        """The size of such a column. Raises on a layout that no `ColumnWriter` makes."""
+        dtype = np.dtype(self.dtype)
+        is_array = self.kind == "array" and dtype.name == self.dtype and dtype.itemsize
+        is_string = self.kind in ("bytes", "text") and self == Layout(self.kind, "uint8", 1, None)
+        if not (is_array or is_string) or dtype.kind in _REFUSED_KINDS:
+            raise ValueError(f"No column is like {self}.")
+        if self.shape is not None:
+            return rows * np.broadcast_to(np.zeros((), dtype), (*self.shape,)).nbytes
+        # In floats, where a sum that is too large does not wrap around.
+        return int(shapes.prod(axis=1, dtype=float).sum()) * dtype.itemsize
+
+
+def damaged(file: Path) -> DataError:
+    problem = f"This cache file is damaged or missing. Delete {file.parent} to build it again."
+    return DataError(problem, file=str(file))
 
 
 class ColumnWriter:
@@ -56,7 +78,7 @@ class ColumnWriter:
         self._shapes.append(np.array(shapes, np.int64))
 
     def _write_values(self, kind: str, values: Array, rank: int) -> None:
-        if values.dtype.kind in "OSUT" or values.dtype.names:
+        if values.dtype.kind in _REFUSED_KINDS or values.dtype.names:
             raise TypeError(
                 f"A cache on disk keeps numbers, arrays of numbers, bytes and text, but column "
                 f"{self._name!r} holds {values.tolist()!r:.80}. "
@@ -103,7 +125,7 @@ def open_column(layout: Layout, rows: int, content: Array, shapes: Indices) -> C
     """Reads the bytes that a `ColumnWriter` wrote."""
     if layout.shape is None:
         return RaggedColumn(layout, [content], [shapes])
-    return _EvenColumn(content.view(layout.dtype).reshape(rows, *layout.shape))
+    return _EvenColumn(np.asarray(content).view(layout.dtype).reshape(rows, *layout.shape))
 
 
 class _EvenColumn(Column):
@@ -154,7 +176,13 @@ class RaggedColumn(Column):
         if self.layout.kind == "bytes":
             return objects(map(bytes, pieces))
         if self.layout.kind == "text":
-            return objects(str(piece, "utf-8", "surrogatepass") for piece in pieces)
+            texts: list[str] = []
+            try:
+                texts.extend(str(piece, "utf-8", "surrogatepass") for piece in pieces)
+            except UnicodeDecodeError:
+                mapped: Any = self._contents[runs[len(texts)]]
+                raise damaged(Path(mapped.filename)) from None
+            return objects(texts)
         copies = zip(self._shapes[indices].tolist(), map(bytearray, pieces), strict=True)
         return objects(np.ndarray(shape, self._dtype, copy) for shape, copy in copies)
 

@@ -15,8 +15,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from jaxdata.dataset.batches import Array, Indices
-from jaxdata.dataset.cache_columns import Layout
-from jaxdata.errors import DataError
+from jaxdata.dataset.cache_columns import Layout, damaged
 
 VERSION = 1
 
@@ -90,27 +89,37 @@ def _checksum(body: bytes) -> bytes:
 
 def load(folder: Path) -> tuple[Kept, list[Array]]:
     """A cache's description, and the bytes of each column, mapped from the disk."""
-
-    def damaged(name: str) -> DataError:
-        problem = f"This cache file is damaged or missing. Delete {folder} to build it again."
-        return DataError(problem, file=str(folder / name))
-
+    index = folder / "index"
     try:
-        content = (folder / "index").read_bytes()
-    except FileNotFoundError:
-        raise damaged("index") from None
-    if len(content) <= 4 or content[:4] != _checksum(body := content[4:]):
-        raise damaged("index")
+        kept, sizes = _parse(index.read_bytes())
+    except (FileNotFoundError, KeyError, TypeError, ValueError, OverflowError) as error:
+        raise damaged(index) from error
+    paths = [folder / f"{number}.values" for number in range(len(sizes) + 1)]
+    if paths.pop().exists():
+        raise damaged(index)
+    contents: list[Array] = []
+    for path, size in zip(paths, sizes, strict=True):
+        if not path.is_file() or path.stat().st_size != size:
+            raise damaged(path)
+        contents.append(np.memmap(path, mode="r") if size else np.zeros(0, np.uint8))
+    return kept, contents
+
+
+def _parse(content: bytes) -> tuple[Kept, list[int]]:
+    """An index, and the bytes that its columns take. Kernels trust it, so it must add up."""
+    if content[:4] != _checksum(body := content[4:]):
+        raise ValueError("The checksum does not match.")
     line, _, rest = body.partition(b"\n")
     header, numbers = json.loads(line), np.frombuffer(rest, "<i8")
-    layouts = [Layout(**column) for column in header["columns"]]
-    shapes, contents = [], []
-    for number, (layout, size) in enumerate(zip(layouts, header["bytes"], strict=True)):
-        rows = header["rows"] if layout.shape is None else 0
-        shapes.append(numbers[: rows * layout.rank].reshape(rows, layout.rank))
-        numbers = numbers[rows * layout.rank :]
-        path = folder / f"{number}.values"
-        if not path.is_file() or path.stat().st_size != size:
-            raise damaged(path.name)
-        contents.append(np.asarray(np.memmap(path, mode="r")) if size else np.zeros(0, np.uint8))
-    return Kept(header["rows"], layouts, shapes, numbers), contents
+    rows, layouts = header["rows"], [Layout(**column) for column in header["columns"]]
+    if type(rows) is not int or rows < 1 or numbers.min(initial=0) < 0:
+        raise ValueError("A count is out of range.")
+    shapes, sizes = [], []
+    for layout in layouts:
+        ragged_rows = rows if layout.shape is None else 0
+        taken, numbers = np.split(numbers, [ragged_rows * layout.rank])
+        shapes.append(taken.reshape(ragged_rows, layout.rank))
+        sizes.append(layout.nbytes(rows, shapes[-1]))
+    if sizes != header["bytes"] or numbers.max(initial=0) >= rows:
+        raise ValueError("The shapes do not add up to the sizes.")
+    return Kept(rows, layouts, shapes, numbers), sizes

@@ -1,5 +1,6 @@
 """CIFAR-10 and CIFAR-100: binary or pickled, unpacked or in their archives."""
 
+import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -20,11 +21,14 @@ from jaxdata.formats.small_files import (
     damaged,
     existing,
     opened,
+    read_up_to,
     with_valid,
 )
 from jaxdata.storage.downloads import Download
 
 _PIXELS = 3 * 32 * 32
+# For a file or an archive. The real archives inflate to under 190 MB.
+_MOST_INFLATED_BYTES = 1 << 30
 
 
 def cifar10(folder: PathLike | None = None, *, valid: float = 0) -> Splits:
@@ -172,33 +176,47 @@ def _unpickle(file: _File, *keys: str) -> list[Array]:
 
 
 def _flat_array(value: Any) -> Array:
-    # Lists that hold one another could make a tiny pickle into a vast array.
-    if isinstance(value, list) and all(isinstance(item, int | str | bytes) for item in value):
+    # Lists that hold one another, or one text many times, could make a tiny pickle a vast array.
+    if isinstance(value, list) and all(isinstance(item, int) for item in value):
         return np.array(value)
+    if isinstance(value, list) and all(isinstance(item, str | bytes) for item in value):
+        return np.array(value, object)
     if not isinstance(value, np.ndarray):
         raise ValueError(f"it has a {type(value).__name__} where an array or a flat list belongs")
     return value
 
 
+def _content(file: Path) -> bytes:
+    limit = max(file.stat().st_size, _MOST_INFLATED_BYTES)
+    with opened(file) as stream:
+        if len(content := read_up_to(stream, limit + 1)) > limit:
+            problem = f"It inflates past the limit of {limit:,} bytes. Unpack it first."
+            raise DataError(problem, file=str(file))
+    return bytes(content)
+
+
 def _from_folder(folder: Path, wanted: Sequence[str]) -> dict[str, _File]:
-    files = {}
-    for file in filter(Path.is_file, (folder / name for name in wanted)):
-        with opened(file) as stream:
-            files[file.name] = _File(str(file), stream.read())
-    return files
+    files = filter(Path.is_file, (folder / name for name in wanted))
+    return {file.name: _File(str(file), _content(file)) for file in files}
 
 
 def _from_archive(archive: Path, wanted: Sequence[str]) -> dict[str, _File]:
     import tarfile
 
-    files = {}
+    # From a stream, tarfile would allocate whatever size a header claims.
+    files, content = {}, _content(archive)
     try:
-        with opened(archive) as stream, tarfile.open(fileobj=stream, mode="r:") as tar:
+        with tarfile.open(fileobj=io.BytesIO(content), mode="r:") as tar:
             for member in tar:
-                name = PurePosixPath(member.name).name
-                if name in wanted and member.isfile() and (content := tar.extractfile(member)):
-                    files[name] = _File(f"{archive}/{member.name}", content.read())
-    except tarfile.TarError as error:
+                if not member.offset_data <= tar.offset <= len(content) or member.issparse():
+                    raise ValueError(f"{member.name} does not lie in it as its header says")
+                if (name := PurePosixPath(member.name).name) in wanted and member.isfile():
+                    data = content[member.offset_data : member.offset_data + member.size]
+                    files[name] = _File(f"{archive}/{member.name}", data)
+            # tarfile takes a damaged header, or a cut before one, for the archive's end.
+            if set(content[tar.offset : tar.offset + tarfile.BLOCKSIZE]) != {0}:
+                raise ValueError(f"it breaks at byte {tar.offset:,}")
+    except (tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError) as error:
         raise damaged(archive, f"It is no whole tar archive: {error}.") from error
     return files
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,10 +22,13 @@ from jaxdata.formats.small_files import (
     damaged,
     existing,
     opened,
+    read_up_to,
     with_valid,
 )
 from jaxdata.storage.downloads import Download
 
+# For one array of an .npz archive. MNIST's largest has 47 MB.
+_MOST_INFLATED_BYTES = 1 << 30
 _FILES = {
     "train": ("train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz"),
     "test": ("t10k-images-idx3-ubyte.gz", "t10k-labels-idx1-ubyte.gz"),
@@ -99,7 +103,7 @@ class _Family:
         with opened(file) as stream:
             try:
                 with zipfile.ZipFile(stream) as archive:
-                    arrays = [parse_npy(archive.read(f"{axis}_{split}.npy")) for axis in "xy"]
+                    arrays = [_array_in(archive, f"{axis}_{split}.npy") for axis in "xy"]
             except (
                 zipfile.BadZipFile,
                 zlib.error,
@@ -127,6 +131,18 @@ class _Family:
             "label": checked_labels(labels, len(images), len(self.classes), files[1]),
         }
         return SourceDataset(Arrays(columns, self.classes, f"{self.download.name} {split}"))
+
+
+def _array_in(archive: Any, name: str) -> Array:
+    import zipfile
+
+    member = archive.getinfo(name)
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError(f"{name} has a compression that numpy does not write")
+    if member.file_size > max(member.compress_size, _MOST_INFLATED_BYTES):
+        raise ValueError(f"{name} inflates past the limit of {_MOST_INFLATED_BYTES:,} bytes")
+    with archive.open(member) as stream:  # one read would inflate all, whatever the size says
+        return parse_npy(bytes(read_up_to(stream, member.file_size + 1)))
 
 
 def _find(folder: Path, name: str) -> Path | None:

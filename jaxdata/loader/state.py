@@ -9,11 +9,14 @@ import numpy as np
 
 from jaxdata.dataset.source import ENDLESS
 from jaxdata.device.hosts import exchange
+from jaxdata.errors import one_of, whole_number
 from jaxdata.hashing import derive, digest
 from jaxdata.loader.plan import Plan
-from jaxdata.order.shuffles import Resolved, lanes_of
+from jaxdata.order.schedule import REMAINDERS
+from jaxdata.order.shuffles import Resolved, ShardShuffle, lanes_of
 
 FORMAT = 1
+_MOST_LANES = 1 << 24
 _BATCH_SIZE_CHANGE = ("first_step", "first_example", "earlier_batch_size")
 
 
@@ -46,7 +49,9 @@ def restore(state: Any, plan: Plan, choices: Resolved) -> tuple[Plan, int]:
 
     numbers = {name: state[name] for name in ("batch_size", *_BATCH_SIZE_CHANGE)}
     saved = replace(schedule, lanes=lanes_of(shuffle, plan.source), **numbers)
-    data = plan.data_identity(saved.examples_before(step))
+    if (consumed := saved.examples_before(step)) >= ENDLESS:
+        raise _damaged(f"no job has reached example {consumed:,}")
+    data = plan.data_identity(consumed)
     if state["data"] != data:
         counts = [identity["examples"] or "endless" for identity in (state["data"], data)]
         how = (
@@ -58,6 +63,8 @@ def restore(state: Any, plan: Plan, choices: Resolved) -> tuple[Plan, int]:
             f"The state was saved for other data: {how} (examples: {counts[0]} then, {counts[1]} "
             "now). Use the same data, or go to the same step of this data with loader.seek(step)."
         )
+    if missing := plan.shuffle.keys() - shuffle.keys():
+        raise _damaged(f"its shuffle lacks {sorted(missing)}")
     return replace(
         plan, schedule=saved.with_batch_size(schedule.batch_size, step), shuffle=shuffle
     ), step
@@ -74,11 +81,35 @@ def _intact(state: Any) -> dict[str, Any]:
             "If a later release wrote it, upgrade jaxdata."
         )
     if plain.pop("checksum", None) != digest(plain):
-        raise ValueError(
-            "The state is damaged: its checksum is missing or does not match. Pass the whole dict "
-            "from get_state, unchanged. To go to a step of your own, use loader.seek(step)."
-        )
+        raise _damaged("its checksum is missing or does not match")
+    try:
+        _check_values(plain)
+    except (KeyError, TypeError, ValueError) as error:
+        raise _damaged(f"get_state does not write such a one ({error!r})") from error
     return plain
+
+
+def _check_values(state: dict[str, Any]) -> None:
+    for name in ("step", "seed", *_BATCH_SIZE_CHANGE):
+        whole_number(name, state[name])
+    whole_number("batch_size", state["batch_size"], 1)
+    whole_number("step", state["step"], state["first_step"])
+    one_of("remainder", state["remainder"], *REMAINDERS)
+    whole_number("examples", state["data"]["examples"] or 0)
+    numbers = {**state["shuffle"]}
+    del numbers["kind"]
+    if None in numbers.values():
+        raise ValueError("A number of the shuffle is missing.")
+    shuffle = ShardShuffle(**numbers)
+    if (shuffle.buffer_size or 0) >= ENDLESS or (shuffle.parallelism or 0) > _MOST_LANES:
+        raise ValueError("A number of the shuffle is absurd.")
+
+
+def _damaged(how: str) -> ValueError:
+    return ValueError(
+        f"The state is damaged: {how}. Pass the whole dict from get_state, unchanged. "
+        "To go to a step of your own, use loader.seek(step)."
+    )
 
 
 def _plain_number(value: Any) -> Any:

@@ -1,14 +1,16 @@
 """What one host keeps of one step of an `ArrayWriter`, as bytes.
 
-A record is a little-endian u64 length, that many bytes of JSON, and then the pieces' raw values.
-Nothing is pickled, so opening one runs no code.
+A record is a little-endian u64 length, that many bytes of JSON, the pieces' raw values, and from
+format 2 on a CRC-32 of all that. Nothing is pickled, so opening one runs no code.
 """
 
 import base64
 import io
 import json
 import math
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -16,9 +18,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdata.dataset.batches import Array, column_name, is_plain_list, objects
+from jaxdata.formats.npy import parse_npy
 
-FORMAT = 1
+FORMAT = 2
 _LENGTH_BYTES = 8
+_CHECKSUM_BYTES = 4
 
 
 def encode(outputs: Any, mask: Any) -> bytes:
@@ -49,38 +53,109 @@ def encode(outputs: Any, mask: Any) -> bytes:
                 pieces[-1]["objects"] = [_to_json(name, value) for value in piece.flat]
             else:
                 values.append(piece.tobytes())
-        dtype = leaf.dtype.name if leaf.dtype.isnative else leaf.dtype.str
+        dtype = _name_of(leaf.dtype)
         columns.append({"name": name, "dtype": dtype, "shape": leaf.shape[1:], "pieces": pieces})
     header = {"format": FORMAT, "height": height, "tree": _outline(outputs), "columns": columns}
     text = json.dumps(header).encode()
-    return b"".join([len(text).to_bytes(_LENGTH_BYTES, "little"), text, *values])
+    parts = [len(text).to_bytes(_LENGTH_BYTES, "little"), text, *values]
+    return b"".join([*parts, _checksum(parts)])
 
 
 def decode(records: Sequence[bytes]) -> tuple[dict[str, Any], list[Array]]:
-    """From every host's record of a step: the first one's header, and each column's real rows."""
-    first = _header(records[0])[0]
-    columns = [
-        np.zeros((first["height"], *column["shape"]), jnp.dtype(column["dtype"]))
-        for column in first["columns"]
-    ]
-    for record in records:
-        header, offset = _header(record)
-        for whole, column in zip(columns, header["columns"], strict=True):
-            for piece in column["pieces"]:
-                if whole.dtype == object:
-                    values = objects(map(_from_json, piece["objects"]))
-                else:
-                    values = np.frombuffer(record, whole.dtype, math.prod(piece["shape"]), offset)
-                    offset += values.nbytes
-                spans = zip(piece["starts"], piece["shape"], strict=True)
-                whole[tuple(slice(at, at + n) for at, n in spans)] = values.reshape(piece["shape"])
-    mask, *outputs = columns
-    return first, [column[mask.astype(bool)] for column in outputs]
+    """From every host's record of a step: the first one's header, and each column's real rows.
+
+    Raises a ValueError on a damaged record.
+    """
+    with _refusing():
+        first = _header(records[0])[0]
+        by_column = zip(*map(_stored_pieces, records), strict=True)
+        mask, *outputs = (
+            _assembled(column, first["height"], [piece for host in hosts for piece in host])
+            for column, hosts in zip(first["columns"], by_column, strict=True)
+        )
+        left = iter(outputs)
+        rebuild(first["tree"], left)
+        if mask.ndim != 1 or not outputs or list(left):
+            raise ValueError("its columns are not those of its tree")
+        return first, [column[mask.astype(bool)] for column in outputs]
 
 
 def height_of(record: bytes) -> int:
-    """The rows of a step, on all hosts, with padding."""
-    return int(_header(record)[0]["height"])
+    """The rows of a step, on all hosts, with padding. Raises a ValueError on a damaged header."""
+    with _refusing():
+        return int(_header(record)[0]["height"])
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except (
+        LookupError,
+        TypeError,
+        AttributeError,
+        OverflowError,
+        RuntimeError,
+        StopIteration,
+    ) as error:
+        raise ValueError(f"its header is damaged ({error!r})") from error
+
+
+def _checksum(parts: Iterable[Any]) -> bytes:
+    from zlib_ng import zlib_ng
+
+    checksum = 0
+    for part in parts:
+        checksum = zlib_ng.crc32(part, checksum)
+    return checksum.to_bytes(_CHECKSUM_BYTES, "little")
+
+
+def _stored_pieces(record: bytes) -> list[list[tuple[list[int], Array]]]:
+    """For each column, what `_pieces` gave when the record was written."""
+    header, offset = _header(record)
+    content = memoryview(record)
+    if header["format"] > 1:
+        content = content[:-_CHECKSUM_BYTES]
+        if _checksum([content]) != record[-_CHECKSUM_BYTES:]:
+            raise ValueError("it does not match its checksum")
+    columns: list[list[tuple[list[int], Array]]] = []
+    for column in header["columns"]:
+        columns.append([])
+        dtype = jnp.dtype(column["dtype"])
+        if column["dtype"] != _name_of(dtype) or not dtype.itemsize:
+            raise ValueError(f"no column has the dtype {column['dtype']!r}")
+        for piece in column["pieces"]:
+            if dtype.hasobject:
+                values = objects(map(_from_json, piece["objects"]))
+            else:
+                values = np.frombuffer(content, dtype, _count(piece["shape"]), offset)
+                offset += values.nbytes
+            columns[-1].append((piece["starts"], values.reshape(piece["shape"])))
+    if offset != len(content):
+        raise ValueError("its length is not as its header says")
+    return columns
+
+
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return dtype.name if dtype.isnative else dtype.str
+
+
+def _count(shape: Any) -> int:
+    return math.prod(map(operator.index, shape))
+
+
+def _assembled(column: Any, height: int, pieces: Sequence[tuple[list[int], Array]]) -> Array:
+    shape = (height, *column["shape"])
+    problem = f"the pieces of column {column['name']!r} do not fill it"
+    if sum(values.size for _, values in pieces) < _count(shape):
+        raise ValueError(problem)
+    whole, filled = np.empty(shape, jnp.dtype(column["dtype"])), np.zeros(shape, bool)
+    for starts, values in pieces:
+        place = tuple(slice(at, at + n) for at, n in zip(starts, values.shape, strict=True))
+        whole[place], filled[place] = values, True
+    if not filled.all():
+        raise ValueError(problem)
+    return whole
 
 
 def rebuild(outline: Any, columns: Iterator[Array]) -> Any:
@@ -89,8 +164,12 @@ def rebuild(outline: Any, columns: Iterator[Array]) -> Any:
         return outline and next(columns)
     [(kind, children)] = outline.items()
     if kind == "dict":
-        return {key: rebuild(child, columns) for key, child in children}
+        return {_key(key): rebuild(child, columns) for key, child in children}
     return {"list": list, "tuple": tuple}[kind](rebuild(child, columns) for child in children)
+
+
+def _key(stored: Any) -> Any:
+    return tuple(map(_key, stored)) if isinstance(stored, list) else stored
 
 
 def structure_of(outputs: Any) -> Any:
@@ -123,8 +202,8 @@ def _outline(node: Any) -> Any:
 def _header(record: bytes) -> tuple[dict[str, Any], int]:
     end = _LENGTH_BYTES + int.from_bytes(record[:_LENGTH_BYTES], "little")
     header = json.loads(record[_LENGTH_BYTES:end])
-    if header["format"] != FORMAT:
-        raise ValueError(f"it has format {header['format']}, and this jaxdata reads {FORMAT}")
+    if header["format"] not in range(1, FORMAT + 1):
+        raise ValueError(f"it has format {header['format']}, and this jaxdata reads up to {FORMAT}")
     return header, end
 
 
@@ -179,4 +258,4 @@ def _from_json(value: Any) -> Any:
         return value
     [(kind, text)] = value.items()
     content = base64.b64decode(text)
-    return content if kind == "bytes" else np.load(io.BytesIO(content))[()]
+    return content if kind == "bytes" else parse_npy(content)[()]

@@ -5,6 +5,7 @@ import hashlib
 import json
 import logging
 import math
+import operator
 import os
 import re
 import struct
@@ -29,11 +30,18 @@ from jaxdata.storage.file import File
 Index: TypeAlias = dict[str, Any]
 
 SIDECAR_SUFFIX = ".jdindex"
+# For a row that is not where its index says. It is no fault of that row's, so never substituted.
+MISPLACED = (
+    "The file does not match its index: it is damaged, or newer than its sidecar. "
+    "Run `jaxdata index`."
+)
 _MAGIC = b"jdindex1"
 _PREFIX = struct.Struct("<8sII")  # magic, CRC-32 of the rest, length of the JSON header
 _NUMBER_TYPE = re.compile(r"[<>|][biuf][1248]")
 _CHECKED_FROM = 12
 _SAMPLE_BYTES = 4096
+# Deflate shrinks data by this many times at most.
+_BEST_DEFLATE = 1032
 _LOCAL_THREADS = 4
 _REMOTE_THREADS = 32
 _THREAD_NAME = "jaxdata-indexer"
@@ -48,10 +56,15 @@ class Indexer:
     Attributes:
         kind: The format, and the version of its index, as in "tfrecord-1".
         scan: Reads a file and returns its index. Several threads call it at once.
+        is_sound: Whether a stored index could have come from a scan. One may come from anywhere.
+        misses_nothing: Whether a file holds no row outside those of its sidecar. A sidecar can be
+            older than its file, and only a row that is read can show that.
     """
 
     kind: str
     scan: Callable[[File], Index]
+    is_sound: Callable[[File, Index], bool] = lambda file, index: True
+    misses_nothing: Callable[[File, Index], bool] = lambda file, index: True
 
     def index(self, file: File) -> Index:
         """A file's index: from the cache, or else its sidecar, or else a scan."""
@@ -99,7 +112,8 @@ class Indexer:
         try:
             label, index = _decode(self._cache_path(file).read_bytes())
             # Without a version, nothing would tell that the file has changed.
-            return index if label == self._cache_label(file) and file.version else None
+            is_current = label == self._cache_label(file) and file.version
+            return index if is_current and self.is_sound(file, index) else None
         except (OSError, ValueError):
             return None
 
@@ -111,9 +125,9 @@ class Indexer:
             label, index = _decode(content)
         except ValueError:
             label, index = {}, {}
-        if index.get("problem"):  # the file may have been mended since, between its ends
-            return None
-        if self._describes(label, file):
+        if isinstance(index.get("problem"), str):
+            return None  # the file may have been mended since, between its ends
+        if self._describes(label, index, file):
             return index
         _log.warning(
             "Ignoring %s, which is damaged or older than its file. `jaxdata index` renews it.",
@@ -121,14 +135,18 @@ class Indexer:
         )
         return None
 
-    def _describes(self, label: dict[str, Any], file: File) -> bool:
+    def _describes(self, label: dict[str, Any], index: Index, file: File) -> bool:
         if (label.get("kind"), label.get("size")) != (self.kind, file.size):
+            return False
+        if not self.is_sound(file, index):
             return False
         # A copy has a version of its own.
         is_original = bool(file.version) and label.get("place") == self._label(file)["place"]
         if is_original and label.get("version") != file.version:
             return False
-        return (is_original and file.remote) or label.get("sample") == _sample(file)
+        if is_original and file.remote:
+            return True
+        return label.get("sample") == _sample(file) and self.misses_nothing(file, index)
 
     def _build(self, file: File) -> Index:
         try:
@@ -146,6 +164,20 @@ class Indexer:
         except OSError as error:
             _log.info("The index of %s is not cached: %s", file.path, error)
         return index
+
+
+def has_sound_offsets(index: Index, file: File, compressed: bool, steps: range) -> bool:
+    """Whether an index has a "problem", and "offsets" within the file that rise by `steps`."""
+    offsets = index.get("offsets")
+    if not (isinstance(offsets, np.ndarray) and offsets.dtype == np.int64 and offsets.ndim == 1):
+        return False
+    rises = np.diff(offsets)
+    return bool(
+        isinstance(index.get("problem", 0), str | None)
+        and len(offsets)
+        and 0 <= offsets.min() <= offsets.max() <= file.size * (_BEST_DEFLATE if compressed else 1)
+        and np.all((steps.start <= rises) & (rises < steps.stop))
+    )
 
 
 def _for_each(work: Callable[[File], Index], files: Sequence[File]) -> list[Index]:
@@ -212,10 +244,12 @@ def _decode(content: bytes) -> tuple[dict[str, Any], Index]:
         header = json.loads(content[_PREFIX.size : at])
         index = dict(header["values"])
         for name, dtype, shape in header["arrays"]:
-            if not _NUMBER_TYPE.fullmatch(dtype) or not all(isinstance(n, int) for n in shape):
+            if not _NUMBER_TYPE.fullmatch(dtype) or any(operator.index(n) < 0 for n in shape):
                 raise ValueError("not an index")
             index[name] = np.frombuffer(content, dtype, math.prod(shape), at).reshape(shape)
             at += index[name].nbytes + -index[name].nbytes % 8
+        if at != len(content):
+            raise ValueError("not an index")
         return dict(header["label"]), index
-    except (struct.error, KeyError, TypeError, OverflowError, RecursionError) as error:
+    except (struct.error, KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise ValueError("not an index") from error

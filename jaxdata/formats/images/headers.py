@@ -16,7 +16,7 @@ _ORIENTATION_TAG = 0x0112
 _PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\x0dIHDR"
 # The end of the header, for 8-bit gray, RGB and RGBA that is not interlaced.
 _PNG_CHANNELS = {b"\x08\0\0\0\0": 1, b"\x08\x02\0\0\0": 3, b"\x08\x06\0\0\0": 4}
-_IGNORED_CHUNKS = (b"IHDR", b"pHYs", b"gAMA", b"sRGB", b"cHRM", b"iCCP", b"tIME", b"bKGD")
+_IGNORED_CHUNKS = (b"pHYs", b"gAMA", b"sRGB", b"cHRM", b"iCCP", b"tIME", b"bKGD")
 
 
 class JpegHeader(NamedTuple):
@@ -70,20 +70,35 @@ class PngHeader(NamedTuple):
 
 
 def png_header(data: bytes) -> PngHeader | None:
-    """The header of a PNG that holds 8-bit pixels and nothing that changes them, or None."""
-    if not data.startswith(_PNG_START) or data[24:29] not in _PNG_CHANNELS:
+    """The header of a PNG that holds 8-bit pixels and nothing that changes them, or None.
+
+    Raises a ValueError on any PNG whose pixels are damaged, since Pillow would not always notice.
+    """
+    if not data.startswith(_PNG_START):
         return None
-    width, height = struct.unpack_from(">II", data, len(_PNG_START))
-    at, pieces = 8, []
+    from zlib_ng import zlib_ng
+
+    pieces: list[bytes] = []
+    at, is_plain = 8, data[24:29] in _PNG_CHANNELS
     while at + 8 <= len(data):
         length, name = struct.unpack_from(">I4s", data, at)
-        if name == b"IDAT":
-            pieces.append(data[at + 8 : at + 8 + length])
-        elif name == b"IEND" and height and width:
-            return PngHeader(height, width, _PNG_CHANNELS[data[24:29]], b"".join(pieces))
-        elif name not in _IGNORED_CHUNKS:
+        if name == b"IEND":
+            width, height = struct.unpack_from(">II", data, len(_PNG_START))
+            if is_plain and height and width:
+                return PngHeader(height, width, _PNG_CHANNELS[data[24:29]], b"".join(pieces))
             break
-        at += length + 12
+        start, at = at + 8, at + length + 12
+        if name in (b"IHDR", b"IDAT"):
+            content = data[start : at - 4]
+            if zlib_ng.crc32(name + content).to_bytes(4) != data[at - 4 : at]:
+                raise ValueError(
+                    f"The image cannot be decoded: its {name.decode()} chunk does not match its "
+                    "checksum, so it is damaged or cut short."
+                )
+            if name == b"IDAT":
+                pieces.append(content)
+        elif name not in _IGNORED_CHUNKS:
+            is_plain = False
     return None
 
 

@@ -25,6 +25,8 @@ Pixels: TypeAlias = NDArray[np.uint8]
 Window: TypeAlias = tuple[int, int, int, int]
 
 MOST_PIXELS = 1 << 27
+# A block of 64 samples takes at least a bit, and no sampling halves the count of blocks.
+_MOST_JPEG_PIXELS_A_BYTE = 1024
 # Pillow knows more, among them some that run an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "PPM", "TIFF", "JPEG2000", "AVIF")
 _PILLOW_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -127,6 +129,12 @@ class EncodedImage(ABC):
 class _Jpeg(EncodedImage):
     def __init__(self, data: bytes, header: JpegHeader) -> None:
         super().__init__(header.height, header.width, header.orientation)
+        # Decoders make up the rows that are missing, which takes seconds at the largest sizes.
+        if header.height * header.width > _MOST_JPEG_PIXELS_A_BYTE * len(data):
+            raise ValueError(
+                f"The image is damaged: its {len(data):,} bytes are too few for "
+                f"{header.height} x {header.width} pixels."
+            )
         self.data = data
         self.header = header
 

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -66,9 +66,10 @@ def tfds(
                 raise ValueError(f"It claims {shards:,} shards; the limit is {_MOST_SHARDS:,}.")
             template = split.get("filepathTemplate") or _DEFAULT_TEMPLATE
             words = {"DATASET": info["name"], "SPLIT": split["name"], "FILEFORMAT": file_format}
-            names = [_shard_name(template, words, shard, shards) for shard in range(shards)]
+            name_of = partial(_shard_name, template, words, shards)
+            name_of(0)  # fails here on a bad template
             openers[split["name"]] = partial(
-                prepared.split, split["name"], file_format, names, counts
+                prepared.split, split["name"], file_format, name_of, shards, counts
             )
     return Splits(openers)
 
@@ -80,10 +81,17 @@ class _Prepared:
     features: F.Features | None
     on_error: str
 
-    def split(self, name: str, file_format: str, shards: list[str], counts: list[int]) -> Dataset:
-        if not shards:
+    def split(
+        self,
+        name: str,
+        file_format: str,
+        name_of: Callable[[int], str],
+        shards: int,
+        counts: list[int],
+    ) -> Dataset:
+        if shards < 1:
             raise DataError(f"It lists no shard for {name!r}.", file=f"{self.folder}/{_INFO}")
-        paths = [f"{self.folder}/{shard}" for shard in shards]
+        paths = [f"{self.folder}/{name_of(shard)}" for shard in range(shards)]
         files: RecordFiles
         try:
             if file_format == "array_record":
@@ -172,7 +180,7 @@ def _find_info(folder: str, options: StorageOptions) -> File:
     )
 
 
-def _shard_name(template: str, words: dict[str, str], shard: int, shards: int) -> str:
+def _shard_name(template: str, words: dict[str, str], shards: int, shard: int) -> str:
     width = max(5, len(str(shards)))
     index, count = str(shard).zfill(width), str(shards).zfill(width)
     words = {

@@ -7,7 +7,7 @@ from jaxdata.dataset.batches import Indices
 from jaxdata.errors import DataError
 from jaxdata.formats.records import Records
 from jaxdata.storage.file import File
-from jaxdata.storage.index import Index, Indexer
+from jaxdata.storage.index import Index, Indexer, has_sound_offsets
 from jaxdata.storage.inflate import BrokenStream, Inflater, compression_of
 
 HEAD_BYTES = 32
@@ -83,7 +83,6 @@ def problem_of(status: int) -> str:
     return {
         kernels.BAD_HEADER: "The record's length does not match its checksum: the file is damaged.",
         kernels.TOO_LONG: "The record's length is over the limit of 2 GiB.",
-        kernels.OTHER_LENGTH: "The file's index is of an older version. Run `jaxdata index`.",
         kernels.BAD_PAYLOAD: "The record does not match its checksum: the file is damaged.",
     }[status]
 
@@ -158,4 +157,17 @@ class _Inflated:
             self._held += more
 
 
-INDEXER = Indexer("tfrecord-1", _scan)
+def _is_sound(file: File, index: Index) -> bool:
+    from jaxdata.formats.tfrecord.kernels import FRAME_BYTES, MOST_RECORD_BYTES
+
+    compression = index.get("compression", "")
+    frames = range(FRAME_BYTES, FRAME_BYTES + MOST_RECORD_BYTES + 1)
+    return (
+        compression in (None, "gzip", "zlib")
+        and has_sound_offsets(index, file, bool(compression), frames)
+        and index["offsets"][0] == 0
+        and bool(compression or index["problem"] or index["offsets"][-1] == file.size)
+    )
+
+
+INDEXER = Indexer("tfrecord-1", _scan, _is_sound)

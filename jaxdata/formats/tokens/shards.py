@@ -108,7 +108,7 @@ def _open_shard(
             "Leave dtype out."
         )
     expected = shard.offset + shard.tokens * shard.dtype.itemsize
-    if shard.tokens < 0 or file.size != expected:
+    if file.size != expected:
         raise DataError(
             f"It has {file.size:,} bytes, but {shard.tokens:,} tokens of {shard.dtype} would end "
             f"at byte {expected:,}. It is cut short, or of another dtype.",

@@ -9,7 +9,7 @@ from jaxdata.jit import brief, inlined, kernel, uncounted
 BLOCK = 512
 _MOST_NAME_BYTES = 4096
 MOST_FIELD_BYTES = 128
-# For a header that describes the next member, as a long name does.
+# For all the headers that describe the next member, as a long name does.
 _MOST_EXTENSION_BYTES = 1 << 20
 
 # What a step through an archive finds.
@@ -19,7 +19,7 @@ KEY_LENGTH, FIELD_COUNT, ENDS_IN_ZEROS, LAST_END = range(4)
 # What `scan` notes of each field.
 NAME_LENGTH, SAMPLES, SMALLEST, LARGEST = range(4)
 
-_SPACE, _DOT, _SLASH, _ZERO, _UNDERSCORE, _PLUS, _MINUS = b" ./0_+-"
+_SPACE, _DOT, _SLASH, _ZERO, _UNDERSCORE, _PLUS, _MINUS, _NEWLINE = b" ./0_+-\n"
 _LONG_NAME, _LONG_LINK, _PAX, _GLOBAL_PAX = b"LKxg"
 _PATH, _SIZE, _USTAR = (np.frombuffer(word, np.uint8) for word in (b"path=", b"size=", b"ustar\0"))
 
@@ -87,12 +87,14 @@ def _pax(data: Any, at: int, end: int, name: Any, length: int, size: int) -> tup
     while at < end and data[at]:
         count, key = _digits(data, at, end, 10)
         stop, key = at + count - 1, key + 1
-        if not key < stop < end:
+        if not key < stop < end or data[key - 1] != _SPACE or data[stop] != _NEWLINE:
             return length, size, False
         if stop - key > 5 and _same(data, key, _PATH, 0, 5):
             length = _copy_name(data, key + 5, stop, name, 0)
         elif stop - key > 5 and _same(data, key, _SIZE, 0, 5):
-            size = _digits(data, key + 5, stop, 10)[0]
+            size, past = _digits(data, key + 5, stop, 10)
+            if past != stop:
+                return length, size, False
         at = stop + 1
     return length, size, True
 
@@ -106,6 +108,7 @@ def _padded(size: int) -> int:
 def _member(data: Any, at: int, end: int, name: Any) -> tuple[int, int, int, int]:
     """What starts here, the length of its name, where its content starts, and that one's size."""
     length = given_size = -1
+    limit = at + BLOCK + _MOST_EXTENSION_BYTES
     while True:
         if at + BLOCK > end:
             return NEED_MORE, 0, at, BLOCK
@@ -119,7 +122,7 @@ def _member(data: Any, at: int, end: int, name: Any) -> tuple[int, int, int, int
         kind, content = data[at + 156], at + BLOCK
         if not (kind == _LONG_NAME or kind == _LONG_LINK or kind == _PAX or kind == _GLOBAL_PAX):  # noqa: SIM109
             break
-        if size > _MOST_EXTENSION_BYTES:
+        if content + size > limit:
             return BAD_HEADER, 0, at, 0
         if content + size > end:
             return NEED_MORE, 0, content, size
@@ -166,6 +169,15 @@ def _split_name(name: Any, length: int) -> int:
         if ord("A") <= name[i] <= ord("Z"):
             name[i] += 32
     return dot
+
+
+@inlined
+def _hash(name: Any, length: int) -> int:
+    """FNV-1a."""
+    value: Any = -0x340D631B7BDDDCDB
+    for i in range(length):
+        value = (value ^ np.int64(name[i])) * 0x100000001B3
+    return value  # type: ignore[no-any-return]
 
 
 @inlined
@@ -219,16 +231,24 @@ def find_fields(
 ) -> tuple[int, int]:
     """Fills in where each named field starts and ends. What it lacks is left as it is.
 
-    Returns -1, or else the first bad sample, with the field that it has twice or with -1.
+    Returns -1, or else the first bad sample, with the field that it has twice, or with -1 if its
+    range is not one sample, as happens with an index of an earlier file.
     """
     for row in range(len(starts)):
         at, end = starts[row], ends[row]
+        key = 0
         while at < end:
             found, length, content, size = _member(data, at, end, name)
             if found >= NEED_MORE or content + size > end:
                 return row, -1
             dot = _split_name(name, length) if found == FILE else -1
-            if dot >= 0:
+            if at == starts[row]:
+                if dot < 0:
+                    return row, -1
+                key = _hash(name, dot)
+            elif dot >= 0 and _hash(name, dot) != key:
+                return row, -1
+            if dot >= 0 and length - dot - 1 <= MOST_FIELD_BYTES:
                 field = _find(names, lengths, len(lengths), name, dot + 1, length - dot - 1)
                 if field < len(lengths):
                     if places[0, field, row] >= 0:

@@ -1,6 +1,7 @@
 """Finds where the samples of a tar archive start, and which fields they have."""
 
 import io
+import sys
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,15 @@ from jaxdata.errors import DataError
 from jaxdata.formats.webdataset import kernels
 from jaxdata.formats.webdataset.kernels import BLOCK, MOST_FIELD_BYTES
 from jaxdata.storage.file import File
-from jaxdata.storage.index import Index, Indexer
+from jaxdata.storage.index import Index, Indexer, has_sound_offsets
 from jaxdata.storage.inflate import BrokenStream, compression_of, open_content
 
 _MOST_FIELDS = 256
+_MOST_INFLATED_SAMPLE_BYTES = 4 << 30
 _READ_BYTES = 1 << 20
 # Once members are this large, it is quicker to hop from header to header than to read through.
 _LARGE_MEMBER_BYTES = 64 << 10
-_HOP_BYTES = 16 * BLOCK
+_HOP_BYTES = 32 * BLOCK
 
 
 def _scan(file: File) -> Index:
@@ -27,25 +29,24 @@ def _scan(file: File) -> Index:
     is wrong with what follows the last whole sample.
     """
     is_gzip = compression_of(file.read(0, 3)) == "gzip"
-    state = np.array([-1, 0, 0, 0])
-    buffers = kernels.name_buffer(), kernels.name_buffer()
-    names = np.zeros(_MOST_FIELDS * MOST_FIELD_BYTES, np.uint8)
-    notes = np.zeros((4, _MOST_FIELDS), np.int64)
+    walk = _Walk(0)
     found = [np.zeros(0, np.int64)]
-    problem = None
+    problem, last_start = None, 0
     with open_content(file, "gzip" if is_gzip else None) as stream:
         window = _Window(stream, hops=not (is_gzip or file.remote), size=file.size)
-        at, needed = 0, BLOCK
         try:
-            while not problem and len(data := window.at(at, needed)) >= needed:
-                starts = np.empty(len(data) // BLOCK, np.int64)
-                count, why, at, needed = kernels.scan(
-                    data, at, state, *buffers, names, notes, starts
-                )
-                found.append(starts[:count].copy())
-                if why == kernels.BAD_HEADER:
-                    problem = f"The tar header at byte {at:,} is damaged."
-            if not (problem or (state[kernels.ENDS_IN_ZEROS] and not data.any())):
+            while not problem and len(data := window.at(walk.at, walk.needed)) >= walk.needed:
+                found.append(starts := walk.step(data))
+                last_start = starts.max(initial=last_start)
+                if walk.is_stuck:
+                    problem = f"The tar header at byte {walk.at:,} is damaged."
+                elif is_gzip and walk.at - last_start > _MOST_INFLATED_SAMPLE_BYTES:
+                    raise DataError(
+                        "A sample inflates to more than the limit of 4 GiB. Unzip the archive.",
+                        file=file.path,
+                        offset=int(last_start),
+                    )
+            if not (problem or (walk.state[kernels.ENDS_IN_ZEROS] and not data.any())):
                 problem = "It ends before a tar archive's closing zeros, so it is truncated."
             # gzip's checksum comes last, and says whether to believe what came before.
             while is_gzip and stream.read(_READ_BYTES):
@@ -54,7 +55,7 @@ def _scan(file: File) -> Index:
             if not error.truncated:
                 raise
             problem = error.problem
-    if problem and at == 0:
+    if problem and walk.at == 0:
         raise DataError(
             f"This is no tar archive, plain or gzipped. It starts with {file.read(0, 24)!r}.",
             file=file.path,
@@ -62,15 +63,65 @@ def _scan(file: File) -> Index:
     # The sample in which an archive breaks may lack fields, so it does not count as whole.
     offsets = np.concatenate(found)
     if not (problem and len(offsets)):
-        offsets = np.append(offsets, state[kernels.LAST_END])
-    fields = {
-        name[:length].tobytes().decode(errors="replace"): sizes
-        for name, (length, *sizes) in zip(
-            names.reshape(_MOST_FIELDS, -1), notes.T.tolist(), strict=True
+        offsets = np.append(offsets, walk.state[kernels.LAST_END])
+    return {"gzip": is_gzip, "offsets": offsets, "fields": walk.fields(), "problem": problem}
+
+
+def _is_sound(file: File, index: Index) -> bool:
+    is_gzip, fields = index.get("gzip"), index.get("fields")
+    return (
+        isinstance(is_gzip, bool)
+        and has_sound_offsets(index, file, is_gzip, range(BLOCK, sys.maxsize))
+        and isinstance(fields, dict)
+        and all(
+            isinstance(notes, list) and list(map(type, notes)) == [int] * 3
+            for notes in fields.values()
         )
-        if length
-    }
-    return {"gzip": is_gzip, "offsets": offsets, "fields": fields, "problem": problem}
+    )
+
+
+def _misses_nothing(file: File, index: Index) -> bool:
+    """Archives end in zeros, so their ends say little. A gzipped one ends in its checksum."""
+    first, last = index["offsets"][[0, -1]].tolist()
+    outside = (0, first), (last + -last % BLOCK, file.size)
+    return index["gzip"] or not any(_may_hold_a_sample(file, *each) for each in outside)
+
+
+def _may_hold_a_sample(file: File, start: int, end: int) -> bool:
+    walk = _Walk(start)
+    while walk.at + walk.needed <= end:
+        content = file.read(walk.at, min(max(walk.needed, _HOP_BYTES), end - walk.at))
+        if len(walk.step(np.frombuffer(content, np.uint8))) or walk.is_stuck:
+            return True
+    return False
+
+
+class _Walk:
+    """Goes from header to header. The next step takes `needed` or more bytes from offset `at`."""
+
+    def __init__(self, at: int) -> None:
+        self.at, self.needed, self.is_stuck = at, BLOCK, False
+        self.state = np.array([-1, 0, 0, 0])
+        self._buffers = kernels.name_buffer(), kernels.name_buffer()
+        self._names = np.zeros(_MOST_FIELDS * MOST_FIELD_BYTES, np.uint8)
+        self._notes = np.zeros((4, _MOST_FIELDS), np.int64)
+
+    def step(self, data: Any) -> Any:
+        """The offsets of the samples that start in `data`."""
+        starts = np.empty(len(data) // BLOCK, np.int64)
+        count, why, self.at, self.needed = kernels.scan(
+            data, self.at, self.state, *self._buffers, self._names, self._notes, starts
+        )
+        self.is_stuck = why == kernels.BAD_HEADER
+        return starts[:count].copy()
+
+    def fields(self) -> dict[str, list[int]]:
+        notes = self._notes.T[: self.state[kernels.FIELD_COUNT]].tolist()
+        names = self._names.reshape(_MOST_FIELDS, -1)
+        return {
+            name[:length].tobytes().decode(errors="surrogateescape"): sizes
+            for name, (length, *sizes) in zip(names, notes, strict=False)
+        }
 
 
 class _Window:
@@ -97,4 +148,4 @@ class _Window:
         return np.frombuffer(self.data, np.uint8)
 
 
-INDEXER = Indexer("webdataset-1", _scan)
+INDEXER = Indexer("webdataset-1", _scan, _is_sound, _misses_nothing)
