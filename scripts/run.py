@@ -3,6 +3,7 @@
     python3 scripts/run.py example [--help]
     python3 scripts/run.py test [pytest options]
     python3 scripts/run.py test-with-peers [pytest options]
+    python3 scripts/run.py fuzz [--help]
     python3 scripts/run.py lint
     python3 scripts/run.py install
     python3 scripts/run.py bench [--help]
@@ -24,6 +25,7 @@ TASKS = {
     "example": ("example", "", [[ROOT / "scripts" / "train.py"]]),
     "test": ("test", "[all]", [PYTEST]),
     "test-with-peers": ("peers", "[all]", [PYTEST]),
+    "fuzz": ("test", "[all]", [[ROOT / "scripts" / "fuzz.py"]]),
     "lint": (
         "test",
         "[all]",

@@ -1,6 +1,5 @@
 import errno
 import math
-import os
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from contract import assert_same, check_dataset
+from mutations import fuzz, mutated, rewrite
 from pictures import difference, encode, exif, opened, photo
 from PIL import Image, ImageOps
 from scipy.stats import ks_2samp
@@ -291,15 +291,17 @@ def test_jobs_share_a_folder_and_mend_damaged_entries(images, tmp_path, decodes)
     assert [entry.read_bytes() for entry in entries] == whole
 
 
-def test_fuzz_cache_entries(encoded, tmp_path):
-    dataset = jd.decode_images(jd.from_arrays(encoded[:1]), 2, cache=tmp_path)
+def test_fuzz_pixel_cache(tmp_path):
+    dataset = jd.decode_images(jd.from_arrays([encode(photo(3, 3), "BMP")]), cache=tmp_path)
     expected = dataset[0]
     [entry] = tmp_path.glob("*/*/*")
-    whole, rng = entry.read_bytes(), np.random.default_rng(0)
-    for _ in range(int(os.environ.get("JAXDATA_FUZZ", 200))):
-        at, removed, added = rng.integers([len(whole), 4, 4])
-        entry.write_bytes(whole[:at] + rng.bytes(added) + whole[at + removed :])
+    whole = entry.read_bytes()
+
+    def attempt(rng):
+        rewrite(entry, mutated(whole, rng))
         assert_same(dataset[0], expected)
+
+    assert not fuzz(attempt, 15_000)
 
 
 def test_a_full_disk_costs_only_speed(images, tmp_path, monkeypatch, caplog):

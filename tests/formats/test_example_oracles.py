@@ -1,13 +1,12 @@
 """The parser against the protobuf library and against TensorFlow."""
 
-import contextlib
-import os
 import random
 import struct
 
 import numpy as np
 import pytest
 from google.protobuf.message import DecodeError
+from mutations import fuzz, mutated
 from protos import Example, InMemory, SequenceExample, contents, dataset, listed
 
 import jaxdata as jd
@@ -134,15 +133,6 @@ def test_an_example_may_have_anything_in_the_field_of_the_feature_lists():
     assert dataset([record], {"x": F.Fixed((), "int32")})[0] == {"x": 7}
 
 
-def mutated(record, rng):
-    data = bytearray(record)
-    for _ in range(rng.choice([1, 1, 1, 2, 5])):
-        at = rng.randint(0, len(data))
-        junk = rng.choice([rng.randbytes(1), rng.randbytes(1), b"\xff" * 9 + b"\x01", b"\x80", b""])
-        data[at : at + rng.choice([len(junk)] * 6 + [0, 1, len(data)])] = junk
-    return bytes(data)
-
-
 def is_plain_protobuf(record):
     """Whether protobuf reads the record and files no map entry under unknown fields."""
     try:
@@ -154,33 +144,58 @@ def is_plain_protobuf(record):
     return size == message.ByteSize()
 
 
-def test_fuzz_gives_what_protobuf_gives_or_an_error():
-    count = int(os.environ.get("JAXDATA_FUZZ", 1500))
-    writer, rng = Writer("fuzz"), random.Random(0)
-    originals = [writer.record() for _ in range(min(count // 5, 5000))]
-    files = InMemory([b""])
-    dense = {
-        "a": F.Fixed((2,), "float32", default=0),
-        "é": F.VarLen("int16", 33, overlong="truncate"),
-        "": F.VarLen(F.Raw((2,), "uint8"), 2),
-    }
+def damaged_records():
+    """Files of one record, and a function that puts a damaged one there and returns it."""
+    writer, files = Writer("fuzz"), InMemory([b""])
+    originals = list(filter(None, (writer.record() for _ in range(1000))))
 
-    ragged, padded = (SourceDataset(parsed(files, features)) for features in (FEATURES, dense))
-    compared = 0
-    for _ in range(count):
-        record = files.rows[0] = mutated(rng.choice(originals), rng)
+    def damage(rng):
+        files.rows[0] = mutated(rng.choice(originals), rng)
+        return files.rows[0]
+
+    return files, damage
+
+
+def test_fuzz_example_against_protobuf():
+    files, damage = damaged_records()
+    ragged = SourceDataset(parsed(files, FEATURES))
+
+    def attempt(rng):
+        record = damage(rng)
         expected = expected_row(record) if is_plain_protobuf(record) else None
+        assert Survey.of_record(record) or expected is None
         try:
             row = ragged[0]
         except jd.DataError:
             assert expected is None
-        else:
-            assert expected is None or plain(row) == plain(expected)
-            compared += expected is not None
-        with contextlib.suppress(jd.DataError):
-            padded[0]
-        assert Survey.of_record(record) or expected is None
-    assert compared > count // 20
+            raise
+        assert expected is None or plain(row) == plain(expected)
+
+    assert fuzz(attempt, 60_000)
+
+
+def test_fuzz_example_of_fixed_sizes():
+    files, damage = damaged_records()
+    features = {
+        "123456789": F.Fixed((2,), "float32", default=0),
+        "é": F.VarLen("int64", 33, overlong="truncate"),
+        "image/object/bbox/xmin": F.VarLen("int32", 3, overlong="truncate"),
+        "": F.VarLen(F.Raw((2,), "uint8"), 2),
+    }
+    padded = SourceDataset(parsed(files, features))
+
+    def attempt(rng):
+        record = damage(rng)
+        row = padded[0]
+        if is_plain_protobuf(record):
+            stored = SequenceExample.FromString(record).context.feature
+            pair, longs, shorts, raw = (contents(stored[name])[1] for name in features)
+            assert repr(row["123456789"].tolist()) == repr(pair or [0.0, 0.0])
+            assert row["é"].tolist() == (longs + [0] * 33)[:33]
+            assert row["image/object/bbox/xmin"].tolist() == (shorts + [0] * 3)[:3]
+            assert row[""].tobytes() == b"".join(raw).ljust(4, b"\0")
+
+    assert fuzz(attempt, 200_000)
 
 
 def real_examples(folder):

@@ -1,12 +1,11 @@
 import io
-import os
 import struct
-import warnings
 import zlib
 
 import jax
 import numpy as np
 import pytest
+from mutations import fuzz, mutated
 from pictures import difference, encode, exif, opened, photo
 from PIL import Image
 
@@ -217,29 +216,91 @@ def test_resize_without_antialiasing_is_plain_bilinear():
     assert difference(out, expected).max() < 1.5
 
 
-def test_fuzz_images():
-    """A damaged image gives an error, or the same crop with and without the cache."""
-    rng = np.random.default_rng(0)
+@pytest.mark.parametrize("mode", ["P", "RGB"])
+def test_a_png_that_fails_its_checksums_is_refused(mode):
+    data = encode(photo().convert(mode), "PNG", compress_level=0)
+    end = data.index(b"IEND") - 4
+    # Pillow stops at the last row, so it never misses the stream's own checksum.
+    changed = data[: end - 20] + bytes([data[end - 20] ^ 1]) + data[end - 19 : end - 8]
+    with pytest.raises(ValueError, match="IDAT chunk does not match its checksum"):
+        decode_rgb(changed)
+    tall = png_file(1, 6, 8, 0, bytes(12))
+    with pytest.raises(ValueError, match="IHDR chunk does not match its checksum"):
+        decode_rgb(tall.replace(struct.pack(">II", 1, 6), struct.pack(">II", 5, 2)))
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_too_short_for_its_size_is_refused_before_decoding(progressive):
+    options = {"progressive": progressive, "optimize": True, "quality": 1}
+    assert decode_rgb(encode(Image.new("L", (3000, 3000)), **options)).shape == (3000, 3000, 3)
+    data = encode(photo(), **options).replace(struct.pack(">HH", 75, 101), b"\x2a\0" * 2)
+    with pytest.raises(ValueError, match="too few for 10752 x 10752 pixels"):
+        open_image(data)
+
+
+def crop_of(data, size, **settings):
+    return jd.decode_images(jd.from_arrays([data]), size, crop="random", **settings)[0]
+
+
+def jpegs():
     image = photo(96, 40)
-    seeds = [encode(image.convert(mode), kind, **options) for mode, kind, options in KINDS[:15]]
-    seeds += [encode(image.convert(mode), exif=exif(6), **options) for mode, options in LAYOUTS]
+    files = [encode(image.convert(mode), kind, **options) for mode, kind, options in KINDS[:8]]
+    return files + [encode(image.convert(mode), exif=exif(6), **more) for mode, more in LAYOUTS]
 
-    def outcome(data, size, **settings):
-        dataset = jd.decode_images(jd.from_arrays([data]), size, crop="random", **settings)
+
+def test_fuzz_jpeg_crops():
+    """JPEG has no checksum, so the test is that a crop is the same with and without the cache."""
+    originals = jpegs()
+
+    def attempt(rng):
+        data = mutated(rng.choice(originals), rng, range(rng.choice([64, 700])))
+        size = rng.choice([2, 4, 8, 16])  # one for each reduction
         try:
-            return dataset[0].tobytes()
+            plain = crop_of(data, size)
         except jd.DataError:
-            return None
+            with pytest.raises(jd.DataError):
+                crop_of(data, size, cache=True)
+            raise
+        assert plain.tobytes() == crop_of(data, size, cache=True).tobytes()
 
-    outcomes = set()
-    for _ in range(int(os.environ.get("JAXDATA_FUZZ", 400))):
-        data = bytearray(seeds[rng.integers(len(seeds))])
-        for _ in range(rng.integers(1, 4)):
-            at = rng.integers(min(len(data), rng.choice([64, 700, 1 << 20])))
-            data[at : at + rng.choice([1, 1, 1, 0, 9])] = rng.bytes(1)
-        with warnings.catch_warnings(action="ignore"):
-            size = rng.choice([2, 4, 8, 16])  # one for each reduction
-            plain = outcome(bytes(data), size)
-            assert plain == outcome(bytes(data), size, cache=True), (size, bytes(data))
-        outcomes.add(plain is None)
-    assert outcomes == {True, False}
+    assert fuzz(attempt, 10_000, "record 0, column 'image'")
+
+
+def test_fuzz_jpeg_coarse_decoder():
+    originals = [each for each in jpegs() if jpeg_header(each) and jpeg_header(each).one_scan]
+    markers = [bytes([0xFF, code]) for code in (0, 0xC0, 0xC4, 0xD0, 0xD1, 0xD9, 0xDA, 0xDB, 0xDD)]
+
+    def attempt(rng):
+        data = mutated(rng.choice(originals), rng, words=markers)
+        reduction, image = rng.choice([4, 8]), open_image(data)
+        assert image.decode(reduction=reduction).shape == (*image.shape(reduction), 3)
+
+    assert fuzz(attempt, 60_000, "image")
+
+
+def test_fuzz_png():
+    originals = [
+        encode(photo(9, 7).convert(mode), kind) for mode, kind, _ in KINDS if kind == "PNG"
+    ]
+    pixels = [decode_rgb(data).tobytes() for data in originals]
+
+    def attempt(rng):
+        number = rng.randrange(len(originals))
+        assert decode_rgb(mutated(originals[number], rng)).tobytes() == pixels[number]
+
+    assert fuzz(attempt, 50_000, "image")
+
+
+def test_fuzz_png_with_right_checksums():
+    def attempt(rng):
+        colour_type, channels = rng.choice([(0, 1), (2, 3), (6, 4)])
+        width, height = rng.randint(1, 6), rng.randint(1, 6)
+        rows = [bytes([rng.randrange(5)]) + rng.randbytes(width * channels) for _ in range(height)]
+        lines = mutated(b"".join(rows), rng)
+        if rng.random() < 0.2:
+            width, height = rng.choice([0, 1, width + 1, 1 << 31]), rng.choice([0, 1, height])
+        data = png_file(width, height, 8, colour_type, lines)
+        ours = open_image(data).decode(channels)
+        assert ours.tobytes() == Image.open(io.BytesIO(data)).tobytes()
+
+    assert fuzz(attempt, 40_000, "image")

@@ -1,4 +1,3 @@
-import contextlib
 import datetime
 import decimal
 import json
@@ -9,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from contract import assert_same, check_dataset
-from mutations import mutations
+from mutations import fuzz, mutated, rewrite
 from web_server import WebServer
 
 import jaxdata as jd
@@ -301,7 +300,7 @@ def test_over_http_with_faults(write, tmp_path):
         assert tolerant[5]["n"] == numbers[0, 5]
 
 
-def test_fuzz(write):
+def test_fuzz_parquet_footers(write):
     columns = {
         "n": range(6),
         "text": list("abcdef"),
@@ -309,13 +308,14 @@ def test_fuzz(write):
         "s": [{"a": [1]}, None] * 3,
     }
     file = write(columns, row_group_size=4, write_page_checksum=True, store_schema=False)
-    for number, damaged in enumerate(mutations(file.read_bytes(), 200)):
-        file.write_bytes(damaged)
-        os.utime(file, (number, number))
-        with contextlib.suppress(jd.DataError):
-            dataset = jd.parquet(file, fill=0)
-            assert len(dataset) == 6
-            dataset.to_numpy()
+    content = file.read_bytes()
+
+    def attempt(rng):
+        dataset = jd.parquet(rewrite(file, mutated(content, rng)), fill=0)
+        assert len(dataset) == 6
+        dataset.to_numpy()
+
+    assert fuzz(attempt, 5_000)
 
 
 def test_a_value_that_cannot_be_converted_spoils_only_its_row(write):

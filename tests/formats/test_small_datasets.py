@@ -1,4 +1,3 @@
-import contextlib
 import gzip
 import os
 import pickle
@@ -6,12 +5,13 @@ import shutil
 import struct
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 from contract import assert_same, check_dataset
-from mutations import mutations
+from mutations import fuzz, mutated, rewrite
 from small_datasets import (
     IDX_CODES,
     cifar_binary,
@@ -23,8 +23,10 @@ from small_datasets import (
     write_cifar10,
     write_mnist,
 )
+from tar_files import headers_of, tar, with_right_checksums
 
 import jaxdata as jd
+from jaxdata.formats import cifar, mnist
 
 DEBIAN = Path("/usr/share/datasets/fashion-mnist")
 PAGE = b"\n<!DOCTYPE html>\n<html><body>404 Not Found</body></html>"
@@ -327,35 +329,155 @@ def test_numba_stays_unloaded(folder):
     assert subprocess.check_output([sys.executable, "-c", program, folder], text=True) == "[]\n"
 
 
-def _npz(folder):
-    rows = pictures(3, (2, 2, 1))
-    np.savez(folder / "mnist.npz", x_test=rows["image"][..., 0], y_test=rows["label"])
+def test_a_list_of_one_long_text_is_not_made_into_an_array(folder):
+    write_cifar10(folder, 4)
+    content = {"data": np.zeros((1, 3072), np.uint8), "labels": ["x" * 10**6] * 10**5}
+    (folder / "test_batch").write_bytes(pickle.dumps(content))
+    with pytest.raises(jd.DataError, match="list of integers"):
+        jd.cifar10(folder)["test"]
 
 
-# The last entry says whether a checksum covers the content.
-FUZZED = {
-    "idx": (lambda f: write_mnist(f, spell="{}-{}-idx{}-ubyte"), "t10k-images*", jd.mnist, False),
-    "idx.gz": (write_mnist, "t10k-labels*", jd.mnist, True),
-    "npz": (_npz, "mnist.npz", jd.mnist, True),
-    "binary": (lambda f: write_cifar10(f, "binary"), "test_batch.bin", jd.cifar10, False),
-    "pickle": (lambda f: write_cifar10(f, "python2"), "test_batch", jd.cifar10, False),
-    "pickle 5": (lambda f: write_cifar10(f, 5), "test_batch", jd.cifar10, False),
-    "canned x": (lambda f: write_canned(f, "test", 3), "test_x.dat", jd.canned_images, False),
-    "canned y": (lambda f: write_canned(f, "test", 3), "test_y.dat", jd.canned_images, False),
-}
+def test_a_header_that_promises_too_much_is_refused_before_inflating(folder):
+    header = struct.pack(">3I", 0x802, 1 << 17, (1 << 17) + 1)
+    (folder / "x").write_bytes(gzip.compress(header + bytes(1 << 20))[:-9])
+    with pytest.raises(jd.DataError, match="limit of 16 GiB"):
+        jd.read_idx(folder / "x")
 
 
-@pytest.mark.parametrize("kind", FUZZED)
-def test_fuzz(folder, kind):
-    write, pattern, read, checksummed = FUZZED[kind]
-    write(folder)
-    [file] = folder.glob(pattern)
-    good, content = read(folder).test.to_numpy(), file.read_bytes()
-    ends = np.r_[:160, -160:0] % len(content) if "pickle" in kind else np.r_[:16]
-    for damaged in mutations(content, 100, None if checksummed else ends):
-        file.write_bytes(damaged)
-        with contextlib.suppress(jd.DataError):
-            rows = read(folder).test.to_numpy()
-            assert len(rows["label"]) == len(rows["image"]) <= len(good["label"])
-            if checksummed:
-                assert_same(rows, good)
+def test_cifar_inflates_up_to_its_limit(folder, monkeypatch):
+    monkeypatch.setattr(cifar, "_MOST_INFLATED_BYTES", 20_000)
+    content = bytes(3073 * 10)
+    (folder / "test_batch.bin").write_bytes(content)
+    assert len(jd.cifar10(folder).test) == 10
+    (folder / "test_batch.bin").write_bytes(gzip.compress(content))
+    (folder / "x.tgz").write_bytes(gzip.compress(tar([("test_batch.bin", content)])))
+    for place in (folder, folder / "x.tgz"):
+        with pytest.raises(jd.DataError, match="limit of 20,000 bytes"):
+            jd.cifar10(place)["test"]
+
+
+@pytest.mark.parametrize("size", [b"77777777777", b"\xff" * 10 + b"\xfe\0", b"\x80" + b"\x7f" * 11])
+@pytest.mark.parametrize("header", [0, 1024])
+def test_a_cifar_archive_with_an_absurd_size(folder, size, header):
+    content = bytearray(tar([("é/test_batch.bin", bytes(3073))]))
+    content[header + 124 : header + 124 + len(size)] = size
+    (folder / "x.tar").write_bytes(with_right_checksums(content, [header]))
+    with pytest.raises(jd.DataError, match="no whole tar archive"):
+        jd.cifar10(folder / "x.tar")["test"]
+
+
+def test_a_cifar_archive_does_not_end_at_a_damaged_header(folder):
+    content = tar([("test_batch.bin", bytes(3073)), ("batches.meta.txt", b"a\n" * 10)])
+    for damaged in (flipped(content, 4096), content[:4096]):
+        (folder / "x.tar").write_bytes(damaged)
+        with pytest.raises(jd.DataError, match="no whole tar archive"):
+            jd.cifar10(folder / "x.tar")["test"]
+
+
+def test_an_npz_inflates_up_to_its_limit(folder, monkeypatch):
+    arrays = {"x_test": np.zeros((30, 28, 28), np.uint8), "y_test": np.zeros(30, int)}
+    monkeypatch.setattr(mnist, "_MOST_INFLATED_BYTES", 20_000)
+    np.savez(folder / "mnist.npz", **arrays)
+    assert len(jd.mnist(folder).test) == 30
+    np.savez_compressed(folder / "mnist.npz", **arrays)
+    with pytest.raises(jd.DataError, match="limit of 20,000 bytes"):
+        jd.mnist(folder)["test"]
+    with zipfile.ZipFile(folder / "mnist.npz", "w", zipfile.ZIP_BZIP2) as archive:
+        archive.writestr("x_test.npy", b"")
+    with pytest.raises(jd.DataError, match="compression that numpy does not write"):
+        jd.mnist(folder)["test"]
+
+
+@pytest.mark.parametrize("where", ["plain", "gzip", "inside gzip"])
+def test_fuzz_idx(folder, where):
+    arrays = [np.arange(24).astype(dtype).reshape(2, 3, 4) for dtype in IDX_CODES]
+    originals = [
+        gzip.compress(idx(each), mtime=0) if where == "gzip" else idx(each) for each in arrays
+    ]
+    codes = [bytes([code]) for code in IDX_CODES.values()]
+
+    def attempt(rng):
+        number = rng.randrange(len(arrays))
+        damaged = mutated(originals[number], rng, None if where == "gzip" else range(16), codes)
+        stored = gzip.compress(damaged, 1) if where == "inside gzip" else damaged
+        array = jd.read_idx(rewrite(folder / "x", stored))
+        assert idx(array) == (idx(arrays[number]) if where == "gzip" else damaged)
+
+    assert fuzz(attempt, 70_000 if where == "plain" else 30_000)
+
+
+def fuzz_split(read, file, count, check, focus=None, repair=bytes, refusal=None):
+    """Damages one file of the test split, and calls `check(rows, damaged bytes)`."""
+    content = file.read_bytes()
+
+    def attempt(rng):
+        damaged = repair(mutated(content, rng, focus))
+        rewrite(file, damaged)
+        check(read().test.to_numpy(), damaged)
+
+    assert fuzz(attempt, count, refusal)
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_fuzz_mnist_npz(folder, save):
+    good, file = pictures(3, (2, 2, 1)), folder / "mnist.npz"
+    save(file, x_test=good["image"][..., 0], y_test=good["label"])
+    fuzz_split(lambda: jd.mnist(file), file, 8_000, lambda rows, _: assert_same(rows, good))
+
+
+def test_fuzz_cifar_binary(folder):
+    write_cifar10(folder, "binary")
+
+    def check(rows, damaged):
+        assert cifar_binary(rows) == damaged
+
+    fuzz_split(
+        lambda: jd.cifar10(folder), folder / "test_batch.bin", 15_000, check, [0, 3073, 6146]
+    )
+
+
+@pytest.mark.parametrize("form", ["python2", 2, 5])
+def test_fuzz_cifar_pickle(folder, form):
+    good = write_cifar10(folder, form)["test"]
+    (folder / "batches.meta").unlink()
+    size = (folder / "test_batch").stat().st_size
+
+    def check(rows, _):
+        # A pickle has no checksum, so values may change, but the rows are still CIFAR's.
+        assert rows["image"].shape == good["image"].shape
+        assert rows["label"].shape == (3,) and set(rows["label"]) <= set(range(10))
+
+    ends = np.r_[:220, size - 100 : size]
+    fuzz_split(lambda: jd.cifar10(folder), folder / "test_batch", 15_000, check, ends)
+
+
+@pytest.mark.parametrize("kind", ["gzip", "tar"])
+def test_fuzz_cifar_archive(folder, kind):
+    good = {"image": np.ones((1, 32, 32, 3), np.uint8), "label": np.array([7], np.int32)}
+    content = tar([("é/test_batch.bin", cifar_binary(good)), ("batches.meta.txt", b"a\n" * 10)])
+    headers = headers_of(content) if kind == "tar" else []
+    file = rewrite(folder / "x", content if headers else gzip.compress(content, mtime=0))
+
+    def check(rows, damaged):
+        assert cifar_binary(rows) in (damaged if headers else content)
+
+    def repair(damaged):
+        return with_right_checksums(damaged, headers)
+
+    focus = np.add.outer(headers, np.r_[:8, 124:136, 156, 512:540]).ravel() if headers else None
+    fuzz_split(lambda: jd.cifar10(file), file, 8_000, check, focus, repair, "has no test_batch")
+
+
+@pytest.mark.parametrize("name", ["x", "y"])
+def test_fuzz_canned_images(folder, name):
+    write_canned(folder, "test", 3)
+
+    def check(rows, damaged):
+        if name == "x":
+            header = struct.pack("=4I", *rows["image"].shape)
+            assert header + rows["image"].transpose(0, 3, 1, 2).tobytes() == damaged
+        else:
+            assert rows["label"].tobytes() == damaged[8:]
+
+    file = folder / f"test_{name}.dat"
+    fuzz_split(lambda: jd.canned_images(folder), file, 20_000, check, range(16))

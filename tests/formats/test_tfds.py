@@ -1,6 +1,4 @@
 import json
-import os
-import random
 import shutil
 import zlib
 
@@ -9,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 from contract import assert_same, check_dataset
+from mutations import JUNK, fuzz, mutated_tree, rewrite
 from protos import Example, contents, example, listed, png, write_array_record
 from web_server import WebServer
 
@@ -256,36 +255,30 @@ def test_bad_metadata_is_named(tmp_path, file, content, message):
         jd.tfds(tmp_path)["train"]
 
 
-def test_fuzz_of_the_metadata_gives_rows_or_a_clear_error(tmp_path):
-    rng = random.Random(0)
-    junk = [None, -1, 0, 2**70, 1e99, "", "-1", "7", "bool", "zlib", "{X}", [], [None] * 2, {}]
-    junk += [*NEW.values(), tensor([-1, -1], "int8", encoding="bytes", optional=True)]
+def test_splits_of_many_shards_cost_nothing_until_they_are_opened(tmp_path):
+    splits = [{"name": f"split {number}", "numShards": 10**6} for number in range(1000)]
+    assert len(jd.tfds(prepare(tmp_path, splits=splits))) == 1000
+
+
+def test_fuzz_tfds_metadata(tmp_path):
+    junk = [*JUNK, "-1", "bool", "zlib", "{X}", "\0", *NEW.values()]
+    junk.append(tensor([-1, -1], "int8", encoding="bytes", optional=True))
     info = json.loads((prepare(tmp_path) / "dataset_info.json").read_text())
+    good = jd.tfds(tmp_path).train.to_numpy()
 
-    def damaged(node):
-        if not (isinstance(node, dict | list) and node) or rng.random() < 0.1:
-            return rng.choice(junk)
-        node = node.copy()
-        key = rng.choice(list(node) if isinstance(node, dict) else range(len(node)))
-        node[key] = damaged(node[key])
-        if rng.random() < 0.1:
-            del node[key]
-        return node
-
-    outcomes = set()
-    for _ in range(int(os.environ.get("JAXDATA_FUZZ", 150))):
+    def attempt(rng):
         files = {"dataset_info.json": info, "features.json": rng.choice([*DIALECTS.values()])}
         victim = rng.choice(list(files))
+        files[victim] = mutated_tree(files[victim], rng, junk)
         for name, content in files.items():
-            (tmp_path / name).write_text(
-                json.dumps(damaged(content) if name == victim else content)
-            )
-        try:
-            splits = jd.tfds(tmp_path)
-            outcomes.add("train" in splits and bool(splits.train[1]))
-        except (jd.DataError, FileNotFoundError):
-            outcomes.add("error")
-    assert outcomes >= {True, "error"}
+            rewrite(tmp_path / name, json.dumps(content).encode())
+        splits = jd.tfds(tmp_path)
+        if "train" in splits:
+            rows = splits.train[:7].to_numpy()
+            if victim == "dataset_info.json":
+                assert_same(rows, good)
+
+    assert fuzz(attempt, 8_000, "lacks a shard")
 
 
 def test_real_folders(real_files):

@@ -3,6 +3,7 @@ import os
 
 import numpy as np
 import pytest
+from mutations import fuzz, mutated, rewrite
 from tfrecord_files import COMPRESS, framed, header, random_records, write_shards
 
 import jaxdata as jd
@@ -118,53 +119,51 @@ def test_a_file_that_changes_under_a_loader(tmp_path, monkeypatch, change, compr
         list(itertools.islice(batches, 5000))
 
 
-@pytest.mark.parametrize(
-    "offsets", [[0, 8], [5, 36], [0, 36, 1 << 40], [], [[0, 36]], [0.0, 36.0], [0, 72], [0, 20, 72]]
-)
-def test_a_sidecar_that_lies_gives_no_rows(path, offsets):
+def write_sidecar(path, offsets):
     path.write_bytes(framed(RECORDS))
     index = {"compression": None, "offsets": np.array(offsets), "problem": None}
     INDEXER.write_sidecar(LocalFile.at(path), index)
+
+
+@pytest.mark.parametrize(
+    "offsets", [[0, 8, 360], [36, 360], [0, 36, 1 << 40], [], [[0, 360]], [0.0, 360.0], [0, 36]]
+)
+def test_a_sidecar_that_makes_no_sense_is_ignored(path, offsets, caplog):
+    write_sidecar(path, offsets)
+    assert list(jd.tfrecord(path)) == RECORDS
+    assert "jaxdata index" in caplog.text
+
+
+@pytest.mark.parametrize("offsets", [[0, 360], [0, 20, 360]])
+def test_a_sidecar_that_lies_gives_no_rows(path, offsets):
+    write_sidecar(path, offsets)
     with pytest.raises(jd.DataError, match="jaxdata index"):
         jd.tfrecord(path).to_numpy()
 
 
-def mutated(content, rng):
-    content = bytearray(content)
-    for _ in range(rng.integers(1, 4)):
-        at, length = rng.integers(len(content) + 1), rng.integers(1, 20)
-        match rng.integers(6):
-            case 0:
-                del content[at:]
-            case 1:
-                del content[at : at + length]
-            case 2:
-                content[at:at] = rng.bytes(length)
-            case 3:
-                content[at : at + 12] = header(int(rng.integers(1 << 62)) >> int(rng.integers(62)))
-            case _:
-                content[at : at + 1] = rng.bytes(1)
-    return bytes(content)
-
-
-def test_fuzz_framing(path, monkeypatch):
+@pytest.mark.parametrize(
+    ("inner", "outer", "count"),
+    [(None, None, 60_000), (None, "gzip", 15_000), ("gzip", None, 20_000), ("zlib", None, 10_000)],
+    ids=["plain", "inside gzip", "gzip", "zlib"],
+)
+def test_fuzz_tfrecord(path, monkeypatch, inner, outer, count):
     monkeypatch.setenv("JAXDATA_CACHE", os.devnull)
-    monkeypatch.setattr("logging.Logger.warning", lambda *_: None)
-    rng = np.random.default_rng(0)
-    records = random_records(12, 40)
-    originals = [compress(framed(records)) for compress in COMPRESS.values()]
-    outcomes = set()
-    for attempt in range(int(os.environ.get("JAXDATA_FUZZ", 600))):
-        content = mutated(originals[attempt % 3], rng)
-        path.write_bytes(COMPRESS["gzip"](content) if attempt % 9 == 0 else content)
-        on_error = "substitute" if attempt % 2 else "raise"
-        try:
-            rows = list(jd.tfrecord(path, on_error=on_error).to_numpy())
-        except jd.DataError as error:
-            assert str(path) in str(error)
-            outcomes.add("error")
-            continue
-        # Cutting whole frames out leaves a valid file.
-        assert set(rows) <= set(records)
-        outcomes.add("rows")
-    assert outcomes == {"error", "rows"}
+    records = [b"record" + record for record in random_records(12, 40)]
+    content = COMPRESS[inner](framed(records))
+    starts = [len(framed(records[:number])) for number in range(len(records))]
+    headers = [header(length) for length in (0, 1, 20, 99, (1 << 31) - 1, 1 << 31, 1 << 63)]
+
+    def attempt(rng):
+        focus = starts if inner is None and rng.random() < 0.3 else None
+        damaged = mutated(content, rng, focus, headers)
+        rewrite(path, COMPRESS[outer](damaged))
+        if rng.random() < 0.7:
+            rows = list(jd.tfrecord(path).to_numpy())
+            # A plain file that is cut between two records is valid, as is an empty one.
+            assert rows == records if inner and damaged else framed(rows) == damaged
+        else:
+            rows = jd.tfrecord(path, counts=12, on_error="substitute").to_numpy()
+            stand_ins = {row for row, record in zip(rows, records, strict=True) if row != record}
+            assert len(stand_ins) <= 1 and stand_ins <= set(records)
+
+    assert fuzz(attempt, count, f"none can stand in.*{path}")

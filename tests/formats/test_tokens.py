@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 from contract import assert_same, check_dataset
+from mutations import fuzz, mutated, rewrite
 from token_files import numbered_documents, write_llmc, write_megatron
 
 import jaxdata as jd
@@ -138,8 +139,25 @@ def test_a_token_beyond_int32_is_an_error_in_its_row(tmp_path):
         dataset.to_numpy()
 
 
+@pytest.mark.parametrize(
+    "header",
+    [
+        "{'descr': '<u2', 'fortran_order': False, 'shape': (%s4,)}" % ("-" * 9000),
+        "{'descr': ('<u2',), 'fortran_order': False, 'shape': (4,)}",
+        "{'descr': '|S0', 'fortran_order': False, 'shape': (1000000000000,)}",
+        "{'descr': '<u2', 'fortran_order': False, 'shape': (True,)}",
+    ],
+    ids=["deep", "short descr", "values of no size", "bool size"],
+)
+def test_an_absurd_npy_header(tmp_path, header):
+    start = b"\x93NUMPY\1\0" + len(header).to_bytes(2, "little")
+    (tmp_path / "a.npy").write_bytes(start + header.encode() + bytes(2))
+    with pytest.raises(jd.DataError, match=r"no valid \.npy file"):
+        jd.tokens(tmp_path / "a.npy", 2)
+
+
 @pytest.mark.parametrize("kind", ["llmc", "npy", "megatron"])
-def test_fuzz_headers_and_indexes(tmp_path, kind):
+def test_fuzz_tokens(tmp_path, kind):
     tokens = np.arange(1, 31, dtype=np.uint16)
     if kind == "megatron":
         path = write_megatron(tmp_path / "a", np.split(tokens, [4, 4, 20])).with_suffix(".idx")
@@ -149,21 +167,18 @@ def test_fuzz_headers_and_indexes(tmp_path, kind):
         path = write_llmc(tmp_path / "a.bin", tokens)
     whole = path.read_bytes()
     reach = {"llmc": 16, "npy": 128, "megatron": len(whole)}[kind]
-    rng = np.random.default_rng(0)
-    refused = 0
-    for _ in range(int(os.environ.get("JAXDATA_FUZZ", 150))):
-        damaged = bytearray(whole)
-        for place in rng.integers(reach, size=rng.integers(1, 4)):
-            damaged[place] = rng.choice([0, 1, 127, 128, 255, rng.integers(256)])
-        path.write_bytes(damaged[: rng.integers(len(whole))] if rng.random() < 0.1 else damaged)
+
+    def attempt(rng):
+        damaged = mutated(whole, rng, range(reach))
+        rewrite(path, damaged)
         length = None if kind == "megatron" and rng.random() < 0.7 else 29
-        try:
-            rows = jd.tokens(path, length).to_numpy()
-        except ValueError as error:
-            assert path.stem in str(error)
-            refused += 1
-            continue
+        rows = jd.tokens(path, length).to_numpy()
         found = np.concatenate(rows["tokens"] if length is None else rows["inputs"])
-        # Another byte order in a .npy header makes a valid file of other tokens.
-        assert found.tolist() in (tokens[:length].tolist(), tokens.byteswap()[:length].tolist())
-    assert refused
+        # Another type in a .npy header makes a valid file of other tokens.
+        stored = np.load(path) if kind == "npy" else np.frombuffer(damaged, np.uint16)[512:]
+        expected = tokens if kind == "megatron" else stored
+        assert found.tolist() == expected[: len(found) if length else None].tolist()
+
+    assert fuzz(
+        attempt, 30_000 if kind == "megatron" else 10_000, f"{path} has no header|needs 30 tokens"
+    )

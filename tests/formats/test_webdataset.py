@@ -9,7 +9,8 @@ import tarfile
 import numpy as np
 import pytest
 from contract import assert_same, check_dataset
-from mutations import mutations
+from mutations import fuzz, mutated, rewrite
+from tar_files import headers_of, tar, with_right_checksums
 from web_server import WebServer
 
 import jaxdata as jd
@@ -23,17 +24,6 @@ def npy(array):
     return stream.getvalue()
 
 
-def tar(members, form=tarfile.PAX_FORMAT):
-    """An archive of (name, content) pairs. Content `None` makes a folder."""
-    stream = io.BytesIO()
-    with tarfile.open(fileobj=stream, mode="w", format=form) as archive:
-        for name, content in members:
-            info = tarfile.TarInfo(name)
-            info.size, info.type = (0, tarfile.DIRTYPE) if content is None else (len(content), b"0")
-            archive.addfile(info, io.BytesIO(content or b""))
-    return stream.getvalue()
-
-
 def samples(numbers, size=20):
     for n in numbers:
         yield f"{n:04}.jpg", bytes([n % 256]) * (size + n)
@@ -43,11 +33,8 @@ def samples(numbers, size=20):
 @pytest.fixture
 def shard(tmp_path):
     def write(content, name="shard [ä], 0.tar"):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else tar(content))
-        os.utime(tmp_path / name, (0, next(times)))
-        return tmp_path / name
+        return rewrite(tmp_path / name, content if isinstance(content, bytes) else tar(content))
 
-    times = iter(range(1, 10**9))
     return write
 
 
@@ -231,41 +218,92 @@ def test_over_http_with_faults(shard, tmp_path, wrap):
 def test_sidecars_spare_the_scan(shard, monkeypatch):
     file = shard(samples(range(4)))
     scan.INDEXER.write_sidecars(expand(file))
-    monkeypatch.delattr(scan.kernels, "scan")
+    monkeypatch.delattr(scan, "_Window")
     assert jd.webdataset(file)[3]["label"] == 3
 
 
-def with_right_checksums(content, headers):
-    data = bytearray(content)
-    for at in headers:
-        if at + 512 <= len(data):
-            data[at + 148 : at + 156] = b" " * 8
-            data[at + 148 : at + 156] = b"%06o\0 " % sum(data[at : at + 512])
-    return bytes(data)
+def test_a_gzipped_sample_past_the_limit_is_refused_before_it_is_inflated(shard):
+    vast = tarfile.TarInfo("vast.jpg")
+    vast.size = 1 << 32
+    file = shard(gzip.compress(tar(samples(range(2)))[:4096] + vast.tobuf()))
+    with pytest.raises(jd.DataError, match=r"offset 4096: .*limit of 4 GiB"):
+        jd.webdataset(file)
 
 
-@pytest.mark.parametrize("kind", ["pax", "gnu", "gzip"])
-def test_fuzz(shard, kind):
+def test_a_gzipped_field_inflates_up_to_its_limit(shard, monkeypatch):
+    monkeypatch.setattr("jaxdata.formats.webdataset.fields._MOST_INFLATED_BYTES", 1000)
+    dataset = jd.webdataset(shard((f"{n}.x.gz", gzip.compress(bytes(n))) for n in (1000, 1001)))
+    assert dataset[0] == {"x": bytes(1000)}
+    with pytest.raises(jd.DataError, match="limit of 1,000 bytes"):
+        dataset[1]
+
+
+def test_extended_headers_that_never_end_or_are_malformed(shard):
+    first, described = tar(samples([0]))[:2048], tar([("ü.jpg", b"x")])
+    sizeless = described.replace(b"path=", b"size=")
+    shortened = described.replace(b"15 path=", b"14 path=").replace(b"jpg\n", b"jpg\0")
+    for rest in (described[:1024] * 2000 + described, sizeless, shortened):
+        with pytest.raises(jd.DataError, match="header at byte 2,048 is damaged"):
+            jd.webdataset(shard(first + rest))
+
+
+@pytest.mark.parametrize("field", ["Ü", "a;b", "\udcff", "\udcff" * 128, "x.gz.gz"])
+def test_a_field_with_an_odd_name(shard, field):
+    content = gzip.compress(b"x") if field.endswith(".gz") else b"x"
+    row = jd.webdataset(shard([(f"a.{field}", content)]))[0]
+    assert row == {field.removesuffix(".gz"): b"x"}
+
+
+def as_tarfile_reads(content):
+    """Each sample's fields, or `None` if the standard library does not reach the archive's end."""
+    found, key = [], None
+    try:
+        with tarfile.open(fileobj=io.BytesIO(content), mode="r:") as archive:
+            for member in filter(tarfile.TarInfo.isfile, archive):
+                folder, _, name = member.name.partition("\0")[0].rpartition("/")
+                stem, _, field = name.partition(".")
+                if stem and field:
+                    found += [{}] * (key != (key := (folder, stem)))
+                    found[-1][field.lower()] = archive.extractfile(member).read()
+            return None if any(content[archive.offset :]) else found
+    except (tarfile.TarError, ValueError, OverflowError):
+        return None
+
+
+@pytest.mark.parametrize("kind", ["pax", "gnu", "headers", "gzip"])
+def test_fuzz_tar(shard, monkeypatch, kind):
+    monkeypatch.setenv("JAXDATA_CACHE", os.devnull)
     fields = {"cls": b"12", "npy": npy(np.arange(3)), "txt.gz": gzip.compress(b"a", mtime=0)}
-    members = [(f"{key}.{k}", v) for key in ("ü", "b" * 101) for k, v in fields.items()]
+    keys = ("a", "b") if kind == "headers" else ("ü", "b" * 101)
+    members = [(f"{key}.{k}", v) for key in keys for k, v in (fields | {"x": key.encode()}).items()]
     content = tar(members, tarfile.GNU_FORMAT if kind == "gnu" else tarfile.PAX_FORMAT)
-    headers = [at for at in range(0, len(content), 512) if content[at + 257 :].startswith(b"ustar")]
+    good, headers = jd.webdataset(shard(content)).to_numpy(), headers_of(content)
     focus = np.add.outer(headers, np.r_[:8, 124:136, 156, 345, 512:600]).ravel()
-    if kind == "gzip":
-        content, headers, focus = gzip.compress(content, mtime=0), [], None
-    good = jd.webdataset(shard(content)).to_numpy()
-    for damaged in mutations(content, 100, focus):
-        file = shard(with_right_checksums(damaged, headers))
-        with contextlib.suppress(jd.DataError):
-            try:
-                dataset = jd.webdataset(file)
-            except ValueError as error:
-                assert isinstance(error, jd.DataError) or "--sort=name" in str(error)
-                continue
-            rows = dataset.to_numpy()
-            assert len(dataset) <= len(members) + 6
-            if kind == "gzip":
-                assert_same(rows, good)
+
+    def with_checksums_that_tell(rng):
+        if kind == "gzip":
+            damaged = mutated(gzip.compress(content, mtime=0), rng)
+        else:
+            at = rng.choice(headers)
+            header = mutated(content[at : at + 512], rng, np.r_[:8, 124:157], in_place=True)
+            with contextlib.suppress(tarfile.HeaderError):
+                tarfile.TarInfo.frombuf(header, "latin-1", "strict")
+                return with_checksums_that_tell(rng)  # two changes have cancelled out
+            damaged = content[:at] + header + content[at + 512 :]
+        return assert_same(jd.webdataset(shard(damaged)).to_numpy(), good)
+
+    def with_repaired_checksums(rng):
+        damaged = mutated(content, rng, focus, [b"L", b"K", b"x", b"g", b"5", b".", b"/", b"size="])
+        damaged = with_right_checksums(damaged, headers)
+        rows = jd.webdataset(shard(damaged)).to_numpy()
+        if "x" in rows and (expected := as_tarfile_reads(damaged)):
+            # tarfile applies a prefix to a GNU header too, where tar itself and we do not.
+            assert list(rows["x"]) in ([sample.get("x") for sample in expected], list(good["x"]))
+
+    if kind in ("headers", "gzip"):
+        assert fuzz(with_checksums_that_tell, 10_000)
+    else:
+        assert fuzz(with_repaired_checksums, 15_000, "--sort=name")
 
 
 def test_settings_of_the_wrong_form_and_unsorted_files(shard):

@@ -1,7 +1,5 @@
 import os
 import shutil
-import struct
-import zlib
 
 import numpy as np
 import pytest
@@ -64,23 +62,3 @@ def test_the_checksum_covers_the_length_of_the_header():
     content[12] -= 1
     with pytest.raises(ValueError, match="not an index"):
         _decode(bytes(content))
-
-
-def test_fuzz_index_files():
-    rng = np.random.default_rng(0)
-    good = _encode({"kind": "x"}, {"a": np.arange(6).reshape(2, 3), "b": np.ones(3, "u1"), "c": 1})
-    refused = 0
-    for attempt in range(int(os.environ.get("JAXDATA_FUZZ", 3000))):
-        content = bytearray(good[: rng.integers(len(good))] if attempt % 5 == 0 else good)
-        for at in rng.integers(len(good), size=rng.integers(1, 4)):
-            content[at : at + 1] = bytes([rng.choice(list(b'0129-e.[]{}",:OVUf\0\xff'))])
-        resealed = attempt % 2 and len(content) >= 16
-        if resealed:
-            struct.pack_into("<I", content, 8, zlib.crc32(content[12:]))
-        try:
-            _, index = _decode(bytes(content))
-        except ValueError:
-            refused += 1
-            continue
-        assert resealed or index["a"].tolist() == [[0, 1, 2], [3, 4, 5]]
-    assert refused
