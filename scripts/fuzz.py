@@ -53,8 +53,9 @@ def main():
     tally = Tally()
     with tempfile.TemporaryDirectory() as scratch:
         # With the descriptors left alone, a process that crashes or hangs can print its stack.
-        options = ["-q", "--capture=sys", "--tb=short", "--basetemp", scratch, "-n", arguments.jobs]
-        status = pytest.main([*sorted(files), *chosen, *options], [tally])
+        options = ["-q", "--capture=sys", "--tb=short", "--basetemp", scratch]
+        jobs = ["-n", arguments.jobs, "--dist=load", "--maxschedchunk=1"]
+        status = pytest.main([*sorted(files), *chosen, *options, *jobs], [tally])
     print(tally.table())
     return status
 

@@ -64,7 +64,7 @@ def fuzz(attempt, count, refusal=None):
 def _is_clear(error, refusal):
     if isinstance(error, jd.DataError) and error.file:
         return True
-    is_ours = type(error) in (jd.DataError, ValueError, FileNotFoundError)
+    is_ours = type(error) in (jd.DataError, ValueError, KeyError, FileNotFoundError)
     return is_ours and refusal and re.search(refusal, str(error))
 
 

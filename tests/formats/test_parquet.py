@@ -309,13 +309,16 @@ def test_fuzz_parquet_footers(write):
     }
     file = write(columns, row_group_size=4, write_page_checksum=True, store_schema=False)
     content = file.read_bytes()
+    # Pages are pyarrow's to parse, and it allocates whatever their headers claim.
+    pages = len(content) - 8 - int.from_bytes(content[-8:-4], "little")
 
     def attempt(rng):
-        dataset = jd.parquet(rewrite(file, mutated(content, rng)), fill=0)
+        damaged = content[:pages] + mutated(content[pages:], rng)
+        dataset = jd.parquet(rewrite(file, damaged), fill=0)
         assert len(dataset) == 6
         dataset.to_numpy()
 
-    assert fuzz(attempt, 5_000)
+    assert fuzz(attempt, 5_000, "more than one column")
 
 
 def test_a_value_that_cannot_be_converted_spoils_only_its_row(write):

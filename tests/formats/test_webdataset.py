@@ -296,8 +296,10 @@ def test_fuzz_tar(shard, monkeypatch, kind):
         damaged = mutated(content, rng, focus, [b"L", b"K", b"x", b"g", b"5", b".", b"/", b"size="])
         damaged = with_right_checksums(damaged, headers)
         rows = jd.webdataset(shard(damaged)).to_numpy()
-        if "x" in rows and (expected := as_tarfile_reads(damaged)):
-            # tarfile applies a prefix to a GNU header too, where tar itself and we do not.
+        # tarfile applies a prefix to a GNU header too, where tar itself and we do not.
+        others = [at for at in headers if not damaged.startswith(b"ustar\0", at + 257)]
+        is_disputed = any(any(damaged[at + 345 : at + 346]) for at in others)
+        if "x" in rows and not is_disputed and (expected := as_tarfile_reads(damaged)):
             assert list(rows["x"]) in ([sample.get("x") for sample in expected], list(good["x"]))
 
     if kind in ("headers", "gzip"):
