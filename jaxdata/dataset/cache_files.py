@@ -14,8 +14,8 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from jaxdata.dataset.batches import Array, Indices
 from jaxdata.dataset.cache_columns import Layout, damaged
+from jaxdata.indices import Array, Indices
 
 VERSION = 1
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from jaxdata.dataset.arrays import Arrays
 from jaxdata.dataset.base import Dataset, SourceDataset
-from jaxdata.dataset.batches import Array
 from jaxdata.dataset.splits import Splits
 from jaxdata.errors import DataError
 from jaxdata.formats.array_pickle import load_dict, text
@@ -24,6 +23,7 @@ from jaxdata.formats.small_files import (
     read_up_to,
     with_valid,
 )
+from jaxdata.indices import Array
 from jaxdata.storage.downloads import Download
 
 _PIXELS = 3 * 32 * 32

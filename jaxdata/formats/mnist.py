@@ -11,7 +11,6 @@ import numpy as np
 
 from jaxdata.dataset.arrays import Arrays
 from jaxdata.dataset.base import Dataset, SourceDataset
-from jaxdata.dataset.batches import Array
 from jaxdata.dataset.splits import Splits
 from jaxdata.errors import DataError
 from jaxdata.formats.idx import read_idx
@@ -25,6 +24,7 @@ from jaxdata.formats.small_files import (
     read_up_to,
     with_valid,
 )
+from jaxdata.indices import Array
 from jaxdata.storage.downloads import Download
 
 # For one array of an .npz archive. MNIST's largest has 47 MB.

@@ -17,8 +17,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdata.dataset.batches import Array, column_name, is_plain_list, objects
+from jaxdata.dataset.batches import column_name, is_plain_list, objects
 from jaxdata.formats.npy import parse_npy
+from jaxdata.indices import Array
 
 FORMAT = 2
 _LENGTH_BYTES = 8
