@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from jaxdata.dataset.arrow_columns import OBJECT_BYTES, Column
 from jaxdata.dataset.arrow_rows import ArrowRows, chosen_columns, piece_rows

@@ -21,6 +21,7 @@ from jaxdata.indices import Array
 PathLike: TypeAlias = str | os.PathLike[str]
 
 _STEP_BYTES = 4 << 20
+_MOST_INFLATED_BYTES = 16 << 30
 
 
 def existing(path: PathLike) -> Path:
@@ -83,6 +84,12 @@ def read_header(stream: io.BufferedIOBase, file: Path, count: int, dtype: str) -
 def read_body(stream: io.BufferedIOBase, file: Path, shape: Sequence[int], dtype: str) -> Array:
     """The rest of a stream, which must be exactly the array that its header promised."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size > max(file.stat().st_size, _MOST_INFLATED_BYTES):
+        raise damaged(
+            file,
+            f"Its header promises shape {tuple(shape)}, which is more than the file holds, "
+            "and past the limit of 16 GiB for inflating one.",
+        )
     data = read_up_to(stream, size + 1)
     if len(data) != size:
         found = "more" if len(data) > size else f"only {len(data):,}"

@@ -88,7 +88,11 @@ class ArrayWriter:
     @cached_property
     def _earlier_height(self) -> int | None:
         file = self._earlier_file
-        return None if file is None else step_records.height_of(file.read_bytes())
+        try:
+            return None if file is None else step_records.height_of(file.read_bytes())
+        except ValueError as error:
+            problem = f"It cannot be read: {error}. Delete it, and write that step again."
+            raise DataError(problem, file=str(file)) from error
 
     def _check_batch_size(self, record: bytes, file: Path) -> None:
         """A job that resumes with another batch size would write rows twice, or leave some out."""
@@ -143,7 +147,7 @@ class ArrayWriter:
                 raise ValueError(f"Step {previous + 1} was never written. {_RESUME}")
             try:
                 header, columns = step_records.decode(records)
-            except (KeyError, TypeError, ValueError) as error:
+            except ValueError as error:
                 problem = f"step {step} cannot be read: {error}. Write it again."
                 raise DataError(problem, file=str(self._folder or "memory")) from error
             found = [f"{c['name']}: {c['dtype']}{c['shape']}" for c in header["columns"][1:]]

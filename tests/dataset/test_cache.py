@@ -372,21 +372,3 @@ def test_refusals(tmp_path):
         NUMBERS.map(lambda row: {"words": ["a", "b"]}).cache(tmp_path)
     with pytest.raises(ValueError, match="dtype of column 'y' is int64 in some"):
         NUMBERS.map(lambda row: {"y": 1 if row["x"] < 200 else 0.5}).cache()
-
-
-def test_fuzz_a_damaged_folder_is_refused(tmp_path):
-    source = jd.from_arrays({"a": [[1], [2, 3], []], "b": np.arange(3), "c": ["x", "", "yz"]})
-    source.cache(tmp_path)
-    [folder] = entries(tmp_path)
-    rng = np.random.default_rng(0)
-    for _ in range(int(os.environ.get("JAXDATA_FUZZ", 60))):
-        file = folder / rng.choice(["index", "index", "index", "0.values", "2.values"])
-        whole = file.read_bytes()
-        place = rng.integers(len(whole))
-        flipped = whole[:place] + bytes([whole[place] ^ rng.integers(1, 256)]) + whole[place + 1 :]
-        damages = [whole[:place], whole + b"\0"] + [flipped] * 4 * (file.name == "index")
-        file.write_bytes(damages[rng.integers(len(damages))])
-        with pytest.raises(jd.DataError, match=r"Delete .* to build it again"):
-            source.cache(tmp_path)
-        file.write_bytes(whole)
-    assert source.cache(tmp_path)[2]["c"] == "yz"

@@ -19,7 +19,7 @@ from jaxdata.indices import Array, Indices, place_of, starts_of
 from jaxdata.rendering import counted
 from jaxdata.storage.contents import Contents
 from jaxdata.storage.file import File
-from jaxdata.storage.index import Index
+from jaxdata.storage.index import MISPLACED, Index
 
 _log = logging.getLogger("jaxdata")
 
@@ -40,7 +40,7 @@ class TFRecordFiles(RecordFiles):
         self.check_crc = check_crc
         indexes = {}
         if counts is None:
-            indexes = dict(enumerate(map(_checked, files, INDEXER.indexes(files))))
+            indexes = dict(enumerate(INDEXER.indexes(files)))
             counts = [_count(files[number], index, lenient) for number, index in indexes.items()]
             self.compressions = [index["compression"] for index in indexes.values()]
         else:
@@ -52,7 +52,7 @@ class TFRecordFiles(RecordFiles):
         # No read would ever look at these, and find that their count is wrong.
         for number in np.flatnonzero(self._counts == 0).tolist():
             if number not in indexes and files[number].size:
-                indexes[number] = _checked(files[number], INDEXER.index(files[number]))
+                indexes[number] = INDEXER.index(files[number])
         self._sizes = self._inflated_sizes(indexes)
         self._contents = Contents(files, self.compressions, self._sizes)
         self.lookahead = self._contents.lookahead(self.size)
@@ -71,7 +71,7 @@ class TFRecordFiles(RecordFiles):
             return sizes
         model = max(compressed, key=sizes.__getitem__)
         if model not in indexes:
-            indexes[model] = _checked(self.files[model], INDEXER.index(self.files[model]))
+            indexes[model] = INDEXER.index(self.files[model])
         inflated, stored = int(indexes[model]["offsets"][-1]), sizes[model]
         for number in compressed:
             by_count = inflated * int(self._counts[number]) // int(self._counts[model])
@@ -114,8 +114,8 @@ class TFRecordFiles(RecordFiles):
         with self._lock:
             new = [number for number in np.unique(numbers).tolist() if number not in self._indexes]
             files = [self.files[number] for number in new]
-            for number, file, index in zip(new, files, INDEXER.indexes(files), strict=True):
-                self._admit(number, _checked(file, index))
+            for number, index in zip(new, INDEXER.indexes(files), strict=True):
+                self._admit(number, index)
 
     def _frames(self, indices: Indices) -> tuple[Array, int]:
         """Each row's file number, offset and length, and how many rows have no known frame."""
@@ -144,8 +144,8 @@ class TFRecordFiles(RecordFiles):
         data, starts, ends = self._contents.read(frames[0], frames[1], frames[2], request)
         payloads = np.empty((2, len(request)), np.int64)
         row, status = kernels.unframe(data, starts, ends, self.check_crc, payloads)
-        if status == kernels.OTHER_LENGTH:  # no fault of the record's, so never substituted
-            raise DataError(problem_of(status), file=self.paths[frames[0, row]])
+        if status in (kernels.BAD_HEADER, kernels.OTHER_LENGTH):  # a scan found this header good
+            raise DataError(MISPLACED, file=self.paths[frames[0, row]], offset=int(frames[1, row]))
         if row >= 0:
             raise self.error_at(request.indices[row], problem_of(status))
         return Records(data, payloads[0], payloads[1])
@@ -173,26 +173,6 @@ class TFRecordFiles(RecordFiles):
 
     def describe(self) -> str:
         return f"tfrecord of {counted(len(self.files), 'file')}"
-
-
-def _checked(file: File, index: Index) -> Index:
-    """`index`, once it is safe for kernels to trust: a sidecar may come from anywhere."""
-    from jaxdata.formats.tfrecord.kernels import FRAME_BYTES, MOST_RECORD_BYTES
-
-    offsets, compression = index.get("offsets"), index.get("compression", "")
-    if isinstance(offsets, np.ndarray) and offsets.dtype == np.int64 and offsets.ndim == 1:
-        lengths = np.diff(offsets) - FRAME_BYTES
-        # Deflate shrinks data by 1,032 times at most.
-        most = file.size * (1032 if compression else 1)
-        if (
-            compression in (None, "gzip", "zlib")
-            and isinstance(index.get("problem", 0), str | None)
-            and offsets[:1].tolist() == [0]
-            and offsets[-1] <= most
-            and 0 <= lengths.min(initial=0) <= lengths.max(initial=0) <= MOST_RECORD_BYTES
-        ):
-            return index
-    raise DataError("The file's index makes no sense. Run `jaxdata index`.", file=file.path)
 
 
 def _break_in(path: str, index: Index, advice: str = "") -> DataError:

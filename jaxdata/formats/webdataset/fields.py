@@ -76,17 +76,21 @@ def chosen_fields(
 ) -> dict[str, Field]:
     """The columns for a `fields` setting, given how many of the samples have each field."""
     if setting is None:
-        setting = _usual_fields(counts, samples)
+        chosen = _usual_fields(counts, samples)
     elif isinstance(setting, str) or not setting or not _are_names(setting):
         raise TypeError(
             f'fields must be like ["jpg", "cls"] or {{"image": "jpg;png"}}, not {setting!r}.'
         )
-    elif not isinstance(setting, Mapping):
-        setting = {name: name for name in setting}
+    else:
+        named = setting if isinstance(setting, Mapping) else {name: name for name in setting}
+        chosen = {
+            column: [(n if n in counts else n.lower()).removesuffix(".gz") for n in text.split(";")]
+            for column, text in named.items()
+        }
 
     fields = {}
-    for column, choices in setting.items():
-        plain = [name.lower().removesuffix(".gz") for name in choices.split(";")]
+    for column, plain in chosen.items():
+        choices = ";".join(plain)
         names = tuple(n for name in plain for n in (name, f"{name}.gz") if n in counts)
         kinds = {_KINDS.get(name.rpartition(".")[2], "bytes") for name in plain}
         if len(kinds) > 1:
@@ -102,7 +106,7 @@ def _are_names(setting: Sequence[str] | Mapping[str, str]) -> bool:
     return all(isinstance(value, str) for value in values)
 
 
-def _usual_fields(counts: Counter[str], samples: int) -> dict[str, str]:
+def _usual_fields(counts: Counter[str], samples: int) -> dict[str, list[str]]:
     plain: Counter[str] = Counter()
     for name, count in counts.items():
         plain[name.removesuffix(".gz")] += count
@@ -112,7 +116,9 @@ def _usual_fields(counts: Counter[str], samples: int) -> dict[str, str]:
         plain[";".join(images)] = sum(plain.pop(name) for name in images)
     renamed = {";".join(images): "image", "cls": "label"}
     fields = {
-        name if renamed.get(name, name) in plain else renamed.get(name, name): name
+        name if renamed.get(name, name) in plain else renamed.get(name, name): (
+            images if images and name == ";".join(images) else [name]
+        )
         for name in sorted(plain)
         if 2 * plain[name] >= samples
     }

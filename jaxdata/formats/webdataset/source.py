@@ -23,6 +23,7 @@ from jaxdata.indices import Array, Indices, place_of, runs_at, starts_of
 from jaxdata.rendering import counted
 from jaxdata.storage.contents import Contents, Spans
 from jaxdata.storage.file import File
+from jaxdata.storage.index import MISPLACED
 
 _ROWS_TRIED_FOR_A_SHAPE = 100
 
@@ -124,7 +125,7 @@ class Samples(Source):
     def _wanted(self) -> tuple[list[str], Array, Indices]:
         """The names of the fields to look for, and the same as a kernel takes them."""
         names = sorted({name for field in self.fields.values() for name in field.names})
-        encoded = [name.encode() for name in names]
+        encoded = [name.encode(errors="surrogateescape") for name in names]
         table = np.array(encoded, f"S{kernels.MOST_FIELD_BYTES}").view(np.uint8)
         return names, table, np.array([len(name) for name in encoded], np.int64)
 
@@ -132,9 +133,11 @@ class Samples(Source):
         names, table, lengths = self._wanted
         starts, ends = places = np.full((2, len(names), len(request)), -1)
         row, field = kernels.find_fields(*samples, kernels.name_buffer(), table, lengths, places)
+        if field >= 0:
+            raise self.error_at(request.indices[row], f"It has two {names[field]!r}.")
         if row >= 0:
-            problem = "A tar header is damaged." if field < 0 else f"It has two {names[field]!r}."
-            raise self.error_at(request.indices[row], problem)
+            error = self.error_at(request.indices[row], MISPLACED)
+            raise DataError(MISPLACED, file=error.file, offset=error.offset)
         return starts, ends
 
     def _column(self, field: Field, samples: Spans, starts: Indices, ends: Indices) -> Array:
