@@ -4,13 +4,13 @@ A batch depends only on the data, the settings, the seed and the step.
 """
 
 from jaxdata import augment, features
-from jaxdata.dataset.arrays import from_arrays
+from jaxdata.dataset.arrays.source import from_arrays
 from jaxdata.dataset.base import Dataset
 from jaxdata.dataset.blocks import Blocks
 from jaxdata.dataset.concat import concat
 from jaxdata.dataset.foreign import from_source
-from jaxdata.dataset.mix import mix
-from jaxdata.dataset.pack import pack
+from jaxdata.dataset.mix.source import mix
+from jaxdata.dataset.pack.source import pack
 from jaxdata.dataset.source import Location
 from jaxdata.dataset.splits import Splits
 from jaxdata.display import show
@@ -29,10 +29,10 @@ from jaxdata.formats.tfrecord import tfrecord
 from jaxdata.formats.tokens import tokens
 from jaxdata.formats.webdataset import webdataset
 from jaxdata.formats.write_tfrecord import write_tfrecord
-from jaxdata.loader.array_writer import ArrayWriter
 from jaxdata.loader.loader import Loader
 from jaxdata.loader.prefetch import host_shard, prefetch
 from jaxdata.loader.record_input import RecordInput
+from jaxdata.loader.writer.array_writer import ArrayWriter
 from jaxdata.order.shuffles import GlobalShuffle, ShardShuffle
 
 __version__ = "0.1.0"

@@ -49,6 +49,14 @@ def whole_number(name: str, value: Any, minimum: int = 0) -> int:
     return number
 
 
+def sides_of(size: Any) -> tuple[int, int]:
+    """A `size` setting, which is one side or (height, width), as a pair."""
+    sides = size if isinstance(size, tuple | list) else (size, size)
+    if len(sides) != 2:
+        raise ValueError(f"size must be one number or (height, width), not {size!r}.")
+    return whole_number("size", sides[0], 1), whole_number("size", sides[1], 1)
+
+
 def one_of(name: str, value: Any, *choices: Any) -> None:
     """Raises an error that lists the choices unless the setting `name` is among them."""
     if value not in choices:

@@ -9,8 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxdata.augment.checks import image_batch, share
 from jaxdata.augment.draws import beta, unfused, uniform
-from jaxdata.errors import one_of, whole_number
-from jaxdata.formats.images.crops import sides_of
+from jaxdata.errors import one_of, sides_of, whole_number
 
 
 def _below(draws: jax.Array, limit: int) -> jax.Array:

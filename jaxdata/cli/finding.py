@@ -11,8 +11,8 @@ from jaxdata.cli.sniffing import format_of
 from jaxdata.cli.targets import SHARDED, WITH_SPLITS, Target
 from jaxdata.errors import DataError
 from jaxdata.formats.tokens.shards import index_of, open_shards
-from jaxdata.storage.file import File
-from jaxdata.storage.files import StorageOptions, expand, is_url
+from jaxdata.storage.file import File, StorageOptions
+from jaxdata.storage.files import expand, is_url
 
 ROW_TOKENS = 1024
 _FILES_TRIED = 16

@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
-from jaxdata.cli.report import Report, place_of
+from jaxdata.cli.report import Report, attributes_of
 from jaxdata.cli.sniffing import format_of
 from jaxdata.cli.targets import Target, split_names
 from jaxdata.errors import DataError
@@ -50,5 +50,5 @@ def _write(format: str, indexer: Indexer, files: Sequence[File]) -> Report:
     summary = (
         f"Wrote {counted(len(files), SIDECAR_SUFFIX + ' file')} for {counted(total, 'record')}."
     )
-    facts = {"format": format, "sidecars": sidecars, "bad": list(map(place_of, bad))}
+    facts = {"format": format, "sidecars": sidecars, "bad": list(map(attributes_of, bad))}
     return Report(facts, [*map(str, bad), summary], bool(bad))

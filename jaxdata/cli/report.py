@@ -13,15 +13,11 @@ class Report(NamedTuple):
     bad_data: bool = False
 
 
-def place_of(error: DataError) -> dict[str, Any]:
+def attributes_of(error: DataError) -> dict[str, Any]:
     """An error's attributes, for JSON."""
     return {
         name: getattr(error, name) for name in ("file", "record", "offset", "column", "problem")
     }
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def in_bytes(size: float) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from jaxdata.dataset.arrays import from_arrays
+from jaxdata.dataset.arrays.source import from_arrays
 from jaxdata.dataset.base import Dataset, source_of
 from jaxdata.dataset.splits import Splits
 from jaxdata.formats.array_record import array_record
@@ -19,8 +19,8 @@ from jaxdata.formats.tfds import tfds
 from jaxdata.formats.tfrecord import tfrecord
 from jaxdata.formats.tokens import tokens
 from jaxdata.formats.webdataset import webdataset
-from jaxdata.storage.file import File
-from jaxdata.storage.files import StorageOptions, expand
+from jaxdata.storage.file import File, StorageOptions
+from jaxdata.storage.files import expand
 
 SHARDED = ("tfrecord", "array_record", "webdataset", "parquet")
 _SMALL = ("mnist", "fashion_mnist", "kmnist", "cifar10", "cifar100", "canned_images")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing
 
 from jaxdata import features as F
-from jaxdata.cli.report import Report, place_of
+from jaxdata.cli.report import Report, attributes_of
 from jaxdata.cli.samples import encoded_image_columns, example_features
 from jaxdata.cli.sniffing import is_gzip
 from jaxdata.cli.targets import SHARDED, Target, split_names
@@ -41,7 +41,9 @@ def verify(target: Target, arguments: Namespace) -> Report:
     if findings.full:
         summary += " Stopped there; raise --limit to go on."
     facts = {"format": target.format, "checked": checked, "complete": not findings.full}
-    return Report(facts | {"bad": list(map(place_of, bad))}, [*map(str, bad), summary], bool(bad))
+    return Report(
+        facts | {"bad": list(map(attributes_of, bad))}, [*map(str, bad), summary], bool(bad)
+    )
 
 
 class _Findings:
@@ -151,5 +153,4 @@ class _Checked(Rowwise):
                 try:
                     decode_rgb(encoded or b"")
                 except ValueError as error:
-                    file, record = self.locate(index)
-                    self._findings.add(DataError(str(error), file=file, record=record, column=name))
+                    self._findings.add(self.error_at(index, str(error), name))

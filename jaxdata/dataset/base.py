@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from jaxdata.dataset.batches import Batch, adopt, blank, examples, plain
 from jaxdata.dataset.blocks import Blocks
-from jaxdata.dataset.cache import cached
+from jaxdata.dataset.cache.source import cached
 from jaxdata.dataset.filter import filtered
 from jaxdata.dataset.maps import Map, MapBatch, RandomMap
 from jaxdata.dataset.request import Request

@@ -2,8 +2,10 @@
 
 import ctypes
 import math
+import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ _MOST_SPARE_BYTES = 128 << 20
 # and faulting it in again costs as much as filling it. Threads and the garbage collector both come
 # here, so there is no lock, and only operations that are atomic.
 _spare: dict[int, NDArray[np.uint8]] = {}
+_reusers: set[object] = set()
 
 # Freeing one large block makes glibc keep that much spare too, which helps columns of `bytes`.
 np.empty(31 << 20, np.uint8)
@@ -28,10 +31,29 @@ def empty(shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
     if dtype.hasobject:
         return np.empty(shape, dtype)
     nbytes = int(math.prod(shape)) * dtype.itemsize + _ALIGNMENT
-    reused = _LEAST_REUSED <= nbytes <= _MOST_SPARE_BYTES // 2
+    reused = _reusers and _LEAST_REUSED <= nbytes <= _MOST_SPARE_BYTES // 2
     memory = _lease(nbytes) if reused else np.empty(nbytes, np.uint8)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))  # numpy's own ways are slower
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))  # quicker than numpy's
     return np.ndarray(shape, dtype, memory, -address % _ALIGNMENT)
+
+
+@contextmanager
+def reusing() -> Iterator[None]:
+    """Keeps freed memory for reuse while any thread is in here, and then gives it back."""
+    _reusers.add(entry := object())
+    try:
+        yield
+    finally:
+        _reusers.discard(entry)
+        if not _reusers and _spare:
+            _spare.clear()
+            trim_heaps()
+
+
+def trim_heaps() -> None:
+    """Returns freed memory to the system. glibc would keep it in the heaps of finished threads."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _lease(nbytes: int) -> NDArray[np.uint8]:
@@ -50,6 +72,8 @@ def _lease(nbytes: int) -> NDArray[np.uint8]:
 
 
 def _keep_spare(block: NDArray[np.uint8]) -> None:
+    if not _reusers:
+        return
     _spare[id(block)] = block
     total = 0
     for key, each in reversed(_spare.copy().items()):

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.dataset.arrays import from_arrays, loaded_class
+from jaxdata.dataset.arrays.source import from_arrays, loaded_class
 from jaxdata.dataset.base import Dataset, SourceDataset
 from jaxdata.dataset.batches import Batch, adopt
 from jaxdata.dataset.collate import ROWS_AT_ONCE, collate
@@ -60,7 +60,7 @@ def _without_examples(obj: Any) -> Dataset | None:
     if _is_exactly(obj, "torch.utils.data", "Subset"):
         return from_source(obj.dataset).subset(obj.indices)
     if _is_exactly(obj, "datasets", "Dataset") and not obj.format["format_kwargs"]:
-        from jaxdata.dataset.hugging_face import source_for
+        from jaxdata.dataset.arrow.hugging_face import source_for
 
         return SourceDataset(source_for(obj))
     return None

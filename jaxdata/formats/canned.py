@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxdata.dataset.arrays import Arrays
+from jaxdata.dataset.arrays.source import Arrays
 from jaxdata.dataset.base import Dataset, SourceDataset
 from jaxdata.dataset.splits import Splits
 from jaxdata.formats.small_files import (
@@ -16,8 +16,8 @@ from jaxdata.formats.small_files import (
     opened,
     read_body,
     read_header,
-    with_valid,
 )
+from jaxdata.formats.valid_split import with_valid
 
 _SPLITS = ("train", "valid", "test")
 _MOST_CLASSES = 1 << 20

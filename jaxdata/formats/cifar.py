@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata.dataset.arrays import Arrays
+from jaxdata.dataset.arrays.source import Arrays
 from jaxdata.dataset.base import Dataset, SourceDataset
 from jaxdata.dataset.splits import Splits
 from jaxdata.errors import DataError
 from jaxdata.formats.array_pickle import load_dict, text
+from jaxdata.formats.class_names import checked_names, lines_of
 from jaxdata.formats.small_files import (
     PathLike,
     checked_labels,
@@ -21,8 +22,8 @@ from jaxdata.formats.small_files import (
     existing,
     opened,
     read_up_to,
-    with_valid,
 )
+from jaxdata.formats.valid_split import with_valid
 from jaxdata.indices import Array
 from jaxdata.storage.downloads import Download
 
@@ -145,24 +146,14 @@ class _Cifar:
             raise damaged(file.path, f"Its data is {found}, not uint8[count, {_PIXELS}].")
         return pixels, labels
 
-    def _classes(self, files: Mapping[str, _File]) -> list[str] | None:
+    def _classes(self, files: Mapping[str, _File]) -> Sequence[str] | None:
         if file := files.get(self.names_text):
-            try:
-                lines = file.data.decode("utf-8-sig").splitlines()
-            except UnicodeDecodeError as error:
-                raise DataError(f"Save the names as UTF-8: {error}.", file=file.path) from error
+            lines = lines_of(file.data, file.path)
         elif file := files.get(self.names_pickle):
             lines = [text(name) for name in _unpickle(file, self.names_key)[0].ravel().tolist()]
         else:
             return None
-        names = [line.strip() for line in lines if line.strip()]
-        if len(names) != self.labels[-1].classes:
-            raise DataError(
-                f"It must name {self.labels[-1].classes} classes, one a line, but it names "
-                f"{len(names)}. Restore the file, or delete it to go without names.",
-                file=file.path,
-            )
-        return names
+        return checked_names(lines, self.labels[-1].classes, file.path)
 
 
 def _unpickle(file: _File, *keys: str) -> list[Array]:

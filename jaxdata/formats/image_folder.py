@@ -16,8 +16,8 @@ from jaxdata.dataset.source import Location, Rowwise, Source
 from jaxdata.formats.records import Records
 from jaxdata.indices import Indices
 from jaxdata.storage.contents import Contents
-from jaxdata.storage.file import File, LocalFile
-from jaxdata.storage.files import Files, StorageOptions, expand, is_remote_folder, is_url
+from jaxdata.storage.file import File, LocalFile, StorageOptions
+from jaxdata.storage.files import Files, expand, is_remote_folder, is_url
 
 _EXTENSIONS = "jpg jpeg jpe jfif png webp gif bmp ppm pgm tif tiff jp2 avif"
 _IMAGE_NAME = re.compile(rf"\.({_EXTENSIONS.replace(' ', '|')})$", re.IGNORECASE)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.dataset.arrays import Arrays
+from jaxdata.dataset.arrays.source import Arrays
 from jaxdata.dataset.base import Dataset, SourceDataset
 from jaxdata.dataset.splits import Splits
 from jaxdata.errors import DataError
@@ -22,8 +22,8 @@ from jaxdata.formats.small_files import (
     existing,
     opened,
     read_up_to,
-    with_valid,
 )
+from jaxdata.formats.valid_split import with_valid
 from jaxdata.indices import Array
 from jaxdata.storage.downloads import Download
 

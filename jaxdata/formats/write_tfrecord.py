@@ -1,15 +1,15 @@
 """Writes a dataset as TFRecord files."""
 
 import os
-from collections import deque
-from collections.abc import Collection, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from pathlib import Path
 
 import jax
 import numpy as np
 
+from jaxdata.ahead import ahead
 from jaxdata.cores import usable_cores
 from jaxdata.dataset.base import Dataset, source_of
 from jaxdata.dataset.batches import column_name
@@ -68,7 +68,9 @@ def write_tfrecord(
             for file, (start, stop) in zip(staged, pairwise(cuts), strict=True):
                 with atomic_write(file) as stream:
                     runs = serializer.runs(start, stop)
-                    for rows, framed in _ahead(pool, 2 * threads, serializer, runs):
+                    jobs = ((len(run), pool.submit(serializer, run)) for run in runs)
+                    for rows, job in ahead(jobs, 2 * threads):
+                        framed = job.result()
                         stream.write(framed.data)
                         serializer.learn(rows, len(framed))
                         bar.update(rows)
@@ -138,16 +140,3 @@ class _Serializer:
                     f"{LIST_NAMES[kind]} lists in others. Give it one dtype."
                 )
         return examples
-
-
-def _ahead(
-    pool: ThreadPoolExecutor, depth: int, serializer: _Serializer, runs: Iterable[range]
-) -> Iterator[tuple[int, Array]]:
-    """Each run's length and records, in order, with up to `depth` runs under way."""
-    pending: deque[tuple[int, Future[Array]]] = deque()
-    for run in runs:
-        pending.append((len(run), pool.submit(serializer, run)))
-        if len(pending) == depth:
-            rows, future = pending.popleft()
-            yield rows, future.result()
-    yield from ((rows, future.result()) for rows, future in pending)

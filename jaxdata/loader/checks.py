@@ -1,14 +1,19 @@
-"""Checks that a schedule suits the devices and hosts."""
+"""Checks that a schedule suits the devices and hosts, and that the hosts agree on it."""
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import jax
+import numpy as np
 
-from jaxdata.dataset.source import Source
+from jaxdata.dataset.source import ENDLESS, Source
+from jaxdata.device.hosts import exchange
 from jaxdata.device.layout import Layout
 from jaxdata.device.narrowing import stays_on_host
+from jaxdata.hashing import derive, digest
+from jaxdata.loader.plan import Plan
 from jaxdata.order.schedule import Schedule
 
 
@@ -62,3 +67,29 @@ def warn_of_shared_lanes(schedule: Schedule, rows_by_host: Mapping[int, Iterable
             f"or file_parallelism={better} on RecordInput. That changes the order of the batches.",
             stacklevel=3,
         )
+
+
+def check_hosts_agree(plan: Plan, step: int, end: int, devices: Sequence[Any]) -> None:
+    """Raises on every host if any has other data, other settings or another step."""
+    schedule = plan.schedule
+    facts = {
+        "data (its files or their sizes)": plan.data_identity(ENDLESS),
+        "seed": plan.seed,
+        "batch_size": schedule.batch_size,
+        "remainder": schedule.remainder,
+        "shuffle": plan.shuffle,
+        "step": [step, schedule.first_step, schedule.first_example],
+        "last step (epochs)": end,
+    }
+    own = np.array([derive(digest(fact)) for fact in facts.values()], np.uint64)
+    heard = exchange(own, devices)
+    for number, name in enumerate(facts):
+        camps: dict[int, list[int]] = {}
+        for host, message in sorted(heard.items()):
+            camps.setdefault(int(message[number]), []).append(host)
+        if len(camps) > 1:
+            sides = " against ".join(map(str, camps.values()))
+            raise ValueError(
+                f"The hosts' loaders disagree on the {name}: processes {sides}. Give every host "
+                "the same full dataset, settings and state; each then reads only its own rows."
+            )

@@ -12,13 +12,14 @@ from jaxdata.dataset.batches import Batch, host_bytes
 from jaxdata.dataset.source import ENDLESS
 from jaxdata.device.placement import Placer
 from jaxdata.device.scan import Scanner
+from jaxdata.loader.checks import check_hosts_agree
 from jaxdata.loader.delivery import Delivery
+from jaxdata.loader.lookahead import Lookahead
 from jaxdata.loader.pace import Chunk, Pace
 from jaxdata.loader.pipeline import Pipeline, Work
 from jaxdata.loader.plan import Plan
 from jaxdata.loader.processes import Processes
-from jaxdata.loader.reader import Lookahead, Reader, Run
-from jaxdata.loader.state import check_hosts_agree
+from jaxdata.loader.reader import Reader, Run
 from jaxdata.loader.stats import Meter
 
 _log = logging.getLogger("jaxdata")
@@ -68,6 +69,7 @@ class Feed:
         self.delivery = delivery
         self.meter = Meter()
         self._threads = threads
+        self._prefetch = prefetch
         self._process_count = processes
         self._pace = Pace(threads, prefetch, placing_holds_gil=delivery.placer.moves_no_data)
         self._scanner: Scanner | None = None
@@ -121,7 +123,9 @@ class Feed:
             pace, stop = Pace(1, None, (count, count)), ENDLESS
         else:
             supply = Lookahead(reader, stop)
-            pace = self._pace if count is None else Pace(self._threads, None, (count, count))
+            pace = (
+                self._pace if count is None else Pace(self._threads, self._prefetch, (count, count))
+            )
         self._pipeline = Pipeline(_Steps(reader, supply, place), step, stop, pace, self.meter)
         return self._pipeline
 

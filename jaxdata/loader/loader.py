@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import jax
 
-from jaxdata.dataset.arrays import from_arrays
+from jaxdata.dataset.arrays.source import from_arrays
 from jaxdata.dataset.base import Dataset, source_of
 from jaxdata.dataset.batches import Batch
 from jaxdata.dataset.source import ENDLESS, Source

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from jaxdata.dataset.buffers import reusing
 from jaxdata.loader.pace import Chunk, Pace
 from jaxdata.loader.stats import Meter
 
@@ -157,6 +158,7 @@ class Pipeline:
             self._rouse()
             return chunk
 
+    @reusing()
     def _run(self) -> None:
         while chunk := self._claim():
             self._read(chunk)

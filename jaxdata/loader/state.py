@@ -1,16 +1,13 @@
-"""The saved state of a loader, and the check that hosts agree."""
+"""The saved state of a loader."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from jaxdata.dataset.source import ENDLESS
-from jaxdata.device.hosts import exchange
 from jaxdata.errors import one_of, whole_number
-from jaxdata.hashing import derive, digest
+from jaxdata.hashing import digest
 from jaxdata.loader.plan import Plan
 from jaxdata.order.schedule import REMAINDERS
 from jaxdata.order.shuffles import Resolved, ShardShuffle, lanes_of
@@ -122,29 +119,3 @@ def _require_same(name: str, saved: Any, current: Any, advice: str = "") -> None
             f"The state was saved with {name} {saved!r}, but this loader has {name} {current!r}. "
             f"Make the loader with the saved setting.{advice}"
         )
-
-
-def check_hosts_agree(plan: Plan, step: int, end: int, devices: Sequence[Any]) -> None:
-    """Raises on every host if any has other data, other settings or another step."""
-    schedule = plan.schedule
-    facts = {
-        "data (its files or their sizes)": plan.data_identity(ENDLESS),
-        "seed": plan.seed,
-        "batch_size": schedule.batch_size,
-        "remainder": schedule.remainder,
-        "shuffle": plan.shuffle,
-        "step": [step, schedule.first_step, schedule.first_example],
-        "last step (epochs)": end,
-    }
-    own = np.array([derive(digest(fact)) for fact in facts.values()], np.uint64)
-    heard = exchange(own, devices)
-    for number, name in enumerate(facts):
-        camps: dict[int, list[int]] = {}
-        for host, message in sorted(heard.items()):
-            camps.setdefault(int(message[number]), []).append(host)
-        if len(camps) > 1:
-            sides = " against ".join(map(str, camps.values()))
-            raise ValueError(
-                f"The hosts' loaders disagree on the {name}: processes {sides}. Give every host "
-                "the same full dataset, settings and state; each then reads only its own rows."
-            )

@@ -7,17 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.jit import brief, inlined, kernel, uncounted
-from jaxdata.storage.native import (
+from jaxdata.compiled.jit import brief, inlined, kernel, uncounted
+from jaxdata.compiled.memory import move, prefetch, publish
+from jaxdata.storage.system_calls import (
     STATUS_WORDS,
     address_of,
     announce,
     close,
-    copy,
     is_unchanged,
     open_for_reading,
-    prefetch,
-    publish,
     read_exactly,
 )
 
@@ -179,7 +177,7 @@ def gather(
                 disk_bytes += length
                 break
             size = min(length, chunk.end - offset)
-            copy(target, address + offset - chunk.start, size)
+            move(target, address + offset - chunk.start, size)
             offset, length, target = offset + size, length - size, target + size
         if (
             checked < _MOST_CHECKED

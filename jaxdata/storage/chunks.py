@@ -6,7 +6,6 @@ Mapping a file would be simpler, but a mapped file that shrinks kills the proces
 import ctypes
 import itertools
 import os
-import sys
 import threading
 import weakref
 from collections import deque
@@ -15,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxdata.dataset.buffers import trim_heaps
 from jaxdata.indices import Array, Indices, starts_of
 from jaxdata.storage.file import File
 
@@ -204,12 +204,12 @@ class ChunkTable:
 
 
 def _give_back(owners: dict[int, bytes | Array], spares: deque[Array]) -> None:
-    """Frees a dead table's memory, which glibc would keep in the heaps of finished threads."""
+    """Frees a dead table's memory."""
     count = len(owners) + len(spares)
     owners.clear()
     spares.clear()
-    if sys.platform == "linux" and count >= _LEAST_CHUNKS_GIVEN_BACK:
-        ctypes.CDLL(None).malloc_trim(0)
+    if count >= _LEAST_CHUNKS_GIVEN_BACK:
+        trim_heaps()
 
 
 def _evict(nbytes: int) -> None:

@@ -177,7 +177,7 @@ class Contents:
 
     def _read_one(self, file: File, offset: int, length: int, request: Request) -> Spans:
         """One system call is quicker than the way through the cache."""
-        if offset + length > file.size:
+        if not 0 <= offset <= offset + length <= file.size:
             raise _past_the_end(file, offset, length)
         request.report.bytes_read += length
         request.report.bytes_used += length

@@ -5,13 +5,15 @@ import logging
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, BinaryIO, ClassVar, Self
+from typing import Any, BinaryIO, ClassVar, Self, TypeAlias
 
 from jaxdata.errors import DataError
 from jaxdata.storage.atomic import atomic_write
+
+StorageOptions: TypeAlias = Mapping[str, Any] | None
 
 # Systems cut a longer read short.
 MOST_PREAD_BYTES = 1 << 30

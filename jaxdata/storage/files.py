@@ -3,15 +3,14 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, Protocol, TypeAlias
 
 from jaxdata.storage.atomic import PARTIAL_SUFFIX
-from jaxdata.storage.file import File, LocalFile
+from jaxdata.storage.file import File, LocalFile, StorageOptions
 from jaxdata.storage.index import SIDECAR_SUFFIX
 
 Files: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-StorageOptions: TypeAlias = Mapping[str, Any] | None
 
 _URL = re.compile(r"[A-Za-z][\w+.-]+://")
 _SHARDED = re.compile(r"(.*)@(\d+)((?:\.\w+)*)", re.DOTALL)

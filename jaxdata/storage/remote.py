@@ -17,8 +17,7 @@ from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 from fsspec.utils import tokenize
 
 from jaxdata.errors import import_extra
-from jaxdata.storage.file import File
-from jaxdata.storage.files import StorageOptions
+from jaxdata.storage.file import File, StorageOptions
 from jaxdata.storage.retry import Passing, status_of, with_retries
 
 _T = TypeVar("_T")

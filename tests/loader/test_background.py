@@ -16,6 +16,7 @@ import pytest
 from contract import assert_same
 
 import jaxdata as jd
+from jaxdata.dataset import buffers
 from jaxdata.loader import pipeline
 
 
@@ -85,11 +86,13 @@ def test_threads_share_one_slow_batch_when_few_may_be_ahead():
 
 def test_abandoned_loops_leave_nothing_behind():
     before, descriptors = workers(), len(os.listdir("/dev/fd"))
-    for _ in range(300):
-        next(iter(jd.Loader(np.arange(1000), 8, shuffle=True)))
+    rows = np.zeros((1000, 1 << 14), np.uint8)
+    for _ in range(1000):
+        next(iter(jd.Loader(rows, 8, shuffle=True)))
     gc.collect()
     wait_until(lambda: workers() <= before)
     assert len(os.listdir("/dev/fd")) <= descriptors
+    wait_until(lambda: not buffers._spare)
 
 
 def test_an_idle_loader_has_no_threads_and_wakes_up(monkeypatch):

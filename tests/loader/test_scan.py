@@ -1,3 +1,5 @@
+import threading
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -86,3 +88,15 @@ def test_a_key_may_be_carried():
         lambda key, batch: (jax.random.split(key)[0], jax.random.bits(key)), jax.random.key(0)
     )
     assert (key.shape, len(set(draws.tolist()))) == ((), 2)
+
+
+def test_scan_reads_on_the_callers_thread_without_prefetch():
+    readers = set()
+
+    def note_thread(rows):
+        readers.add(threading.current_thread())
+        return rows
+
+    loader = jd.Loader(jd.from_arrays(np.arange(64)).map_batch(note_thread), 8, prefetch=0)
+    total, _ = loader.scan(lambda total, batch: (total + batch.sum(), None), 0)
+    assert (total, readers) == (64 * 63 // 2, {threading.current_thread()})

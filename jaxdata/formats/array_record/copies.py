@@ -11,9 +11,10 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
+from jaxdata.ahead import ahead
 from jaxdata.errors import DataError
 from jaxdata.hashing import digest
 from jaxdata.storage.atomic import NO_ROOM, PARTIAL_SUFFIX, atomic_write
@@ -100,12 +101,8 @@ class Downloads:
 
 
 def _pieces(file: File) -> Iterator[bytes]:
-    ahead: deque[Callable[[], bytes]] = deque()
-    for offset in range(0, file.size, _STEP_BYTES):
-        ahead.append(file.read_later(offset, min(_STEP_BYTES, file.size - offset)))
-        if len(ahead) == _STEPS_AHEAD:
-            yield ahead.popleft()()
-    yield from (piece() for piece in ahead)
+    reads = (file.read_later(offset, _STEP_BYTES) for offset in range(0, file.size, _STEP_BYTES))
+    return (piece() for piece in ahead(reads, _STEPS_AHEAD))
 
 
 def _make_room(folder: Path, size: int) -> None:

@@ -21,8 +21,8 @@ from jaxdata.formats.example import FeaturesSetting, parsed
 from jaxdata.formats.records import RecordFiles, Records
 from jaxdata.indices import Array, Indices, group_rows, place_of, runs_at, starts_of
 from jaxdata.rendering import counted
-from jaxdata.storage.file import File
-from jaxdata.storage.files import Files, StorageOptions, expand
+from jaxdata.storage.file import File, StorageOptions
+from jaxdata.storage.files import Files, expand
 from jaxdata.storage.index import Indexer
 
 _INDEXER = Indexer("array_record-1", scan)

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.jit import inlined, kernel
-from jaxdata.memory import copy
+from jaxdata.compiled.jit import inlined, kernel
+from jaxdata.compiled.memory import copy
 
 _LONGEST_VARINT = 10
 

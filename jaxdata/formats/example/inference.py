@@ -61,10 +61,7 @@ class Survey:
             if survey := cls.of_record(record):
                 surveys.append(survey)
             else:
-                file, number = source.locate(index)
-                errors.append(
-                    DataError(explain(codes.MALFORMED, None, 0), file=file, record=number)
-                )
+                errors.append(source.error_at(index, explain(codes.MALFORMED, None, 0)))
         if not surveys:
             raise errors[0] if errors else ValueError("There is no record to infer features from.")
         return cls.joined(surveys)

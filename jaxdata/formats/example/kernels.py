@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from numpy import uint64
 
+from jaxdata.compiled.jit import inlined, kernel, uncounted
+from jaxdata.compiled.memory import bytes_at, clear, put
 from jaxdata.formats.example.codes import (
     ABSENCES,
     ABSENT,
@@ -31,8 +33,6 @@ from jaxdata.formats.example.wire import (
     read_feature,
     word_before,
 )
-from jaxdata.jit import inlined, kernel, uncounted
-from jaxdata.memory import bytes_at, clear, put
 
 _GOLDEN = uint64(0x9E3779B97F4A7C15)
 # Where a key was last seen: the row, the span of its first value, and the end of its entry.

@@ -8,6 +8,15 @@ from typing import Any
 import numpy as np
 from numpy import uint64
 
+from jaxdata.compiled.jit import inlined, kernel, uncounted
+from jaxdata.compiled.memory import (
+    byte_at,
+    copy,
+    lowest_bit,
+    put,
+    top_bits,
+    word_at,
+)
 from jaxdata.formats.example.codes import (
     ABSENT,
     BYTES,
@@ -19,15 +28,6 @@ from jaxdata.formats.example.codes import (
     SCRATCH_BYTES,
     STEPS,
     WRONG_SIZE,
-)
-from jaxdata.jit import inlined, kernel, uncounted
-from jaxdata.memory import (
-    byte_at,
-    copy,
-    lowest_bit,
-    put,
-    top_bits,
-    word_at,
 )
 
 BROKEN = -1

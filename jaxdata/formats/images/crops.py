@@ -4,11 +4,10 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxdata.errors import whole_number
 from jaxdata.formats.images.cache import PixelCache
 from jaxdata.formats.images.pixels import Pixels, Window, open_image
 from jaxdata.hashing import scramble
@@ -18,14 +17,6 @@ _ATTEMPTS = 10
 # A reduced image keeps this many times the pixels, each way, that a fixed crop needs. Below that,
 # the result drifts visibly from resizing the whole image.
 _MARGIN = 2
-
-
-def sides_of(size: Any) -> tuple[int, int]:
-    """A `size` setting, which is one side or (height, width), as a pair."""
-    sides = size if isinstance(size, tuple | list) else (size, size)
-    if len(sides) != 2:
-        raise ValueError(f"size must be one number or (height, width), not {size!r}.")
-    return whole_number("size", sides[0], 1), whole_number("size", sides[1], 1)
 
 
 class Box(NamedTuple):

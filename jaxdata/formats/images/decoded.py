@@ -1,6 +1,5 @@
 """`decode_images`: the view that turns a column of encoded images into pixels."""
 
-import copy
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,9 +18,9 @@ from jaxdata.dataset.maps import row_keys
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Rowwise, Source
 from jaxdata.dataset.substitute import with_error_policy
-from jaxdata.errors import DataError, one_of
+from jaxdata.errors import DataError, one_of, sides_of
 from jaxdata.formats.images.cache import PixelCache, pixel_cache
-from jaxdata.formats.images.crops import Crop, FixedCrop, RandomCrop, sides_of
+from jaxdata.formats.images.crops import Crop, FixedCrop, RandomCrop
 from jaxdata.formats.images.pixels import Pixels, decode_rgb
 from jaxdata.indices import Array
 
@@ -183,8 +182,7 @@ class Decoded(Rowwise):
         parent = self.parent.narrowed(columns)
         if column_name(self.path[:1]) not in columns:
             return parent
-        narrow = copy.copy(self)
-        vars(narrow).pop("spec", None)
+        narrow = self.copied()
         narrow.parent = parent
         return narrow
 

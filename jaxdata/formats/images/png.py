@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 from zlib_ng import zlib_ng
 
+from jaxdata.compiled.jit import inlined, kernel, uncounted
 from jaxdata.formats.images.headers import PngHeader
-from jaxdata.jit import inlined, kernel, uncounted
 
 
 def decode_plain_png(header: PngHeader) -> NDArray[np.uint8] | None:

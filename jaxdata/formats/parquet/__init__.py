@@ -6,7 +6,8 @@ from typing import Any
 from jaxdata.dataset.base import Dataset, SourceDataset
 from jaxdata.dataset.substitute import with_error_policy
 from jaxdata.errors import import_extra
-from jaxdata.storage.files import Files, StorageOptions, expand
+from jaxdata.storage.file import StorageOptions
+from jaxdata.storage.files import Files, expand
 
 
 def parquet(

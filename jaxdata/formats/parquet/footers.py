@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from jaxdata.dataset.arrow_columns import Column, columns_of
-from jaxdata.dataset.arrow_rows import class_names
+from jaxdata.dataset.arrow.columns import Column, columns_of
+from jaxdata.dataset.arrow.rows import class_names
 from jaxdata.errors import DataError
 from jaxdata.indices import Indices
 from jaxdata.storage.file import File

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.dataset.arrow_columns import OBJECT_BYTES, Column
-from jaxdata.dataset.arrow_rows import ArrowRows, chosen_columns, piece_rows
+from jaxdata.dataset.arrow.columns import OBJECT_BYTES, Column
+from jaxdata.dataset.arrow.rows import ArrowRows, chosen_columns, piece_rows
 from jaxdata.dataset.blocks import Blocks
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.row_cache import RowCache

@@ -15,13 +15,14 @@ from jaxdata.dataset.splits import Splits
 from jaxdata.dataset.substitute import with_error_policy
 from jaxdata.errors import DataError, one_of, whole_number
 from jaxdata.formats.array_record import ArrayRecords
+from jaxdata.formats.class_names import checked_names, lines_of
 from jaxdata.formats.example import parsed
 from jaxdata.formats.records import RecordFiles
 from jaxdata.formats.tfds.layout import features_of, leaves, rebuilt
 from jaxdata.formats.tfds.schema import Schema, read_schema
 from jaxdata.formats.tfrecord import open_records
-from jaxdata.storage.file import File
-from jaxdata.storage.files import StorageOptions, expand
+from jaxdata.storage.file import File, StorageOptions
+from jaxdata.storage.files import expand
 
 _INFO = "dataset_info.json"
 _DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
@@ -137,16 +138,8 @@ class _Prepared:
         file = self._file("-".join(path).replace("/", ".") + ".labels.txt")
         if file is None:
             return None
-        with _reading(file):
-            lines = re.split("[\r\n]", file.read().decode("utf-8-sig"))
-        names = tuple(line.strip() for line in lines if line.strip())
-        if count and len(names) not in (0, count):
-            raise DataError(
-                f"It must name {count:,} classes, one a line, but it names {len(names):,}. "
-                "Restore the file, or delete it to go without names.",
-                file=file.path,
-            )
-        return names or None
+        lines = lines_of(file.read(), file.path)
+        return checked_names(lines, count, file.path) if any(map(str.strip, lines)) else None
 
     def _file(self, name: str) -> File | None:
         return next(iter(_matches(f"{self.folder}/{name}", self.storage_options)), None)

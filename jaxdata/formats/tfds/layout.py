@@ -10,10 +10,9 @@ import jax
 import numpy as np
 
 from jaxdata import features as F
-from jaxdata.dataset.batches import Batch, objects
+from jaxdata.dataset.batches import Batch, examples, objects
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Rowwise, Source
-from jaxdata.errors import DataError
 from jaxdata.formats.example.columns import rows_of
 from jaxdata.formats.tfds.schema import Leaf, Schema
 from jaxdata.indices import Array
@@ -122,10 +121,10 @@ def _nested(flat: Stored, names: Sequence[str], row: dict[str, Any]) -> Any:
     return values
 
 
-def rebuilt(examples: Source, schema: Schema) -> Source:
-    """Gives their shapes back to the leaves of `examples` that no one feature can read."""
+def rebuilt(parsed: Source, schema: Schema) -> Source:
+    """Gives their shapes back to the leaves of `parsed` that no one feature can read."""
     steps = {path: step for path, leaf in leaves(schema) if (step := _stored(leaf).rebuild)}
-    return _Rebuilt(examples, steps) if steps else examples
+    return _Rebuilt(parsed, steps) if steps else parsed
 
 
 class _Rebuilt(Rowwise):
@@ -142,15 +141,11 @@ class _Rebuilt(Rowwise):
         return batch
 
     def _rows(self, path: Path, stored: Batch, request: Request) -> Iterator[Any]:
-        structure: Any
-        columns, structure = jax.tree.flatten(stored)
-        for index, *row in zip(request.indices.tolist(), *columns, strict=True):
+        for index, row in zip(request.indices.tolist(), examples(stored), strict=True):
             try:
-                yield self.steps[path](structure.unflatten(row))
+                yield self.steps[path](row)
             except ValueError as error:
-                file, record = self.locate(index)
-                column = "/".join(path)
-                raise DataError(str(error), file=file, record=record, column=column) from None
+                raise self.error_at(index, str(error), "/".join(path)) from None
 
     @cached_property
     def spec(self) -> Any:

@@ -8,7 +8,8 @@ from jaxdata.errors import DataError, one_of, whole_number
 from jaxdata.formats.example import FeaturesSetting, parsed
 from jaxdata.formats.tfrecord.framing import frame, is_tfrecord
 from jaxdata.formats.tfrecord.source import TFRecordFiles
-from jaxdata.storage.files import Files, StorageOptions, expand
+from jaxdata.storage.file import StorageOptions
+from jaxdata.storage.files import Files, expand
 
 __all__ = ["TFRecordFiles", "dataset_of", "frame", "is_tfrecord", "open_records", "tfrecord"]
 

@@ -9,8 +9,8 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from jaxdata.jit import inlined, uncounted
-from jaxdata.memory import byte_at, word_at
+from jaxdata.compiled.jit import inlined, uncounted
+from jaxdata.compiled.memory import byte_at, word_at
 
 # A state is an int64 that holds 32 bits.
 INITIAL = 0xFFFFFFFF

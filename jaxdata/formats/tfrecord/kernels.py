@@ -4,10 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata.compiled.jit import inlined, kernel, uncounted
+from jaxdata.compiled.memory import bytes_at, copy, put, word_at
 from jaxdata.formats.tfrecord.crc import INITIAL, add_bytes, add_word, masked
-from jaxdata.jit import inlined, kernel, uncounted
-from jaxdata.memory import copy, put, word_at
-from jaxdata.storage.native import load
 
 HEADER_BYTES = 12
 FRAME_BYTES = 16
@@ -72,7 +71,8 @@ def frames_of(indices: Any, file_starts: Any, known: Any, tables: Any, ranges: A
         record = index - file_starts[file]
         start = end = 0
         if 0 <= record < known[file]:
-            start, end = load(tables[file] + 8 * record), load(tables[file] + 8 * record + 8)
+            pair = bytes_at(tables[file] + 8 * record, 16)
+            start, end = int(np.int64(word_at(pair, 0))), int(np.int64(word_at(pair, 8)))
         else:
             missing += 1
         ranges[0, row], ranges[1, row], ranges[2, row] = file, start, end - start

@@ -6,7 +6,8 @@ from jaxdata.dataset.base import Dataset, SourceDataset
 from jaxdata.errors import whole_number
 from jaxdata.formats.tokens.shards import open_shards
 from jaxdata.formats.tokens.sources import documents_of, windows_of
-from jaxdata.storage.files import Files, StorageOptions
+from jaxdata.storage.file import StorageOptions
+from jaxdata.storage.files import Files
 
 
 def tokens(

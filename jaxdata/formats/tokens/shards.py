@@ -12,8 +12,8 @@ from numpy.typing import DTypeLike
 from jaxdata.errors import DataError
 from jaxdata.formats import npy
 from jaxdata.indices import Indices, starts_of
-from jaxdata.storage.file import File
-from jaxdata.storage.files import Files, StorageOptions, expand
+from jaxdata.storage.file import File, StorageOptions
+from jaxdata.storage.files import Files, expand
 
 _LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {20240520: "<u2", 20240801: "<u4"}

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from jaxdata.dataset.base import Dataset, SourceDataset
 from jaxdata.dataset.substitute import with_error_policy
-from jaxdata.storage.files import Files, StorageOptions, expand
+from jaxdata.storage.file import StorageOptions
+from jaxdata.storage.files import Files, expand
 
 
 def webdataset(

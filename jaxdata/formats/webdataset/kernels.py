@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.jit import brief, inlined, kernel, uncounted
+from jaxdata.compiled.jit import brief, inlined, kernel, uncounted
 
 BLOCK = 512
 _MOST_NAME_BYTES = 4096

@@ -1,0 +1,1 @@
+"""What compiled kernels are made with. Importing any module here loads numba."""

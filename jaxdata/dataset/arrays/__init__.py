@@ -1,0 +1,1 @@
+"""`from_arrays`: arrays in memory or on disk."""

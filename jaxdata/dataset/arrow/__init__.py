@@ -1,0 +1,1 @@
+"""Arrow data as numpy columns. Importing any module here loads pyarrow."""

@@ -1,0 +1,1 @@
+"""`mix`: rows drawn from several datasets by weight."""

@@ -1,0 +1,1 @@
+"""`pack`: whole examples packed into rows of one length."""

@@ -1,0 +1,1 @@
+"""`ArrayWriter`: a job's outputs, from the devices back to the host."""
