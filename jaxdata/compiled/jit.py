@@ -14,6 +14,7 @@ from typing import Any
 import numba
 from numba.core import caching, config
 from numba.core.runtime.nrt import rtsys
+from numba.core.types import unliteral
 
 # Numba's types lack the options and the methods that are used here.
 _njit: Any = numba.njit
@@ -38,7 +39,15 @@ def brief(function: Callable[..., Any]) -> Callable[..., Any]:
 def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
     """A step that only kernels call. It becomes part of each, and is cached with them."""
     options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return _njit(error_model="numpy", **options)(function)  # type: ignore[no-any-return]
+    compiled = _njit(error_model="numpy", **options)(function)
+    return _without_literals(compiled)
+
+
+def _without_literals(compiled: Any) -> Callable[..., Any]:
+    """Numba would compile a callee once more for each constant that a caller passes it."""
+    template_for = compiled.get_call_template
+    compiled.get_call_template = lambda args, kws: template_for(tuple(map(unliteral, args)), kws)
+    return compiled  # type: ignore[no-any-return]
 
 
 def uncounted(compiled: Any) -> Callable[..., Any]:
@@ -51,7 +60,7 @@ def _cached(function: Callable[..., Any], nogil: bool) -> Callable[..., Any]:
     compiled = _njit(nogil=nogil, error_model="numpy", no_cfunc_wrapper=True)(function)
     with contextlib.suppress(RuntimeError):  # no folder is writable: each process compiles
         compiled._cache = _Cache(function)
-    return compiled  # type: ignore[no-any-return]
+    return _without_literals(compiled)
 
 
 class _Cache(_FunctionCache):  # type: ignore[misc]

@@ -2,10 +2,11 @@
 
 import ctypes
 import math
+import mmap
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,10 @@ _ALIGNMENT = 64
 _LEAST_REUSED = 1 << 17
 _MOST_SPARE_BYTES = 128 << 20
 
-# Memory that no array refers to any more, oldest first. malloc would hand it back to the system,
-# and faulting it in again costs as much as filling it. Threads and the garbage collector both come
-# here, so there is no lock, and only operations that are atomic.
-_spare: dict[int, NDArray[np.uint8]] = {}
+# Memory that no array refers to any more, oldest first. Faulting new memory in costs as much as
+# filling it. Threads and the garbage collector both come here, so there is no lock, and only
+# operations that are atomic.
+_spare: dict[int, mmap.mmap] = {}
 _reusers: set[object] = set()
 
 # Freeing one large block makes glibc keep that much spare too, which helps columns of `bytes`.
@@ -64,14 +65,21 @@ def _lease(nbytes: int) -> NDArray[np.uint8]:
         if nbytes <= len(block) <= 2 * nbytes and _spare.pop(key, None) is block:
             break
     else:
-        block = np.empty(nbytes, np.uint8)
-    # Through a memoryview, so that views hold on to the lease and not to the block behind it.
-    lease = np.frombuffer(block.data, np.uint8)
+        block = _mapped(nbytes)
+    lease = np.frombuffer(block, np.uint8)
     weakref.finalize(lease, _keep_spare, block).atexit = False
     return lease
 
 
-def _keep_spare(block: NDArray[np.uint8]) -> None:
+def _mapped(nbytes: int) -> mmap.mmap:
+    """Memory from the system itself, which gets it back when it is freed, as malloc's may not."""
+    block = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # Only Linux has them, and not every build.
+        block.madvise(mmap.MADV_HUGEPAGE)
+    return block
+
+
+def _keep_spare(block: mmap.mmap) -> None:
     if not _reusers:
         return
     _spare[id(block)] = block
