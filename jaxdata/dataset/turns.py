@@ -13,7 +13,7 @@ _turn = threading.RLock()
 
 
 class Turns:
-    """Runs one user's function a thread at a time, for as long as it proves quick."""
+    """Runs one piece of per-row work a thread at a time, for as long as it proves quick."""
 
     def __init__(self) -> None:
         self._quick = False

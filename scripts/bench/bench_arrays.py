@@ -31,7 +31,7 @@ def shuffled_batches_of_indices(size, batch_size):
 
 
 def numpy_loop(columns, batch_size):
-    size = len(next(iter(columns.values())))
+    size = next(iter(columns.values())).shape[0]
     for rows in shuffled_batches_of_indices(size, batch_size):
         yield {name: column[rows] for name, column in columns.items()}
 
@@ -120,13 +120,15 @@ def one_device():
     for batch_size in (32, 256):
         goals = {"numpy loop": 4, "grain": 30, LIBRARIES: 2}
         yield array_race(images_and_labels(), batch_size, goals)
-    yield Figure("the limit: making, awaiting and freeing two jax.Arrays", array_cost() * 1e6, "us")
+    yield Figure(
+        "the limit: making, awaiting and freeing two jax.Arrays", array_cost(2, 32) * 1e6, "us"
+    )
 
 
-def array_cost():
-    """The seconds a batch of two columns would take if reading were free."""
-    target = Target(row_sharding(), (32,), np.int32)
-    rows = empty((2, 256, 32), np.int32)
+def array_cost(columns, batch_size):
+    """The seconds that a batch would take if reading were free."""
+    target = Target(row_sharding(), (batch_size,), np.int32)
+    rows = empty((columns, 512 // columns, batch_size), np.int32)
     return 1 / batches_per_second(
         lambda: itertools.chain.from_iterable(
             zip(*map(target.put, rows), strict=True) for _ in itertools.count()

@@ -7,6 +7,7 @@ import time
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import record_shards as shards
 from bench_arrays import images_and_labels
 from bench_sweep import token_shards
@@ -71,9 +72,9 @@ def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 jax.device_put(0)
 before = peak()
-epoch(sys.argv[2:3])
-seconds = epoch(sys.argv[2:])
-print(seconds if sys.argv[1] == "time" else peak() - before)
+epoch(sys.argv[1:2])
+seconds = epoch(sys.argv[1:])
+print([seconds, peak() - before])
 """
 
 
@@ -88,6 +89,7 @@ def growth():
         ("Parquet", parquet_files(pixel_rows, 60_000), "jd.parquet(files)"),
         ("tokens", token_shards(1), "jd.tokens(files, 1024, dtype='uint16')"),
     ]:
-        for cost in ("time", "memory"):
-            once, tenfold = (printed_by(EPOCH.format(dataset), cost, *files * n) for n in (1, 10))
-            yield Figure(f"{name}, {cost}", tenfold / once, "x", most=11)
+        runs = [[printed_by(EPOCH.format(dataset), *files * n) for n in (1, 10)] for _ in range(3)]
+        once, tenfold = np.median(runs, axis=0)
+        for cost, ratio in zip(("time", "memory"), tenfold / once, strict=True):
+            yield Figure(f"{name}, {cost}", ratio, "x", most=11)

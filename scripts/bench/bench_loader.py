@@ -3,13 +3,12 @@
 import itertools
 import os
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from bench_arrays import images_and_labels, numpy_loop, other_peers
-from harness import Figure, Race, case, data_folder, on_devices
+from bench_arrays import array_cost, images_and_labels, numpy_loop, other_peers
+from harness import Figure, Race, case, data_folder, on_devices, rate_on_every_core
 
 import jaxdata as jd
 from jaxdata import features as F
@@ -202,21 +201,23 @@ def other_shapes():
     yield shapes_race("4-byte rows", table(4_000_000, 1), jax.device_count())
     yield shapes_race("4-byte rows", table(4_000_000, 1), 16_384)
     yield shapes_race("100 columns", table(50_000, 1, 100), 256)
+    limit = 256 / array_cost(100, 256)
+    yield Figure("the limit: making, awaiting and freeing 100 jax.Arrays", limit, "examples/s")
     yield shapes_race("150 kB rows", table(2_000, 37_632), 128)
     yield shapes_race("4 MB rows", table(96, 1 << 20), 8)
     yield Figure("the limit: copying memory on every core", copy_rate() / 1e9, "GB/s")
 
 
 def copy_rate():
-    def copy(pair):
-        for _ in range(10):
-            np.copyto(*pair)
+    pairs = iter(np.ones((os.cpu_count(), 2, 200_000_000), np.uint8))
 
-    pairs = np.ones((os.cpu_count(), 2, 200_000_000), np.uint8)
-    with ThreadPoolExecutor(len(pairs)) as pool:
-        start = time.perf_counter()
-        list(pool.map(copy, pairs))
-        return 10 * pairs[:, 0].nbytes / (time.perf_counter() - start)
+    def copy():
+        target, source = next(pairs)
+        for _ in range(10):
+            np.copyto(target, source)
+        return 10 * source.nbytes
+
+    return rate_on_every_core(copy)
 
 
 case("shapes/1-device")(other_shapes)

@@ -4,10 +4,10 @@ Every contender imports its library in that time, and finds no data in the page 
 no converted copy. "First use" also finds none of jaxdata's kernels compiled.
 """
 
-import statistics
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import record_shards
 from bench_examples import array_record_files, images
 from bench_sweep import token_shards
@@ -15,14 +15,17 @@ from bench_tables import parquet_files, pixel_rows, small_arrays, tar_files, wri
 from harness import Figure, case, data_folder, drop_from_page_cache, printed_by
 
 PROGRAM = """
-import itertools, json, sys, time, jax
+import itertools, os, sys, time, jax
 jax.device_put(0).block_until_ready()
 steps, files = int(sys.argv[1]), sys.argv[2:]
 start = time.perf_counter()
 {}
+times = []
 for batch in itertools.islice(batches, steps):
     jax.block_until_ready(jax.device_put(batch))
-print(time.perf_counter() - start)
+    times.append(time.perf_counter() - start)
+print([times[0], times[-1]], flush=True)
+os._exit(0)  # Some peers complain at length as the interpreter ends.
 """
 OURS = """
 import numpy as np, jaxdata as jd
@@ -69,6 +72,8 @@ batches = bench_text.nanogpt(files[0], 1024, 256, reopen=False)
 
 
 def seconds(program, files, steps, first_use=False):
+    """Until the first batch, and until the last."""
+
     def once():
         drop_from_page_cache(map(Path, files))
         with tempfile.TemporaryDirectory() as folder:
@@ -77,20 +82,19 @@ def seconds(program, files, steps, first_use=False):
                 settings["NUMBA_CACHE_DIR"] = folder
             return printed_by(PROGRAM.format(program), steps, *files, **settings)
 
-    return statistics.median(once() for _ in range(1 if first_use else 3))
+    return np.median([once() for _ in range(1 if first_use else 3)], axis=0)
 
 
 def starts(files, rows, dataset, peers):
-    ours = OURS.format(dataset)
-    first_use = seconds(ours, files, 1, first_use=True)
-    for goal, steps in [("the first batch", 1), ("an epoch", rows // 256)]:
-        times = {name: seconds(program, files, steps) for name, program in peers.items()}
-        best, own = min(times, key=times.__getitem__), seconds(ours, files, steps)
-        label = f"{best} ({times[best]:.2f} s) / jaxdata"
-        yield Figure(f"{goal}, {label} ({own:.2f} s)", times[best] / own, "x", least=2)
-        if steps == 1:
-            name = f"first use, {label} ({first_use:.2f} s)"
-            yield Figure(name, times[best] / first_use, "x", least=2)
+    ours, steps = OURS.format(dataset), rows // 256
+    first_use, _ = seconds(ours, files, 1, first_use=True)
+    first_batch, epoch = seconds(ours, files, steps)
+    times = {name: seconds(program, files, steps) for name, program in peers.items()}
+    goals = [("first use", first_use, 0), ("first batch", first_batch, 0), ("an epoch", epoch, 1)]
+    for goal, own, which in goals:
+        theirs, best = min((each[which], name) for name, each in times.items())
+        label = f"{goal}, {best} ({theirs:.2f} s) / jaxdata ({own:.2f} s)"
+        yield Figure(label, theirs / own, "x", least=2)
 
 
 @case("start/arrays")

@@ -1,5 +1,6 @@
 """Files at the ends of each range: row size, batch size, columns, files and devices."""
 
+import io
 from dataclasses import replace
 from functools import partial
 
@@ -17,6 +18,7 @@ from bench_tables import (
 )
 from bench_text import corpora, nanogpt
 from harness import Race, case, data_folder, on_devices
+from PIL import Image
 from record_shards import tensorflow_peers
 
 import jaxdata as jd
@@ -179,3 +181,54 @@ def token_sweep():
 
 case("sweep/tokens")(token_sweep)
 case("sweep/tokens-8-devices", devices=8)(token_sweep)
+
+
+def small_pictures():
+    """Of 32 x 32 pixels, as TFDS holds CIFAR, and smooth enough for PNG to shrink them."""
+    steps = np.random.default_rng(0).integers(-6, 7, size=(20_000, 32, 32, 3))
+    for pixels in (128 + steps.cumsum(axis=2)).astype(np.uint8):
+        stream = io.BytesIO()
+        Image.fromarray(pixels).save(stream, "PNG")
+        yield stream.getvalue()
+
+
+def decoded_by_tf_data(encoded):
+    import tensorflow as tf
+
+    def decode(image, label):
+        return {"image": tf.io.decode_png(image, 3), "label": tf.cast(label, tf.int32)}
+
+    batches = encoded.map(decode, tf.data.AUTOTUNE, deterministic=False).batch(128, True)
+    return on_devices(batches.prefetch(tf.data.AUTOTUNE).as_numpy_iterator())
+
+
+@case("sweep/pictures")
+def picture_sweep():
+    import tensorflow as tf
+
+    def write(folder):
+        pictures = list(small_pictures())
+        for number, content in enumerate(pictures):
+            (folder / "tree" / str(number % 10)).mkdir(parents=True, exist_ok=True)
+            (folder / "tree" / str(number % 10) / f"{number}.png").write_bytes(content)
+        columns = {"image": pictures, "label": np.arange(len(pictures)) % 10}
+        jd.write_tfrecord(jd.from_arrays(columns), folder / "x")
+
+    def from_files():
+        paths = sorted(map(str, folder.glob("tree/*/*")))
+        labels = [int(path.split("/")[-2]) for path in paths]
+        names = tf.data.Dataset.from_tensor_slices((paths, labels)).shuffle(len(paths)).repeat()
+        return decoded_by_tf_data(names.map(lambda path, n: (tf.io.read_file(path), n)))
+
+    def from_records():
+        kinds = {"image": tf.string, "label": tf.int64}
+        spec = {name: tf.io.FixedLenFeature((), kind) for name, kind in kinds.items()}
+        records = tf.data.TFRecordDataset(str(folder / "x"), buffer_size=8 << 20).repeat()
+        columns = records.shuffle(10_000).batch(512).map(lambda r: tf.io.parse_example(r, spec))
+        return decoded_by_tf_data(columns.map(lambda c: (c["image"], c["label"])).unbatch())
+
+    folder = data_folder("small-pictures", write)
+    tree = jd.decode_images(jd.image_folder(folder / "tree"), 32)
+    yield Race(128, ours(tree, 128), {"tf.data": from_files}, {"tf.data": 2}, "20,000 PNG files")
+    records = jd.tfrecord(folder / "x", {"image": F.Image((32, 32, 3)), "label": F.Fixed((), "i4")})
+    yield Race(128, ours(records, 128), {"tf.data": from_records}, {"tf.data": 2}, "PNG records")

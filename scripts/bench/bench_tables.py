@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 from bench_arrays import images_and_labels, numpy_loop, shuffled_batches_of_indices
-from harness import Race, case, data_folder, on_devices, placed
+from harness import Figure, Race, case, data_folder, on_devices, placed, rate_on_every_core
 
 import jaxdata as jd
 
@@ -165,17 +165,19 @@ def datasets_peers(table, batch_size=BATCH):
 
 
 def parquet_race(files, batch_size=BATCH, goal=3):
-    peers = datasets_peers(load_with_datasets(files), batch_size)
-    return Race(batch_size, ours(jd.parquet(files), batch_size), peers, {"datasets": goal})
+    """Both sides have been through the data once. The cases `start` time that first pass."""
+    dataset, peers = jd.parquet(files), datasets_peers(load_with_datasets(files), batch_size)
+    for _ in jd.Loader(dataset, 4 * batch_size, sharding="host"):
+        pass
+    return Race(batch_size, ours(dataset, batch_size), peers, {"datasets": goal})
 
 
-def decoded_in_order(files):
+def decode_in_order(files):
     """No loader, but what the codec alone allows."""
     import pyarrow.parquet as pq
 
-    for file in itertools.cycle(files):
-        for batch in pq.ParquetFile(file).iter_batches(BATCH, use_threads=False):
-            yield batch["text"].to_numpy(zero_copy_only=False)
+    batches = (b for f in files for b in pq.ParquetFile(f).iter_batches(1_000, use_threads=False))
+    return sum(len(batch["text"].to_numpy(zero_copy_only=False)) for batch in batches)
 
 
 @case("parquet/pixels")
@@ -195,8 +197,9 @@ def parquet_text():
     race = parquet_race(files)
     streamed = load_with_datasets(files, streaming=True)
     race.peers["datasets, streaming the Parquet files"] = lambda: buffer_shuffled(streamed)
-    race.peers["pyarrow, one thread decoding in order"] = partial(decoded_in_order, files)
     yield race
+    limit = rate_on_every_core(partial(decode_in_order, files[:4]))
+    yield Figure("the limit: pyarrow decoding in order on every core", limit, "examples/s")
 
 
 @case("sources/hugging-face")
@@ -246,3 +249,16 @@ def hdf5():
             columns = dict(file[layout])
             peers = {f"h5py, {layout}": lambda c=columns: on_devices(sorted_reads(c))}
             yield Race(BATCH, ours(jd.from_arrays(columns)), peers, {"h5py": 2})
+
+
+@case("sources/zarr")
+def zarr_arrays():
+    import zarr
+
+    def write(folder):
+        for name, column in images_and_labels().items():
+            zarr.create_array(folder / name, data=column, chunks=(64, *column.shape[1:]))
+
+    columns = {path.name: zarr.open_array(path) for path in data_folder("zarr", write).iterdir()}
+    peers = {"zarr": lambda: on_devices(numpy_loop(columns, BATCH))}
+    yield Race(BATCH, ours(jd.from_arrays(columns)), peers, {"zarr": 2})

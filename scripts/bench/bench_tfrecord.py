@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import record_shards as shards
-from harness import Race, case
+from harness import Figure, Race, case, rate_on_every_core
 
 
 def against_tensorflow(folder: Path, compression: str, goal: float) -> Race:
@@ -32,5 +32,19 @@ def gzipped() -> Iterator[Race]:
 
 
 @case("tfrecord/gzip-3GB")
-def gzipped_streamed() -> Iterator[Race]:
+def gzipped_streamed() -> Iterator[Race | Figure]:
     yield against_tensorflow(shards.repeated(shards.gzipped(), 10), "GZIP", 2.5)
+    contents = [path.read_bytes() for path in shards.shards(shards.gzipped())]
+
+    def inflate_all() -> int:
+        from zlib_ng import zlib_ng
+
+        for content in contents:
+            inflater = zlib_ng.decompressobj(31)
+            for start in range(0, len(content), 1 << 17):
+                inflater.decompress(content[start : start + (1 << 17)])
+        return shards.RECORDS
+
+    yield Figure(
+        "the limit: inflating on every core", rate_on_every_core(inflate_all), "examples/s"
+    )

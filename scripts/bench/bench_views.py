@@ -9,7 +9,7 @@ from functools import partial
 import jax
 import numpy as np
 from bench_arrays import LIBRARIES, numpy_loop, other_peers, repeated
-from harness import Race, case, on_devices, row_sharding
+from harness import Figure, Race, batches_per_second, case, on_devices, row_sharding
 
 import jaxdata as jd
 
@@ -111,9 +111,15 @@ def example_views():
         "from_source of a class": loader(jd.from_source(Examples(columns, halve))),
     }
     yield Race(BATCH, mapped, per_example_peers(Examples(columns, halve)), goals)
+    listed = list(whole)
+    alone = batches_per_second(
+        lambda: (len(list(map(halve, listed[:BATCH]))) for _ in itertools.count()), 0.5
+    )
+    yield Figure(
+        "the limit: calling the function alone, under the GIL", alone * BATCH, "examples/s"
+    )
     peers = per_example_peers(Examples(columns, jitter))
     yield Race(BATCH, {"random_map": loader(whole.random_map(jitter))}, peers, goals)
-    listed = list(whole)
     ours = {"from_source of a list": loader(jd.from_source(listed))}
     yield Race(BATCH, ours, per_example_peers(listed), goals)
 

@@ -1,6 +1,7 @@
 """Times contenders in alternating runs, and compares them with a case's goals."""
 
 import gc
+import json
 import os
 import statistics
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -100,11 +102,11 @@ def _is_numeric(column: Any) -> bool:
     return isinstance(column, np.ndarray) and column.dtype.kind in "biuf"
 
 
-def printed_by(program: str, *arguments: object, **environment: str) -> float:
-    """The number that a program prints in a fresh process."""
+def printed_by(program: str, *arguments: object, **environment: str) -> Any:
+    """The number, or the list of numbers, that a program prints in a fresh process."""
     command = [sys.executable, "-c", program, *map(str, arguments)]
     folder = Path(__file__).parent
-    return float(subprocess.check_output(command, cwd=folder, env=os.environ | environment))
+    return json.loads(subprocess.check_output(command, cwd=folder, env=os.environ | environment))
 
 
 def drop_from_page_cache(paths: Iterable[Path]) -> None:
@@ -130,6 +132,15 @@ def batches_per_second(contender: Contender, seconds: float) -> float:
     jax.block_until_ready(next(batches))
     consume(seconds / 3)
     return consume(seconds)
+
+
+def rate_on_every_core(work: Callable[[], float]) -> float:
+    """How much `work`, which returns the amount that it did, gets done in a second on all cores."""
+    cores = os.cpu_count() or 1
+    with ThreadPoolExecutor(cores) as pool:
+        start = time.perf_counter()
+        done = sum(pool.map(lambda _: work(), range(cores)))
+        return done / (time.perf_counter() - start)
 
 
 def run_race(race: Race, seconds: float, rounds: int) -> list[Figure]:

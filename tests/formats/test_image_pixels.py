@@ -304,3 +304,19 @@ def test_fuzz_png_with_right_checksums():
         assert ours.tobytes() == Image.open(io.BytesIO(data)).tobytes()
 
     assert fuzz(attempt, 40_000, "image")
+
+
+@pytest.mark.parametrize("crop", ["center", None])
+def test_pngs_of_the_right_size_come_out_the_same_among_other_images(crop):
+    rng = np.random.default_rng(0)
+    shapes = [(6, 9, 3), (6, 9), (12, 9, 3), (6, 9, 3), (6, 9, 4), (6, 9, 3)]
+    images = []
+    for shape in shapes:
+        pixels = rng.integers(8, size=shape).cumsum(axis=0).cumsum(axis=1).astype(np.uint8)
+        Image.fromarray(pixels).save(stream := io.BytesIO(), "PNG", optimize=True)
+        images.append(stream.getvalue())
+    dataset = jd.from_arrays({"image": images})
+    together = jd.decode_images(dataset, (6, 9), crop=crop).to_numpy()["image"]
+    singly = jd.decode_images(dataset, (6, 9), crop=crop, cache=True).to_numpy()["image"]
+    np.testing.assert_array_equal(together, singly)
+    np.testing.assert_array_equal(together[3], Image.open(io.BytesIO(images[3])))

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from jaxdata import features as F
 from jaxdata.dataset.batches import cut, objects
 from jaxdata.dataset.buffers import empty
+from jaxdata.dataset.turns import Turns
 from jaxdata.formats.example.codes import BYTES, CONTEXT, FEATURE_LISTS, FLOATS, INTS, STEPS
 from jaxdata.indices import Array, Indices
 
@@ -44,6 +45,7 @@ class Column:
     def __init__(self, key: str, feature: F.Feature) -> None:
         self.key = key
         self.feature = feature
+        self._turns = Turns()
         self.repeated = feature if isinstance(feature, F.Repeated) else None
         self.element: Any = self.repeated.element if self.repeated else feature
         self.default = None if self.repeated else getattr(feature, "default", None)
@@ -115,16 +117,21 @@ class Column:
                     raise BadRow(place[0], problem)
             return out
         view = data.data
+        values = [view[start:stop].tobytes() for start, stop in stored.tolist()]
         if isinstance(self.element, F.Bytes):
-            return objects([view[start:stop].tobytes() for start, stop in stored.tolist()])
+            return objects(values)
+        rows: Iterable[int] = range(len(values))
         if isinstance(self.element, F.Image):
             from jaxdata.formats.images import decode_into
-        for row, (start, stop) in enumerate(stored.tolist()):
+            from jaxdata.formats.images.png import decode_plain_pngs
+
+            rows = decode_plain_pngs(values, out, self._turns)
+        for row in rows:
             try:
                 if isinstance(self.element, F.Image):
-                    decode_into(view[start:stop], out[row])
+                    decode_into(values[row], out[row])
                 else:
-                    out[row] = _raw_array(view[start:stop], self.element)
+                    out[row] = _raw_array(values[row], self.element)
             except ValueError as error:
                 raise BadRow(row, str(error)) from None
         return out

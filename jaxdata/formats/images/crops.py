@@ -36,6 +36,10 @@ class Crop(ABC):
     antialias: bool
     draws_per_image: ClassVar[int] = 0
 
+    @property
+    def keeps_an_image_of_its_shape(self) -> bool:
+        return False
+
     def draws(self, keys: Array) -> list[list[float]]:
         """For each key, the uniform numbers that `fill` takes."""
         words = scramble(keys[:, None], np.arange(self.draws_per_image))
@@ -72,6 +76,10 @@ class FixedCrop(Crop):
     """A centre crop, or with no `fraction` the whole image. The cache holds the result."""
 
     fraction: float | None
+
+    @property
+    def keeps_an_image_of_its_shape(self) -> bool:
+        return self.fraction in (None, 1)
 
     @property
     def cache_settings(self) -> str:

@@ -18,6 +18,7 @@ from jaxdata.dataset.maps import row_keys
 from jaxdata.dataset.request import Request
 from jaxdata.dataset.source import Rowwise, Source
 from jaxdata.dataset.substitute import with_error_policy
+from jaxdata.dataset.turns import Turns
 from jaxdata.errors import DataError, one_of, sides_of
 from jaxdata.formats.images.cache import PixelCache, pixel_cache
 from jaxdata.formats.images.crops import Crop, FixedCrop, RandomCrop
@@ -128,6 +129,7 @@ class Decoded(Rowwise):
         self.path = _find(parent.spec, column)
         self.crop = crop
         self._cache = cache
+        self._turns, self._png_turns = Turns(), Turns()
         # Kept, so that leaving out other columns and their random steps leaves the draws alone.
         self.ordinal = parent.random_steps
         self.random_steps += isinstance(crop, RandomCrop)
@@ -139,12 +141,21 @@ class Decoded(Rowwise):
 
     def _decode(self, images: Array, request: Request) -> Batch:
         if self.crop is None:
-            rows = [self._whole(value, request, row) for row, value in enumerate(images)]
-            return collate(rows, request)
+            with self._turns.over(len(images)):
+                wholes = [self._whole(value, request, row) for row, value in enumerate(images)]
+            return collate(wholes, request)
         out = empty((len(images), *self.crop.shape, 3), np.uint8)
-        for row, draws in enumerate(self.crop.draws(row_keys(request, self.ordinal))):
-            with self._naming(request, row):
-                self.crop.fill(out[row], _as_bytes(images[row]), draws, self._cache)
+        rows = list(range(len(images)))
+        if self._cache is None and self.crop.keeps_an_image_of_its_shape:
+            from jaxdata.formats.images.png import decode_plain_pngs
+
+            encoded = [value if isinstance(value, bytes) else b"" for value in images]
+            rows = decode_plain_pngs(encoded, out, self._png_turns)
+        draws = self.crop.draws(row_keys(request, self.ordinal))
+        with self._turns.over(len(rows)):
+            for row in rows:
+                with self._naming(request, row):
+                    self.crop.fill(out[row], _as_bytes(images[row]), draws[row], self._cache)
         return out
 
     def _whole(self, value: Any, request: Request, row: int) -> Pixels:

@@ -1,5 +1,7 @@
-"""Decodes a plain PNG. On a small one, Pillow's set-up holds the GIL for longer than this takes."""
+"""Decodes plain PNGs. On a small one, Pillow's set-up holds the GIL for longer than this takes."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -7,51 +9,84 @@ from numpy.typing import NDArray
 from zlib_ng import zlib_ng
 
 from jaxdata.compiled.jit import inlined, kernel, uncounted
-from jaxdata.formats.images.headers import PngHeader
+from jaxdata.compiled.memory import byte_at, put
+from jaxdata.dataset.turns import Turns
+from jaxdata.formats.images.headers import PngHeader, png_header
+
+_SUB, _UP, _AVERAGE, _PAETH = range(1, 5)
 
 
 def decode_plain_png(header: PngHeader) -> NDArray[np.uint8] | None:
     """The pixels as they are stored, or None if anything is wrong with them."""
+    if (lines := _inflated(header)) is None:
+        return None
+    pixels = np.empty((1, header.height, header.width, header.channels), np.uint8)
+    return None if _fill([lines], [0], pixels) else pixels[0]
+
+
+def decode_plain_pngs(images: Sequence[bytes], out: NDArray[np.uint8], turns: Turns) -> list[int]:
+    """Fills the rows of `out` whose images are sound, plain PNGs of its shape. Lists the others."""
+    found: dict[int, bytes] = {}
+    with turns.over(len(images)):
+        for row, image in enumerate(images):
+            with suppress(ValueError):
+                header = png_header(image)
+                if header and header[:3] == out.shape[1:] and (lines := _inflated(header)):
+                    found[row] = lines
+    failed = _fill(list(found.values()), list(found), out)
+    return sorted([*failed, *(row for row in range(len(images)) if row not in found)])
+
+
+def _inflated(header: PngHeader) -> bytes | None:
     height, width, channels, deflated = header
     size, inflater = height * (width * channels + 1), zlib_ng.decompressobj()
     try:
-        lines = inflater.decompress(deflated, size + 1)
+        lines: bytes = inflater.decompress(deflated, size + 1)
     except zlib_ng.error:  # type: ignore[misc]
         return None
-    pixels = np.empty((height, width, channels), np.uint8)
-    return pixels if inflater.eof and len(lines) == size and _unfilter(lines, pixels) else None
+    return lines if inflater.eof and len(lines) == size else None
+
+
+def _fill(lines: list[bytes], rows: list[int], out: NDArray[np.uint8]) -> list[int]:
+    """Fills these rows of `out`, and lists those with a line that names no known filter."""
+    places = np.array(rows, np.int64)
+    joined = np.frombuffer(b"".join(lines), np.uint8)
+    return rows and places[: _unfilter(joined, places, *out.shape[1:], out.reshape(-1))].tolist()
 
 
 @inlined
 def _paeth(left: Any, above: Any, corner: Any) -> Any:
+    # Masks, since the choices are as good as random, and branches would be mispredicted.
     to_left, to_above = abs(above - corner), abs(left - corner)
     to_corner = abs(left + above - 2 * corner)
-    nearer = above if to_above <= to_corner else corner
-    return left if to_left <= min(to_above, to_corner) else nearer
+    nearer = above ^ (above ^ corner) & (to_corner - to_above) >> 63
+    return left ^ (left ^ nearer) & (min(to_above, to_corner) - to_left) >> 63
 
 
 @uncounted
 @kernel
-def _unfilter(lines: bytes, out: Any) -> bool:
-    """Adds each line's predictions back. Returns whether every line names a known filter."""
-    left: Any
-    corner: Any
-    height, width, channels = out.shape
-    for y in range(height):
-        start = y * (width * channels + 1)
-        kind = lines[start]
-        if kind > 4:
-            return False
-        for channel in range(channels):
-            left = corner = 0
-            for x in range(width):
-                above = np.int64(out[y - 1, x, channel]) if y else 0
-                if kind == 4:
-                    left = _paeth(left, above, corner)
-                elif kind == 3:
-                    left = (left + above) >> 1
-                elif kind != 1:
-                    left = above if kind else 0
-                left = (left + lines[np.uint64(start + 1 + x * channels + channel)]) & 255
-                out[y, x, channel], corner = left, above
-    return True
+def _unfilter(lines: Any, rows: Any, height: int, width: int, channels: int, out: Any) -> int:
+    """Adds each line's predictions back. Moves the rows that fail to the front, and counts them."""
+    length, at, failures = width * channels, 0, 0
+    for number in range(len(rows)):
+        row, sound = rows[number], True
+        for y in range(height):
+            kind, start = byte_at(lines, at), (row * height + y) * length
+            sound &= kind <= _PAETH
+            for x in range(length):
+                place = start + x
+                left = byte_at(out, place - channels) if x >= channels else 0
+                above = byte_at(out, place - length) if y else 0
+                if kind == _PAETH:
+                    corner = byte_at(out, place - length - channels) if y and x >= channels else 0
+                    guess = _paeth(left, above, corner)
+                elif kind == _AVERAGE:
+                    guess = (left + above) >> 1
+                else:
+                    guess = left if kind == _SUB else above if kind == _UP else 0
+                put(out, place, np.uint8(guess + byte_at(lines, at + 1 + x)))
+            at += length + 1
+        if not sound:
+            rows[failures] = row
+            failures += 1
+    return failures
