@@ -96,6 +96,11 @@ def test_a_cache_keeps_its_name(name, folder, monkeypatch):
     assert cache_name(name, folder, monkeypatch) == names[name]
 
 
+@pytest.mark.parametrize("name", DATASETS)
+def test_a_dataset_keeps_the_repr_that_grain_checkpoints_hold(name, folder):
+    assert repr(DATASETS[name](folder)) == json.loads((RELEASE / "reprs.json").read_text())[name]
+
+
 def test_a_cache_opens(folder):
     [stored] = (folder / "table-cache").iterdir()
     assert_same(table().cache(stored.parent).to_numpy(), table().to_numpy())

@@ -31,6 +31,9 @@ class Concat(Combined):
         self.starts = starts_of([child.size for child in children])
         self.size = int(self.starts[-1])
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_joined"}
+
     @cached_property
     def _joined(self) -> tuple[Source, Indices] | None:
         """Reading many children one by one costs more than the few rows that each gives."""

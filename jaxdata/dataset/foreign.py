@@ -1,10 +1,12 @@
 """Datasets that read from another library's dataset."""
 
 import io
+import os
 import tarfile
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from itertools import chain, islice
 from typing import Any
 
@@ -19,7 +21,9 @@ from jaxdata.dataset.source import ENDLESS, Source
 from jaxdata.dataset.turns import Turns
 
 _MOST_ITEMS_SEARCHED = 16
-_seeking = threading.RLock()
+# One for each source and each open file. A forked child must not inherit one that is held.
+_locks: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+os.register_at_fork(after_in_child=_locks.clear)
 
 
 def from_source(obj: Any, collate: Callable[[list[Any]], Any] | None = None) -> Dataset:
@@ -82,15 +86,19 @@ def _batched_read_of(kind: type) -> str | None:
     return None
 
 
-def _holds_open_file(obj: Any, levels: int = 3) -> bool:
-    """Whether `obj`, or a dataset that it wraps, has a file position that threads would share."""
-    if isinstance(obj, io.IOBase | tarfile.TarFile):
-        return True
+def _open_files(obj: Any, levels: int = 3) -> list[Any]:
+    """The files of `obj`, or of a dataset that it wraps, whose position threads would share."""
+    if isinstance(obj, io.IOBase):
+        return [obj] if not obj.closed and obj.readable() and obj.seekable() else []
+    if isinstance(obj, tarfile.TarFile):
+        return [obj]
     if isinstance(obj, dict | list | tuple):
         parts = islice(obj.values() if isinstance(obj, dict) else obj, _MOST_ITEMS_SEARCHED)
     else:
         parts = islice(getattr(obj, "__dict__", {}).values(), None)
-    return levels > 0 and any(_holds_open_file(part, levels - 1) for part in list(parts))
+    return (
+        [file for part in list(parts) for file in _open_files(part, levels - 1)] if levels else []
+    )
 
 
 class Foreign(Source):
@@ -99,7 +107,7 @@ class Foreign(Source):
         self.custom_collate = custom_collate
         self._turns = Turns()
         # Known after a first read, since many datasets open their file only then.
-        self._seeks: bool | None = None
+        self._files: list[Any] | None = None
         self.size = len(obj)
         if self.size >= ENDLESS:
             raise ValueError(
@@ -113,13 +121,29 @@ class Foreign(Source):
         if custom_collate is None and isinstance(obj, loaded_class("datasets", "Dataset")):
             self._batched_read = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_files": None}
+
+    @contextmanager
+    def _alone_on_its_files(self) -> Iterator[None]:
+        with ExitStack() as held:
+            if self._files is None:
+                self._files = sorted(_open_files(self.obj), key=id) or None
+            if self._files != []:
+                held.enter_context(_locks.setdefault(self, threading.RLock()))
+                if self._files == []:  # as the first read has just shown
+                    held.close()
+                for file in self._files or ():
+                    held.enter_context(_locks.setdefault(file, threading.RLock()))
+            yield
+            if self._files is None:
+                self._files = sorted(_open_files(self.obj), key=id)
+
     def _examples(self, indices: list[int]) -> list[Any]:
         obj = self.obj
         read_many = self._batched_read and getattr(obj, self._batched_read)
-        with nullcontext() if self._seeks is False else _seeking:
+        with self._alone_on_its_files():
             rows = list(read_many(indices)) if read_many else [obj[index] for index in indices]
-            if self._seeks is None:
-                self._seeks = _holds_open_file(obj)
         if len(rows) != len(indices):
             raise ValueError(
                 f"{type(obj).__name__}'s batched read gave {len(rows)} items for "

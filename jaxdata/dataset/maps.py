@@ -85,7 +85,9 @@ class Map(_Applying):
 
     def example(self, index: int) -> Any:
         if self._gives_simple_leaves:
-            if (row := as_stacked(self.function(self.parent.example(index)))) is not None:
+            # In a generator, where a StopIteration becomes an error and cannot end a caller's loop.
+            [result] = (self.function(row) for row in [self.parent.example(index)])
+            if (row := as_stacked(result)) is not None:
                 return row
             self._gives_simple_leaves = False
         return super().example(index)

@@ -117,7 +117,7 @@ class Source(ABC):
         return None
 
     def describe(self) -> str:
-        """A few words for `repr`."""
+        """A few words for `repr`. They must not change, since grain's checkpoints compare it."""
         return type(self).__name__
 
     def refuse_random(self, what: str) -> None:

@@ -92,7 +92,6 @@ class Placer:
         self._x64 = x64
         self._stack = stack
         self._targets: dict[Any, Target] = {}
-        self._paths: dict[Any, list[Any]] = {}
         self.moves_no_data = layout is None or layout.devices[0].platform == "cpu"
 
     def rows(self, height: int) -> Indices:
@@ -112,11 +111,9 @@ class Placer:
     def place(self, run: Batch, count: int, height: int, *, lenient: bool = False) -> list[Batch]:
         """Splits this host's rows of `count` batches into global batches. Takes `run` over."""
         structure: Any
-        columns, structure = jax.tree.flatten(run)
-        if (paths := self._paths.get(structure)) is None:
-            paths = self._paths[structure] = [path for path, _ in jax.tree.leaves_with_path(run)]
+        columns, structure = jax.tree.flatten_with_path(run)
         placed: list[Any] = []
-        for path, column in zip(paths, columns, strict=True):
+        for path, column in columns:
             row_shape = column.shape[1:]
             column = column.reshape(count, len(column) // count, *row_shape)
             if self.layout is None or stays_on_host(column.dtype):
@@ -150,7 +147,7 @@ class Placer:
             sharding = self.layout.sharding(path, len(shape), lenient=lenient)
             check_divisible(sharding, shape, column_name(path))
             if len(self._targets) > _MOST_TARGETS:
-                self._targets, self._paths = {}, {}
+                self._targets = {}
             target = Target(sharding, shape, dtype, self.rows(shape[0]), self._stack)
             self._targets[key] = target
         return target

@@ -1,6 +1,7 @@
 """The saved state of a loader."""
 
 import json
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -98,7 +99,8 @@ def _check_values(state: dict[str, Any]) -> None:
     if None in numbers.values():
         raise ValueError("A number of the shuffle is missing.")
     shuffle = ShardShuffle(**numbers)
-    if (shuffle.buffer_size or 0) >= ENDLESS or (shuffle.parallelism or 0) > _MOST_LANES:
+    lanes = shuffle.parallelism or 1
+    if (shuffle.buffer_size or 0) // lanes > sys.maxsize or lanes > _MOST_LANES:
         raise ValueError("A number of the shuffle is absurd.")
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
 from typing import Any, TypeAlias, TypeVar
-from urllib.parse import unquote
+from urllib.parse import unquote, urljoin
 
 import fsspec
 from fsspec.asyn import get_loop
@@ -251,6 +251,10 @@ class _Web(Remote):
     def beside(self, url: str, suffix: str) -> str:
         path, mark, query = url.partition("?")
         return path + suffix + mark + query
+
+    def matches(self, folder: str, pattern: str) -> list[File]:
+        # A server's links have no "." or ".." in them.
+        return super().matches(urljoin(f"{folder}/", ".").removesuffix("/"), pattern)
 
     def _listed(self, files: Listing) -> list[File]:
         # A page of links gives neither sizes nor versions.

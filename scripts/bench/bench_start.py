@@ -18,6 +18,7 @@ PROGRAM = """
 import itertools, os, sys, time, jax
 jax.device_put(0).block_until_ready()
 steps, files = int(sys.argv[1]), sys.argv[2:]
+{}
 start = time.perf_counter()
 {}
 times = []
@@ -45,11 +46,13 @@ batches = rows.map(lambda r: [c[r] for c in columns]).to_iter_dataset(grain.Read
 """
 TF_DATA = """
 import record_shards
+# The clock starts.
 peers = record_shards.tensorflow_peers(files, record_shards.FEATURES, 256, 10_000)
 batches = peers["tf.data, 4 readers"]()
 """
 GRAIN_ON_RECORDS = """
 import bench_examples
+# The clock starts.
 batches = bench_examples.grain_batches(files, 0)
 """
 WEBDATASET = """
@@ -67,6 +70,7 @@ batches = rows.shuffle(0, buffer_size=10_000).with_format("numpy").iter(256)
 """
 NANOGPT = """
 import bench_text
+# The clock starts.
 batches = bench_text.nanogpt(files[0], 1024, 256, reopen=False)
 """
 
@@ -74,13 +78,15 @@ batches = bench_text.nanogpt(files[0], 1024, 256, reopen=False)
 def seconds(program, files, steps, first_use=False):
     """Until the first batch, and until the last."""
 
+    setup, _, timed = program.rpartition("# The clock starts.")
+
     def once():
         drop_from_page_cache(map(Path, files))
         with tempfile.TemporaryDirectory() as folder:
             settings = {"JAXDATA_CACHE": folder, "HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
             if first_use:
                 settings["NUMBA_CACHE_DIR"] = folder
-            return printed_by(PROGRAM.format(program), steps, *files, **settings)
+            return printed_by(PROGRAM.format(setup, timed), steps, *files, **settings)
 
     return np.median([once() for _ in range(1 if first_use else 3)], axis=0)
 

@@ -291,6 +291,21 @@ def test_a_log_that_a_function_writes_is_no_input(tmp_path):
     assert (log.read_text(), len(entries(tmp_path))) == ("rare", 1)
 
 
+def test_follows_a_file_that_appears_but_no_script_or_credential(tmp_path, monkeypatch):
+    def mend(row):
+        assert os.environ["API_TOKEN"] and script.exists()
+        return {"x": row["x"] * (1 + (row["x"] == RARE and fix.exists()))}
+
+    fix, script = tmp_path / "fix.txt", tmp_path / "train.py"
+    for token in "ab":
+        monkeypatch.setenv("API_TOKEN", token)
+        script.write_text(token)
+        assert NUMBERS.map(mend).cache(tmp_path)[RARE]["x"] == RARE
+    assert len(entries(tmp_path)) == 1
+    fix.touch()
+    assert NUMBERS.map(mend).cache(tmp_path)[RARE]["x"] == 2 * RARE
+
+
 def test_is_not_served_for_a_changed_zarr_store(tmp_path):
     import zarr
 

@@ -1,4 +1,5 @@
 import collections
+import pickle
 
 import grain
 import numpy as np
@@ -194,3 +195,18 @@ def test_splits_are_lazy_and_name_what_is_there():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_map_that_raises_stop_iteration_cannot_end_a_loop_over_examples():
+    dataset = jd.from_arrays(np.arange(9)).map(lambda row: next(iter([row] * int(row < 5))))
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(map(dataset.__getitem__, range(9)))
+
+
+def test_a_long_concat_is_read_as_one_and_pickles_without_the_copy():
+    parts = [jd.from_arrays({"x": np.arange(100) + 100 * number}) for number in range(9)]
+    joined = jd.concat([*parts, parts[2]])
+    size = len(pickle.dumps(joined))
+    assert joined.to_numpy()["x"].tolist() == [*range(900), *range(200, 300)]
+    assert len(pickle.dumps(joined)) < 1.5 * size
+    check_dataset(joined)

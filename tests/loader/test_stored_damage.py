@@ -143,3 +143,10 @@ def test_fuzz_array_writer(step, monkeypatch, checksum):
         assert all(number in damaged for number in numbers)
 
     assert fuzz(attempt, 25_000)
+
+
+def test_a_state_with_a_buffer_that_holds_everything_is_sound():
+    loader = jd.Loader(np.arange(64), 8, shuffle=jd.ShardShuffle(1 << 63))
+    loader.seek(3)
+    loader.set_state(loader.get_state())
+    assert next(iter(loader)).tolist() == loader.indices_at(3).tolist()

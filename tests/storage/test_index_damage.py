@@ -167,3 +167,14 @@ def test_fuzz_index_format():
         assert sum(getattr(value, "nbytes", 0) for value in index.values()) < len(damaged)
 
     assert fuzz(attempt, 100_000, "^not an index$")
+
+
+@pytest.mark.parametrize("byte", [0, 9])
+def test_a_header_that_rots_under_a_sidecar_is_substituted(path, byte):
+    content = bytearray(framed([END, *RECORDS, END]))
+    path.write_bytes(content)
+    framing.INDEXER.write_sidecars([LocalFile.at(path)])
+    content[len(END) + 16 + byte] ^= 1
+    (copy := path.with_name("copy")).write_bytes(content)
+    path.with_suffix(".jdindex").rename(copy.with_suffix(".jdindex"))
+    assert list(jd.tfrecord(copy, on_error="substitute")) == [END, END, *RECORDS[1:], END]

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jaxdata.dataset.batches import Batch, examples
-from jaxdata.dataset.cache.inputs import Outside
+from jaxdata.dataset.cache.inputs import Outside, changed
 from jaxdata.dataset.cache.reach import (
     IMPLIED_NAMES,
     computed_parts,
@@ -57,7 +57,9 @@ def source_fingerprint(source: Source) -> tuple[str, Outside]:
     foreign: list[Any] = []
     ours = _digest(source, foreign)
     before, outside = _uses(foreign)
+    files = outside.files()
     source.read(Request.direct([0]))
+    outside = outside._replace(outputs=frozenset(changed(files, outside.files())))
     after, _ = _uses(foreign)
     # What changes as the functions run, such as a counter or a log, is no setting.
     return _digest([ours, [item for item in before.items() if item in after.items()]], []), outside

@@ -3,7 +3,9 @@
 import hashlib
 import itertools
 import json
+import logging
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,9 +14,18 @@ from typing import NamedTuple
 from jaxdata.hashing import digest
 
 _MOST_BYTES_HASHED = 64 << 20
+# These change without changing a row, and not even a digest of them belongs in a shared folder.
+_CREDENTIAL = re.compile(r"(API|AUTH|ACCESS|SESSION|HF|HUB)_?(KEY|TOKEN)|SECRET|PASSW|CREDENTIAL")
+
+_log = logging.getLogger("jaxdata")
 
 # A digest of each file and store, by its path, and one of the environment variables.
 Inputs = Mapping[str, str]
+
+
+class Stamp(NamedTuple):
+    size: int
+    modified: int
 
 
 class Outside(NamedTuple):
@@ -23,32 +34,45 @@ class Outside(NamedTuple):
     texts: set[str]
     reads_environment: bool
     stores: set[Path]
+    # The files that the functions write.
+    outputs: frozenset[str] = frozenset()
+
+    def _variables(self) -> dict[str, str]:
+        named = self.texts & os.environ.keys() if self.reads_environment else set()
+        return {name: os.environ[name] for name in named if not _CREDENTIAL.search(name)}
+
+    def files(self) -> dict[str, Stamp]:
+        """The files that the texts name. Code is left out: only what a function reaches counts."""
+        names = (self.texts | set(self._variables().values())) - self.outputs
+        paths = {name: os.path.expanduser(name) for name in names if not name.endswith(".py")}
+        return {name: _stamp_of(path) for name, path in paths.items() if os.path.isfile(path)}
 
     def inputs(self) -> Inputs:
         """What is there now."""
-        named = self.texts & os.environ.keys() if self.reads_environment else set()
-        variables = {name: os.environ[name] for name in named}
-        inputs = {"environment": digest(variables)}
-        for name in self.texts | set(variables.values()):
-            with suppress(OSError, ValueError):  # Most texts are no path.
-                if os.path.isfile(path := os.path.expanduser(name)):
-                    inputs[f"file {name}"] = _version_of(path)
+        inputs, hashed = {"environment": digest(self._variables())}, 0
+        # Small files go by their content, so that a fresh checkout of them costs no new cache.
+        for name, stamp in sorted(self.files().items(), key=lambda file: (file[1].size, file[0])):
+            hashed += stamp.size
+            with suppress(OSError):
+                is_small = hashed <= _MOST_BYTES_HASHED
+                inputs[f"file {name}"] = _content_of(name) if is_small else digest(stamp)
         for store in self.stores:
             chunks = sorted(path for path in store.rglob("*") if path.is_file())
             inputs[f"store {store}"] = digest([[str(path), _stamp_of(path)] for path in chunks])
         return inputs
 
 
-def _stamp_of(path: str | Path) -> str:
+def changed(before: Mapping[str, object], after: Mapping[str, object]) -> set[str]:
+    return {name for name in before.keys() | after.keys() if before.get(name) != after.get(name)}
+
+
+def _stamp_of(path: str | Path) -> Stamp:
     status = os.stat(path)
-    return f"{status.st_size} {status.st_mtime_ns}"
+    return Stamp(status.st_size, status.st_mtime_ns)
 
 
-def _version_of(path: str) -> str:
-    """A small file goes by its content, so that a fresh checkout of it costs no new cache."""
-    if os.path.getsize(path) > _MOST_BYTES_HASHED:
-        return _stamp_of(path)
-    with open(path, "rb") as stream:
+def _content_of(name: str) -> str:
+    with open(os.path.expanduser(name), "rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
@@ -60,8 +84,13 @@ def folder_for(parent: Path, key: str, inputs: Inputs) -> Path:
 
 def leave_out_changed(folder: Path, before: Inputs, after: Inputs) -> None:
     """A file that changed during the build is the functions' output, such as a log."""
-    if changed := [name for name in before if after.get(name) != before[name]]:
-        _append(folder, dict.fromkeys(changed))
+    if names := sorted(changed(before, after)):
+        _append(folder, dict.fromkeys(names))
+        _log.warning(
+            "These changed while the cache was built, so it will not follow them: %s. "
+            "Unless your functions write them, delete %s.",
+            *(names, folder),
+        )
 
 
 def _claim(folder: Path, inputs: Inputs) -> bool:
@@ -70,9 +99,8 @@ def _claim(folder: Path, inputs: Inputs) -> bool:
             folder.parent.mkdir(parents=True, exist_ok=True)
             _append(folder, inputs)
     # Of jobs that claim at once, the first to write wins.
-    claim, *later = _notes(folder) or [{}]
-    outputs = {name for note in later for name in note if note[name] is None}
-    return all(inputs.get(name) == claim[name] for name in claim.keys() - outputs)
+    claim, *later = _notes(folder) or [inputs]
+    return changed(claim, inputs) <= {name for note in later for name in note if note[name] is None}
 
 
 def _append(folder: Path, note: Mapping[str, str | None]) -> None:
@@ -80,7 +108,7 @@ def _append(folder: Path, note: Mapping[str, str | None]) -> None:
         stream.write(f"\n{json.dumps(note)}".encode())
 
 
-def _notes(folder: Path) -> list[dict[str, str | None]]:
+def _notes(folder: Path) -> list[Mapping[str, str | None]]:
     notes = []
     with suppress(FileNotFoundError):
         for line in folder.with_suffix(".inputs").read_bytes().splitlines():

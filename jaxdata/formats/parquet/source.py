@@ -19,7 +19,6 @@ from jaxdata.formats.parquet.cursors import Cursor, Parked, Undecodable
 from jaxdata.formats.parquet.footers import INFLATED, STORED, VALUES, RowGroups, read_indexes
 from jaxdata.formats.parquet.remote import RemotePages
 from jaxdata.indices import Array, place_of, ranges, starts_of
-from jaxdata.rendering import counted
 from jaxdata.storage.file import File
 
 # Threads ask for pieces a little out of order. A cursor further behind is another lane's.
@@ -235,4 +234,4 @@ class _Rows(ArrowRows):
         return _Rows(self.schema, [self.columns[place] for place in places], sizes, groups)
 
     def describe(self) -> str:
-        return f"parquet of {counted(len(self.groups.files), 'file')}"
+        return f"parquet of {len(self.groups.files):,} files"

@@ -89,10 +89,16 @@ def unframe(data: Any, starts: Any, ends: Any, check_crc: bool, payloads: Any) -
     rows = len(starts)
     for row in range(rows):
         start, end = starts[row], ends[row]
-        if end - start < FRAME_BYTES or not _has_good_header(data, start):
-            return row, BAD_HEADER
-        if np.int64(word_at(data, start)) != end - start - FRAME_BYTES:
+        length = end - start - FRAME_BYTES
+        if length < 0:
             return row, OTHER_LENGTH
+        # A header that is half right is damaged. One that is all wrong is no header.
+        right_length = np.int64(word_at(data, start)) == length
+        right_sum = masked(add_word(INITIAL, length)) == _checksum_before(
+            data, start + HEADER_BYTES
+        )
+        if not (right_length and right_sum):
+            return row, BAD_HEADER if right_length or right_sum else OTHER_LENGTH
         payloads[0, row], payloads[1, row] = start + HEADER_BYTES, end - 4
     if not check_crc:
         return -1, GOOD

@@ -144,7 +144,7 @@ class TFRecordFiles(RecordFiles):
         data, starts, ends = self._contents.read(frames[0], frames[1], frames[2], request)
         payloads = np.empty((2, len(request)), np.int64)
         row, status = kernels.unframe(data, starts, ends, self.check_crc, payloads)
-        if status in (kernels.BAD_HEADER, kernels.OTHER_LENGTH):  # a scan found this header good
+        if status == kernels.OTHER_LENGTH:  # no fault of the record's, so never substituted
             raise DataError(MISPLACED, file=self.paths[frames[0, row]], offset=int(frames[1, row]))
         if row >= 0:
             raise self.error_at(request.indices[row], problem_of(status))

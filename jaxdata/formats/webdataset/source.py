@@ -20,7 +20,6 @@ from jaxdata.formats.webdataset import kernels
 from jaxdata.formats.webdataset.fields import BadField, Field, chosen_fields, inflated
 from jaxdata.formats.webdataset.scan import INDEXER
 from jaxdata.indices import Array, Indices, place_of, runs_at, starts_of
-from jaxdata.rendering import counted
 from jaxdata.storage.contents import Contents, Spans
 from jaxdata.storage.file import File
 from jaxdata.storage.index import MISPLACED
@@ -185,7 +184,7 @@ class Samples(Source):
         return narrow
 
     def describe(self) -> str:
-        return f"webdataset of {counted(len(self.paths), 'file')}"
+        return f"webdataset of {len(self.paths):,} files"
 
 
 def _keys(samples: Spans) -> list[str]:
