@@ -1,6 +1,7 @@
 """TFRecords over a slow network, from a cold disk, in many shards, and in little memory."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -15,7 +16,15 @@ from pathlib import Path
 
 import jax
 import record_shards as shards
-from harness import Contender, Figure, case, data_folder, drop_from_page_cache, printed_by
+from harness import (
+    Contender,
+    Figure,
+    case,
+    data_folder,
+    drop_from_page_cache,
+    printed_by,
+    rate_on_every_core,
+)
 
 import jaxdata as jd
 from jaxdata.formats.tfrecord.framing import INDEXER
@@ -102,7 +111,19 @@ def cold_page_cache() -> Iterator[Figure]:
     yield from (Figure(name, value, "examples/s") for name, value in rates.items())
     best = max(peers, key=rates.__getitem__)
     for name in shards.ours(folder):
-        yield Figure(f"{name} / {best}", rates[name] / rates[best], "x", least=1)
+        yield Figure(f"{name} / {best}", rates[name] / rates[best], "x", least=2)
+
+    def read_files() -> int:
+        for path in paths:
+            with path.open("rb", buffering=0) as stream:
+                while stream.readinto(buffer):
+                    pass
+        return shards.RECORDS // os.cpu_count()
+
+    paths, buffer = iter(shards.shards(folder)), bytearray(1 << 20)
+    drop_from_page_cache(shards.shards(folder))
+    limit = rate_on_every_core(read_files)
+    yield Figure("the limit: reading the files in order on every core", limit, "examples/s")
 
 
 FIRST_BATCH = """

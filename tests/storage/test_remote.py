@@ -30,7 +30,7 @@ def epoch(dataset, **options):
 
 
 @pytest.mark.parametrize("compression", [None, "gzip"])
-@pytest.mark.parametrize("pattern", ["x-*", "x-{0..2}", "x-0?key=a*b,{url}/x-[12]"])
+@pytest.mark.parametrize("pattern", ["x-*", "a/../x-*", "x-{0..2}", "x-0?key=a*b,{url}/x-[12]"])
 def test_http_keeps_the_contract(tmp_path, server, compression, pattern):
     records = write_shards(tmp_path, [40, 0, 60], compression=compression)
     dataset = jd.tfrecord(f"{server.url}/{pattern.replace('{url}', server.url)}")
