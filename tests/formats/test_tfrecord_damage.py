@@ -164,6 +164,17 @@ def test_fuzz_tfrecord(path, monkeypatch, inner, outer, count):
         else:
             rows = jd.tfrecord(path, counts=12, on_error="substitute").to_numpy()
             stand_ins = {row for row, record in zip(rows, records, strict=True) if row != record}
-            assert len(stand_ins) <= 1 and stand_ins <= set(records)
+            # A planted header with a right checksum can renumber records, as the test below shows.
+            forged = any(damaged.count(each) > content.count(each) for each in headers)
+            assert stand_ins <= set(records) and (len(stand_ins) <= 1 or forged)
 
     assert fuzz(attempt, count, f"none can stand in.*{path}")
+
+
+def test_a_sound_header_that_spans_two_records_makes_one_bad_row(path):
+    records = [bytes([number]) * 10 for number in range(4)]
+    content = framed(records)
+    path.write_bytes(content[:26] + header(36) + content[38:])
+    assert list(jd.tfrecord(path, on_error="substitute")) == [records[0], records[0], records[3]]
+    with pytest.raises(jd.DataError, match="record 1"):
+        jd.tfrecord(path).to_numpy()
