@@ -35,7 +35,7 @@ from jaxdata.loader.record_input import RecordInput
 from jaxdata.loader.writer.array_writer import ArrayWriter
 from jaxdata.order.shuffles import GlobalShuffle, ShardShuffle
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ArrayWriter",

@@ -5,15 +5,28 @@ a case that is larger than that.
 """
 
 from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import record_shards as shards
 from harness import Figure, Race, case, rate_on_every_core
 
+import jaxdata as jd
+
+
+def anew(loader: jd.Loader) -> Iterator[Any]:
+    """Its batches, with no thread left running or batch left ready for the next run."""
+    with closing(loader):
+        yield from loader
+
 
 def against_tensorflow(folder: Path, compression: str, goal: float) -> Race:
     peers = shards.peers(folder, compression)
-    return Race(shards.BATCH, shards.ours(folder), peers, {"tf.data|tf.RecordInput": goal})
+    # Each is opened once, so that later runs show the steady rate. The cases `start` time epoch 1.
+    ours = {name: partial(anew, contender()) for name, contender in shards.ours(folder).items()}
+    return Race(shards.BATCH, ours, peers, {"tf.data|tf.RecordInput": goal})
 
 
 @case("tfrecord/plain-330MB")

@@ -23,6 +23,8 @@ from jaxdata.storage.index import Index, Indexer
 OFFSET, STORED, INFLATED, VALUES = range(4)
 
 _TAIL_BYTES = 64 << 10
+# The footer of a local file this small is quicker to read again than its index is to store.
+_SMALL_BYTES = 1 << 20
 
 
 @functools.lru_cache(maxsize=64)
@@ -172,7 +174,10 @@ def _chosen(index: Index, leaves: Sequence[tuple[Column, int]]) -> Indices:
 
 def read_indexes(files: Sequence[File]) -> tuple[Any, list[Index]]:
     """The Arrow schema of the first file that has rows, and the index of each file."""
-    indexes = _INDEXER.indexes(files)
+    found = {file: _scan(file) for file in files if not file.remote and file.size < _SMALL_BYTES}
+    others = [file for file in files if file not in found]
+    found.update(zip(others, _INDEXER.indexes(others), strict=True))
+    indexes = [found[file] for file in files]
     first = next((index for index in indexes if index["rows"].any()), indexes[0])
     return pa.ipc.read_schema(pa.py_buffer(first["schema"].tobytes())), indexes
 
