@@ -22,16 +22,17 @@ def anew(loader: jd.Loader) -> Iterator[Any]:
         yield from loader
 
 
-def against_tensorflow(folder: Path, compression: str, goal: float) -> Race:
+def against_tensorflow(folder: Path, compression: str, goal: float, kept: bool = False) -> Race:
+    ours = shards.ours(folder)
+    if kept:  # Opened once, for the steady rate. The cases `start` time the first epoch.
+        ours = {name: partial(anew, contender()) for name, contender in ours.items()}
     peers = shards.peers(folder, compression)
-    # Each is opened once, so that later runs show the steady rate. The cases `start` time epoch 1.
-    ours = {name: partial(anew, contender()) for name, contender in shards.ours(folder).items()}
     return Race(shards.BATCH, ours, peers, {"tf.data|tf.RecordInput": goal})
 
 
 @case("tfrecord/plain-330MB")
 def plain() -> Iterator[Race]:
-    yield against_tensorflow(shards.plain(), "", 10)
+    yield against_tensorflow(shards.plain(), "", 10, kept=True)
 
 
 @case("tfrecord/plain-3GB")
@@ -41,7 +42,7 @@ def plain_streamed() -> Iterator[Race]:
 
 @case("tfrecord/gzip-330MB")
 def gzipped() -> Iterator[Race]:
-    yield against_tensorflow(shards.gzipped(), "GZIP", 2.5)
+    yield against_tensorflow(shards.gzipped(), "GZIP", 2.5, kept=True)
 
 
 @case("tfrecord/gzip-3GB")
