@@ -51,7 +51,8 @@ DATASETS = {
     "inferred": lambda at: jd.tfrecord(at / "x.tfrecord", "infer"),
     "images": lambda at: jd.decode_images(jd.tfrecord(at / "x.tfrecord", FEATURES), 2),
     "array_record": lambda at: jd.array_record(at / "x.array_record", features=FEATURES),
-    "webdataset": lambda at: jd.webdataset(at / "x.tar"),
+    # Ragged, since a stacked column's spec is JAX's, and its hash follows JAX's version.
+    "webdataset": lambda at: jd.webdataset(at / "x.tar", shapes={"npy": None}),
     "parquet": lambda at: jd.parquet(at / "x.parquet"),
     "image_folder": lambda at: jd.image_folder(at / "pictures"),
     "windows": lambda at: jd.tokens(at / "corpus.bin", 4, eod=3),
