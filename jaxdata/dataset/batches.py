@@ -12,6 +12,7 @@ from jaxdata.dataset.buffers import empty
 from jaxdata.indices import Array, Indices, starts_of
 
 Batch: TypeAlias = Any
+TEXT_OR_OBJECT_KINDS = "OSUT"  # as in dtype.kind
 
 
 class Uneven(np.ndarray[Any, np.dtype[np.object_]]):

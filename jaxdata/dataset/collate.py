@@ -8,7 +8,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata.dataset.batches import Batch, Uneven, column_names, is_plain_list, objects, unshared
+from jaxdata.dataset.batches import (
+    TEXT_OR_OBJECT_KINDS,
+    Batch,
+    Uneven,
+    column_names,
+    is_plain_list,
+    objects,
+    unshared,
+)
 from jaxdata.dataset.buffers import empty
 from jaxdata.dataset.request import Request
 from jaxdata.indices import Array, Indices
@@ -90,7 +98,7 @@ def _stack(values: Sequence[Any], request: Request) -> Array:
 
     arrays = values if types == {np.ndarray} else list(map(np.asarray, values))
     dtypes = set(map(attrgetter("dtype"), arrays))
-    if any(dtype.kind in "OSUT" for dtype in dtypes):
+    if any(dtype.kind in TEXT_OR_OBJECT_KINDS for dtype in dtypes):
         return objects(map(unshared, values))
     if len(set(map(attrgetter("shape"), arrays))) > 1:
         return objects(map(np.array, arrays)).view(Uneven)

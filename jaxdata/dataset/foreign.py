@@ -92,13 +92,13 @@ def _open_files(obj: Any, levels: int = 3) -> list[Any]:
         return [obj] if not obj.closed and obj.readable() and obj.seekable() else []
     if isinstance(obj, tarfile.TarFile):
         return [obj]
+    if not levels:
+        return []
     if isinstance(obj, dict | list | tuple):
-        parts = islice(obj.values() if isinstance(obj, dict) else obj, _MOST_ITEMS_SEARCHED)
+        parts = list(islice(obj.values() if isinstance(obj, dict) else obj, _MOST_ITEMS_SEARCHED))
     else:
-        parts = islice(getattr(obj, "__dict__", {}).values(), None)
-    return (
-        [file for part in list(parts) for file in _open_files(part, levels - 1)] if levels else []
-    )
+        parts = list(getattr(obj, "__dict__", {}).values())
+    return [file for part in parts for file in _open_files(part, levels - 1)]
 
 
 class Foreign(Source):

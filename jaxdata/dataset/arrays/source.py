@@ -10,7 +10,15 @@ import numpy as np
 
 from jaxdata.dataset.arrays.on_disk import Chunked, Mapped, on_disk
 from jaxdata.dataset.base import Dataset, SourceDataset
-from jaxdata.dataset.batches import Batch, column_name, is_plain_list, objects, owned, take_rows
+from jaxdata.dataset.batches import (
+    TEXT_OR_OBJECT_KINDS,
+    Batch,
+    column_name,
+    is_plain_list,
+    objects,
+    owned,
+    take_rows,
+)
 from jaxdata.dataset.blocks import Blocks
 from jaxdata.dataset.buffers import empty
 from jaxdata.dataset.request import Request
@@ -155,7 +163,9 @@ def _is_plain(column: Any) -> bool:
     """Whether a column holds native numbers in one stretch of memory."""
     dtype = column.dtype
     is_array = isinstance(column, np.ndarray) and column.flags.c_contiguous
-    return is_array and dtype.isnative and dtype.kind not in "OSUT" and not dtype.names
+    return (
+        is_array and dtype.isnative and dtype.kind not in TEXT_OR_OBJECT_KINDS and not dtype.names
+    )
 
 
 def _gather(column: Any, request: Request) -> Array:

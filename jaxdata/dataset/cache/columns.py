@@ -8,13 +8,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from jaxdata.dataset.batches import Uneven, objects, owned, take_rows
+from jaxdata.dataset.batches import TEXT_OR_OBJECT_KINDS, Uneven, objects, owned, take_rows
 from jaxdata.dataset.buffers import empty
 from jaxdata.errors import DataError
 from jaxdata.indices import Array, Indices, runs_at, starts_of
-
-# Python objects and strings.
-_REFUSED_KINDS = "OSUT"
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,7 @@ class Layout:
         dtype = np.dtype(self.dtype)
         is_array = self.kind == "array" and dtype.name == self.dtype and dtype.itemsize
         is_string = self.kind in ("bytes", "text") and self == Layout(self.kind, "uint8", 1, None)
-        if not (is_array or is_string) or dtype.kind in _REFUSED_KINDS:
+        if not (is_array or is_string) or dtype.kind in TEXT_OR_OBJECT_KINDS:
             raise ValueError(f"No column is like {self}.")
         if self.shape is not None:
             return rows * np.broadcast_to(np.zeros((), dtype), (*self.shape,)).nbytes
@@ -78,7 +75,7 @@ class ColumnWriter:
         self._shapes.append(np.array(shapes, np.int64))
 
     def _write_values(self, kind: str, values: Array, rank: int) -> None:
-        if values.dtype.kind in _REFUSED_KINDS or values.dtype.names:
+        if values.dtype.kind in TEXT_OR_OBJECT_KINDS or values.dtype.names:
             raise TypeError(
                 f"A cache on disk keeps numbers, arrays of numbers, bytes and text, but column "
                 f"{self._name!r} holds {values.tolist()!r:.80}. "

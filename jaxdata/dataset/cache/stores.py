@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata.dataset.batches import column_names
+from jaxdata.dataset.batches import TEXT_OR_OBJECT_KINDS, column_names
 from jaxdata.dataset.cache import files as cache_files
 from jaxdata.dataset.cache.columns import (
     Column,
@@ -82,7 +82,7 @@ class _MemoryWriter:
 
 
 def _holds_numbers(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind not in "OSUT"
+    return isinstance(value, np.ndarray) and value.dtype.kind not in TEXT_OR_OBJECT_KINDS
 
 
 class FolderStore(Store):

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxdata.dataset.base import Dataset, SourceDataset, source_of
-from jaxdata.dataset.batches import Batch, column_name
+from jaxdata.dataset.batches import TEXT_OR_OBJECT_KINDS, Batch, column_name
 from jaxdata.dataset.blocks import Blocks
 from jaxdata.dataset.buffers import empty
 from jaxdata.dataset.combined import join_sources
@@ -263,7 +263,7 @@ def _pads(pad: Any, blanks: Any) -> list[Array]:
         raise ValueError(f"pad names {name!r}, but the columns are {list(dtypes)}.")
     pads = []
     for name, dtype in dtypes.items():
-        if dtype.kind in "OSUT" or dtype.itemsize > 8:
+        if dtype.kind in TEXT_OR_OBJECT_KINDS or dtype.itemsize > 8:
             raise TypeError(f"pack joins numbers of up to 64 bits, but column {name!r} is {dtype}.")
         value = pad.get(name, 0)
         if not isinstance(value, int | float | np.number | np.bool_):

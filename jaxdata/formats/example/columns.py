@@ -117,14 +117,15 @@ class Column:
                     raise BadRow(place[0], problem)
             return out
         view = data.data
-        values = [view[start:stop].tobytes() for start, stop in stored.tolist()]
         if isinstance(self.element, F.Bytes):
-            return objects(values)
+            return objects([view[start:stop].tobytes() for start, stop in stored.tolist()])
+        values: list[Any] = [view[start:stop] for start, stop in stored.tolist()]
         rows: Iterable[int] = range(len(values))
         if isinstance(self.element, F.Image):
             from jaxdata.formats.images import decode_into
             from jaxdata.formats.images.png import decode_plain_pngs
 
+            values = list(map(bytes, values))
             rows = decode_plain_pngs(values, out, self._turns)
         for row in rows:
             try:

@@ -151,6 +151,8 @@ class Decoded(Rowwise):
 
             encoded = [value if isinstance(value, bytes) else b"" for value in images]
             rows = decode_plain_pngs(encoded, out, self._png_turns)
+            if not rows:
+                return out
         draws = self.crop.draws(row_keys(request, self.ordinal))
         with self._turns.over(len(rows)):
             for row in rows:
