@@ -35,7 +35,7 @@ JUNK = (None, True, -1, 0, 1, 7, 2**40, 2**70, 1e99, "", "7", "object", [], [Non
 _times = itertools.count(1)
 
 
-def fuzz(attempt, count, refusal=None):
+def fuzz(attempt, count, refusal=None, some_are_read=False):
     """Calls `attempt(rng)` for each input, of `count` at full scale. Returns how many it refused.
 
     `attempt` makes one damaged input, reads it, and checks what it got. It may raise a `DataError`
@@ -58,6 +58,7 @@ def fuzz(attempt, count, refusal=None):
     print(json.dumps({"inputs": count, "refused": refused}))
     if faults:
         raise ExceptionGroup("The first fault of each kind", list(faults.values()))
+    assert refused < count or not some_are_read, "Every input was refused, so no row was checked."
     return refused
 
 

@@ -170,8 +170,11 @@ def test_fuzz_example_against_protobuf():
             assert expected is None
             raise
         assert expected is None or plain(row) == plain(expected)
+        compared.append(expected is not None)
 
-    assert fuzz(attempt, 60_000)
+    compared = []
+    assert (refused := fuzz(attempt, 60_000))
+    assert sum(compared) > (refused + len(compared)) // 20
 
 
 def test_fuzz_example_of_fixed_sizes():

@@ -263,7 +263,7 @@ def test_fuzz_jpeg_crops():
             raise
         assert plain.tobytes() == crop_of(data, size, cache=True).tobytes()
 
-    assert fuzz(attempt, 10_000, "record 0, column 'image'")
+    assert fuzz(attempt, 10_000, "record 0, column 'image'", some_are_read=True)
 
 
 def test_fuzz_jpeg_coarse_decoder():

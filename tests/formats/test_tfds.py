@@ -278,7 +278,7 @@ def test_fuzz_tfds_metadata(tmp_path):
             if victim == "dataset_info.json":
                 assert_same(rows, good)
 
-    assert fuzz(attempt, 8_000, "lacks a shard")
+    assert fuzz(attempt, 8_000, "lacks a shard", some_are_read=True)
 
 
 def test_real_folders(real_files):

@@ -168,7 +168,7 @@ def test_fuzz_tfrecord(path, monkeypatch, inner, outer, count):
             forged = any(damaged.count(each) > content.count(each) for each in headers)
             assert stand_ins <= set(records) and (len(stand_ins) <= 1 or forged)
 
-    assert fuzz(attempt, count, f"none can stand in.*{path}")
+    assert fuzz(attempt, count, f"none can stand in.*{path}", some_are_read=True)
 
 
 def test_a_sound_header_that_spans_two_records_makes_one_bad_row(path):
