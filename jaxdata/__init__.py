@@ -4,21 +4,16 @@ A batch depends only on the data, the settings, the seed and the step.
 """
 
 from jaxdata import augment, features
-from jaxdata.dataset.arrays.source import from_arrays
-from jaxdata.dataset.base import Dataset
-from jaxdata.dataset.blocks import Blocks
-from jaxdata.dataset.concat import concat
-from jaxdata.dataset.foreign import from_source
-from jaxdata.dataset.mix.source import mix
-from jaxdata.dataset.pack.source import pack
-from jaxdata.dataset.source import Location
-from jaxdata.dataset.splits import Splits
+from jaxdata.core.blocks import Blocks
+from jaxdata.core.source import Location
 from jaxdata.display import show
 from jaxdata.errors import DataError
 from jaxdata.formats.array_record import array_record
+from jaxdata.formats.arrays.source import from_arrays
 from jaxdata.formats.canned import canned_images
 from jaxdata.formats.cifar import cifar10, cifar100
 from jaxdata.formats.example import infer_features
+from jaxdata.formats.foreign import from_source
 from jaxdata.formats.idx import read_idx
 from jaxdata.formats.image_folder import image_folder
 from jaxdata.formats.images import decode_images
@@ -28,12 +23,17 @@ from jaxdata.formats.tfds import tfds
 from jaxdata.formats.tfrecord import tfrecord
 from jaxdata.formats.tokens import tokens
 from jaxdata.formats.webdataset import webdataset
-from jaxdata.formats.write_tfrecord import write_tfrecord
 from jaxdata.loader.loader import Loader
 from jaxdata.loader.prefetch import host_shard, prefetch
 from jaxdata.loader.record_input import RecordInput
-from jaxdata.loader.writer.array_writer import ArrayWriter
 from jaxdata.order.shuffles import GlobalShuffle, ShardShuffle
+from jaxdata.views.concat import concat
+from jaxdata.views.dataset import Dataset
+from jaxdata.views.mix.source import mix
+from jaxdata.views.pack.source import pack
+from jaxdata.views.splits import Splits
+from jaxdata.writers.array_writer import ArrayWriter
+from jaxdata.writers.tfrecord import write_tfrecord
 
 __version__ = "0.2.0"
 

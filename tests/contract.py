@@ -69,7 +69,7 @@ def check_dataset(dataset):
 
 
 def _check_loaders(dataset, everything):
-    is_random = bool(jd.dataset.base.source_of(dataset).random_steps)
+    is_random = bool(jd.views.dataset.source_of(dataset).random_steps)
     batch_size = min(len(dataset), max(4, len(dataset) // 5))
     for shuffle in (False, jd.GlobalShuffle(), jd.ShardShuffle(64, 2)):
         settings = {"shuffle": shuffle, "remainder": "short", "sharding": "host"}
@@ -78,6 +78,6 @@ def _check_loaders(dataset, everything):
         for step, batch in enumerate(loader):
             seen.append(loader.indices_at(step))
             assert_same(batch, loader.batch_at(step))
-            if not (shuffle and (is_random or jd.dataset.base.source_of(dataset).orders_itself)):
+            if not (shuffle and (is_random or jd.views.dataset.source_of(dataset).orders_itself)):
                 assert_same(batch, take(everything, seen[-1]))
         assert sorted(np.concatenate(seen)) == list(range(len(dataset)))

@@ -7,11 +7,11 @@ from array_record.python.array_record_module import ArrayRecordWriter
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 from PIL import Image
 
-from jaxdata.dataset.base import SourceDataset
-from jaxdata.dataset.source import Location
+from jaxdata.core.source import Location
 from jaxdata.formats.example import parsed
 from jaxdata.formats.records import RecordFiles, Records
 from jaxdata.indices import starts_of
+from jaxdata.views.dataset import SourceDataset
 
 
 def _field(name, number, kind, label="OPTIONAL", extra=""):

@@ -10,7 +10,7 @@ import jaxdata
 
 CALLER = """
 from jaxdata.callee import step
-from jaxdata.compiled.jit import kernel
+from jaxdata.runtime.jit import kernel
 
 @kernel
 def run(number):
@@ -19,7 +19,7 @@ def run(number):
 print(run(1), sum(run.stats.cache_hits.values()))
 """
 CALLEE = """
-from jaxdata.compiled.jit import inlined
+from jaxdata.runtime.jit import inlined
 
 @inlined
 def step(number):
@@ -32,7 +32,7 @@ def package(tmp_path):
     """A package with the real decorator, a kernel and its callee."""
     package = tmp_path / "jaxdata"
     package.mkdir()
-    shutil.copytree(Path(jaxdata.__file__).with_name("compiled"), package / "compiled")
+    shutil.copytree(Path(jaxdata.__file__).with_name("runtime"), package / "runtime")
     (package / "__init__.py").touch()
     (package / "caller.py").write_text(CALLER)
     (package / "callee.py").write_text(CALLEE.format(1))

@@ -14,10 +14,10 @@ from protos import write_array_record
 
 import jaxdata as jd
 from jaxdata import features as F
-from jaxdata.dataset.cache import fingerprint
 from jaxdata.formats.images import crops
 from jaxdata.formats.tfrecord import framing
 from jaxdata.formats.webdataset import scan
+from jaxdata.views.cache import fingerprint
 
 RELEASE = Path(__file__).parent / "fixtures" / "release-0.1.0"
 FEATURES = {"label": F.Fixed((), "int32"), "ids": F.VarLen("int32", 4), "image": F.Bytes()}

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from jaxdata.augment.convert import Zca, full_scale
-from jaxdata.dataset.base import Dataset, source_of
-from jaxdata.dataset.batches import column_name
-from jaxdata.dataset.one_pass import one_pass
+from jaxdata.core.batches import column_name
+from jaxdata.core.one_pass import one_pass
 from jaxdata.indices import Array
+from jaxdata.views.dataset import Dataset, source_of
 
 # The covariance of so many values takes 2 GiB, and its eigenvectors several minutes.
 _MOST_WHITENED_VALUES = 1 << 14

@@ -11,11 +11,11 @@ from jaxdata.cli.flags import in_flags
 from jaxdata.cli.report import Report, in_bytes
 from jaxdata.cli.samples import encoded_image_columns, example_features
 from jaxdata.cli.targets import Target, split_names
-from jaxdata.dataset.base import Dataset
 from jaxdata.formats.images import decode_images
 from jaxdata.loader.loader import Loader
 from jaxdata.loader.stats import Stats
 from jaxdata.rendering import counted, text_table
+from jaxdata.views.dataset import Dataset
 
 _NO_STEP_ADVICE = "Batches are ready as fast as a Python loop can take them."
 

@@ -10,11 +10,11 @@ from jaxdata import features as F
 from jaxdata.cli.report import Report, in_bytes
 from jaxdata.cli.samples import example_features
 from jaxdata.cli.targets import Target, split_names
-from jaxdata.dataset.base import Dataset
-from jaxdata.dataset.summary import column_types
 from jaxdata.display.columns import Columns, by_name, cells, label_column
 from jaxdata.errors import DataError
 from jaxdata.rendering import brief, counted, first_few, text_table
+from jaxdata.views.dataset import Dataset
+from jaxdata.views.summary import column_types
 
 
 def inspect(target: Target, arguments: Namespace) -> Report:

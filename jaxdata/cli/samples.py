@@ -4,10 +4,10 @@ import contextlib
 
 from jaxdata import features as F
 from jaxdata.cli.targets import Target
-from jaxdata.dataset.base import Dataset
 from jaxdata.display.columns import by_name, is_encoded_image
 from jaxdata.errors import DataError
 from jaxdata.formats.example import infer_features
+from jaxdata.views.dataset import Dataset
 
 _ROWS_TRIED = 16
 

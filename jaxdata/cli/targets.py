@@ -5,10 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from jaxdata.dataset.arrays.source import from_arrays
-from jaxdata.dataset.base import Dataset, source_of
-from jaxdata.dataset.splits import Splits
 from jaxdata.formats.array_record import array_record
+from jaxdata.formats.arrays.source import from_arrays
 from jaxdata.formats.canned import canned_images
 from jaxdata.formats.cifar import cifar10, cifar100
 from jaxdata.formats.idx import read_idx
@@ -21,6 +19,8 @@ from jaxdata.formats.tokens import tokens
 from jaxdata.formats.webdataset import webdataset
 from jaxdata.storage.file import File, StorageOptions
 from jaxdata.storage.files import expand
+from jaxdata.views.dataset import Dataset, source_of
+from jaxdata.views.splits import Splits
 
 SHARDED = ("tfrecord", "array_record", "webdataset", "parquet")
 _SMALL = ("mnist", "fashion_mnist", "kmnist", "cifar10", "cifar100", "canned_images")

@@ -9,12 +9,10 @@ from jaxdata.cli.report import Report, attributes_of
 from jaxdata.cli.samples import encoded_image_columns, example_features
 from jaxdata.cli.sniffing import is_gzip
 from jaxdata.cli.targets import SHARDED, Target, split_names
-from jaxdata.dataset.base import Dataset, SourceDataset, source_of
-from jaxdata.dataset.batches import Batch
-from jaxdata.dataset.one_pass import one_pass
-from jaxdata.dataset.request import Request
-from jaxdata.dataset.source import Rowwise, Source
-from jaxdata.dataset.substitute import Substituting
+from jaxdata.core.batches import Batch
+from jaxdata.core.one_pass import one_pass
+from jaxdata.core.request import Request
+from jaxdata.core.source import Rowwise, Source
 from jaxdata.display.columns import by_name
 from jaxdata.errors import DataError
 from jaxdata.formats.images import decode_rgb
@@ -22,6 +20,8 @@ from jaxdata.progress import progress_bar
 from jaxdata.rendering import counted
 from jaxdata.storage.file import File
 from jaxdata.storage.inflate import BrokenStream, Inflater
+from jaxdata.views.dataset import Dataset, SourceDataset, source_of
+from jaxdata.views.substitute import Substituting
 
 
 def verify(target: Target, arguments: Namespace) -> Report:

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from jaxdata.dataset.batches import Batch
+from jaxdata.core.batches import Batch
 from jaxdata.device.narrowing import stays_on_host
 
 MASK = "row_mask"

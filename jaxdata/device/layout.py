@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
-from jaxdata.dataset.batches import column_name
+from jaxdata.core.batches import column_name
 from jaxdata.indices import Indices
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.dataset.batches import column_name
-from jaxdata.dataset.buffers import empty
+from jaxdata.core.batches import column_name
 from jaxdata.errors import DataError
 from jaxdata.indices import Array
+from jaxdata.runtime.buffers import empty
 
 _NARROWER = {
     np.dtype(wide): np.dtype(narrow)

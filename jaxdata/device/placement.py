@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxlib import xla_client
 
-from jaxdata.dataset.batches import Batch, column_name
+from jaxdata.core.batches import Batch, column_name
 from jaxdata.device.layout import Layout, check_divisible
 from jaxdata.device.narrowing import device_dtype, narrow, stays_on_host
 from jaxdata.indices import Array, Indices

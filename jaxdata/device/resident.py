@@ -8,15 +8,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata.dataset.batches import Batch, Uneven, blank, owned
-from jaxdata.dataset.buffers import empty
-from jaxdata.dataset.one_pass import one_pass
-from jaxdata.dataset.request import Request
-from jaxdata.dataset.source import Rowwise, Source
+from jaxdata.core.batches import Batch, Uneven, blank, owned
+from jaxdata.core.one_pass import one_pass
+from jaxdata.core.request import Request
+from jaxdata.core.source import Rowwise, Source
 from jaxdata.device.host_columns import separate
 from jaxdata.device.layout import Layout
 from jaxdata.device.narrowing import device_dtype, narrow
 from jaxdata.device.placement import Target
+from jaxdata.runtime.buffers import empty
 
 # The model and its activations need the rest.
 _SHARE_OF_FREE_MEMORY = 0.8
@@ -97,7 +97,7 @@ class Resident(Rowwise):
         request.mark_substituted(np.flatnonzero(self._substituted[indices]))
         return indices.astype(np.int32), jax.tree.map(lambda c: owned(c[indices]), self._host)
 
-    def expect(self, request: Request) -> None:
+    def prefetch(self, request: Request) -> None:
         """Everything is already here."""
 
     @cached_property

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxdata.dataset.batches import Batch, column_name
+from jaxdata.core.batches import Batch, column_name
 from jaxdata.device.host_columns import MASK
 from jaxdata.device.layout import Layout, check_divisible
 from jaxdata.hashing import derive, scramble

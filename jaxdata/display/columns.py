@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdata.dataset.batches import Batch, column_name, is_plain_list, objects
+from jaxdata.core.batches import Batch, column_name, is_plain_list, objects
 from jaxdata.device.host_columns import MASK
 from jaxdata.indices import Array
 from jaxdata.rendering import brief

@@ -7,9 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from jaxdata.dataset.base import Dataset
-from jaxdata.dataset.batches import Batch
-from jaxdata.dataset.splits import Splits
+from jaxdata.core.batches import Batch
 from jaxdata.display.columns import (
     Columns,
     cells,
@@ -23,6 +21,8 @@ from jaxdata.errors import import_extra, one_of, whole_number
 from jaxdata.indices import Array
 from jaxdata.loader.loader import Loader
 from jaxdata.rendering import html_table, in_notebook, text_table
+from jaxdata.views.dataset import Dataset
+from jaxdata.views.splits import Splits
 
 
 def show(

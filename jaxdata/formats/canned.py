@@ -5,9 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxdata.dataset.arrays.source import Arrays
-from jaxdata.dataset.base import Dataset, SourceDataset
-from jaxdata.dataset.splits import Splits
+from jaxdata.formats.arrays.source import Arrays
 from jaxdata.formats.small_files import (
     PathLike,
     checked_labels,
@@ -18,6 +16,8 @@ from jaxdata.formats.small_files import (
     read_header,
 )
 from jaxdata.formats.valid_split import with_valid
+from jaxdata.views.dataset import Dataset, SourceDataset
+from jaxdata.views.splits import Splits
 
 _SPLITS = ("train", "valid", "test")
 _MOST_CLASSES = 1 << 20

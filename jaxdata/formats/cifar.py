@@ -9,11 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata.dataset.arrays.source import Arrays
-from jaxdata.dataset.base import Dataset, SourceDataset
-from jaxdata.dataset.splits import Splits
 from jaxdata.errors import DataError
 from jaxdata.formats.array_pickle import load_dict, text
+from jaxdata.formats.arrays.source import Arrays
 from jaxdata.formats.class_names import checked_names, lines_of
 from jaxdata.formats.small_files import (
     PathLike,
@@ -26,6 +24,8 @@ from jaxdata.formats.small_files import (
 from jaxdata.formats.valid_split import with_valid
 from jaxdata.indices import Array
 from jaxdata.storage.downloads import Download
+from jaxdata.views.dataset import Dataset, SourceDataset
+from jaxdata.views.splits import Splits
 
 _PIXELS = 3 * 32 * 32
 # For a file or an archive. The real archives inflate to under 190 MB.

@@ -9,15 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata.dataset.base import Dataset, SourceDataset
-from jaxdata.dataset.batches import Batch, objects
-from jaxdata.dataset.request import Request
-from jaxdata.dataset.source import Location, Rowwise, Source
+from jaxdata.core.batches import Batch, objects
+from jaxdata.core.request import Request
+from jaxdata.core.source import Location, Rowwise, Source
 from jaxdata.formats.records import Records
 from jaxdata.indices import Indices
-from jaxdata.storage.contents import Contents
 from jaxdata.storage.file import File, LocalFile, StorageOptions
 from jaxdata.storage.files import Files, expand, is_remote_folder, is_url
+from jaxdata.storage.range_reader import RangeReader
+from jaxdata.views.dataset import Dataset, SourceDataset
 
 _EXTENSIONS = "jpg jpeg jpe jfif png webp gif bmp ppm pgm tif tiff jp2 avif"
 _IMAGE_NAME = re.compile(rf"\.({_EXTENSIONS.replace(' ', '|')})$", re.IGNORECASE)
@@ -106,7 +106,7 @@ class ImageFolder(Source):
         self.size = len(files)
         self.classes = classes
         self.labels = labels
-        self.contents = Contents(files)
+        self.contents = RangeReader(files)
         self.sizes = np.array([file.size for file in files], np.int64)
         self.lookahead = self.contents.lookahead(self.size)
 
@@ -114,12 +114,12 @@ class ImageFolder(Source):
         return request.indices, np.zeros_like(request.indices), self.sizes[request.indices]
 
     def read(self, request: Request) -> Batch:
-        spans = self.contents.read(*self._whole_files(request), request)
+        spans = self.contents.read(*self._whole_files(request), request.report, request.streaming)
         images = objects(Records(*spans).as_bytes())
         return {"image": images, "label": self.labels[request.indices]}
 
-    def expect(self, request: Request) -> None:
-        self.contents.expect(*self._whole_files(request))
+    def prefetch(self, request: Request) -> None:
+        self.contents.prefetch(*self._whole_files(request))
 
     @cached_property
     def spec(self) -> Any:
@@ -134,7 +134,7 @@ class ImageFolder(Source):
     def identity(self, consumed: int) -> Any:
         return [self.sizes, self.labels]
 
-    def narrowed(self, columns: Sequence[str]) -> Source:
+    def select_columns(self, columns: Sequence[str]) -> Source:
         return self if "image" in columns else _Labels(self)
 
     def describe(self) -> str:
@@ -149,7 +149,7 @@ class _Labels(Rowwise):
     def read(self, request: Request) -> Batch:
         return {"label": self.parent.labels[request.indices]}
 
-    def expect(self, request: Request) -> None:
+    def prefetch(self, request: Request) -> None:
         pass
 
     def describe(self) -> str:

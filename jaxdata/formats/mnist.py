@@ -9,10 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.dataset.arrays.source import Arrays
-from jaxdata.dataset.base import Dataset, SourceDataset
-from jaxdata.dataset.splits import Splits
 from jaxdata.errors import DataError
+from jaxdata.formats.arrays.source import Arrays
 from jaxdata.formats.idx import read_idx
 from jaxdata.formats.npy import parse_npy
 from jaxdata.formats.small_files import (
@@ -26,6 +24,8 @@ from jaxdata.formats.small_files import (
 from jaxdata.formats.valid_split import with_valid
 from jaxdata.indices import Array
 from jaxdata.storage.downloads import Download
+from jaxdata.views.dataset import Dataset, SourceDataset
+from jaxdata.views.splits import Splits
 
 # For one array of an .npz archive. MNIST's largest has 47 MB.
 _MOST_INFLATED_BYTES = 1 << 30

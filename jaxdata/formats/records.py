@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxdata.dataset.batches import Batch, objects
-from jaxdata.dataset.request import Request
-from jaxdata.dataset.source import Source
+from jaxdata.core.batches import Batch, objects
+from jaxdata.core.request import Request
+from jaxdata.core.source import Source
 from jaxdata.indices import Indices
 
 

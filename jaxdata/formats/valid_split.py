@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from numbers import Real
 
-from jaxdata.dataset.base import Dataset
-from jaxdata.dataset.splits import Splits
 from jaxdata.errors import whole_number
+from jaxdata.views.dataset import Dataset
+from jaxdata.views.splits import Splits
 
 
 def with_valid(

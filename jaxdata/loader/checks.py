@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata.dataset.source import ENDLESS, Source
+from jaxdata.core.source import ENDLESS, Source
 from jaxdata.device.hosts import exchange
 from jaxdata.device.layout import Layout
 from jaxdata.device.narrowing import stays_on_host

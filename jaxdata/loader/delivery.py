@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxdata.dataset.batches import Batch
+from jaxdata.core.batches import Batch
 from jaxdata.device.host_columns import MASK, rejoin, separate, with_mask
 from jaxdata.device.layout import Layout
 from jaxdata.device.placement import Placer

@@ -8,14 +8,14 @@ from typing import Any
 
 import jax
 
-from jaxdata.dataset.batches import Batch, host_bytes
-from jaxdata.dataset.source import ENDLESS
+from jaxdata.core.batches import Batch, host_bytes
+from jaxdata.core.source import ENDLESS
 from jaxdata.device.placement import Placer
 from jaxdata.device.scan import Scanner
+from jaxdata.loader.autotuner import Autotuner, Chunk
 from jaxdata.loader.checks import check_hosts_agree
 from jaxdata.loader.delivery import Delivery
 from jaxdata.loader.lookahead import Lookahead
-from jaxdata.loader.pace import Chunk, Pace
 from jaxdata.loader.pipeline import Pipeline, Work
 from jaxdata.loader.plan import Plan
 from jaxdata.loader.processes import Processes
@@ -71,7 +71,7 @@ class Feed:
         self._threads = threads
         self._prefetch = prefetch
         self._process_count = processes
-        self._pace = Pace(threads, prefetch, placing_holds_gil=delivery.placer.moves_no_data)
+        self._tuner = Autotuner(threads, prefetch, placing_holds_gil=delivery.placer.moves_no_data)
         self._scanner: Scanner | None = None
         self.use(plan)
 
@@ -120,13 +120,15 @@ class Feed:
             supply = Processes(reader, self._process_count, step, count)
             # One thread takes their replies, in order. Starting them is slow, so they go on past
             # the end of an evaluation.
-            pace, stop = Pace(1, None, (count, count)), ENDLESS
+            tuner, stop = Autotuner(1, None, (count, count)), ENDLESS
         else:
             supply = Lookahead(reader, stop)
-            pace = (
-                self._pace if count is None else Pace(self._threads, self._prefetch, (count, count))
+            tuner = (
+                self._tuner
+                if count is None
+                else Autotuner(self._threads, self._prefetch, (count, count))
             )
-        self._pipeline = Pipeline(_Steps(reader, supply, place), step, stop, pace, self.meter)
+        self._pipeline = Pipeline(_Steps(reader, supply, place), step, stop, tuner, self.meter)
         return self._pipeline
 
     def batch_at(self, step: int) -> Batch:

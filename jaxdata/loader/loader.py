@@ -6,15 +6,13 @@ from typing import Any, NoReturn
 
 import jax
 
-from jaxdata.dataset.arrays.source import from_arrays
-from jaxdata.dataset.base import Dataset, source_of
-from jaxdata.dataset.batches import Batch
-from jaxdata.dataset.source import ENDLESS, Source
-from jaxdata.dataset.summary import facts_of
+from jaxdata.core.batches import Batch
+from jaxdata.core.source import ENDLESS, Source
 from jaxdata.device.layout import Layout, layout_of
 from jaxdata.device.placement import x64_enabled
 from jaxdata.device.resident import Resident
 from jaxdata.errors import one_of, whole_number
+from jaxdata.formats.arrays.source import from_arrays
 from jaxdata.indices import Indices
 from jaxdata.loader import state as states
 from jaxdata.loader.checks import check_split, needs_no_split, warn_of_shared_lanes
@@ -27,6 +25,8 @@ from jaxdata.order.schedule import REMAINDERS, Schedule
 from jaxdata.order.shuffles import Shuffle, lanes_of, requested, resolve
 from jaxdata.progress import progress_bar
 from jaxdata.rendering import html_facts
+from jaxdata.views.dataset import Dataset, source_of
+from jaxdata.views.summary import facts_of
 
 _ENDED = -1
 _HOW_TO_END = "Set epochs=, and give a mix a length=."

@@ -27,4 +27,4 @@ class Lookahead:
             start = max(self._told, step)
             self._told = end = max(start, min(step + count + self._steps, self._stop))
         for run in self._reader.plan.runs(start, end - start):
-            self._reader.plan.source.expect(self._reader.request(*run)[0])
+            self._reader.plan.source.prefetch(self._reader.request(*run)[0])

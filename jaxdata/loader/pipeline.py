@@ -9,9 +9,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from jaxdata.dataset.buffers import reusing
-from jaxdata.loader.pace import Chunk, Pace
+from jaxdata.loader.autotuner import Autotuner, Chunk
 from jaxdata.loader.stats import Meter
+from jaxdata.runtime.buffers import reusing
 
 _THREAD_NAME = "jaxdata-worker"
 _IDLE_SECONDS = 1.0
@@ -44,13 +44,13 @@ class Work(ABC):
 class Pipeline:
     """Items `step` up to `stop`, one a step. Threads end when idle, and start again on demand."""
 
-    def __init__(self, work: Work, step: int, stop: int, pace: Pace, meter: Meter) -> None:
+    def __init__(self, work: Work, step: int, stop: int, tuner: Autotuner, meter: Meter) -> None:
         self.stop = stop
         self.closed = False
         # The caller takes items from the left, and calls `refill` when there are none.
         self.ready: deque[Any] = deque()
         self._work = work
-        self._pace = pace
+        self._tuner = tuner
         self._meter = meter
         self._first_step = self._unclaimed = self._after_ready = self._counted_from = step
         self._last_refill: tuple[int, float] | None = None
@@ -97,11 +97,11 @@ class Pipeline:
         start, step = time.perf_counter(), self._after_ready
         if self._last_refill is not None:
             steps, since = self._last_refill
-            self._pace.caller_took((start - since) / steps)
-        if self._pace.background:
+            self._tuner.caller_took((start - since) / steps)
+        if self._tuner.background:
             chunk = self._wait_for_chunk()
         else:
-            self._read(chunk := Chunk(step, min(self._pace.count, self.stop - step)))
+            self._read(chunk := Chunk(step, min(self._tuner.count, self.stop - step)))
         self._place(chunk)
         self.ready.extend(chunk.items)
         self._after_ready += len(chunk.items)
@@ -116,7 +116,7 @@ class Pipeline:
                 if self.closed:
                     raise RuntimeError("The loader was closed while a loop waited for a batch.")
                 if self._after_ready > self._first_step:
-                    self._pace.caller_waited()
+                    self._tuner.caller_waited()
                 self._rouse()
                 if not self._finished.wait(_SECONDS_BEFORE_COMPLAINING):
                     waited += _SECONDS_BEFORE_COMPLAINING
@@ -130,15 +130,15 @@ class Pipeline:
         if self.closed or self._unclaimed >= self.stop:
             return False
         claimed = self._unclaimed - self._counted_from
-        return not self._chunks or claimed + self._pace.count <= self._pace.ahead
+        return not self._chunks or claimed + self._tuner.count <= self._tuner.ahead
 
     def _rouse(self) -> None:
         """Sets one more thread to work if there is room. That one rouses the next."""
-        if not (self._pace.background and self._has_room()):
+        if not (self._tuner.background and self._has_room()):
             return
         if self._idle:
             self._room.notify()
-        elif self._workers < self._pace.threads:
+        elif self._workers < self._tuner.threads:
             threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True).start()
             self._workers += 1
 
@@ -152,8 +152,8 @@ class Pipeline:
             if not self._has_room():
                 self._workers -= 1
                 return None
-            count = min(self._pace.count, self.stop - self._unclaimed)
-            self._chunks.append(chunk := Chunk(self._unclaimed, count, self._pace.sharing))
+            count = min(self._tuner.count, self.stop - self._unclaimed)
+            self._chunks.append(chunk := Chunk(self._unclaimed, count, self._tuner.sharing))
             self._unclaimed += count
             self._rouse()
             return chunk
@@ -162,7 +162,7 @@ class Pipeline:
     def _run(self) -> None:
         while chunk := self._claim():
             self._read(chunk)
-            if not (self._pace.caller_places or self.closed):
+            if not (self._tuner.caller_places or self.closed):
                 self._place(chunk)
             with self._finished:
                 chunk.done = True
@@ -179,7 +179,7 @@ class Pipeline:
             seconds = _attempt(self._work.place, chunk)
             chunk.runs = []
             if chunk.error is None:
-                self._pace.learn(chunk, seconds)
+                self._tuner.learn(chunk, seconds)
 
 
 def _attempt(stage: Callable[[Chunk], None], chunk: Chunk) -> float:

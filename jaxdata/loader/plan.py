@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.dataset.request import Request
-from jaxdata.dataset.source import ENDLESS, Source
+from jaxdata.core.request import Request
+from jaxdata.core.source import ENDLESS, Source
 from jaxdata.hashing import digest
 from jaxdata.indices import Array, Indices
 from jaxdata.order.orders import Order

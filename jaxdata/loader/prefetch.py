@@ -9,13 +9,13 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxdata.dataset.batches import Batch, adopt, host_bytes, is_plain_list, plain
-from jaxdata.dataset.source import ENDLESS
+from jaxdata.core.batches import Batch, adopt, host_bytes, is_plain_list, plain
+from jaxdata.core.source import ENDLESS
 from jaxdata.device.hosts import exchange
 from jaxdata.device.layout import Layout, layout_of
 from jaxdata.device.placement import Placer, x64_enabled
 from jaxdata.errors import whole_number
-from jaxdata.loader.pace import Chunk, Pace
+from jaxdata.loader.autotuner import Autotuner, Chunk
 from jaxdata.loader.pipeline import Pipeline, Work
 from jaxdata.loader.stats import Meter, Stats
 
@@ -64,9 +64,11 @@ class Prefetcher:
         self._work = _Pulling(self._batches, self._placer)
         self._state = self._work.state()
         self._ended = False
-        pace = Pace(1, None, (1, _MOST_STEPS_A_CHUNK), placing_holds_gil=self._placer.moves_no_data)
+        tuner = Autotuner(
+            1, None, (1, _MOST_STEPS_A_CHUNK), placing_holds_gil=self._placer.moves_no_data
+        )
         stop = ENDLESS if self._steps is None else self._steps
-        self._pipeline = Pipeline(self._work, self._step, stop, pace, self._meter)
+        self._pipeline = Pipeline(self._work, self._step, stop, tuner, self._meter)
         self._finalizer = weakref.finalize(self, self._pipeline.close)
 
     @property

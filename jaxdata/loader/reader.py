@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxdata.dataset.batches import Batch, Uneven, blank, column_name
-from jaxdata.dataset.collate import scatter
-from jaxdata.dataset.request import Report, Request
+from jaxdata.core.batches import Batch, Uneven, blank, column_name
+from jaxdata.core.collate import scatter
+from jaxdata.core.request import Request
 from jaxdata.errors import DataError
 from jaxdata.indices import Array, Indices
 from jaxdata.loader.plan import Plan
 from jaxdata.order.schedule import Schedule
+from jaxdata.runtime.report import Report
 
 # A failing network is slow to fail, and is not worth asking again row by row.
 _SECONDS_TO_RETRY_IO = 2.0

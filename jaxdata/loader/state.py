@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from jaxdata.dataset.source import ENDLESS
+from jaxdata.core.source import ENDLESS
 from jaxdata.errors import one_of, whole_number
 from jaxdata.hashing import digest
 from jaxdata.loader.plan import Plan

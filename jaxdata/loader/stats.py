@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from jaxdata.dataset.request import Report
+from jaxdata.runtime.report import Report
 
 STAGES = ("read", "decode", "map", "transfer")
 _HARMLESS_WAIT_SHARE = 0.05

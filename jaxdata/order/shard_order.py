@@ -12,7 +12,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from jaxdata.dataset.blocks import RANDOM_ACCESS_BYTES, Blocks
+from jaxdata.core.blocks import RANDOM_ACCESS_BYTES, Blocks
 from jaxdata.hashing import derive, permutation, scramble
 from jaxdata.indices import Indices, group_rows, ranges, starts_of
 from jaxdata.order.orders import Order

@@ -4,8 +4,8 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any, TypeAlias
 
-from jaxdata.dataset.blocks import RANDOM_ACCESS_BYTES
-from jaxdata.dataset.source import Source
+from jaxdata.core.blocks import RANDOM_ACCESS_BYTES
+from jaxdata.core.source import Source
 from jaxdata.errors import whole_number
 from jaxdata.order.orders import GlobalOrder, Order, SequentialOrder
 from jaxdata.order.shard_order import ShardOrder

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.compiled.jit import brief, inlined, kernel, uncounted
-from jaxdata.compiled.memory import move, prefetch, publish
+from jaxdata.runtime.intrinsics import move, prefetch, publish
+from jaxdata.runtime.jit import inlined, kernel, uncounted, with_gil
 from jaxdata.storage.system_calls import (
     STATUS_WORDS,
     address_of,
@@ -32,7 +32,7 @@ _FILE, _OFFSET, _LENGTH, _TARGET, _NEXT = range(5)
 
 
 @uncounted
-@brief
+@with_gil
 def find(files: Any, chunks: Any, numbers: Any, offsets: Any, lengths: Any, found: Any) -> Any:
     """Fills `found` with each range's first chunk, the chunk past its last, and its place in a
     buffer. Returns how many chunks that makes, repeats included, or -1 if a range has none.
@@ -79,8 +79,8 @@ def _chunk_at(file: Any, chunks: Any, offset: int) -> Any:
 
 
 @uncounted
-@brief
-def expect(chunks: Any, found: Any, absent: Any) -> Any:
+@with_gil
+def mark_expected(chunks: Any, found: Any, absent: Any) -> Any:
     """Keeps chunks for a read to come. Lists those that are absent, and returns their count."""
     count = 0
     for row in range(found.shape[1] - 1):
@@ -96,7 +96,7 @@ def expect(chunks: Any, found: Any, absent: Any) -> Any:
 
 
 @uncounted
-@brief
+@with_gil
 def pin(chunks: Any, found: Any, allowance: int, loads: Any, absent: Any) -> Any:
     """Pins the chunks, and lists and counts those that are not in memory.
 
@@ -239,7 +239,7 @@ def _read_disks(files: Any, reads: Any, count: Any, cold: bool) -> Any:
 
 
 @uncounted
-@brief
+@with_gil
 def unpin(chunks: Any, offsets: Any, found: Any, streaming: bool, spent: Any) -> Any:
     """Unpins the chunks. When streaming, lists and counts those whose every byte has been read."""
     count = 0

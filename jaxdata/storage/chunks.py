@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxdata.dataset.buffers import trim_heaps
 from jaxdata.indices import Array, Indices, starts_of
+from jaxdata.runtime.buffers import trim_heaps
 from jaxdata.storage.file import File
 
 _DEFAULT_BUDGET_MIB = 1280

@@ -1,5 +1,6 @@
 """One version of one file, on a disk or in a bucket."""
 
+import hashlib
 import io
 import logging
 import os
@@ -18,6 +19,7 @@ StorageOptions: TypeAlias = Mapping[str, Any] | None
 # Systems cut a longer read short.
 MOST_PREAD_BYTES = 1 << 30
 _SLOW_SECONDS = 10.0
+_SAMPLE_BYTES = 4096
 
 _log = logging.getLogger("jaxdata")
 
@@ -67,6 +69,11 @@ class File(ABC):
     def open(self, buffer_size: int = 1 << 16) -> BinaryIO:
         """A seekable stream over `read`."""
         return io.BufferedReader(_Stream(self), buffer_size)
+
+    def sample(self) -> str:
+        """A digest of both ends, by which sidecars and states know a copy of the file."""
+        ends = self.read(0, _SAMPLE_BYTES) + self.read(max(self.size - _SAMPLE_BYTES, 0))
+        return hashlib.sha256(ends).hexdigest()[:32]
 
     def changed(self) -> DataError:
         """The error for a file that is no longer this version."""

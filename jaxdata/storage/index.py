@@ -39,7 +39,6 @@ _MAGIC = b"jdindex1"
 _PREFIX = struct.Struct("<8sII")  # magic, CRC-32 of the rest, length of the JSON header
 _NUMBER_TYPE = re.compile(r"[<>|][biuf][1248]")
 _CHECKED_FROM = 12
-_SAMPLE_BYTES = 4096
 # Deflate shrinks data by this many times at most.
 _BEST_DEFLATE = 1032
 _LOCAL_THREADS = 4
@@ -93,7 +92,7 @@ class Indexer:
 
     def write_sidecar(self, file: File, index: Index) -> None:
         """Writes `index`, which must be what a scan would find, beside the file."""
-        file.write_beside(SIDECAR_SUFFIX, _encode(self._label(file, _sample(file)), index))
+        file.write_beside(SIDECAR_SUFFIX, _encode(self._label(file, file.sample()), index))
 
     def _label(self, file: File, sample: str | None = None) -> dict[str, Any]:
         place = hashlib.sha256(file.path.encode(errors="surrogatepass")).hexdigest()[:32]
@@ -146,7 +145,7 @@ class Indexer:
             return False
         if is_original and file.remote:
             return True
-        return label.get("sample") == _sample(file) and self.misses_nothing(file, index)
+        return label.get("sample") == file.sample() and self.misses_nothing(file, index)
 
     def _build(self, file: File) -> Index:
         try:
@@ -211,12 +210,6 @@ def _for_each(work: Callable[[File], Index], files: Sequence[File]) -> list[Inde
     for thread in threads:
         thread.join()
     return indexes
-
-
-def _sample(file: File) -> str:
-    """A digest of both ends of a file, by which a sidecar knows a copy of it."""
-    ends = file.read(0, _SAMPLE_BYTES) + file.read(max(file.size - _SAMPLE_BYTES, 0))
-    return hashlib.sha256(ends).hexdigest()[:32]
 
 
 def _encode(label: dict[str, Any], index: Index) -> bytes:

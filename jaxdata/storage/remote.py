@@ -18,7 +18,7 @@ from fsspec.utils import tokenize
 
 from jaxdata.errors import import_extra
 from jaxdata.storage.file import File, StorageOptions
-from jaxdata.storage.retry import Passing, status_of, with_retries
+from jaxdata.storage.retry import TransientError, status_of, with_retries
 
 _T = TypeVar("_T")
 # What fsspec says of each URL.
@@ -154,7 +154,7 @@ class Remote:
             if len(content) == length:
                 return content
             now = self._file(file.path, await self._info(file.path))
-            raise Passing("the reply was cut short") if now == file else _Changed
+            raise TransientError("the reply was cut short") if now == file else _Changed
 
         try:
             return bytes(await self._try(attempt, file.path, _READ_TRIES, length))

@@ -12,8 +12,8 @@ _TIMEOUT_SECONDS = 60.0
 _SLOWEST_BYTES_A_SECOND = 50_000
 _TRIES_BEFORE_WARNING = 6
 # By name, since aiohttp, botocore and requests each have their own, and may not be installed.
-_PASSING_ERRORS = {
-    "Passing",
+_TRANSIENT_ERRORS = {
+    "TransientError",
     "ConnectionError",
     "TimeoutError",
     "ClientConnectionError",
@@ -27,7 +27,7 @@ _log = logging.getLogger("jaxdata")
 _jitter = random.Random()
 
 
-class Passing(Exception):
+class TransientError(Exception):
     """A failure that another try may not meet."""
 
 
@@ -73,7 +73,7 @@ def _raise_if_lasting(error: Exception, url: str, reason: str) -> None:
         raise PermissionError(
             f"Access to {url} is refused ({reason}). Give credentials in storage_options."
         ) from error
-    if status is None and kinds & _PASSING_ERRORS:
+    if status is None and kinds & _TRANSIENT_ERRORS:
         return
     if status is not None and (status in (408, 429) or status >= 500):
         return

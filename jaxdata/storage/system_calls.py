@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from jaxdata.compiled.jit import inlined, uncounted
+from jaxdata.runtime.jit import inlined, uncounted
 from jaxdata.storage.file import MOST_PREAD_BYTES
 
 

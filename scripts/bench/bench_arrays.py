@@ -11,8 +11,8 @@ import numpy as np
 from harness import Figure, Race, batches_per_second, case, on_devices, row_sharding
 
 import jaxdata as jd
-from jaxdata.dataset.buffers import empty
 from jaxdata.device.placement import Target
+from jaxdata.runtime.buffers import empty
 
 
 def images_and_labels():

@@ -19,8 +19,8 @@ from contract import assert_same, check_dataset
 from token_files import write_llmc
 
 import jaxdata as jd
-from jaxdata.dataset.base import SourceDataset, source_of
-from jaxdata.dataset.substitute import with_error_policy
+from jaxdata.views.dataset import SourceDataset, source_of
+from jaxdata.views.substitute import with_error_policy
 
 NUMBERS = jd.from_arrays({"x": np.arange(300)})
 # No sample of rows holds this one, so only the fingerprint can tell that it has changed.

@@ -8,7 +8,7 @@ import scipy.sparse
 from contract import assert_same, check_dataset
 
 import jaxdata as jd
-from jaxdata.dataset import row_cache
+from jaxdata.core import row_cache
 
 X = np.arange(120, dtype=np.float32).reshape(40, 3)
 

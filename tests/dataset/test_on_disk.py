@@ -10,8 +10,8 @@ import zarr
 from contract import assert_same, check_dataset
 
 import jaxdata as jd
-from jaxdata.dataset import row_cache
-from jaxdata.dataset.arrays import mapped_rows, on_disk
+from jaxdata.core import row_cache
+from jaxdata.formats.arrays import mapped_rows, on_disk
 
 ROWS = np.random.default_rng(0).normal(size=(3000, 6, 5)).astype(np.float32)
 

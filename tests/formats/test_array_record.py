@@ -14,7 +14,7 @@ from protos import Example, example, write_array_record
 
 import jaxdata as jd
 from jaxdata import features as F
-from jaxdata.dataset import row_cache
+from jaxdata.core import row_cache
 from jaxdata.formats.array_record import copies, is_array_record
 from jaxdata.storage.file import LocalFile
 
@@ -58,7 +58,7 @@ def test_blocks_hold_whole_groups_and_a_group_is_inflated_once(tmp_path):
     data = jd.array_record(tmp_path / "x")
     assert len(data.blocks.starts) > 3
     assert not np.any(data.blocks.starts[:-1] % 100)
-    reads = [jd.dataset.request.Request.direct([index]) for index in (0, 99)]
+    reads = [jd.core.request.Request.direct([index]) for index in (0, 99)]
     for request in reads:
         data.source.read(request)
     assert [request.report.bytes_read for request in reads] == [2000 * data.blocks.starts[1], 0]

@@ -7,9 +7,9 @@ from protos import InMemory, dataset, example, listed, png
 
 import jaxdata as jd
 from jaxdata import features as F
-from jaxdata.dataset.base import SourceDataset
-from jaxdata.dataset.substitute import with_error_policy
 from jaxdata.formats.example import infer_features, parsed
+from jaxdata.views.dataset import SourceDataset
+from jaxdata.views.substitute import with_error_policy
 
 PIXELS = np.random.default_rng(0).integers(256, size=(9, 4, 5, 3), dtype=np.uint8)
 

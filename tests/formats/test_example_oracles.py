@@ -11,9 +11,9 @@ from protos import Example, InMemory, SequenceExample, contents, dataset, listed
 
 import jaxdata as jd
 from jaxdata import features as F
-from jaxdata.dataset.base import SourceDataset
 from jaxdata.formats.example import infer_features, parsed
 from jaxdata.formats.example.inference import Survey
+from jaxdata.views.dataset import SourceDataset
 
 KINDS = {"bytes_list": "bytes", "float_list": "float32", "int64_list": "int64"}
 NAMES = ["", "a", "é", "12345678", "123456789", "image/object/bbox/xmin", "image/object/bbox/ymin"]

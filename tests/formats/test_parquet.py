@@ -12,8 +12,8 @@ from mutations import fuzz, mutated, rewrite
 from web_server import WebServer
 
 import jaxdata as jd
-from jaxdata.dataset import row_cache
-from jaxdata.dataset.arrow import rows as arrow_rows
+from jaxdata.core import row_cache
+from jaxdata.formats.arrow import rows as arrow_rows
 from jaxdata.formats.parquet.cursors import Cursor
 from jaxdata.order import shard_order, shuffles
 

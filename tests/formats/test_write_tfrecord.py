@@ -8,7 +8,7 @@ from protos import Example, contents
 
 import jaxdata as jd
 from jaxdata import features as F
-from jaxdata.dataset.batches import objects
+from jaxdata.core.batches import objects
 
 ROWS = 300
 

@@ -16,8 +16,8 @@ import pytest
 from contract import assert_same
 
 import jaxdata as jd
-from jaxdata.dataset import buffers
 from jaxdata.loader import pipeline
+from jaxdata.runtime import buffers
 
 
 def wait_until(condition):
@@ -155,8 +155,8 @@ def test_substituted_rows_are_counted_and_masked(caplog):
                 raise jd.DataError("bad", file="f", record=index)
             return indices
 
-    from jaxdata.dataset.base import SourceDataset, source_of
-    from jaxdata.dataset.substitute import with_error_policy
+    from jaxdata.views.dataset import SourceDataset, source_of
+    from jaxdata.views.substitute import with_error_policy
 
     dataset = SourceDataset(with_error_policy(source_of(Damaged()), "substitute"))
     for resident in (False, True):

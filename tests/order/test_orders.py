@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxdata.dataset.blocks import Blocks
+from jaxdata.core.blocks import Blocks
 from jaxdata.order.orders import GlobalOrder
 from jaxdata.order.schedule import Schedule
 from jaxdata.order.shard_order import ShardOrder, file_order

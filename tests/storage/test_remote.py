@@ -57,8 +57,8 @@ def test_each_block_is_fetched_once(tmp_path, server):
 def test_coming_blocks_are_fetched_before_they_are_read(tmp_path, server):
     records = write_shards(tmp_path, [2000], 1600)
     source = jd.tfrecord(server.url + "/x-0").source
-    request = jd.dataset.request.Request.direct(range(2000))
-    source.expect(request)
+    request = jd.core.request.Request.direct(range(2000))
+    source.prefetch(request)
     for _, stored in list(source._contents._fetches._pending.values()):
         stored.result()
     server.status = 403

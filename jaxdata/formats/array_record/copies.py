@@ -14,9 +14,9 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
-from jaxdata.ahead import ahead
 from jaxdata.errors import DataError
 from jaxdata.hashing import digest
+from jaxdata.runtime.threads import ahead
 from jaxdata.storage.atomic import NO_ROOM, PARTIAL_SUFFIX, atomic_write
 from jaxdata.storage.cache_folder import cache_folder
 from jaxdata.storage.file import File

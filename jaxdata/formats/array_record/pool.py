@@ -59,7 +59,7 @@ class Pool:
                 _open.pop(key, None)
         return shard
 
-    def expect(self, numbers: Sequence[int]) -> None:
+    def prefetch(self, numbers: Sequence[int]) -> None:
         """Starts to fetch those of these files that are remote and closed."""
         for number in numbers:
             if self.files[number].remote and self.is_closed(number) and number not in self._coming:

@@ -7,13 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata.dataset.base import Dataset, SourceDataset
-from jaxdata.dataset.batches import objects
-from jaxdata.dataset.blocks import Blocks
-from jaxdata.dataset.request import Report, Request
-from jaxdata.dataset.row_cache import RowCache
-from jaxdata.dataset.source import Location
-from jaxdata.dataset.substitute import with_error_policy
+from jaxdata.core.batches import objects
+from jaxdata.core.blocks import Blocks
+from jaxdata.core.request import Request
+from jaxdata.core.row_cache import RowCache
+from jaxdata.core.source import Location
 from jaxdata.errors import DataError
 from jaxdata.formats.array_record.pool import Pool
 from jaxdata.formats.array_record.shard import scan
@@ -21,9 +19,12 @@ from jaxdata.formats.example import FeaturesSetting, parsed
 from jaxdata.formats.records import RecordFiles, Records
 from jaxdata.indices import Array, Indices, group_rows, place_of, runs_at, starts_of
 from jaxdata.rendering import counted
+from jaxdata.runtime.report import Report
 from jaxdata.storage.file import File, StorageOptions
 from jaxdata.storage.files import Files, expand
 from jaxdata.storage.index import Indexer
+from jaxdata.views.dataset import Dataset, SourceDataset
+from jaxdata.views.substitute import with_error_policy
 
 _INDEXER = Indexer("array_record-1", scan)
 # The start of every Riegeli file: its first block header.
@@ -120,9 +121,9 @@ class ArrayRecords(RecordFiles):
     def _files_of(self, indices: Indices) -> Indices:
         return runs_at(self.starts, indices)
 
-    def expect(self, request: Request) -> None:
+    def prefetch(self, request: Request) -> None:
         if self.lookahead:
-            self._pool.expect(np.unique(self._files_of(request.indices)).tolist())
+            self._pool.prefetch(np.unique(self._files_of(request.indices)).tolist())
 
     def read(self, request: Request) -> Array:
         return self._rows(request)[0]
@@ -141,7 +142,7 @@ class ArrayRecords(RecordFiles):
     def _rows(self, request: Request) -> tuple[Array, Indices]:
         """The records, and their lengths."""
         indices, report = request.indices, request.report
-        self.expect(request)  # so that the files of one read come together
+        self.prefetch(request)  # so that the files of one read come together
         if self._wants_blocks(request):
             [rows] = self._cache.take(request, partial(self._load, report))
             lengths = _lengths(rows)

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from jaxdata import features as F
-from jaxdata.dataset.batches import cut, objects
-from jaxdata.dataset.buffers import empty
-from jaxdata.dataset.turns import Turns
+from jaxdata.core.batches import cut, objects
 from jaxdata.formats.example.codes import BYTES, CONTEXT, FEATURE_LISTS, FLOATS, INTS, STEPS
 from jaxdata.indices import Array, Indices
+from jaxdata.runtime.buffers import empty
+from jaxdata.runtime.turns import Turns
 
 _INT64 = np.iinfo(np.int64)
 _MOST_ELEMENTS = np.iinfo(np.int32).max

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.compiled.jit import inlined, kernel
-from jaxdata.compiled.memory import copy
+from jaxdata.runtime.intrinsics import copy
+from jaxdata.runtime.jit import inlined, kernel
 
 _LONGEST_VARINT = 10
 

@@ -7,8 +7,8 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from jaxdata import features as F
-from jaxdata.dataset.request import Request
-from jaxdata.dataset.source import Source
+from jaxdata.core.request import Request
+from jaxdata.core.source import Source
 from jaxdata.errors import DataError
 from jaxdata.formats.example import codes
 from jaxdata.formats.example.advice import DTYPES, explain

@@ -5,8 +5,6 @@ from typing import Any
 import numpy as np
 from numpy import uint64
 
-from jaxdata.compiled.jit import inlined, kernel, uncounted
-from jaxdata.compiled.memory import bytes_at, clear, put
 from jaxdata.formats.example.codes import (
     ABSENCES,
     ABSENT,
@@ -33,6 +31,8 @@ from jaxdata.formats.example.wire import (
     read_feature,
     word_before,
 )
+from jaxdata.runtime.intrinsics import bytes_at, clear, put
+from jaxdata.runtime.jit import inlined, kernel, uncounted
 
 _GOLDEN = uint64(0x9E3779B97F4A7C15)
 # Where a key was last seen: the row, the span of its first value, and the end of its entry.

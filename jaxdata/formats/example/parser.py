@@ -6,12 +6,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jaxdata import features as F
-from jaxdata.dataset.buffers import empty
 from jaxdata.formats.example import codes
 from jaxdata.formats.example.advice import explain
 from jaxdata.formats.example.columns import BadRow, Column, elements_of, rows_of
 from jaxdata.formats.records import Records
 from jaxdata.indices import Array
+from jaxdata.runtime.buffers import empty
 
 # A section of a record, and a name in it.
 Key: TypeAlias = tuple[int, str]

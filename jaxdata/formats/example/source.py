@@ -8,15 +8,15 @@ import jax
 import numpy as np
 
 from jaxdata import features as F
-from jaxdata.dataset.base import Dataset, source_of
-from jaxdata.dataset.batches import Batch, nested
-from jaxdata.dataset.request import Request
-from jaxdata.dataset.source import Rowwise, Source
+from jaxdata.core.batches import Batch, nested
+from jaxdata.core.request import Request
+from jaxdata.core.source import Rowwise, Source
 from jaxdata.errors import DataError
 from jaxdata.formats.example.columns import BadRow, Column
 from jaxdata.formats.example.inference import Survey
 from jaxdata.formats.example.parser import Parser
 from jaxdata.formats.records import RecordFiles, Records
+from jaxdata.views.dataset import Dataset, source_of
 
 FeaturesSetting: TypeAlias = F.Features | Literal["infer"] | None
 Path: TypeAlias = tuple[str, ...]
@@ -121,7 +121,7 @@ class Examples(Rowwise):
     def spec(self) -> Any:
         return self._tree([_row_types(column.feature) for column in self.columns.values()])
 
-    def narrowed(self, columns: Sequence[str]) -> Source:
+    def select_columns(self, columns: Sequence[str]) -> Source:
         narrow = self.copied()
         narrow.columns = {
             path: column

@@ -8,15 +8,6 @@ from typing import Any
 import numpy as np
 from numpy import uint64
 
-from jaxdata.compiled.jit import inlined, kernel, uncounted
-from jaxdata.compiled.memory import (
-    byte_at,
-    copy,
-    lowest_bit,
-    put,
-    top_bits,
-    word_at,
-)
 from jaxdata.formats.example.codes import (
     ABSENT,
     BYTES,
@@ -29,6 +20,15 @@ from jaxdata.formats.example.codes import (
     STEPS,
     WRONG_SIZE,
 )
+from jaxdata.runtime.intrinsics import (
+    byte_at,
+    copy,
+    lowest_bit,
+    put,
+    top_bits,
+    word_at,
+)
+from jaxdata.runtime.jit import inlined, kernel, uncounted
 
 BROKEN = -1
 _VARINT, _FIXED64, _DELIMITED, _GROUP_START, _GROUP_END, _FIXED32 = range(6)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numba.extending import intrinsic
 
-from jaxdata.compiled.jit import inlined, kernel, uncounted
-from jaxdata.compiled.memory import lowest_bit, put, word_at
+from jaxdata.runtime.intrinsics import lowest_bit, put, word_at
+from jaxdata.runtime.jit import inlined, kernel, uncounted
 
 # The 2 x 2 lowest coefficients are numbers 0, 1, 2 and 4 in a block's zigzag order.
 LOWEST = 5

@@ -10,20 +10,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata.dataset.base import Dataset, SourceDataset, source_of
-from jaxdata.dataset.batches import Batch, column_name
-from jaxdata.dataset.buffers import empty
-from jaxdata.dataset.collate import collate
-from jaxdata.dataset.maps import row_keys
-from jaxdata.dataset.request import Request
-from jaxdata.dataset.source import Rowwise, Source
-from jaxdata.dataset.substitute import with_error_policy
-from jaxdata.dataset.turns import Turns
+from jaxdata.core.batches import Batch, column_name
+from jaxdata.core.collate import collate
+from jaxdata.core.request import Request
+from jaxdata.core.source import Rowwise, Source
 from jaxdata.errors import DataError, one_of, sides_of
 from jaxdata.formats.images.cache import PixelCache, pixel_cache
 from jaxdata.formats.images.crops import Crop, FixedCrop, RandomCrop
 from jaxdata.formats.images.pixels import Pixels, decode_rgb
 from jaxdata.indices import Array
+from jaxdata.runtime.buffers import empty
+from jaxdata.runtime.turns import Turns
+from jaxdata.views.dataset import Dataset, SourceDataset, source_of
+from jaxdata.views.maps import row_keys
+from jaxdata.views.substitute import with_error_policy
 
 _SCALE, _RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
 
@@ -191,8 +191,8 @@ class Decoded(Rowwise):
         pixels = jax.ShapeDtypeStruct((*self.crop.shape, 3), np.uint8)
         return self._replaced(self.parent.spec, lambda _: pixels)
 
-    def narrowed(self, columns: Sequence[str]) -> Source:
-        parent = self.parent.narrowed(columns)
+    def select_columns(self, columns: Sequence[str]) -> Source:
+        parent = self.parent.select_columns(columns)
         if column_name(self.path[:1]) not in columns:
             return parent
         narrow = self.copied()

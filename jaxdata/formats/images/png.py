@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from zlib_ng import zlib_ng
 
-from jaxdata.compiled.jit import inlined, kernel, uncounted
-from jaxdata.compiled.memory import byte_at, put
-from jaxdata.dataset.turns import Turns
 from jaxdata.formats.images.headers import PngHeader, png_header
+from jaxdata.runtime.intrinsics import byte_at, put
+from jaxdata.runtime.jit import inlined, kernel, uncounted
+from jaxdata.runtime.turns import Turns
 
 _SUB, _UP, _AVERAGE, _PAETH = range(1, 5)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from jaxdata.compiled.jit import kernel, uncounted
+from jaxdata.runtime.jit import kernel, uncounted
 
 # Weights add up to 256, so that a weighted sum of bytes fits in 16 bits.
 _WEIGHT_BITS = 8

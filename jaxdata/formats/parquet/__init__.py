@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxdata.dataset.base import Dataset, SourceDataset
-from jaxdata.dataset.substitute import with_error_policy
 from jaxdata.errors import import_extra
 from jaxdata.storage.file import StorageOptions
 from jaxdata.storage.files import Files, expand
+from jaxdata.views.dataset import Dataset, SourceDataset
+from jaxdata.views.substitute import with_error_policy
 
 
 def parquet(

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from jaxdata.dataset.request import Request
+from jaxdata.core.request import Request
 from jaxdata.formats.parquet.footers import RowGroups, read_footer
 from jaxdata.formats.parquet.remote import RemotePages
 

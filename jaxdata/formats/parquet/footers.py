@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from jaxdata.dataset.arrow.columns import Column, columns_of
-from jaxdata.dataset.arrow.rows import class_names
 from jaxdata.errors import DataError
+from jaxdata.formats.arrow.columns import Column, columns_of
+from jaxdata.formats.arrow.rows import class_names
 from jaxdata.indices import Indices
 from jaxdata.storage.file import File
 from jaxdata.storage.index import Index, Indexer

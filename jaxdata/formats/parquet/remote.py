@@ -1,13 +1,12 @@
 """Fetches the pages of Parquet files in buckets before they are decoded."""
 
-from dataclasses import replace
-
 import numpy as np
 
-from jaxdata.dataset.request import Report, Request
+from jaxdata.core.request import Request
 from jaxdata.formats.parquet.footers import OFFSET, STORED, RowGroups
 from jaxdata.indices import Indices, ranges, runs_at
-from jaxdata.storage.contents import Contents
+from jaxdata.runtime.report import Report
+from jaxdata.storage.range_reader import RangeReader
 
 _FETCH_BYTES = 512 << 10
 # Writers aim at pages of 1 MiB, and a dictionary of that size may come before the first.
@@ -25,7 +24,7 @@ class RemotePages:
 
     def __init__(self, groups: RowGroups, first_pieces: Indices) -> None:
         self.groups, self.first_pieces = groups, first_pieces
-        self.contents = Contents(groups.files)
+        self.contents = RangeReader(groups.files)
         self._is_expected = np.zeros(first_pieces[-1], bool)
         rows, stored = int(groups.rows.sum()), int(groups.chunks[..., STORED].sum())
         self.lookahead = min(
@@ -41,7 +40,7 @@ class RemotePages:
             ends = [0, groups.files[number].size, *(offsets + sizes)]
             self.contents.align(number, np.union1d(cuts, ends))
 
-    def expect(self, pieces: Indices) -> None:
+    def prefetch(self, pieces: Indices) -> None:
         """Starts to fetch these pieces, and does not wait."""
         pieces = pieces[~self._is_expected[pieces]]
         self._is_expected[pieces] = True
@@ -55,17 +54,17 @@ class RemotePages:
         numbers = np.broadcast_to(self.groups.file_numbers[owners, None], sizes.shape)
         if (due := ends > starts).any():
             offsets = chunks[..., OFFSET] + starts
-            self.contents.expect(numbers[due], offsets[due], (ends - starts)[due])
+            self.contents.prefetch(numbers[due], offsets[due], (ends - starts)[due])
 
     def begin(self, pieces: Indices) -> None:
         """Says that these pieces are being decoded now, so the next epoch must fetch them again."""
-        self.expect(pieces)
+        self.prefetch(pieces)
         self._is_expected[pieces] = False
 
     def read(self, number: int, offset: int, size: int, request: Request) -> bytes:
         # Decoded rows are cached, so their bytes need not be.
-        once = replace(request, streaming=True, report=Report())
+        once = Report()
         numbers, offsets, sizes = np.array([[number], [offset], [size]])
-        data = self.contents.read(numbers, offsets, sizes, once).data
-        request.report.bytes_read += once.report.bytes_read
+        data = self.contents.read(numbers, offsets, sizes, once, streaming=True).data
+        request.report.bytes_read += once.bytes_read
         return data.tobytes()

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.dataset.arrow.columns import OBJECT_BYTES, Column
-from jaxdata.dataset.arrow.rows import ArrowRows, chosen_columns, piece_rows
-from jaxdata.dataset.blocks import Blocks
-from jaxdata.dataset.request import Request
-from jaxdata.dataset.row_cache import RowCache
-from jaxdata.dataset.source import Location, Source
+from jaxdata.core.blocks import Blocks
+from jaxdata.core.request import Request
+from jaxdata.core.row_cache import RowCache
+from jaxdata.core.source import Location, Source
 from jaxdata.errors import whole_number
+from jaxdata.formats.arrow.columns import OBJECT_BYTES, Column
+from jaxdata.formats.arrow.rows import ArrowRows, chosen_columns, piece_rows
 from jaxdata.formats.parquet.cursors import Cursor, Parked, Undecodable
 from jaxdata.formats.parquet.footers import INFLATED, STORED, VALUES, RowGroups, read_indexes
 from jaxdata.formats.parquet.remote import RemotePages
@@ -212,9 +212,9 @@ class _Rows(ArrowRows):
         if cursor and stop < broken_at:
             self.parked.put(stop, cursor)
 
-    def expect(self, request: Request) -> None:
+    def prefetch(self, request: Request) -> None:
         if self.remote:
-            self.remote.expect(self.cache.missing(self.cache.pieces_of(request.indices)))
+            self.remote.prefetch(self.cache.missing(self.cache.pieces_of(request.indices)))
 
     @cached_property
     def blocks(self) -> Blocks:
@@ -227,7 +227,7 @@ class _Rows(ArrowRows):
     def identity(self, consumed: int) -> Any:
         return {"files": self.file_starts, "row groups": self.group_starts}
 
-    def narrowed(self, columns: Sequence[str]) -> Source:
+    def select_columns(self, columns: Sequence[str]) -> Source:
         places = [n for n, column in enumerate(self.columns) if column.path[0] in columns]
         groups = replace(self.groups, chunks=self.groups.chunks[:, places])
         sizes = [self.sizes[place] for place in places]

@@ -9,10 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from jaxdata import features as F
-from jaxdata.dataset.base import Dataset, SourceDataset
-from jaxdata.dataset.source import Source
-from jaxdata.dataset.splits import Splits
-from jaxdata.dataset.substitute import with_error_policy
+from jaxdata.core.source import Source
 from jaxdata.errors import DataError, one_of, whole_number
 from jaxdata.formats.array_record import ArrayRecords
 from jaxdata.formats.class_names import checked_names, lines_of
@@ -23,6 +20,9 @@ from jaxdata.formats.tfds.schema import Schema, read_schema
 from jaxdata.formats.tfrecord import open_records
 from jaxdata.storage.file import File, StorageOptions
 from jaxdata.storage.files import expand
+from jaxdata.views.dataset import Dataset, SourceDataset
+from jaxdata.views.splits import Splits
+from jaxdata.views.substitute import with_error_policy
 
 _INFO = "dataset_info.json"
 _DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"

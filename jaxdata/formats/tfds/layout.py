@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from jaxdata import features as F
-from jaxdata.dataset.batches import Batch, examples, objects
-from jaxdata.dataset.request import Request
-from jaxdata.dataset.source import Rowwise, Source
+from jaxdata.core.batches import Batch, examples, objects
+from jaxdata.core.request import Request
+from jaxdata.core.source import Rowwise, Source
 from jaxdata.formats.example.columns import rows_of
 from jaxdata.formats.tfds.schema import Leaf, Schema
 from jaxdata.indices import Array
@@ -154,9 +154,9 @@ class _Rebuilt(Rowwise):
             _holder(spec, path)[path[-1]] = jax.ShapeDtypeStruct((), np.dtype(object))
         return spec
 
-    def narrowed(self, columns: Sequence[str]) -> Source:
+    def select_columns(self, columns: Sequence[str]) -> Source:
         steps = {path: step for path, step in self.steps.items() if path[0] in columns}
-        return _Rebuilt(self.parent.narrowed(columns), steps)
+        return _Rebuilt(self.parent.select_columns(columns), steps)
 
     def describe(self) -> str:
         return self.parent.describe()

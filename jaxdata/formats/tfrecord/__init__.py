@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable
 
-from jaxdata.dataset.base import Dataset, SourceDataset
-from jaxdata.dataset.substitute import with_error_policy
 from jaxdata.errors import DataError, one_of, whole_number
 from jaxdata.formats.example import FeaturesSetting, parsed
 from jaxdata.formats.tfrecord.framing import frame, is_tfrecord
 from jaxdata.formats.tfrecord.source import TFRecordFiles
 from jaxdata.storage.file import StorageOptions
 from jaxdata.storage.files import Files, expand
+from jaxdata.views.dataset import Dataset, SourceDataset
+from jaxdata.views.substitute import with_error_policy
 
 __all__ = ["TFRecordFiles", "dataset_of", "frame", "is_tfrecord", "open_records", "tfrecord"]
 

@@ -9,8 +9,8 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from jaxdata.compiled.jit import inlined, uncounted
-from jaxdata.compiled.memory import byte_at, word_at
+from jaxdata.runtime.intrinsics import byte_at, word_at
+from jaxdata.runtime.jit import inlined, uncounted
 
 # A state is an int64 that holds 32 bits.
 INITIAL = 0xFFFFFFFF

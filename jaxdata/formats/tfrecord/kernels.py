@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.compiled.jit import inlined, kernel, uncounted
-from jaxdata.compiled.memory import bytes_at, copy, put, word_at
 from jaxdata.formats.tfrecord.crc import INITIAL, add_bytes, add_word, masked
+from jaxdata.runtime.intrinsics import bytes_at, copy, put, word_at
+from jaxdata.runtime.jit import inlined, kernel, uncounted
 
 HEADER_BYTES = 12
 FRAME_BYTES = 16

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.dataset.blocks import Blocks
-from jaxdata.dataset.request import Request
-from jaxdata.dataset.source import Location
+from jaxdata.core.blocks import Blocks
+from jaxdata.core.request import Request
+from jaxdata.core.source import Location
 from jaxdata.errors import DataError
 from jaxdata.formats.records import RecordFiles, Records
 from jaxdata.formats.tfrecord.framing import HEAD_BYTES, INDEXER, compression_in, problem_of
 from jaxdata.indices import Array, Indices, place_of, starts_of
 from jaxdata.rendering import counted
-from jaxdata.storage.contents import Contents
 from jaxdata.storage.file import File
 from jaxdata.storage.index import MISPLACED, Index
+from jaxdata.storage.range_reader import RangeReader
 
 _log = logging.getLogger("jaxdata")
 
@@ -54,7 +54,7 @@ class TFRecordFiles(RecordFiles):
             if number not in indexes and files[number].size:
                 indexes[number] = INDEXER.index(files[number])
         self._sizes = self._inflated_sizes(indexes)
-        self._contents = Contents(files, self.compressions, self._sizes)
+        self._contents = RangeReader(files, self.compressions, self._sizes)
         self.lookahead = self._contents.lookahead(self.size)
         self._indexes: dict[int, Index] = {}
         self._start_tables()
@@ -125,9 +125,9 @@ class TFRecordFiles(RecordFiles):
         tables = self._file_starts, self._known, self._tables
         return frames, kernels.frames_of(np.array(indices, np.int64), *tables, frames)
 
-    def expect(self, request: Request) -> None:
+    def prefetch(self, request: Request) -> None:
         frames, missing = self._frames(request.indices)
-        self._contents.expect(*(frames[:, frames[2] > 0] if missing else frames))
+        self._contents.prefetch(*(frames[:, frames[2] > 0] if missing else frames))
 
     def records(self, request: Request) -> Records:
         from jaxdata.formats.tfrecord import kernels
@@ -141,7 +141,9 @@ class TFRecordFiles(RecordFiles):
             index = self._indexes[frames[0, row]]
             problem = f"The file breaks at record {len(index['offsets']) - 1}. {index['problem']}"
             raise self.error_at(request.indices[row], problem)
-        data, starts, ends = self._contents.read(frames[0], frames[1], frames[2], request)
+        data, starts, ends = self._contents.read(
+            frames[0], frames[1], frames[2], request.report, request.streaming
+        )
         payloads = np.empty((2, len(request)), np.int64)
         row, status = kernels.unframe(data, starts, ends, self.check_crc, payloads)
         if status == kernels.OTHER_LENGTH:  # no fault of the record's, so never substituted

@@ -2,12 +2,12 @@
 
 from numpy.typing import DTypeLike
 
-from jaxdata.dataset.base import Dataset, SourceDataset
 from jaxdata.errors import whole_number
 from jaxdata.formats.tokens.shards import open_shards
 from jaxdata.formats.tokens.sources import documents_of, windows_of
 from jaxdata.storage.file import StorageOptions
 from jaxdata.storage.files import Files
+from jaxdata.views.dataset import Dataset, SourceDataset
 
 
 def tokens(

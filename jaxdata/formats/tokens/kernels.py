@@ -1,7 +1,7 @@
 """Finds the documents within rows of tokens."""
 
-from jaxdata.compiled.jit import kernel
 from jaxdata.indices import Array
+from jaxdata.runtime.jit import kernel
 
 
 @kernel

@@ -9,15 +9,15 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxdata.dataset.batches import Batch, cut
-from jaxdata.dataset.blocks import Blocks
-from jaxdata.dataset.buffers import empty
-from jaxdata.dataset.request import Request
-from jaxdata.dataset.source import Location, Source
+from jaxdata.core.batches import Batch, cut
+from jaxdata.core.blocks import Blocks
+from jaxdata.core.request import Request
+from jaxdata.core.source import Location, Source
 from jaxdata.errors import DataError
 from jaxdata.formats.tokens.shards import Shard
 from jaxdata.formats.tokens.stream import Stream
 from jaxdata.indices import Array, Indices, place_of, starts_of
+from jaxdata.runtime.buffers import empty
 
 _INT32 = np.iinfo(np.int32)
 # A block's last target lies in the next block, which costs a fetch. Larger blocks make that rare.
@@ -56,8 +56,8 @@ class _TokenRows(Source):
             )
         return tokens
 
-    def expect(self, request: Request) -> None:
-        self.stream.expect(*self._ranges(request.indices))
+    def prefetch(self, request: Request) -> None:
+        self.stream.prefetch(*self._ranges(request.indices))
 
     @cached_property
     def blocks(self) -> Blocks:

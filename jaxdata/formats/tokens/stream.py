@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxdata.dataset.request import Request
+from jaxdata.core.request import Request
 from jaxdata.formats.tokens.shards import Shard
 from jaxdata.indices import Array, Indices, ranges, starts_of
-from jaxdata.storage.contents import Contents
+from jaxdata.storage.range_reader import RangeReader
 
 
 class Stream:
@@ -18,7 +18,7 @@ class Stream:
         self.dtype = shards[0].dtype
         self.starts = starts_of([shard.tokens for shard in shards])
         self.size = int(self.starts[-1])
-        self._contents = Contents([shard.file for shard in shards])
+        self._contents = RangeReader([shard.file for shard in shards])
         # The byte at which each file would hold the stream's first token.
         self._origins = (
             np.array([s.offset for s in shards]) - self.starts[:-1] * self.dtype.itemsize
@@ -42,10 +42,12 @@ class Stream:
 
     def read(self, firsts: Indices, counts: Indices, request: Request) -> Array:
         """The tokens of these ranges, end to end, in the files' dtype."""
-        return self._contents.read(*self._spans(firsts, counts), request).data.view(self.dtype)
+        return self._contents.read(
+            *self._spans(firsts, counts), request.report, request.streaming
+        ).data.view(self.dtype)
 
-    def expect(self, firsts: Indices, counts: Indices) -> None:
-        self._contents.expect(*self._spans(firsts, counts))
+    def prefetch(self, firsts: Indices, counts: Indices) -> None:
+        self._contents.prefetch(*self._spans(firsts, counts))
 
     def lookahead(self, rows: int) -> int:
         return self._contents.lookahead(rows)

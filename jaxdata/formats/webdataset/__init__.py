@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from jaxdata.dataset.base import Dataset, SourceDataset
-from jaxdata.dataset.substitute import with_error_policy
 from jaxdata.storage.file import StorageOptions
 from jaxdata.storage.files import Files, expand
+from jaxdata.views.dataset import Dataset, SourceDataset
+from jaxdata.views.substitute import with_error_policy
 
 
 def webdataset(

@@ -13,13 +13,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata.dataset.batches import objects
-from jaxdata.dataset.buffers import empty
+from jaxdata.core.batches import objects
 from jaxdata.formats.npy import parse_npy
 from jaxdata.formats.records import Records
 from jaxdata.formats.small_files import read_up_to
 from jaxdata.formats.webdataset import kernels
 from jaxdata.indices import Array, starts_of
+from jaxdata.runtime.buffers import empty
 
 KEY = "__key__"
 _IMAGES = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm")

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.compiled.jit import brief, inlined, kernel, uncounted
+from jaxdata.runtime.jit import inlined, kernel, uncounted, with_gil
 
 BLOCK = 512
 _MOST_NAME_BYTES = 4096
@@ -259,14 +259,14 @@ def find_fields(
 
 
 @uncounted
-@brief
+@with_gil
 def key_of(data: Any, at: int, end: int, name: Any) -> int:
     """Puts the key of the sample that starts here into `name`, and returns its length."""
     return max(_split_name(name, _member(data, at, end, name)[1]), 0)
 
 
 @uncounted
-@brief
+@with_gil
 def parse_integers(data: Any, starts: Any, ends: Any, out: Any) -> int:
     """Parses decimal text as int32. Returns the first row that is none, or else -1."""
     for row in range(len(starts)):

@@ -10,19 +10,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata.dataset.batches import Batch, objects
-from jaxdata.dataset.blocks import Blocks
-from jaxdata.dataset.request import Request
-from jaxdata.dataset.source import Location, Source
+from jaxdata.core.batches import Batch, objects
+from jaxdata.core.blocks import Blocks
+from jaxdata.core.request import Request
+from jaxdata.core.source import Location, Source
 from jaxdata.errors import DataError, whole_number
 from jaxdata.formats.records import Records
 from jaxdata.formats.webdataset import kernels
 from jaxdata.formats.webdataset.fields import BadField, Field, chosen_fields, inflated
 from jaxdata.formats.webdataset.scan import INDEXER
 from jaxdata.indices import Array, Indices, place_of, runs_at, starts_of
-from jaxdata.storage.contents import Contents, Spans
 from jaxdata.storage.file import File
 from jaxdata.storage.index import MISPLACED
+from jaxdata.storage.range_reader import RangeReader, Spans
 
 _ROWS_TRIED_FOR_A_SHAPE = 100
 
@@ -59,7 +59,7 @@ class Samples(Source):
         self.file_starts = starts_of(self.counts)
         self.size = int(self.file_starts[-1])
         self.compressions = ["gzip" if index["gzip"] else None for index in indexes]
-        self.contents = Contents(files, self.compressions, self.sizes)
+        self.contents = RangeReader(files, self.compressions, self.sizes)
         for number, each in enumerate(np.split(self.offsets, np.cumsum(self.counts + 1)[:-1])):
             self.contents.align(number, each)
         self.lookahead = self.contents.lookahead(self.size)
@@ -85,7 +85,7 @@ class Samples(Source):
             if not isinstance(shape, Sequence):
                 raise TypeError(f"shapes[{column!r}] must be like (4,), or None, not {shape!r}.")
             shape = [whole_number("A size in shapes", size) for size in shape]
-        alone, field = self.narrowed([column]), self.fields[column]
+        alone, field = self.select_columns([column]), self.fields[column]
         for index in range(min(self.size, _ROWS_TRIED_FOR_A_SHAPE)):
             try:
                 [first] = alone.read(Request.direct([index]))[column]
@@ -101,15 +101,15 @@ class Samples(Source):
         offsets = self.offsets[indices + numbers]
         return numbers, offsets, self.offsets[indices + numbers + 1] - offsets
 
-    def expect(self, request: Request) -> None:
-        self.contents.expect(*self._ranges(request.indices))
+    def prefetch(self, request: Request) -> None:
+        self.contents.prefetch(*self._ranges(request.indices))
 
     def read(self, request: Request) -> Batch:
         numbers, offsets, lengths = self._ranges(request.indices)
         if self.problems and not lengths.all():
             row = lengths.argmin()
             raise self.error_at(request.indices[row], self.problems[numbers[row]])
-        samples = self.contents.read(numbers, offsets, lengths, request)
+        samples = self.contents.read(numbers, offsets, lengths, request.report, request.streaming)
         with request.report.stage("decode"):
             starts, ends = self._find_fields(samples, request)
             batch = {}
@@ -178,7 +178,7 @@ class Samples(Source):
     def identity(self, consumed: int) -> Any:
         return {"counts": self.counts, "sizes": self.sizes}
 
-    def narrowed(self, columns: Sequence[str]) -> Source:
+    def select_columns(self, columns: Sequence[str]) -> Source:
         narrow = self.copied()
         narrow.fields = {column: self.fields[column] for column in columns}
         return narrow

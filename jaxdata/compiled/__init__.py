@@ -1,1 +1,0 @@
-"""What compiled kernels are made with. Importing any module here loads numba."""

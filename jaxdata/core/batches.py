@@ -1,0 +1,147 @@
+"""Batches: pytrees of numpy arrays, one array a column, with rows along the first axis."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+from jaxdata.indices import Array, Indices, starts_of
+from jaxdata.runtime.buffers import empty
+
+Batch: TypeAlias = Any
+TEXT_OR_OBJECT_KINDS = "OSUT"  # as in dtype.kind
+
+
+class Uneven(np.ndarray[Any, np.dtype[np.object_]]):
+    """An object column that would have been stacked, had its rows been of one shape.
+
+    Whether that happens depends on which rows are read together, so a loader refuses it. A column
+    that is ragged by declaration is a plain object array.
+    """
+
+
+def objects(values: Iterable[Any]) -> Array:
+    """A column with one Python object a row."""
+    return np.fromiter(values, object)
+
+
+def cut(values: Any, lengths: Indices) -> Array:
+    """A ragged column, from the values of its rows laid end to end."""
+    return objects([values[a:b] for a, b in pairwise(starts_of(lengths).tolist())])
+
+
+def take_rows(column: Array, indices: Indices) -> Array:
+    """`column[indices]` in aligned memory, for indices that are known to be in range."""
+    rows = empty((len(indices), *column.shape[1:]), column.dtype)
+    column.take(indices, 0, rows, "clip")  # "raise" would buffer the output
+    return rows
+
+
+def unshared(value: Any) -> Any:
+    """A copy of an array, so that writing to it leaves the dataset alone. Other values pass."""
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def owned(column: Any) -> Array:
+    """A copy of a column that shares no memory with it. Text comes out as Python objects."""
+    column = np.asanyarray(column)
+    if column.dtype.kind in "SUT":
+        return np.asarray(column, object)
+    if column.dtype == object and column.ndim == 1:
+        rows: Array = objects(map(unshared, column)).view(type(column))
+        return rows
+    dtype = column.dtype
+    copy = empty(column.shape, dtype if dtype.isnative else dtype.newbyteorder("="))
+    copy[...] = column
+    return copy
+
+
+def is_plain_list(node: Any) -> bool:
+    """Whether `node` is a list of numbers or strings, which counts as one array, not a pytree."""
+    while isinstance(node, list):
+        if not node or isinstance(node[0], int | float | complex | str | bytes | np.generic):
+            return True
+        node = node[0]
+    return False
+
+
+def column_name(path: Sequence[Any]) -> str:
+    """The name of the column at a pytree path, as errors show it."""
+    return jax.tree_util.keystr(tuple(path), simple=True, separator="/") or "(the array)"
+
+
+def column_names(structure: Any) -> list[str]:
+    """The names of the columns of a pytree structure, in the order of its leaves."""
+    numbered = structure.unflatten(range(structure.num_leaves))
+    return [column_name(path) for path, _ in jax.tree.leaves_with_path(numbered)]
+
+
+def adopt(batch: Batch, rows: int, origin: str) -> Batch:
+    """Copies a batch that a user's code returned, and checks that it has `rows` rows."""
+    structure: Any
+    columns, structure = jax.tree.flatten(batch, is_leaf=is_plain_list)
+    copies = [owned(_from_list(each) if isinstance(each, list) else each) for each in columns]
+    for number, copy in enumerate(copies):
+        if copy.shape[:1] != (rows,):
+            raise ValueError(
+                f"{origin} returned column {column_names(structure)[number]!r} with shape "
+                f"{copy.shape}, where {rows} rows were due. Every column needs one row for each "
+                "example."
+            )
+    return structure.unflatten(copies)
+
+
+def _from_list(rows: list[Any]) -> Any:
+    if len({np.shape(row) for row in rows}) > 1:
+        return objects(map(np.asarray, rows)).view(Uneven)
+    # numpy's own string types drop trailing zero bytes.
+    return objects(rows) if rows and isinstance(rows[0], str | bytes) else rows
+
+
+def plain(batch: Batch) -> Batch:
+    """A batch as users get it, in which no column is marked `Uneven`."""
+    structure: Any
+    columns, structure = jax.tree.flatten(batch)
+    return structure.unflatten(map(np.asarray, columns))
+
+
+def examples(batch: Batch) -> Iterator[Any]:
+    """The rows of a batch, each as a pytree."""
+    structure: Any
+    columns, structure = jax.tree.flatten(batch)
+    return map(structure.unflatten, zip(*columns, strict=True))
+
+
+def nested(paths: Iterable[Sequence[str]], leaves: Iterable[Any]) -> dict[str, Any]:
+    """Dicts within dicts, with each leaf at its path."""
+    tree: dict[str, Any] = {}
+    for (*outer, last), leaf in zip(paths, leaves, strict=True):
+        node = tree
+        for name in outer:
+            node = node.setdefault(name, {})
+        node[last] = leaf
+    return tree
+
+
+def blank(spec: Any, rows: int) -> Batch:
+    """A batch of rows like `spec`, whose values are yet to be written."""
+    return jax.tree.map(lambda leaf: np.empty((rows, *leaf.shape), leaf.dtype), spec)
+
+
+def spec_of(batch: Batch) -> Any:
+    """The shapes and dtypes of one row of a batch."""
+    return jax.tree.map(lambda column: jax.ShapeDtypeStruct(column.shape[1:], column.dtype), batch)
+
+
+def host_bytes(batch: Batch) -> int:
+    """About how much memory a batch takes. Objects are judged by a few of them."""
+    total = 0
+    for column in jax.tree.leaves(batch):
+        total += column.nbytes
+        if column.dtype == object and column.size:
+            sample = column.ravel()[:: column.size // 8 + 1]
+            total += sum(map(sys.getsizeof, sample)) * column.size // len(sample)
+    return total

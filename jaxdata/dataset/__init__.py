@@ -1,1 +1,0 @@
-"""What a dataset is, and the ways to derive one from another."""

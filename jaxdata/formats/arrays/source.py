@@ -1,0 +1,186 @@
+"""Datasets of arrays, in memory or on disk."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxdata.core.batches import (
+    TEXT_OR_OBJECT_KINDS,
+    Batch,
+    column_name,
+    is_plain_list,
+    objects,
+    owned,
+    take_rows,
+)
+from jaxdata.core.blocks import Blocks
+from jaxdata.core.request import Request
+from jaxdata.core.source import Source
+from jaxdata.formats.arrays.on_disk import Chunked, Mapped, on_disk
+from jaxdata.indices import Array
+from jaxdata.runtime.buffers import empty
+from jaxdata.views.dataset import Dataset, SourceDataset
+
+# Joining copies the arrays.
+_MOST_JOINED_BYTES = 256 << 20
+_MOST_LISTED_COLUMNS = 4
+
+
+def from_arrays(tree: Any, *, classes: Sequence[str] | None = None) -> Dataset:
+    """A dataset whose row i is row i of each array in a pytree, or of one array.
+
+    The arrays are not copied, so they must not change afterwards. Memmaps, HDF5 datasets and zarr
+    arrays stay on disk. An HDF5 file or group, an opened .npz file and a DataFrame count as dicts.
+    """
+    listed = isinstance(tree, list) and not is_plain_list(tree)
+    if listed and (len(tree) > _MOST_LISTED_COLUMNS or isinstance(tree[0], dict | tuple)):
+        raise TypeError(
+            f"This list of {len(tree)} looks like examples, which go to jd.from_source. "
+            "If they are columns, pass them as a tuple."
+        )
+    return SourceDataset(Arrays(tree, classes))
+
+
+class Arrays(Source):
+    def __init__(
+        self, tree: Any, classes: Sequence[str] | None = None, name: str = "from_arrays"
+    ) -> None:
+        self.name = name
+        self.tree = jax.tree.map_with_path(_as_column, tree, is_leaf=is_plain_list)
+        lengths = {
+            column_name(path): column.shape[0]
+            for path, column in jax.tree.leaves_with_path(self.tree)
+        }
+        if not lengths:
+            raise ValueError(f"from_arrays needs at least one array, and got {tree!r}.")
+        if len(set(lengths.values())) > 1:
+            raise ValueError(
+                f"The arrays must be equally long, but their lengths are {lengths}. "
+                "Check that they come from the same split."
+            )
+        self.size = next(iter(lengths.values()))
+        self.classes = None if classes is None else tuple(classes)
+
+    @cached_property
+    def _flat(self) -> tuple[list[Any], Any]:
+        return jax.tree.flatten(self.tree)
+
+    @cached_property
+    def _all_plain(self) -> bool:
+        return all(map(_is_plain, self._flat[0]))
+
+    def read(self, request: Request) -> Batch:
+        columns, structure = self._flat
+        return structure.unflatten([_gather(column, request) for column in columns])
+
+    def example(self, index: int) -> Any:
+        if not self._all_plain:
+            return super().example(index)
+        columns, structure = self._flat
+        return structure.unflatten([c[index].copy() if c.ndim > 1 else c[index] for c in columns])
+
+    @cached_property
+    def spec(self) -> Any:
+        def row_spec(column: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(column.shape[1:], owned(np.empty(0, column.dtype)).dtype)
+
+        return jax.tree.map(row_spec, self.tree)
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        chunked = [column for column in jax.tree.leaves(self.tree) if isinstance(column, Chunked)]
+        if not chunked:
+            return Blocks.even(self.size)
+        widest = max(chunked, key=lambda column: column.row_bytes)
+        return widest.cache.blocks(sum(column.cache.nbytes for column in chunked))
+
+    def identity(self, consumed: int) -> Any:
+        return [list(column.shape) for column in jax.tree.leaves(self.tree)]
+
+    def select_columns(self, columns: Sequence[str]) -> Source:
+        return Arrays({name: self.tree[name] for name in columns}, self.classes, self.name)
+
+    def joined(self, others: Sequence[Self]) -> Source | None:
+        trees = [each.tree for each in (self, *others)]
+        columns = jax.tree.leaves(trees)
+        if (
+            any(other.spec != self.spec for other in others)
+            or not all(isinstance(column, np.ndarray) for column in columns)
+            or any(column.dtype.kind == "S" for column in columns)  # numpy would make text of it
+            or sum(column.nbytes for column in columns) > _MOST_JOINED_BYTES
+        ):
+            return None
+        return Arrays(jax.tree.map(lambda *parts: np.concatenate(parts), *trees))
+
+    def describe(self) -> str:
+        return self.name
+
+
+def loaded_class(module: str, name: str) -> Any:
+    """Another library's class. It has no instances before its import, so `()` then stands in."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+def _as_column(path: Sequence[Any], leaf: Any) -> Any:
+    if isinstance(leaf, Mapped | Chunked):
+        return leaf
+    if isinstance(leaf, (Mapping, loaded_class("pandas", "DataFrame"))):
+        return {name: _as_column((*path, jax.tree_util.DictKey(name)), leaf[name]) for name in leaf}
+    if isinstance(leaf, list):
+        if len({np.shape(row) for row in leaf}) > 1:
+            return objects(map(np.asarray, leaf))
+        has_text = any(isinstance(row, str | bytes) for row in leaf)
+        return objects(leaf) if has_text else np.asarray(leaf)
+    if not getattr(leaf, "shape", ()) or not hasattr(leaf, "dtype"):
+        raise TypeError(
+            f"Column {column_name(path)!r} is a {type(leaf).__name__}, not an array with rows. "
+            "For a list of examples or a dataset of another library, use jd.from_source."
+        )
+    if isinstance(leaf, loaded_class("torch", "Tensor")):
+        torch = sys.modules["torch"]
+        if leaf.dtype == torch.bfloat16:  # PyTorch does not know that numpy can hold it
+            return leaf.view(torch.int16).numpy(force=True).view(jax.numpy.bfloat16)
+        return leaf.numpy(force=True)
+    if isinstance(leaf, np.ma.MaskedArray) and leaf.mask.any():
+        raise ValueError(
+            f"Column {column_name(path)!r} has masked values, and a batch has no mask for them. "
+            "Pass array.filled(value), and array.mask as another column if you need it."
+        )
+    column = on_disk(leaf) or np.asarray(leaf)
+    if not column.shape:
+        raise TypeError(
+            f"Column {column_name(path)!r} is a {type(leaf).__name__}, which numpy cannot read. "
+            "Make it dense, as toarray() does for a sparse matrix."
+        )
+    return column
+
+
+def _is_plain(column: Any) -> bool:
+    """Whether a column holds native numbers in one stretch of memory."""
+    dtype = column.dtype
+    is_array = isinstance(column, np.ndarray) and column.flags.c_contiguous
+    return (
+        is_array and dtype.isnative and dtype.kind not in TEXT_OR_OBJECT_KINDS and not dtype.names
+    )
+
+
+def _gather(column: Any, request: Request) -> Array:
+    indices = request.indices
+    if _is_plain(column):
+        if column.flags.aligned:
+            return take_rows(column, indices)
+        # take() would first copy the whole of an array that is misaligned or strided.
+        rows = empty((len(indices), *column.shape[1:]), column.dtype)
+        _bytes_of(column).take(indices, axis=0, out=_bytes_of(rows), mode="clip")
+        return rows
+    if isinstance(column, Chunked):
+        return column.take(request)
+    return column.take(indices) if isinstance(column, Mapped) else owned(column[indices])
+
+
+def _bytes_of(column: Array) -> Array:
+    return column.reshape(len(column), -1).view(np.uint8)

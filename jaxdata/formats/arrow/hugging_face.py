@@ -1,0 +1,142 @@
+"""A Hugging Face `Dataset`, read through its Arrow table. Importing this loads pyarrow."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxdata.core.batches import Batch, objects, owned
+from jaxdata.core.blocks import Blocks
+from jaxdata.core.request import Request
+from jaxdata.core.row_cache import RowCache
+from jaxdata.core.source import Source
+from jaxdata.formats.arrays.on_disk import Watched
+from jaxdata.formats.arrow.columns import OBJECT_BYTES, Column
+from jaxdata.formats.arrow.rows import ArrowRows, chosen_columns, piece_rows
+from jaxdata.indices import Array, Indices, runs_at, starts_of
+from jaxdata.views.subset import Subset
+
+_PIECES_PER_LOAD = 16
+_LEAST_CHUNK_ROWS = 64
+
+
+def source_for(dataset: Any) -> Source:
+    """The rows of a dataset, with the columns that its format shows."""
+    shown = dataset.format
+    names = dataset.column_names if shown["output_all_columns"] else shown["columns"]
+    schema = dataset.features.arrow_schema
+    columns = [_with_shape(column, dataset.data) for column in chosen_columns(schema, names)]
+    table = _Table(dataset.data, dataset._fingerprint, schema, columns, _Files(dataset.data))
+    # shuffle, select and filter leave the table whole, and list their rows here.
+    chosen = dataset._indices
+    return table if chosen is None else Subset(table, chosen.column(0).to_numpy().astype(np.int64))
+
+
+def _with_shape(column: Column, data: Any) -> Column:
+    """Lists of numbers that are equally long in every row make an array."""
+    if column.shape is not None or column.dtype == object:
+        return column
+    chunks = filter(len, data.column(column.path[0]).chunks)
+    shapes = map(column.common_shape, chunks)
+    first = next(shapes, None)
+    return replace(column, shape=first) if first and all(s == first for s in shapes) else column
+
+
+class _Files:
+    """The files that a table has mapped. Reading one that has shrunk would kill the process."""
+
+    def __init__(self, data: Any) -> None:
+        parts = getattr(data, "blocks", [[data]])  # by rows, and then by columns
+        self.starts = starts_of([tables[0].num_rows for tables in parts])
+        paths = [[table.path for table in tables if hasattr(table, "path")] for tables in parts]
+        self.files = [[Watched(p, False) for p in each if Path(p).exists()] for each in paths]
+
+    def check(self, indices: Indices, *, between: bool = False) -> None:
+        """Checks the files of these rows, or of all rows `between` the first and the last."""
+        parts = runs_at(self.starts, indices).tolist()
+        for part in range(parts[0], parts[-1] + 1) if between else set(parts):
+            for file in self.files[part]:
+                file.check(is_open=True)
+
+
+class _Table(ArrowRows):
+    """Holds Hugging Face's own table, which pickles as the names of its files."""
+
+    keeps_paths = True
+    null_advice = "Fill or drop such rows with the Hugging Face dataset's own map or filter."
+
+    def __init__(
+        self, data: Any, version: str, schema: Any, columns: Sequence[Column], files: _Files
+    ) -> None:
+        super().__init__(schema, columns)
+        self.data, self.version, self.schema = data, version, schema
+        self._files = files
+        self.size = data.num_rows
+        self.names = list(dict.fromkeys(column.path[0] for column in columns))
+        nbytes = data.table.select(self.names).nbytes
+        nbytes += (
+            self.size * OBJECT_BYTES * sum(c.dtype == object or c.shape is None for c in columns)
+        )
+        starts = np.arange(0, self.size, piece_rows(len(columns), self.size, nbytes))
+        runs = np.arange(len(starts)) // _PIECES_PER_LOAD
+        self.cache = RowCache(np.append(starts, self.size), runs, nbytes)
+
+    def converted(self, request: Request) -> list[Array]:
+        def load(first: int, stop: int) -> Iterator[tuple[int, list[Array]]]:
+            start, end = self.cache.starts[[first, stop]].tolist()
+            self._files.check(np.array([start, end - 1]), between=True)
+            yield first, self._from_table(self.data.fast_slice(start, end - start), request)
+
+        indices = request.indices
+        if self.cache.holds_all or request.streaming:
+            return self.cache.take(request, load)
+        # A mapped table can be read anywhere, at the cost of a slice for each row.
+        self._files.check(indices)
+        if np.all(np.diff(indices) == 1):
+            rows = self.data.fast_slice(int(indices[0]), len(indices))
+        else:
+            rows = self.data.fast_gather(indices)
+        return [c if c.dtype == object else owned(c) for c in self._from_table(rows, request)]
+
+    def _from_table(self, table: Any, request: Request) -> list[Array]:
+        with request.report.stage("decode"):
+            table = table.select(self.names)
+            batches = list(filter(len, table.to_batches()))
+            # Joining chunks copies their text, which pays only where they are short.
+            if len(batches) * _LEAST_CHUNK_ROWS > len(table):
+                batches = table.combine_chunks().to_batches()
+            columns = zip(*map(self.convert, batches), strict=True)
+            return [parts[0] if len(parts) == 1 else np.concatenate(parts) for parts in columns]
+
+    def read(self, request: Request) -> Batch:
+        batch = super().read(request)
+        for column in self.columns:
+            if column.kind == "file":
+                node = batch
+                for name in column.path[:-1]:
+                    node = node[name]
+                rows = zip(node[column.path[-1]], request.indices.tolist(), strict=True)
+                node[column.path[-1]] = objects(self._embedded(*row, column) for row in rows)
+        return batch
+
+    def _embedded(self, value: Any, index: int, column: Column) -> Any:
+        if isinstance(value, np.ndarray):
+            return objects(self._embedded(item, index, column) for item in value)
+        try:
+            return Path(value).read_bytes() if isinstance(value, str) else value
+        except OSError as error:
+            raise self.error_at(index, f"Its file cannot be read: {error}", column.name) from error
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        return self.cache.blocks(self.cache.nbytes)
+
+    def select_columns(self, columns: Sequence[str]) -> Source:
+        chosen = [column for column in self.columns if column.path[0] in columns]
+        return _Table(self.data, self.version, self.schema, chosen, self._files)
+
+    def describe(self) -> str:
+        return "from_source(Hugging Face Dataset)"

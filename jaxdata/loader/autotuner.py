@@ -1,0 +1,94 @@
+"""Sizes the background work from what it has cost so far. Nothing here changes a batch."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxdata.runtime.limits import usable_cores
+from jaxdata.runtime.report import Report
+
+# (bytes, seconds) that a chunk stays within, for one pair at least. A small chunk stays in the
+# processor's cache, but one that is very quick to read is worth less than its handover costs.
+_CHUNK_LIMITS = ((8 << 20, 0.01), (16 << 20, 0.003))
+_SLOW_STEP_SECONDS = 0.02
+_MEMORY = 0.85
+_AHEAD_BYTES = 1 << 30
+_MOST_THREADS = 32
+# A caller whose step takes less than this many placements has no time to hide them in.
+_HURRIED = 3
+
+
+@dataclass
+class Chunk:
+    """Steps that one thread reads at one time. `error` belongs to the step after the last item."""
+
+    step: int
+    count: int
+    threads: int = 1
+    # What was read, until it has been placed as one item a step.
+    runs: list[Any] = field(default_factory=list)
+    items: list[Any] = field(default_factory=list)
+    nbytes: int = 0
+    report: Report = field(default_factory=Report)
+    error: BaseException | None = None
+    read_seconds: float = 0.0
+    done: bool = False
+
+
+class Autotuner:
+    """How many steps a chunk has, how far to run ahead, and on which threads.
+
+    Args:
+        threads: `None` starts with two, and adds more while the caller has to wait.
+        prefetch: The most steps to run ahead, or `None` to choose.
+        counts: The least and the most steps in a chunk.
+        placing_holds_gil: True for CPU devices, where placing moves no data.
+    """
+
+    def __init__(
+        self,
+        threads: int | None,
+        prefetch: int | None,
+        counts: tuple[int, int] = (1, 256),
+        *,
+        placing_holds_gil: bool = False,
+    ) -> None:
+        self._most_threads = min(usable_cores(), _MOST_THREADS) if threads is None else threads
+        self.threads = min(self._most_threads, 2) if threads is None else threads
+        self.background = self.threads > 0 and prefetch != 0
+        self._prefetch = prefetch
+        self._counts = counts
+        self._placing_holds_gil = placing_holds_gil
+        self._place_seconds = self._seconds = self._steps = 0.0
+        self.count = counts[0]
+        self.ahead = min(prefetch or 2, 2) * self.count
+        # How many threads share one chunk, where memory has room for fewer chunks than threads.
+        self.sharing = 1
+        self.caller_places = False
+
+    def caller_waited(self) -> None:
+        self.threads = min(self.threads * 2, self._most_threads)
+
+    def caller_took(self, step_seconds: float) -> None:
+        # Placing and a tight loop would pass the GIL back and forth, at more cost than either.
+        hurried = step_seconds < _HURRIED * self._place_seconds
+        self.caller_places = self._placing_holds_gil and hurried
+
+    def learn(self, chunk: Chunk, place_seconds: float) -> None:
+        if not self.background:
+            return
+        self._place_seconds = place_seconds / chunk.count
+        step_bytes = max(chunk.nbytes / chunk.count, 1)
+        # Averaged over recent chunks, since a reader that fills a buffer is slow only now and then.
+        self._steps = self._steps * _MEMORY + chunk.count
+        self._seconds = self._seconds * _MEMORY + chunk.read_seconds * chunk.threads
+        step_seconds = self._seconds / self._steps + self._place_seconds
+        slots = self.threads + 2
+        fitting = (min(size / step_bytes, time / step_seconds) for size, time in _CHUNK_LIMITS)
+        count = min(max(fitting), 4 * chunk.count)
+        if self._prefetch is not None:
+            count = min(count, self._prefetch / slots)
+        self.count = max(min(int(count), self._counts[1]), self._counts[0])
+        room = max(int(_AHEAD_BYTES / step_bytes), 2)
+        self.ahead = max(self._prefetch or min(self.count * slots, room), self.count)
+        slow = self.count == 1 and step_seconds > _SLOW_STEP_SECONDS
+        self.sharing = -(-self.threads // self.ahead) if slow else 1

@@ -1,1 +1,0 @@
-"""`ArrayWriter`: a job's outputs, from the devices back to the host."""

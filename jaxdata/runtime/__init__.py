@@ -1,0 +1,1 @@
+"""What a process shares: memory, threads, compiled kernels and JAX itself."""

@@ -1,0 +1,145 @@
+"""Loads and stores at any byte offset, for kernels. They obey NUMBA_BOUNDSCHECK.
+
+All are plain LLVM, with no CPU's own instructions, so they compile for every target.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import extending, types
+from numba.core import cgutils
+
+from jaxdata.runtime.jit import inlined, uncounted
+
+# Callers leave out an intrinsic's first argument, which numba's own annotations do not know.
+intrinsic: Callable[[Any], Callable[..., Any]] = extending.intrinsic
+
+
+def _pointer(context: Any, builder: Any, kind: Any, array: Any, offset: Any, size: Any) -> Any:
+    """The pointer to `size` bytes at `offset` in an array of bytes."""
+    array = context.make_array(kind)(context, builder, array)
+    if context.enable_boundscheck:
+        limit = builder.add(array.nitems, offset.type(1))
+        size = offset.type(size) if isinstance(size, int) else size
+        for value in (offset, size, builder.add(offset, size)):
+            cgutils.do_boundscheck(context, builder, value, limit)
+    return builder.gep(array.data, [offset])
+
+
+def _load(context: Any, builder: Any, signature: Any, args: Any, what: Any, size: int) -> Any:
+    pointer = _pointer(context, builder, signature.args[0], args[0], args[1], size)
+    return builder.load(builder.bitcast(pointer, what.as_pointer()), align=1)
+
+
+@intrinsic
+def byte_at(typing: Any, data: Any, offset: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        byte = _load(context, builder, signature, args, ir.IntType(8), 1)
+        return builder.zext(byte, ir.IntType(64))
+
+    return types.int64(data, types.int64), generate
+
+
+@intrinsic
+def word_at(typing: Any, data: Any, offset: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _load(context, builder, signature, args, ir.IntType(64), 8)
+
+    return types.uint64(data, types.int64), generate
+
+
+@intrinsic
+def top_bits(typing: Any, data: Any, offset: Any) -> Any:
+    """The top bit of each of 64 bytes, as one word."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        block = _load(context, builder, signature, args, ir.VectorType(ir.IntType(8), 64), 64)
+        return builder.bitcast(builder.icmp_signed("<", block, block.type(None)), ir.IntType(64))
+
+    return types.uint64(data, types.int64), generate
+
+
+@intrinsic
+def put(typing: Any, out: Any, offset: Any, value: Any) -> Any:
+    """Stores an integer in as many bytes as its type has."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer = _pointer(context, builder, out, args[0], args[1], value.bitwidth // 8)
+        builder.store(args[2], builder.bitcast(pointer, args[2].type.as_pointer()), align=1)
+
+    return types.void(out, types.int64, value), generate
+
+
+@intrinsic
+def copy(typing: Any, out: Any, at: Any, data: Any, offset: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        target = _pointer(context, builder, out, args[0], args[1], args[4])
+        source = _pointer(context, builder, data, args[2], args[3], args[4])
+        cgutils.raw_memcpy(builder, target, source, args[4], 1)
+
+    return types.void(out, types.int64, data, types.int64, types.int64), generate
+
+
+@intrinsic
+def clear(typing: Any, out: Any, at: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        cgutils.memset(builder, _pointer(context, builder, out, *args), args[2], 0)
+
+    return types.void(out, types.int64, types.int64), generate
+
+
+@intrinsic
+def bytes_at(typing: Any, address: Any, size: Any) -> Any:
+    """The memory at an address, as an array of bytes that holds no reference to its owner."""
+    kind = types.Array(types.uint8, 1, "C")
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array = context.make_array(kind)(context, builder)
+        data, one = builder.inttoptr(args[0], array.data.type), args[1].type(1)
+        context.populate_array(
+            array, data=data, shape=[args[1]], strides=[one], itemsize=one, meminfo=None
+        )
+        return array._getvalue()
+
+    return kind(types.int64, types.int64), generate
+
+
+@intrinsic
+def lowest_bit(typing: Any, word: Any) -> Any:
+    """The position of the lowest bit that is set, or 64."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], ir.IntType(1)(0))
+
+    return types.int64(types.uint64), generate
+
+
+@uncounted
+@inlined
+def move(target: int, source: int, size: int) -> None:
+    """Copies between addresses, which no bounds check can see."""
+    copy(bytes_at(target, size), 0, bytes_at(source, size), 0, size)
+
+
+@intrinsic
+def prefetch(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        int32, pointer = ir.IntType(32), builder.inttoptr(args[0], ir.IntType(8).as_pointer())
+        # For reading, to be kept close, as data.
+        arguments = [pointer, int32(0), int32(3), int32(1)]
+        shape = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
+        builder.call(function, arguments)
+
+    return types.void(types.int64), generate
+
+
+@intrinsic
+def publish(typing: Any) -> Any:
+    """Makes the writes before it visible to other threads no later than those after it."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.fence("release")
+
+    return types.void(), generate

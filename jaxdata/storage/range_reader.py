@@ -1,0 +1,259 @@
+"""Many byte ranges of many files at once, wherever they lie and however they are compressed."""
+
+import resource
+import time
+import weakref
+from collections.abc import Sequence
+from functools import partial
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxdata.core.blocks import BLOCK_BYTES, Blocks
+from jaxdata.errors import DataError
+from jaxdata.indices import Array, Indices
+from jaxdata.runtime.buffers import empty
+from jaxdata.runtime.report import Report
+from jaxdata.storage import chunks, cursors
+from jaxdata.storage.fetches import Fetches
+from jaxdata.storage.file import File, warn_if_slow
+
+# A shard shuffle has 1,024 blocks open, so on a disk a chunk is a part of a block.
+_DISK_CHUNKS_A_BLOCK = 4
+# A read loads at most this many times its own bytes from disks, and takes the rest directly.
+_LOAD_RATIO = 16
+# From the page cache, loading this much costs about what one direct read does.
+_WARM_LOAD_BYTES_A_RANGE = 2 << 10
+# One more block for each that a shard shuffle has open.
+_LOOKAHEAD_BYTES = 256 << 20
+_MOST_LOOKAHEAD_ROWS = 1 << 19
+
+
+class Spans(NamedTuple):
+    """Range i is `data[starts[i]:ends[i]]`. The caller owns the buffer."""
+
+    data: NDArray[np.uint8]
+    starts: Indices
+    ends: Indices
+
+
+class RangeReader:
+    """The bytes of some files. Offsets and `sizes` count a compressed file's inflated bytes.
+
+    Ranges are given as three arrays: each one's file number, offset and length. A compressed
+    file's size may be an estimate, if `align` is called before the file is read.
+    """
+
+    def __init__(
+        self,
+        files: Sequence[File],
+        compressions: Sequence[str | None] | None = None,
+        sizes: Sequence[int] | None = None,
+    ) -> None:
+        self.files = list(files)
+        self._compressions = list(compressions or [None] * len(files))
+        self._sizes = [file.size for file in files] if sizes is None else list(map(int, sizes))
+        self._nbytes = sum(self._sizes)
+        self._borders: dict[int, Indices] = {}
+        self._any_remote = any(file.remote for file in files)
+        self._start_cache()
+
+    def _start_cache(self) -> None:
+        # Data that fits is kept for the next epoch, in whatever order it is read.
+        self._fits = self._nbytes <= chunks.budget()
+        with chunks.lock:
+            self._table = chunks.ChunkTable(self.files)
+        self._cursors = cursors.Cursors(self._nbytes, self._fits)
+        self._fetches = Fetches(self._table, self.files)
+        self._reported_bytes = 0
+        self._blocks_read = _blocks_read()
+        weakref.finalize(self, self._fetches.cancel)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = vars(self) | {"_borders": self._borders.copy()}  # a read may be adding to them
+        return {k: v for k, v in state.items() if k not in ("_table", "_cursors", "_fetches")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_cache()
+
+    def align(self, number: int, offsets: Indices) -> None:
+        """Says where a file's rows start, and then where the last one ends.
+
+        Its chunks then match its `Blocks.of_files`, so that no byte is fetched twice.
+        """
+        from jaxdata.storage.chunk_kernels import DIRECT_BYTES
+
+        file, rows = self.files[number], len(offsets) - 1
+        if self._compressions[number]:
+            self._sizes[number] = int(offsets[-1])
+            return
+        cuts = Blocks.of_files([rows], [file.size]).starts
+        if not file.remote:
+            parts = np.arange(_DISK_CHUNKS_A_BLOCK if file.size < rows * DIRECT_BYTES else 0)
+            cuts = cuts[:-1, None] + np.diff(cuts)[:, None] * parts // _DISK_CHUNKS_A_BLOCK
+        inside = offsets[cuts[(cuts > 0) & (cuts < rows)]]
+        self._borders[number] = np.unique(np.concatenate([[0], inside, [file.size]]))
+
+    def lookahead(self, rows: int) -> int:
+        """The `Source.lookahead` for a source that makes `rows` rows of these files."""
+        if not (self._any_remote and rows):
+            return 0
+        nbytes = min(_LOOKAHEAD_BYTES, chunks.budget() // 4)
+        return max(min(rows * nbytes // max(self._nbytes, 1), rows, _MOST_LOOKAHEAD_ROWS), 1)
+
+    def prefetch(self, numbers: Indices, offsets: Indices, lengths: Indices) -> None:
+        """Starts to fetch these ranges, and does not wait."""
+        from jaxdata.storage import chunk_kernels as kernels
+
+        if not self._any_remote:
+            return
+        found, total = self._find(*_as_indices(numbers, offsets, lengths))
+        absent = np.empty(total, np.int64)
+        with chunks.lock:
+            count = kernels.mark_expected(self._table.chunks, found, absent)
+        wanted = self._table.described(absent[:count])
+        for _, number, start, _ in wanted:
+            if (compression := self._compressions[number]) and self.files[number].remote:
+                self._cursors.prepare(number, self.files[number], compression, start)
+        plain = [each for each in wanted if not self._compressions[each.file]]
+        # Rows that are scattered over large data would need more blocks than the cache holds.
+        room = chunks.budget() // 2 - self._fetches.pending_bytes
+        if self._fits or sum(each.end - each.start for each in plain) <= room:
+            self._fetches.start(plain)
+
+    def read(
+        self, numbers: Indices, offsets: Indices, lengths: Indices, report: Report, streaming: bool
+    ) -> Spans:
+        """These ranges, one after another in a new buffer. Fills the report's byte counts."""
+        if len(numbers) == 1 and self._is_on_disk(number := numbers.item()):
+            return self._read_one(self.files[number], offsets.item(), lengths.item(), report)
+        from jaxdata.storage import chunk_kernels as kernels
+
+        numbers, offsets, lengths = _as_indices(numbers, offsets, lengths)
+        table, started = self._table, time.monotonic()
+        found, total = self._find(numbers, offsets, lengths)
+        data = empty((found[2, -1],), np.uint8)
+        cold = self._disks_are_busy()
+        allowance = _LOAD_RATIO * len(data) if self._fits or streaming else 0
+        if not (cold or streaming):
+            allowance = min(allowance, _WARM_LOAD_BYTES_A_RANGE * len(numbers))
+        loads, listed = np.empty((total, 2), np.int64), np.empty(total, np.int64)
+        with chunks.lock:
+            load_count, absent_count = kernels.pin(table.chunks, found, allowance, loads, listed)
+        loads, owners, disk_bytes, entries = loads[:load_count], [], 0, table.chunks
+        try:
+            if absent_count:
+                self._bring(listed[:absent_count], report)
+            if load_count:
+                with chunks.lock:
+                    owners = table.make_room(loads, together=self._fits)
+            work = numbers, offsets, found, loads, cold
+            entries = table.chunks  # the table may move while the kernel runs
+            disk_bytes, failed = kernels.gather(table.files, entries, *work, data)
+        finally:
+            with chunks.lock:
+                if load_count:
+                    # Once loaded, other reads may use them, even if this one was interrupted.
+                    loaded = disk_bytes > 0 or entries["address"][loads[0, 0]]
+                    table.adopt(loads, owners if loaded else [])
+                dropping = streaming and not self._fits
+                if spent := kernels.unpin(table.chunks, offsets, found, dropping, listed):
+                    table.drop(listed[:spent])
+                if load_count or absent_count:
+                    table.trim()
+                brought = self._fetches.fetched_bytes + self._cursors.inflated_bytes
+                report.bytes_read += brought - self._reported_bytes
+                self._reported_bytes = brought
+        if failed >= 0:
+            file = self.files[failed]
+            file.read(0, 1)  # raises the reason, unless it was a passing one
+            raise OSError(f"The disk failed to read {file.path}.")
+        warn_if_slow(started, (self.files[number].path for number in numbers))
+        report.bytes_read += disk_bytes
+        report.bytes_used += len(data)
+        return Spans(data, found[2, :-1], found[2, 1:])
+
+    def _read_one(self, file: File, offset: int, length: int, report: Report) -> Spans:
+        """One system call is quicker than the way through the cache."""
+        if not 0 <= offset <= offset + length <= file.size:
+            raise _past_the_end(file, offset, length)
+        report.bytes_read += length
+        report.bytes_used += length
+        data = np.frombuffer(bytearray(file.read(offset, length)), np.uint8)
+        return Spans(data, np.zeros(1, np.int64), np.array([length]))
+
+    def _is_on_disk(self, number: int) -> bool:
+        return not (self.files[number].remote or self._compressions[number])
+
+    def _disks_are_busy(self) -> bool:
+        """Whether anything has missed the page cache since the last call."""
+        before, self._blocks_read = self._blocks_read, _blocks_read()
+        return before != self._blocks_read
+
+    def _find(self, numbers: Indices, offsets: Indices, lengths: Indices) -> tuple[Array, int]:
+        from jaxdata.storage import chunk_kernels as kernels
+
+        table = self._table
+        found = np.empty((3, len(numbers) + 1), np.int64)
+        with chunks.lock:
+            total = kernels.find(table.files, table.chunks, numbers, offsets, lengths, found)
+            if total >= 0:
+                return found, total
+            for row in np.flatnonzero(found[0, :-1] == kernels.OUTSIDE):
+                raise _past_the_end(self.files[numbers[row]], offsets[row], lengths[row])
+            new = np.unique(numbers[found[0, :-1] == kernels.NOT_LAID_OUT]).tolist()
+            table.lay_out([self._layout(number) for number in new])
+        return self._find(numbers, offsets, lengths)
+
+    def _layout(self, number: int) -> chunks.Layout:
+        file, size = self.files[number], self._sizes[number]
+        on_disk = self._is_on_disk(number)
+        if number in self._borders:
+            return chunks.Layout(number, file, self._borders[number], on_disk)
+        step = cursors.CHUNK_BYTES // (
+            _DISK_CHUNKS_A_BLOCK if on_disk and size > BLOCK_BYTES else 1
+        )
+        return chunks.Layout(number, file, np.array([*range(0, size, step), size]), on_disk)
+
+    def _bring(self, absent: Indices, report: Report) -> None:
+        """Waits until these pinned chunks are in memory."""
+        wanted = self._table.described(absent)
+        waits = self._fetches.start([each for each in wanted if not self._compressions[each.file]])
+        if compressed := [each for each in wanted if self._compressions[each.file]]:
+            with report.stage("decode"):
+                self._inflate(compressed)
+        for stored in waits:
+            stored.result()
+
+    def _inflate(self, compressed: list[chunks.Chunk]) -> None:
+        table = self._table
+        wanted = {file: list(run) for file, run in groupby(compressed, attrgetter("file"))}
+        locks = {number: self._cursors.lock_of(number) for number in wanted}
+        while wanted:
+            # Threads mostly need the same files, so each takes whichever is free before it waits.
+            number = next((n for n in wanted if not locks[n].locked()), next(iter(wanted)))
+            file, size = self.files[number], self._sizes[number]
+            inflate = partial(self._cursors.inflate, number, file, str(self._compressions[number]))
+            with locks[number]:
+                for chunk, _, start, _ in wanted.pop(number):
+                    for offset, content in () if table.holds(chunk) else inflate(start, size):
+                        with chunks.lock:
+                            table.store(chunk + (offset - start) // cursors.CHUNK_BYTES, content)
+
+
+def _past_the_end(file: File, offset: int, length: int) -> DataError:
+    problem = f"{length:,} bytes are wanted here, but the file ends sooner."
+    return DataError(problem, file=file.path, offset=offset)
+
+
+def _as_indices(*arrays: Array) -> list[Indices]:
+    return [np.array(array, np.int64) for array in arrays]
+
+
+def _blocks_read() -> int:
+    """How much this process has read from disks themselves, and not from the page cache."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock

@@ -1,0 +1,1 @@
+"""`Dataset`, and the sources that are made from other sources."""

@@ -1,0 +1,246 @@
+"""`Dataset`, the face that users see of a `Source`."""
+
+import math
+import operator
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxdata.core.batches import Batch, adopt, blank, examples, plain
+from jaxdata.core.blocks import Blocks
+from jaxdata.core.request import Request
+from jaxdata.core.source import ENDLESS, Location, Source
+from jaxdata.errors import whole_number
+from jaxdata.hashing import derive, permutation
+from jaxdata.indices import Indices
+from jaxdata.rendering import html_facts
+from jaxdata.views.cache.source import cached
+from jaxdata.views.filter import filtered
+from jaxdata.views.maps import Map, MapBatch, RandomMap
+from jaxdata.views.subset import Select, Subset
+from jaxdata.views.summary import facts_of, size_of
+
+_ROWS_PER_READ = 64
+
+
+class Dataset(ABC):
+    """Examples that can be read by index. Immutable and picklable.
+
+    A subclass writes `__len__` and `get_batch`, which several threads may call at once. It may
+    also set `classes` and `blocks`, and override `locate`.
+    """
+
+    #: The names of the labels, if they have any.
+    classes: Sequence[str] | None = None
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def get_batch(self, indices: Any) -> Batch:
+        """A pytree of numpy arrays with one row for each index."""
+
+    @cached_property
+    def spec(self) -> Any:
+        """One example's shapes and dtypes, as `jax.ShapeDtypeStruct`s."""
+        return source_of(self).spec
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        """The runs of rows that are cheap to read together."""
+        return Blocks.even(len(self))
+
+    def locate(self, index: int) -> Location:
+        """The file and the record behind a row."""
+        return Location(None, _checked_index(index, len(self)))
+
+    @overload
+    def __getitem__(self, key: slice) -> "Dataset": ...
+    @overload
+    def __getitem__(self, key: int) -> Any: ...
+    def __getitem__(self, key: int | slice) -> Any:
+        """One example, or for a slice a lazy view."""
+        source = source_of(self)
+        if isinstance(key, slice):
+            return SourceDataset(Subset(source, range(source.size)[key]))
+        return source.example(_checked_index(key, source.size))
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        """Several examples from one read. PyTorch looks for this name."""
+        return list(examples(_read(source_of(self), indices)))
+
+    def _getitems(self, indices: Sequence[int]) -> list[Any]:
+        """The name that grain looks for."""
+        return self.__getitems__(indices)
+
+    def __iter__(self) -> Iterator[Any]:
+        size = source_of(self).size
+        for start in range(0, size, _ROWS_PER_READ):
+            yield from self.__getitems__(range(start, min(start + _ROWS_PER_READ, size)))
+
+    def __repr__(self) -> str:
+        source = source_of(self)
+        return f"<Dataset {source.describe()}, {size_of(source)}>"
+
+    def _repr_html_(self) -> str:
+        return html_facts("Dataset", facts_of(source_of(self)))
+
+    def to_numpy(self) -> Batch:
+        """All rows, as one batch."""
+        return _read(source_of(self), np.arange(len(self)))
+
+    def subset(self, indices: ArrayLike) -> "Dataset":
+        """The rows at `indices`, in that order."""
+        source = source_of(self)
+        return SourceDataset(Subset(source, _checked_indices(indices, source.size)))
+
+    def split(self, fractions: Sequence[float], seed: int = 0) -> list["Dataset"]:
+        """Random parts that share no row, each in source order.
+
+        `fractions` add up to 1, or are row counts that add up to the length.
+        """
+        size = len(self)
+        total = sum(fractions)
+        counts = total == size and all(part == int(part) for part in fractions)
+        if not (counts or math.isclose(total, 1)) or min(fractions, default=-1) < 0:
+            raise ValueError(
+                f"split needs fractions that add up to 1, such as [0.9, 0.1], or row counts that "
+                f"add up to {size}, and none negative. It got {list(fractions)}."
+            )
+        cuts = np.rint(np.cumsum(fractions[:-1]) * (1 if counts else size)).astype(np.int64)
+        order = permutation(derive("split", whole_number("seed", seed)), size)
+        return [self.subset(np.sort(part)) for part in np.split(order, cuts)]
+
+    def select(self, *columns: str) -> "Dataset":
+        """Only these columns. A format does not decode the others."""
+        if not columns or not all(isinstance(name, str) for name in columns):
+            raise TypeError(f'select takes names, as in select("image", "label"), not {columns}.')
+        return SourceDataset(Select(source_of(self), columns))
+
+    def map(self, fn: Callable[[Any], Any]) -> "Dataset":
+        """Applies `fn` to each example as it is read."""
+        return SourceDataset(Map(source_of(self), fn))
+
+    def map_batch(self, fn: Callable[[Any], Any]) -> "Dataset":
+        """Applies `fn` to runs of rows as they are read.
+
+        A run is not a batch: it may be longer or shorter. So each row of the result must depend on
+        that row alone. Work that mixes rows belongs in the loader's `transform`.
+        """
+        return SourceDataset(MapBatch(source_of(self), fn))
+
+    def random_map(self, fn: Callable[[Any, np.random.Generator], Any]) -> "Dataset":
+        """Applies `fn(example, rng)`, where `rng` depends on the seed, the epoch and the index."""
+        return SourceDataset(RandomMap(source_of(self), fn))
+
+    def filter(self, predicate: Callable[[Any], Any]) -> "Dataset":
+        """The examples that `predicate` accepts, in order. It runs now, once for each example."""
+        return SourceDataset(filtered(source_of(self), predicate))
+
+    def cache(self, path: str | os.PathLike[str] | None = None) -> "Dataset":
+        """The same rows, computed now and kept: in memory, or in the folder `path`.
+
+        A folder's content is used again by any process that has the same data and functions.
+        """
+        return SourceDataset(cached(source_of(self), path))
+
+
+class SourceDataset(Dataset):
+    """The dataset that reads from a `Source`."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.classes = source.classes
+
+    def __len__(self) -> int:
+        if self.source.size == ENDLESS:
+            raise TypeError("This dataset is endless. Give mix a length=, or take a slice.")
+        return self.source.size
+
+    def __bool__(self) -> bool:
+        return self.source.size > 0
+
+    def get_batch(self, indices: Any) -> Batch:
+        return _read(self.source, indices)
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        return self.source.blocks
+
+    def locate(self, index: int) -> Location:
+        return self.source.locate(_checked_index(index, self.source.size))
+
+
+class _Subclass(Source):
+    """The source that reads from a user's subclass of `Dataset`."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset = dataset
+        self.size = len(dataset)
+        self.classes = None if dataset.classes is None else tuple(dataset.classes)
+
+    def read(self, request: Request) -> Batch:
+        batch = self.dataset.get_batch(request.indices.copy())
+        return adopt(batch, len(request), f"{self.describe()}.get_batch")
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        return self.dataset.blocks
+
+    def locate(self, index: int) -> Location:
+        return self.dataset.locate(index)
+
+    def describe(self) -> str:
+        return type(self.dataset).__name__
+
+
+def source_of(dataset: Dataset) -> Source:
+    """The inside of any dataset."""
+    if type(dataset) is SourceDataset:  # several times quicker than asking an abstract class
+        return dataset.source
+    if not isinstance(dataset, Dataset):
+        raise TypeError(
+            f"Expected a jaxdata Dataset, not {type(dataset).__name__}. "
+            "Make one with jd.from_arrays or jd.from_source."
+        )
+    return dataset.source if isinstance(dataset, SourceDataset) else _Subclass(dataset)
+
+
+def _read(source: Source, indices: ArrayLike) -> Batch:
+    rows = _checked_indices(indices, source.size)
+    if not len(rows):
+        return blank(source.spec, 0)
+    return plain(source.read(Request.direct(rows)))
+
+
+def _checked_index(index: int, size: int) -> int:
+    try:
+        number = operator.index(index)
+    except TypeError:
+        raise TypeError(
+            f"An index must be an integer, not {type(index).__name__}. "
+            "Use get_batch or subset for several rows, and select for columns."
+        ) from None
+    if not -size <= number < size:
+        raise IndexError(f"Index {number} is out of range for a dataset of {size} examples.")
+    return number % size
+
+
+def _checked_indices(indices: ArrayLike, size: int) -> Indices:
+    rows = np.asarray(indices)
+    if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
+        raise TypeError(
+            f"Indices must be a flat list of integers, not {rows.dtype} of shape {rows.shape}. "
+            "Turn a mask into indices with np.flatnonzero."
+        )
+    if not rows.size:
+        return rows.astype(np.int64)
+    lowest = rows.item(rows.argmin())  # min() takes several times as long on a few rows
+    _checked_index(lowest, size)
+    _checked_index(rows.item(rows.argmax()), size)
+    return rows.astype(np.int64) % size if lowest < 0 else rows.astype(np.int64)

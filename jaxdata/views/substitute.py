@@ -1,0 +1,100 @@
+"""`on_error="substitute"`: a fixed good row stands in for each bad one."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxdata.core.batches import Batch
+from jaxdata.core.request import Request
+from jaxdata.core.source import Rowwise, Source
+from jaxdata.errors import DataError, one_of
+from jaxdata.indices import Indices
+from jaxdata.runtime.report import Report
+
+_log = logging.getLogger("jaxdata")
+_MOST_LOGGED = 100
+_MOST_TRIED = 10_000
+
+
+def with_error_policy(source: Source, on_error: str) -> Source:
+    """Applies a reader's `on_error` setting to a source that raises `DataError` on bad rows."""
+    one_of("on_error", on_error, "raise", "substitute")
+    return Substituting(source) if on_error == "substitute" else source
+
+
+class Substituting(Rowwise):
+    """Puts the first good row in place of each bad record.
+
+    Only a `DataError` that names a record counts. Trouble with a whole file or with the network
+    is no property of the data, and hiding it would make batches depend on luck.
+    """
+
+    def __init__(self, parent: Source) -> None:
+        super().__init__(parent)
+        self._logged: set[int] = set()
+
+    def read(self, request: Request) -> Batch:
+        try:
+            return self.parent.read(request)
+        except DataError as error:
+            if error.record is None:
+                raise
+        bad = self._bad_rows(request, np.arange(len(request)))
+        indices = request.indices.copy()
+        indices[bad] = self._good_index
+        request.mark_substituted(np.array(bad, np.int64))
+        return self.parent.read(request.at(indices))
+
+    def _problem(self, request: Request) -> DataError | None:
+        try:
+            self.parent.read(replace(request, report=Report()))
+        except DataError as error:
+            if error.record is None:
+                raise
+            return error
+        return None
+
+    def _bad_rows(self, request: Request, rows: Indices) -> list[int]:
+        problem = self._problem(request.take(rows))
+        if problem is None:
+            return []
+        if len(rows) > 1:
+            return [
+                row for half in np.array_split(rows, 2) for row in self._bad_rows(request, half)
+            ]
+        index = int(request.indices[rows[0]])
+        if index not in self._logged and len(self._logged) < _MOST_LOGGED:
+            self._logged.add(index)
+            _log.warning("Substituting a good row for a bad one. %s", problem)
+        return [int(rows[0])]
+
+    @cached_property
+    def _good_index(self) -> int:
+        # Strides that grow get past a whole bad file quickly.
+        index = tried = 0
+        while index < self.size and tried < _MOST_TRIED:
+            if self._problem(Request.direct([index])) is None:
+                return index
+            tried += 1
+            index += 1 + index // 100
+        raise DataError(
+            f"None of {tried} rows tried is good, so none can stand in for the bad ones. "
+            f"The first: {self._problem(Request.direct([0]))}"
+        )
+
+    @cached_property
+    def spec(self) -> Any:
+        try:
+            return self.parent.spec
+        except DataError:
+            return super().spec
+
+    def select_columns(self, columns: Sequence[str]) -> Source:
+        return Substituting(self.parent.select_columns(columns))
+
+    def describe(self) -> str:
+        return self.parent.describe()

@@ -1,0 +1,1 @@
+"""What puts rows on a disk."""
