@@ -1,15 +1,16 @@
 """Keeps threads from fighting over the GIL in quick per-example Python."""
 
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from jaxdata.runtime.locks import RLock
 
 # numpy drops the GIL for each operation on over 500 values. Passing it to another thread and back
 # costs more than a small operation does, so work this quick is fastest on one thread at a time.
 _QUICK_SECONDS_A_ROW = 30e-6
 _LONGEST_WAIT_SECONDS = 0.1
-_turn = threading.RLock()
+_turn = RLock()
 
 
 class Turns:
