@@ -1,11 +1,11 @@
-"""Writing a file so that a reader, or a crash, never meets half of it."""
+"""Writing a file or a folder so that a reader, or a crash, never meets half of it."""
 
 import errno
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -38,6 +38,39 @@ def atomic_write(
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+
+
+def build_once(
+    target: Path, build: Callable[[Path], object], is_built: Callable[[Path], bool] = Path.exists
+) -> None:
+    """Makes the file or folder `target`, whole or not at all, unless it is built already.
+
+    `build` makes it at the path that it is given. Other jobs wait for that, and then build nothing.
+    """
+    if is_built(target):  # without the lock, so that a read-only folder serves
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with lock_of(target):
+        if is_built(target):
+            return
+        with staging(target) as folder:
+            build(built := folder / "built")
+            for file in filter(Path.is_file, [built, *built.rglob("*")]):
+                with file.open("rb") as stream:
+                    os.fsync(stream.fileno())
+            try:
+                built.replace(target)
+            except OSError:
+                # Where locks do not reach across machines, another one may have finished first.
+                if not is_built(target):
+                    raise
+
+
+def lock_of(target: Path, *, wait: bool = True) -> AbstractContextManager[object]:
+    """The lock under which `target` is built. Unless it may `wait`, it raises `TimeoutError`."""
+    import filelock
+
+    return filelock.FileLock(f"{target}.lock", -1 if wait else 0)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, BinaryIO, ClassVar, Self, TypeAlias
 
@@ -20,6 +20,8 @@ StorageOptions: TypeAlias = Mapping[str, Any] | None
 MOST_PREAD_BYTES = 1 << 30
 _SLOW_SECONDS = 10.0
 _SAMPLE_BYTES = 4096
+# Reading this much costs less than a second request.
+_SMALL_BYTES = 64 << 10
 
 _log = logging.getLogger("jaxdata")
 
@@ -72,8 +74,12 @@ class File(ABC):
 
     def sample(self) -> str:
         """A digest of both ends, by which sidecars and states know a copy of the file."""
-        ends = self.read(0, _SAMPLE_BYTES) + self.read(max(self.size - _SAMPLE_BYTES, 0))
-        return hashlib.sha256(ends).hexdigest()[:32]
+        if self.size <= _SMALL_BYTES:
+            head = tail = self.read()
+        else:
+            end = self.read_later(self.size - _SAMPLE_BYTES, _SAMPLE_BYTES)
+            head, tail = self.read(0, _SAMPLE_BYTES), end()
+        return hashlib.sha256(head[:_SAMPLE_BYTES] + tail[-_SAMPLE_BYTES:]).hexdigest()[:32]
 
     def changed(self) -> DataError:
         """The error for a file that is no longer this version."""
@@ -94,7 +100,11 @@ class File(ABC):
         """Writes the file whose name is this one's plus `suffix`."""
 
 
+@dataclass(frozen=True)
 class LocalFile(File):
+    # Only for a `held` file: a mounted bucket may number anew a file that nobody has open.
+    _inode: int | None = field(default=None, repr=False, compare=False)
+    _writable: bool = field(default=False, repr=False, compare=False)
     remote = False
 
     @classmethod
@@ -102,6 +112,31 @@ class LocalFile(File):
         """The file that is at `path` now."""
         status = os.stat(path)
         return cls(os.path.abspath(path), status.st_size, str(status.st_mtime_ns))
+
+    @classmethod
+    def held(cls, path: str | os.PathLike[str], writable: bool) -> Self:
+        """The file at `path`, which this process has mapped or opened."""
+        file = cls.at(path)
+        return cls(file.path, file.size, file.version, os.stat(path).st_ino, writable)
+
+    def check(self, *, is_open: bool = False) -> None:
+        """Raises `changed()` unless the file is still this version.
+
+        Args:
+            is_open: The caller has a `held` file open, and so reads it even once it loses its name.
+        """
+        try:
+            now = os.stat(self.path)
+        except FileNotFoundError:
+            now = None
+        if now is None or self._inode not in (None, now.st_ino):
+            intact = is_open
+        elif self._writable:  # The system writes its pages back when it likes, and sets its time.
+            intact = now.st_size >= self.size
+        else:
+            intact = (now.st_size, str(now.st_mtime_ns)) == (self.size, self.version)
+        if not intact:
+            raise self.changed()
 
     def _read(self, offset: int, length: int) -> bytes:
         # No file object: each of its extra system calls would hand the GIL over.

@@ -1,13 +1,15 @@
+import hashlib
 import os
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from jaxdata import DataError
 from jaxdata.storage import file as file_module
-from jaxdata.storage.atomic import atomic_write
+from jaxdata.storage.atomic import atomic_write, build_once
 from jaxdata.storage.file import LocalFile
 from jaxdata.storage.files import expand
 
@@ -119,3 +121,75 @@ def test_a_failed_write_leaves_the_old_file(tmp_path):
         stream.write(b"new")
         raise OSError("full")
     assert [each.read_bytes() for each in path.parent.iterdir()] == [b"old"]
+
+
+@pytest.mark.parametrize("size", [0, 5, 4096, 5000, 1 << 16, 100_000])
+def test_a_sample_is_of_both_ends(tmp_path, size):
+    (tmp_path / "x").write_bytes(content := os.urandom(size))
+    expected = hashlib.sha256(content[:4096] + content[-4096:]).hexdigest()[:32]
+    assert LocalFile.at(tmp_path / "x").sample() == expected
+
+
+def replace_with_a_twin(path):
+    (twin := path.with_name("twin")).write_bytes(path.read_bytes())
+    os.utime(twin, ns=(0, path.stat().st_mtime_ns))
+    twin.replace(path)
+
+
+@pytest.mark.parametrize(
+    ("change", "passing"),
+    [
+        (lambda path: None, {"listed", "closed", "open", "writable"}),
+        (lambda path: os.utime(path, (1, 1)), {"writable"}),
+        (lambda path: os.truncate(path, 20), {"writable"}),
+        (lambda path: os.truncate(path, 2), set()),
+        (os.remove, {"open", "writable"}),
+        (replace_with_a_twin, {"listed", "open", "writable"}),
+    ],
+)
+def test_what_counts_as_a_change(tmp_path, change, passing):
+    (path := tmp_path / "x").write_bytes(b"0123456789")
+    files = {
+        "listed": (LocalFile.at(path), False),
+        "closed": (LocalFile.held(path, writable=False), False),
+        "open": (LocalFile.held(path, writable=False), True),
+        "writable": (LocalFile.held(path, writable=True), True),
+    }
+    change(path)
+    for name, (file, is_open) in files.items():
+        if name in passing:
+            file.check(is_open=is_open)
+        else:
+            with pytest.raises(DataError, match="has changed"):
+                file.check(is_open=is_open)
+
+
+@pytest.mark.parametrize("inner", ["", "a/b"])
+def test_a_path_is_built_once_and_whole(tmp_path, inner):
+    target, builds = tmp_path / "new" / "x.1", []
+
+    def build(path):
+        (path / inner).parent.mkdir(parents=True, exist_ok=True)
+        (path / inner).write_bytes(b"whole")
+        builds.append(target.exists())
+        if len(builds) == 1:
+            raise OSError("full")
+
+    with pytest.raises(OSError, match="full"):
+        build_once(target, build)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(build_once, [target] * 4, [build] * 4))
+    assert builds == [False, False]
+    assert (target / inner).read_bytes() == b"whole"
+    assert set(os.listdir(target.parent)) <= {"x.1", "x.1.lock"}
+
+
+def test_a_build_clears_what_a_killed_one_left(tmp_path):
+    program = (
+        "import os, sys, pathlib, jaxdata.storage.atomic as a\n"
+        "a.build_once(pathlib.Path(sys.argv[1]), lambda path: (path.mkdir(), os._exit(0)))"
+    )
+    subprocess.check_call([sys.executable, "-c", program, tmp_path / "x"])
+    assert len(list(tmp_path.glob(".*"))) == 1
+    build_once(tmp_path / "x", os.mkdir)
+    assert not list(tmp_path.glob(".*"))

@@ -80,11 +80,8 @@ class Shard:
 
     def _check_file(self, error: RuntimeError | None = None) -> None:
         """Raises if the file has changed, or if the system and not the data is behind `error`."""
-        try:
-            if not self.file.remote and LocalFile.at(self.file.path) != self.file:
-                raise self.file.changed()
-        except FileNotFoundError:
-            raise self.file.changed() from None
+        if isinstance(self.file, LocalFile):
+            self.file.check()
         if error and re.search(r"\w\(\) failed", str(error)):
             raise OSError(f"{self.file.path} cannot be read: {error}")
 
