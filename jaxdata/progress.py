@@ -44,8 +44,4 @@ def _bar_class() -> Any:
         # tqdm's monitor thread would outlive the bar, and has nothing to do when miniters is 1.
         monitor_interval = 0
 
-        def reset(self) -> None:
-            """pooch calls this as a download ends. tqdm's would draw, whatever the delay."""
-            self.n = 0
-
     return Bar

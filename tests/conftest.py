@@ -15,6 +15,20 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="module")
+def s3_options():
+    """The storage options for an S3 server on the loopback address."""
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = "http://{}:{}".format(*server.get_host_and_port())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        yield {"endpoint_url": endpoint, "key": "dummy", "secret": "dummy"}
+    server.stop()
+
+
 @pytest.fixture(scope="session")
 def real_files():
     """The folder of files that other tools wrote, which is not part of the project."""

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxdata.errors import DataError
 from jaxdata.indices import Array
+from jaxdata.storage.urls import shown
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -24,7 +25,7 @@ def existing(path: PathLike) -> Path:
     """A user's path, which must be there."""
     found = Path(path).expanduser().absolute()
     if not found.exists():
-        raise FileNotFoundError(f"There is no local file or folder {str(path)!r}.")
+        raise FileNotFoundError(f"There is no local file or folder {shown(path)!r}.")
     return found
 
 

@@ -4,6 +4,8 @@ import errno
 import os
 import secrets
 import shutil
+import socket
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -13,6 +15,7 @@ from jaxdata.hashing import digest
 
 PARTIAL_SUFFIX = ".jdpartial"
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_ABANDONED_SECONDS = 60
 
 
 @contextmanager
@@ -79,11 +82,7 @@ def staging(target: Path) -> Iterator[Path]:
     import fcntl
 
     start = f".{digest(target.name)}-"
-    for other in target.parent.glob(f"{start}*{PARTIAL_SUFFIX}"):
-        with suppress(OSError), (other / "lock").open("r+") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if len(os.listdir(other)) > 1:  # or its job may be about to take the lock
-                shutil.rmtree(other)
+    clear_abandoned(target.parent, start)
     folder = target.with_name(f"{start}{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
     with _naming(target):
         folder.mkdir(parents=True)
@@ -91,9 +90,23 @@ def staging(target: Path) -> Iterator[Path]:
             with (folder / "lock").open("x") as lock:
                 with suppress(OSError):  # On a disk without locks, nothing is cleared away.
                     fcntl.flock(lock, fcntl.LOCK_EX)
+                    print(socket.gethostname(), file=lock, flush=True)
                 yield folder
         finally:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def clear_abandoned(parent: Path, start: str = ".") -> None:
+    """Removes the `staging` folders that killed jobs left."""
+    import fcntl
+
+    for folder in parent.glob(f"{start}*{PARTIAL_SUFFIX}"):
+        with suppress(OSError), (folder / "lock").open("r+") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # Its job may be about to take the lock, or be on a machine that locks do not reach.
+            idle = time.time() - max((p.stat().st_mtime for p in folder.rglob("*")), default=0)
+            if lock.read().strip() == socket.gethostname() or idle > _ABANDONED_SECONDS:
+                shutil.rmtree(folder)
 
 
 @contextmanager

@@ -6,7 +6,8 @@ import logging
 import os
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, BinaryIO, ClassVar, Self, TypeAlias
@@ -35,12 +36,22 @@ def warn_if_slow(started: float, paths: Iterable[str]) -> None:
         _log.warning("A read of %s%s took %.0f s.", first, rest, seconds)
 
 
+@contextmanager
+def unless_refused() -> Iterator[None]:
+    """Ends the block in silence on a refusal, which is how many servers say "missing"."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, ConnectionError):
+            raise
+
+
 @dataclass(frozen=True)
 class File(ABC):
     """A file as it was when it was listed. It pickles, and holds no descriptor.
 
     Attributes:
-        path: An absolute path, or a URL.
+        path: An absolute path, or a URL without its secrets. It is safe to show and to store.
         size: Its length in bytes.
         version: Its modification time or etag.
     """
@@ -49,6 +60,11 @@ class File(ABC):
     size: int
     version: str
     remote: ClassVar[bool]
+
+    @property
+    def address(self) -> str:
+        """What opens it again. This may hold a password or a signature, so never show it."""
+        return self.path
 
     @property
     def plain_path(self) -> str:
@@ -158,11 +174,9 @@ class LocalFile(File):
         return content
 
     def read_beside(self, suffix: str) -> bytes | None:
-        try:
-            with open(self.path + suffix, "rb") as stream:
-                return stream.read()
-        except OSError:
-            return None
+        with suppress(OSError), open(self.path + suffix, "rb") as stream:
+            return stream.read()
+        return None
 
     def write_beside(self, suffix: str, content: bytes) -> None:
         with atomic_write(self.path + suffix) as stream:

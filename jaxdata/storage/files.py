@@ -9,17 +9,16 @@ from typing import Any, Protocol, TypeAlias
 from jaxdata.storage.atomic import PARTIAL_SUFFIX
 from jaxdata.storage.file import File, LocalFile, StorageOptions
 from jaxdata.storage.index import SIDECAR_SUFFIX
+from jaxdata.storage.shard_sets import MOST_SHARDS, require_whole_sets
+from jaxdata.storage.urls import URL, is_url, scrubbed, shown, split_query
 
 Files: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-_URL = re.compile(r"[A-Za-z][\w+.-]+://")
 _SHARDED = re.compile(r"(.*)@(\d+)((?:\.\w+)*)", re.DOTALL)
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _COMMA_OUTSIDE_BRACES = re.compile(r",\s*(?![^{}]*\})")
-_COMMA_BEFORE_ROOT = re.compile(rf",\s*(?=/|{_URL.pattern})(?![^{{}}]*\}})")
+_COMMA_BEFORE_ROOT = re.compile(rf",\s*(?=/|{URL.pattern})(?![^{{}}]*\}})")
 _SYNTAX = re.compile(r"[*?\[{]")
-_SHARD_NAME = re.compile(r"(.*)-\d{5,}-of-(\d{5,})((?:\.\w+)*)", re.DOTALL)
-_MOST_NAMES = 1_000_000
 
 
 class _NoMatch(FileNotFoundError):
@@ -40,12 +39,12 @@ class Place(Protocol):
         """The files that `folder + pattern` matches, in any order. `folder` is no pattern."""
 
 
-def expand(files: Files, storage_options: StorageOptions = None) -> list[File]:
+def expand(files: Files, options: StorageOptions = None, *, whole: bool = True) -> list[File]:
     """The files that `files` names, of which there is at least one.
 
     Each entry is a path, URL, glob, `name@128`, a `{000..127}` range, or several of these joined by
     commas. Entries keep their order, and a set and a glob's matches are sorted. The name of an
-    existing file or folder is never taken for a pattern.
+    existing file or folder is never taken for a pattern. With `whole`, a glob must lack no shard.
     """
     entries = list(files) if _is_collection(files) else [files]  # type: ignore[arg-type]
     if isinstance(files, set | frozenset):  # whose order differs from process to process
@@ -53,16 +52,12 @@ def expand(files: Files, storage_options: StorageOptions = None) -> list[File]:
     if not entries:
         raise ValueError("The list of files is empty.")
     texts = [text for entry in entries for text in _texts_of(entry)]
-    found = _look_up(texts, storage_options)
+    found = _look_up(texts, options)
     return [
         each
         for text, file in zip(texts, found, strict=True)
-        for each in ([file] if file else _expand_pattern(text, storage_options))
+        for each in ([file] if file else _expand_pattern(text, options, whole))
     ]
-
-
-def is_url(path: str | os.PathLike[str]) -> bool:
-    return bool(_URL.match(os.fspath(path)))
 
 
 def is_remote_folder(url: str, storage_options: StorageOptions) -> bool:
@@ -77,7 +72,8 @@ def _is_collection(files: object) -> bool:
 def _texts_of(entry: Any) -> list[str]:
     """An entry, cut at the commas that can only stand between two paths."""
     if not isinstance(entry, str | bytes | os.PathLike):
-        raise TypeError(f"files must be a path, a URL, a glob or a list of these, not {entry!r}.")
+        given = scrubbed(repr(entry))
+        raise TypeError(f"files must be a path, a URL, a glob or a list of these, not {given}.")
     text = os.fsdecode(entry)
     parts = [text] if os.path.isfile(text) else _cut(text, _COMMA_BEFORE_ROOT)
     return [os.path.expanduser(part.removeprefix("file://")) for part in parts]
@@ -102,25 +98,25 @@ def _look_up(paths: list[str], options: StorageOptions) -> list[File | None]:
     return [found[path] for path in paths]
 
 
-def _expand_pattern(text: str, options: StorageOptions) -> list[File]:
+def _expand_pattern(text: str, options: StorageOptions, whole: bool) -> list[File]:
     try:
-        return _expand_one(text, options)
+        return _expand_one(text, options, whole)
     except _NoMatch:
-        # Only now, since a comma may as well be part of a folder's name.
+        # Only now, since a comma may as well be part of a folder's name. A secret is never cut.
         parts = _cut(text, _COMMA_OUTSIDE_BRACES)
-        if len(parts) < 2:
+        if len(parts) < 2 or shown(text).count(",") < text.count(","):
             raise
     try:
-        return expand(parts, options)
+        return expand(parts, options, whole=whole)
     except _NoMatch as error:
-        raise FileNotFoundError(f"{error} It is a part of {text!r}.") from None
+        raise FileNotFoundError(f"{error} It is a part of {shown(text)!r}.") from None
 
 
 def _cut(text: str, comma: re.Pattern[str]) -> list[str]:
     return [part for part in comma.split(text) if part] or [text]
 
 
-def _expand_one(text: str, options: StorageOptions) -> list[File]:
+def _expand_one(text: str, options: StorageOptions, whole: bool) -> list[File]:
     place = _place_of(text, options)
     folder = _existing_folder(place, text)
     names = [folder + rest for rest in _spelt_out(text[len(folder) :])]
@@ -129,7 +125,9 @@ def _expand_one(text: str, options: StorageOptions) -> list[File]:
     for name, file in zip(names, literal, strict=True):
         found = [file] if file else _matches(place, name)
         if not found:
-            raise _no_match(name, text)
+            raise _no_match(shown(name), shown(text))
+        if whole and not file:
+            require_whole_sets(found, name)
         files += found
     return files
 
@@ -140,26 +138,12 @@ def _matches(place: Place, name: str) -> list[File]:
     folder = _existing_folder(place, name)
     found = place.matches(folder, name[len(folder) :])
     wanted = [file for file in found if not file.path.endswith((SIDECAR_SUFFIX, PARTIAL_SUFFIX))]
-    _require_one_sharding(wanted, name)
     return sorted(wanted, key=lambda file: file.plain_path)
-
-
-def _require_one_sharding(files: list[File], pattern: str) -> None:
-    """Data that was written again in more or fewer shards would have each row twice."""
-    counts: dict[tuple[str, str], str] = {}
-    for match in filter(None, (_SHARD_NAME.fullmatch(file.path) for file in files)):
-        stem, count, suffix = match.groups()
-        if (other := counts.setdefault((stem, suffix), count)) != count:
-            one, two = (f"{stem}@{number}{suffix}" for number in sorted(map(int, (count, other))))
-            raise ValueError(
-                f"{pattern!r} matches two sets of shards of one name, {one!r} and {two!r}. "
-                "Delete the older set, or name the one that you mean, or both in a list."
-            )
 
 
 def _existing_folder(place: Place, pattern: str) -> str:
     """The folders at a pattern's start that are meant as they stand."""
-    folder = os.path.dirname(pattern)
+    folder = os.path.dirname(split_query(pattern)[0])
     while _SYNTAX.search(folder) and not place.is_folder(folder):
         folder = os.path.dirname(folder)
     return folder
@@ -169,7 +153,7 @@ def _spelt_out(text: str) -> list[str]:
     """The names that shard counts and braces stand for."""
     if sharded := _SHARDED.fullmatch(text):
         stem, count, suffix = sharded[1], int(sharded[2]), sharded[3]
-        _check_count(count, text)
+        _check_count(count)
         return [
             f"{name}-{shard:05d}-of-{count:05d}{suffix}"
             for name in _spelt_out(stem)
@@ -180,16 +164,16 @@ def _spelt_out(text: str) -> list[str]:
     first, last, words = braces.groups()
     rests = _spelt_out(text[braces.end() :])
     if words is None:
-        _check_count((int(last) - int(first) + 1) * len(rests), text)
+        _check_count((int(last) - int(first) + 1) * len(rests))
         choices = [str(number).zfill(len(first)) for number in range(int(first), int(last) + 1)]
     else:
         choices = words.split(",")
     return [text[: braces.start()] + choice + rest for choice in choices for rest in rests]
 
 
-def _check_count(count: int, text: str) -> None:
-    if not 0 < count <= _MOST_NAMES:
-        raise ValueError(f"{text!r} must stand for 1 to {_MOST_NAMES:,} files, not {count:,}.")
+def _check_count(count: int) -> None:
+    if not 0 < count <= MOST_SHARDS:
+        raise ValueError(f"Braces or '@' must stand for 1 to {MOST_SHARDS:,} files, not {count:,}.")
 
 
 def _no_match(name: str, text: str) -> OSError:

@@ -9,11 +9,8 @@ import operator
 import os
 import re
 import struct
-import threading
 import zlib
-from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -22,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxdata.progress import progress_bar
+from jaxdata.runtime.threads import ordered_map
 from jaxdata.storage.atomic import atomic_write
 from jaxdata.storage.cache_folder import cache_folder
 from jaxdata.storage.file import File
@@ -43,7 +41,6 @@ _CHECKED_FROM = 12
 _BEST_DEFLATE = 1032
 _LOCAL_THREADS = 4
 _REMOTE_THREADS = 32
-_THREAD_NAME = "jaxdata-indexer"
 
 _log = logging.getLogger("jaxdata")
 
@@ -96,8 +93,8 @@ class Indexer:
 
     def _label(self, file: File, sample: str | None = None) -> dict[str, Any]:
         place = hashlib.sha256(file.path.encode(errors="surrogatepass")).hexdigest()[:32]
-        names = ("kind", "place", "size", "version", "sample")
-        return dict(zip(names, (self.kind, place, file.size, file.version, sample), strict=True))
+        identity = {"place": place, "size": file.size, "version": file.version}
+        return {"kind": self.kind, **identity, "sample": sample}
 
     def _cache_path(self, file: File) -> Path:
         return cache_folder() / "indexes" / f"{self._label(file)['place']}.{self.kind}"
@@ -180,35 +177,14 @@ def has_sound_offsets(index: Index, file: File, compressed: bool, steps: range) 
 
 
 def _for_each(work: Callable[[File], Index], files: Sequence[File]) -> list[Index]:
-    """Works on daemon threads. With a pool's, exit after Ctrl-C would wait for whole downloads."""
     if not files:
         return []
-    jobs = [(file, Future[Index]()) for file in files]
-    waiting = deque(jobs)
-
-    def run() -> None:
-        with contextlib.suppress(IndexError):  # no job is left
-            while True:
-                file, future = waiting.popleft()
-                try:
-                    future.set_result(work(file))
-                except BaseException as error:
-                    future.set_exception(error)
-
-    count = _REMOTE_THREADS if any(file.remote for file in files) else _LOCAL_THREADS
-    threads = [threading.Thread(target=run, name=_THREAD_NAME, daemon=True) for _ in files[:count]]
+    threads = _REMOTE_THREADS if any(file.remote for file in files) else _LOCAL_THREADS
     indexes = []
-    try:
-        for thread in threads:
-            thread.start()
-        with progress_bar("Indexing", sum(file.size for file in files), "B") as bar:
-            for file, future in jobs:
-                indexes.append(future.result())
-                bar.update(file.size)
-    finally:
-        waiting.clear()
-    for thread in threads:
-        thread.join()
+    with progress_bar("Indexing", sum(file.size for file in files), "B") as bar:
+        for file, index in zip(files, ordered_map(work, files, threads, len(files)), strict=True):
+            indexes.append(index)
+            bar.update(file.size)
     return indexes
 
 

@@ -1,24 +1,27 @@
 """Files in buckets and on web servers, through fsspec's clients and its one I/O thread."""
 
 import asyncio
+import logging
 import os
 import re
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import cached_property, partial
+from functools import cache, partial
 from typing import Any, TypeAlias, TypeVar
 from urllib.parse import unquote, urljoin
 
 import fsspec
-from fsspec.asyn import get_loop
+from fsspec.asyn import get_loop, reset_lock
 from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 from fsspec.utils import tokenize
 
 from jaxdata.errors import import_extra
-from jaxdata.storage.file import File, StorageOptions
-from jaxdata.storage.retry import TransientError, status_of, with_retries
+from jaxdata.storage.file import File, StorageOptions, unless_refused
+from jaxdata.storage.retry import in_our_words, status_of, with_retries
+from jaxdata.storage.urls import renamed, scrubbed, shown
 
 _T = TypeVar("_T")
 # What fsspec says of each URL.
@@ -30,16 +33,26 @@ _READ_TRIES = 11
 # Fewer, so that a mistyped host shows quickly.
 _LOOK_UP_TRIES = 6
 _WILDCARD = re.compile(r"[*?\[]")
-_PATTERN_SYNTAX = re.compile(r"[*\[{,]|@\d")
+_PATTERN_SYNTAX = re.compile(r"[*\[,]|@\d")
 # A link to something in the page's own folder, and not one that sorts the page.
 _CHILD = re.compile(r"/(\./)?[^/?#][^/]*/?")
 _MOST_BYTES_WITHOUT_RANGES = 4 << 20
 
 _remotes: dict[str, "Remote"] = {}
+# In a forked child, older fsspec keeps a loop that no thread runs.
+os.register_at_fork(after_in_child=reset_lock)
 
 
-class _Changed(Exception):
-    """The file is no longer the version that was asked for."""
+class _Changed(FileNotFoundError):
+    """The version that was asked for is gone."""
+
+
+def _scrub(record: logging.LogRecord) -> bool:
+    record.msg, record.args, record.exc_info = scrubbed(record.getMessage()), (), None
+    return True
+
+
+logging.getLogger("fsspec.http").addFilter(_scrub)  # It logs each URL.
 
 
 def _start(work: Coroutine[Any, Any, _T]) -> Future[_T]:
@@ -57,16 +70,13 @@ async def _all_of(jobs: Iterable[Awaitable[Any]]) -> list[Any]:
 
 @dataclass(frozen=True)
 class RemoteFile(File):
-    # They may hold secrets, so `repr` leaves them out.
-    options: StorageOptions = field(repr=False, compare=False)
+    _url: str = field(repr=False, compare=False)
+    _place: "Remote" = field(repr=False, compare=False)
     remote = True
 
-    def __reduce__(self) -> Any:
-        return type(self), (self.path, self.size, self.version, self.options)
-
-    @cached_property
-    def _place(self) -> "Remote":
-        return Remote.of(self.path, self.options)
+    @property
+    def address(self) -> str:
+        return self._url
 
     @property
     def plain_path(self) -> str:
@@ -74,26 +84,26 @@ class RemoteFile(File):
 
     def fetch(self, offset: int, length: int) -> Future[bytes]:
         """Starts to read a range that lies inside the file."""
-        return _start(self._place.read(self, offset, length))
+        return _start(self._place.here().read(self, offset, length))
 
     def read_later(self, offset: int, length: int) -> Callable[[], bytes]:
-        length = min(length, self.size - offset)
-        return self.fetch(offset, length).result if length > 0 else bytes
+        if (length := min(length, self.size - offset)) <= 0:
+            return bytes
+        started, pid = self.fetch(offset, length), os.getpid()
+        # A forked child never hears of its parent's request again.
+        return lambda: started.result() if os.getpid() == pid else self._read(offset, length)
 
     def _read(self, offset: int, length: int) -> bytes:
         return self.fetch(offset, length).result()
 
     def read_beside(self, suffix: str) -> bytes | None:
-        try:
-            [file] = self._place.look_up([self._place.beside(self.path, suffix)])
-        except ConnectionError:
-            raise
-        except OSError:  # how servers say "missing" to a signed URL, or to those who may not list
-            return None
+        file = None
+        with unless_refused():
+            [file] = self._place.here().look_up([renamed(self._url, "", suffix)])
         return None if file is None else file.read()
 
     def write_beside(self, suffix: str, content: bytes) -> None:
-        self._place.write(self._place.beside(self.path, suffix), content)
+        self._place.here().write(renamed(self._url, "", suffix), content)
 
 
 class Remote:
@@ -105,12 +115,20 @@ class Remote:
     def __init__(self, scheme: str, options: StorageOptions) -> None:
         if self.needs:
             import_extra(*self.needs)
-        self._scheme = scheme
-        self._options = options
-        # A remembered listing would hide a change from a dataset that is opened again.
-        client = fsspec.filesystem(scheme, **self._settings({"use_listings_cache": False}))
-        self._client = client if client.async_impl else AsyncFileSystemWrapper(client)
+        self._scheme, self._options, self._pid = scheme, options, os.getpid()
         self._slots = asyncio.Semaphore(_CONNECTIONS)
+        try:
+            # A remembered listing would hide a change from a dataset that is opened again.
+            client = fsspec.filesystem(scheme, **self._settings({"use_listings_cache": False}))
+        except Exception as error:
+            failure = in_our_words(error, f"{scheme}://", options)
+        else:
+            self._client = client if client.async_impl else AsyncFileSystemWrapper(client)
+            return
+        raise failure
+
+    def __reduce__(self) -> Any:
+        return Remote.of, (self._scheme, self._options)
 
     @staticmethod
     def of(url: str, options: StorageOptions) -> "Remote":
@@ -121,6 +139,10 @@ class Remote:
             _remotes.setdefault(key, _KINDS.get(scheme, Remote)(scheme, options))
         return _remotes[key]
 
+    def here(self) -> "Remote":
+        """This client, or in a forked child one with connections of its own."""
+        return self if self._pid == os.getpid() else Remote.of(self._scheme, self._options)
+
     def look_up(self, paths: list[str]) -> list[File | None]:
         return _start(_all_of(map(self._look_up, paths))).result()
 
@@ -128,12 +150,9 @@ class Remote:
         return bool(_WILDCARD.search(text))
 
     def is_folder(self, path: str) -> bool:
-        try:
+        with unless_refused():
             return bool(_start(self._entries(path, "")).result())
-        except ConnectionError:
-            raise
-        except OSError:  # A server may refuse a pattern as a name.
-            return False
+        return False
 
     def matches(self, folder: str, pattern: str) -> list[File]:
         # fsspec's glob knows no literal folder, and leaves out a folder whose listing fails.
@@ -141,9 +160,6 @@ class Remote:
 
     def plain(self, url: str) -> str:
         return url
-
-    def beside(self, url: str, suffix: str) -> str:
-        return url + suffix
 
     def write(self, url: str, content: bytes) -> None:
         _start(self._try(partial(self._client._pipe_file, url, content), url, _READ_TRIES)).result()
@@ -153,12 +169,12 @@ class Remote:
             content = await self._range(file, offset, offset + length)
             if len(content) == length:
                 return content
-            now = self._file(file.path, await self._info(file.path))
-            raise TransientError("the reply was cut short") if now == file else _Changed
+            now = self._file(file.address, await self._info(file.address))
+            raise ConnectionError("the reply was cut short") if now == file else _Changed
 
         try:
-            return bytes(await self._try(attempt, file.path, _READ_TRIES, length))
-        except (_Changed, FileNotFoundError):
+            return bytes(await self._try(attempt, file.address, _READ_TRIES, length))
+        except FileNotFoundError:
             raise file.changed() from None
 
     def _settings(self, defaults: dict[str, Any]) -> dict[str, Any]:
@@ -172,12 +188,12 @@ class Remote:
 
     def _file(self, url: str, info: dict[str, Any]) -> File:
         if info["size"] is None:
-            raise OSError(f"The server does not give the size of {url}. Download the file first.")
+            raise OSError(f"The server gives no size for {shown(url)}. Download the file first.")
         version = next((str(info[key]) for key in self.version_keys if info.get(key)), "")
-        return RemoteFile(url, int(info["size"]), version, self._options)
+        return RemoteFile(shown(url), int(info["size"]), version, url, self)
 
     async def _try(self, call: Callable[[], Any], url: str, tries: int, nbytes: int = 0) -> Any:
-        return await with_retries(call, url, tries, nbytes, self._slots)
+        return await with_retries(call, url, self._options, self._slots, tries, nbytes)
 
     async def _walk(self, folder: str, parts: list[str]) -> Listing:
         """The files below `folder` that match, with one of `parts` for each level."""
@@ -220,22 +236,17 @@ class Remote:
         return await self._client._ls(f"{folder}/", detail=True)
 
     async def _look_up(self, url: str) -> File | None:
-        try:
+        # A server may refuse a pattern as a name, yet serve the files that it stands for.
+        info, is_pattern = None, "{" in url or _PATTERN_SYNTAX.search(shown(url))
+        with unless_refused() if is_pattern else suppress(FileNotFoundError):
             info = await self._try(partial(self._info, url), url, _LOOK_UP_TRIES)
-        except FileNotFoundError:
-            return None
-        except OSError as error:
-            # A server may refuse a pattern as a name, yet serve the files that it stands for.
-            if not isinstance(error, ConnectionError) and _PATTERN_SYNTAX.search(url):
-                return None
-            raise
-        return self._file(url, info) if info["type"] == "file" else None
+        return self._file(url, info) if info and info["type"] == "file" else None
 
     async def _info(self, url: str) -> Any:
         return await self._client._info(url)
 
     async def _range(self, file: File, start: int, end: int) -> bytes:
-        return bytes(await self._client._cat_file(file.path, start=start, end=end))
+        return bytes(await self._client._cat_file(file.address, start=start, end=end))
 
 
 class _Web(Remote):
@@ -248,10 +259,6 @@ class _Web(Remote):
     def plain(self, url: str) -> str:
         return unquote(url)
 
-    def beside(self, url: str, suffix: str) -> str:
-        path, mark, query = url.partition("?")
-        return path + suffix + mark + query
-
     def matches(self, folder: str, pattern: str) -> list[File]:
         # A server's links have no "." or ".." in them.
         return super().matches(urljoin(f"{folder}/", ".").removesuffix("/"), pattern)
@@ -261,7 +268,7 @@ class _Web(Remote):
         looked_up = self.look_up(list(files))
         for url, file in zip(files, looked_up, strict=True):
             if file is None:
-                raise FileNotFoundError(f"The server lists {url}, but does not have it.")
+                raise FileNotFoundError(f"The server lists {shown(url)}, but does not have it.")
         return [file for file in looked_up if file]
 
     async def _list(self, folder: str, start: str) -> Any:
@@ -283,7 +290,7 @@ class _Web(Remote):
         ours = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
         settings["headers"] = {**settings.get("headers", {}), **ours}
         session = await self._client.set_session()
-        async with session.get(self._client.encode_url(file.path), **settings) as reply:
+        async with session.get(self._client.encode_url(file.address), **settings) as reply:
             if reply.status == 416:
                 raise _Changed
             reply.raise_for_status()
@@ -312,7 +319,7 @@ class _S3(Remote):
         return await self._client._lsdir(folder, refresh=True, prefix=start)
 
     async def _range(self, file: File, start: int, end: int) -> bytes:
-        bucket, key, version = self._client.split_path(file.path)
+        bucket, key, version = self._client.split_path(file.address)
         request = {"Bucket": bucket, "Key": key, "Range": f"bytes={start}-{end - 1}"}
         request |= {"VersionId": version} if version else {}
         request |= {"IfMatch": file.version} if file.version else {}
@@ -336,9 +343,21 @@ class _GoogleStorage(Remote):
         return await self._client._ls(folder, detail=True, prefix=start)
 
     async def _range(self, file: File, start: int, end: int) -> bytes:
-        # A generation that has been replaced is reported as missing.
-        read = self._client._cat_file(file.path, start=start, end=end, generation=file.version)
-        return bytes(await read)
+        generation = file.version or None  # One that has been replaced is reported as missing.
+        if _gcsfs_takes_generation():
+            read = self._client._cat_file(file.address, start, end, generation=generation)
+            return bytes(await read)
+        url = self._client.url(file.address).partition("&generation=")[0]
+        headers = {"Range": f"bytes={start}-{end - 1}"}
+        reply = await self._client._call("GET", url, headers=headers, generation=generation)
+        return bytes(reply[1])
+
+
+@cache
+def _gcsfs_takes_generation() -> bool:
+    """Before 2026.7, its `_cat_file` drops the argument, and reads whatever is there now."""
+    version = import_extra("gcsfs", "gcs").__version__
+    return [int(number) for number in re.findall(r"\d+", version)[:2]] >= [2026, 7]
 
 
 _KINDS = {"http": _Web, "https": _Web, "s3": _S3, "gs": _GoogleStorage, "gcs": _GoogleStorage}

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
 
@@ -20,10 +20,10 @@ from jaxdata.formats.tfrecord import frame
 from jaxdata.indices import Array
 from jaxdata.progress import progress_bar
 from jaxdata.runtime.limits import usable_cores
-from jaxdata.runtime.threads import ahead
+from jaxdata.runtime.threads import ordered_map
 from jaxdata.storage.atomic import atomic_write, staging
-from jaxdata.storage.files import is_url
 from jaxdata.storage.index import SIDECAR_SUFFIX
+from jaxdata.storage.urls import is_url, shown
 from jaxdata.views.dataset import Dataset, source_of
 
 _RUN_BYTES = 1 << 20
@@ -51,7 +51,7 @@ def write_tfrecord(
     """
     source, size = source_of(dataset), len(dataset)
     if is_url(path):
-        raise ValueError(f"write_tfrecord writes local files. Write {path} here, then upload it.")
+        raise ValueError(f"write_tfrecord writes local files, not {shown(path)}. Upload them.")
     stem = os.path.expanduser(path)
     if os.path.isdir(stem) or not os.path.basename(stem):
         raise IsADirectoryError(f"{stem!r} is a folder. Add a name, as in {Path(stem, 'train')}.")
@@ -61,22 +61,16 @@ def write_tfrecord(
 
     serializer = _Serializer(source, [raw] if isinstance(raw, str) else raw)
     threads = min(usable_cores(), _MOST_THREADS)
-    pool = ThreadPoolExecutor(threads)
-    try:
-        with staging(Path(stem)) as folder, progress_bar("Writing", size, " records") as bar:
-            staged = [folder / str(number) for number in range(count)]
-            for file, (start, stop) in zip(staged, pairwise(cuts), strict=True):
-                with atomic_write(file) as stream:
-                    runs = serializer.runs(start, stop)
-                    jobs = ((len(run), pool.submit(serializer, run)) for run in runs)
-                    for rows, job in ahead(jobs, 2 * threads):
-                        framed = job.result()
-                        stream.write(framed.data)
-                        serializer.learn(rows, len(framed))
-                        bar.update(rows)
-            _publish(staged, paths)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with staging(Path(stem)) as folder, progress_bar("Writing", size, " records") as bar:
+        staged = [folder / str(number) for number in range(count)]
+        for file, (start, stop) in zip(staged, pairwise(cuts), strict=True):
+            runs = ordered_map(serializer, serializer.runs(start, stop), threads)
+            with atomic_write(file) as stream, closing(runs):
+                for rows, framed in runs:
+                    stream.write(framed.data)
+                    serializer.learn(rows, len(framed))
+                    bar.update(rows)
+        _publish(staged, paths)
     return paths
 
 
@@ -112,7 +106,7 @@ class _Serializer:
         """Sizes the coming runs. Called in file order, so that timing cannot move their borders."""
         self.run_length = max(min(_RUN_BYTES * rows // nbytes, 8 * rows), 1)
 
-    def __call__(self, run: range) -> Array:
+    def __call__(self, run: range) -> tuple[int, Array]:
         batch = self.source.read(Request.direct(np.arange(run.start, run.stop)))
         if not isinstance(batch, np.ndarray):
             data, bounds = self._examples(jax.tree.leaves_with_path(batch))
@@ -123,8 +117,7 @@ class _Serializer:
                 "The features of an Example need names. "
                 'Write dataset.map_batch(lambda rows: {"name": rows}).'
             )
-        framed: Array = frame(Records(data, bounds[:-1], bounds[1:]))
-        return framed
+        return len(run), frame(Records(data, bounds[:-1], bounds[1:]))
 
     def _examples(self, leaves: list[tuple[tuple[object, ...], Array]]) -> tuple[Array, Array]:
         columns = {column_name(path): np.asarray(column) for path, column in leaves}

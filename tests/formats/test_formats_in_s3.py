@@ -15,10 +15,8 @@ import jaxdata as jd
 
 
 @pytest.fixture(scope="module")
-def places(tmp_path_factory):
+def places(tmp_path_factory, s3_options):
     """A folder, a URL that holds the same files, and the options for it."""
-    from moto.server import ThreadedMotoServer
-
     folder = tmp_path_factory.mktemp("formats")
     for part, numbers in enumerate([range(30), range(30, 50)]):
         pq.write_table(pa.table({"n": numbers}), folder / f"{part}.parquet", row_group_size=7)
@@ -33,17 +31,10 @@ def places(tmp_path_factory):
     info = {"name": "toy", "fileFormat": "array_record", "splits": splits}
     (folder / "dataset_info.json").write_text(json.dumps(info))
 
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint = "http://{}:{}".format(*server.get_host_and_port())
-    options = {"endpoint_url": endpoint, "key": "dummy", "secret": "dummy"}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        client = fsspec.filesystem("s3", **options)
-        client.mkdir("formats")
-        client.pipe({f"formats/ä, b/{file.name}": file.read_bytes() for file in folder.iterdir()})
-        yield folder, "s3://formats/ä, b", options
-    server.stop()
+    client = fsspec.filesystem("s3", **s3_options)
+    client.mkdir("formats")
+    client.pipe({f"formats/ä, b/{file.name}": file.read_bytes() for file in folder.iterdir()})
+    return folder, "s3://formats/ä, b", s3_options
 
 
 @pytest.mark.parametrize(

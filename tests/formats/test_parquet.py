@@ -186,7 +186,7 @@ def test_hugging_face_metadata(write):
 
 def test_real_files(real_files):
     files = sorted((real_files / "parquet/c4").iterdir())
-    texts = check_dataset(jd.parquet(real_files / "parquet/c4/*.parquet"))["text"]
+    texts = check_dataset(jd.parquet(files))["text"]
     assert texts.tolist() == pq.read_table(files)["text"].to_pylist()
     robots = real_files / "parquet/hf_robotics/0000.parquet"
     rows = check_dataset(jd.parquet(robots))

@@ -59,16 +59,6 @@ class GoogleStorage(Handler):
         return self.reply(200, json.dumps(answer).encode(), {"Content-Type": "application/json"})
 
 
-@pytest.fixture(scope="module")
-def s3_endpoint():
-    from moto.server import ThreadedMotoServer
-
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    yield "http://{}:{}".format(*server.get_host_and_port())
-    server.stop()
-
-
 @pytest.fixture(params=["http", "gs", "s3", "memory"])
 def bucket(request, tmp_path, monkeypatch):
     """A URL, its storage options, and a function that makes it hold what `tmp_path` holds."""
@@ -84,9 +74,7 @@ def bucket(request, tmp_path, monkeypatch):
     else:
         options, url = {}, f"{request.param}://{os.urandom(8).hex()}"
         if request.param == "s3":
-            monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-            endpoint = request.getfixturevalue("s3_endpoint")
-            options = {"endpoint_url": endpoint, "key": "dummy", "secret": "dummy"}
+            options = request.getfixturevalue("s3_options")
         client = fsspec.filesystem(request.param, **options)
         client.mkdir(url)
 

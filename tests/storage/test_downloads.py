@@ -122,6 +122,17 @@ def test_a_users_mirror_is_the_only_one(server):
     assert server.requests == ["/set/file"]
 
 
+@pytest.mark.parametrize("form", ["http://me:SESAME@{}", "http://{}/?token=SESAME"])
+def test_a_mirrors_secret_is_sent_and_never_shown(server, monkeypatch, tmp_path, capfd, form):
+    monkeypatch.setenv("JAXDATA_MIRROR", form.format(server.url.removeprefix("http://")))
+    server.files = {}
+    with pytest.raises(OSError, match=r"/set/file.*404") as caught:
+        fetch()
+    assert "SESAME" not in str([caught.value, caught.value.__context__, capfd.readouterr()])
+    server.files["/set/file" + "?token=SESAME" * ("?" in form)] = CONTENT
+    assert fetch() == CONTENT
+
+
 def test_a_damaged_copy_is_fetched_again(server, tmp_path):
     fetch()
     (tmp_path / "cache/downloads/set/file").write_bytes(CONTENT[:-1])

@@ -9,7 +9,7 @@ import pytest
 
 from jaxdata import DataError
 from jaxdata.storage import file as file_module
-from jaxdata.storage.atomic import atomic_write, build_once
+from jaxdata.storage.atomic import atomic_write, build_once, clear_abandoned
 from jaxdata.storage.file import LocalFile
 from jaxdata.storage.files import expand
 
@@ -81,7 +81,7 @@ def test_a_set_has_one_order_in_every_process(folder):
 
 def test_a_glob_refuses_two_sets_of_shards_of_one_name(folder):
     (folder / "b-00000-of-00001").touch()
-    with pytest.raises(ValueError, match=r"two sets of shards .*b@1' and .*b@2'"):
+    with pytest.raises(ValueError, match=r"two sets of shards .*'b-\*-of-00001' and .*00002'"):
         expand(folder / "b-*")
     assert len(expand([folder / "b@1", folder / "b-*-of-00002"])) == 3
 
@@ -193,3 +193,12 @@ def test_a_build_clears_what_a_killed_one_left(tmp_path):
     assert len(list(tmp_path.glob(".*"))) == 1
     build_once(tmp_path / "x", os.mkdir)
     assert not list(tmp_path.glob(".*"))
+
+
+def test_a_build_on_another_machine_is_left_alone_while_it_writes(tmp_path):
+    (folder := tmp_path / ".x.jdpartial").mkdir()
+    (folder / "lock").write_text("another machine")
+    clear_abandoned(tmp_path)
+    os.utime(folder / "lock", (1, 1))
+    clear_abandoned(tmp_path)
+    assert not folder.exists()

@@ -9,7 +9,6 @@ import secrets
 import shutil
 import tempfile
 import threading
-import time
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,15 +16,13 @@ from pathlib import Path
 from jaxdata.errors import DataError
 from jaxdata.hashing import digest
 from jaxdata.runtime.threads import ahead
-from jaxdata.storage.atomic import NO_ROOM, PARTIAL_SUFFIX, atomic_write
+from jaxdata.storage.atomic import NO_ROOM, build_once, clear_abandoned, lock_of
 from jaxdata.storage.cache_folder import cache_folder
 from jaxdata.storage.file import File
 
 _STEP_BYTES = 4 << 20
 _STEPS_AHEAD = 4
 _MOST_DOWNLOADS = 8
-# A partial copy that has not grown for this long was left by a process that died.
-_ABANDONED_SECONDS = 3600
 # Without a version, nothing would tell that a file has changed, so no other process's copy serves.
 _THIS_PROCESS = secrets.token_hex(8)
 
@@ -35,27 +32,31 @@ _log = logging.getLogger("jaxdata")
 @contextlib.contextmanager
 def local_copy(file: File) -> Iterator[Path]:
     """The path of a whole copy. Open it within the block, after which it may be removed."""
-    import filelock
-
     folder = cache_folder() / "array_record-1"
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     if not os.access(folder, os.W_OK):
         folder = _scratch_in_place_of(folder)
     path = folder / digest([file.path, file.size, file.version or _THIS_PROCESS])
-    with filelock.FileLock(path.with_suffix(".lock")):
-        if not path.exists():
-            _copy(file, path)
-        with contextlib.suppress(PermissionError):  # another user's copy
-            os.utime(path)
-        yield path
+    while True:
+        _copy(file, path)
+        with lock_of(path):
+            if path.exists():  # or another job needed its room
+                with contextlib.suppress(PermissionError):  # another user's copy
+                    os.utime(path)
+                yield path
+                return
 
 
 def _copy(file: File, path: Path) -> None:
-    _make_room(path.parent, file.size)
+    def write(copy: Path) -> None:
+        _make_room(path.parent, file.size)
+        reads = (file.read_later(at, _STEP_BYTES) for at in range(0, file.size, _STEP_BYTES))
+        with copy.open("xb") as stream:
+            stream.writelines(read() for read in ahead(reads, _STEPS_AHEAD))
+
     try:
-        with atomic_write(path) as stream:
-            stream.writelines(_pieces(file))
+        build_once(path, write)
     except OSError as error:
         if error.errno not in NO_ROOM:
             raise
@@ -100,30 +101,26 @@ class Downloads:
                     pass
 
 
-def _pieces(file: File) -> Iterator[bytes]:
-    reads = (file.read_later(offset, _STEP_BYTES) for offset in range(0, file.size, _STEP_BYTES))
-    return (piece() for piece in ahead(reads, _STEPS_AHEAD))
+def _free_the_slots() -> None:
+    Downloads._slots = threading.Semaphore(_MOST_DOWNLOADS)
+
+
+os.register_at_fork(after_in_child=_free_the_slots)
 
 
 def _make_room(folder: Path, size: int) -> None:
     """Removes the copies opened longest ago, until they take no more room than is free."""
-    import filelock
-
+    clear_abandoned(folder)
     copies = []
     for path in folder.iterdir():
         with contextlib.suppress(FileNotFoundError):
-            status = path.stat()
             if not path.suffix:
-                copies.append((status.st_mtime_ns, status.st_size, path))
-            elif (
-                path.suffix == PARTIAL_SUFFIX and time.time() - status.st_mtime > _ABANDONED_SECONDS
-            ):
-                path.unlink()
+                copies.append(((status := path.stat()).st_mtime_ns, status.st_size, path))
     taken = sum(size for _, size, _ in copies)
     excess = taken + size - (taken + shutil.disk_usage(folder).free) // 2
     for _, freed, path in sorted(copies):
         if excess <= 0:
             break
-        with contextlib.suppress(filelock.Timeout), filelock.FileLock(path.with_suffix(".lock"), 0):
+        with contextlib.suppress(TimeoutError), lock_of(path, wait=False):
             path.unlink(missing_ok=True)
             excess -= freed

@@ -1,22 +1,22 @@
 """The ArrayRecord files that a process keeps open, within one bound for all its datasets."""
 
 import os
-import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxdata.errors import DataError
 from jaxdata.formats.array_record.copies import Downloads
 from jaxdata.formats.array_record.shard import Shard
+from jaxdata.runtime.locks import RLock
 from jaxdata.storage.file import File
 
 _MOST_OPEN_FILES = 4096
 
 # By pool and file number, the longest unused first.
 _open: dict[tuple[object, int], Shard] = {}
-# Reentrant, since the garbage collector may call `_forget` from anywhere.
-_lock = threading.RLock()
+# Reentrant, since the garbage collector may call `_close` from anywhere.
+_lock = RLock()
 
 
 class Pool:
@@ -25,10 +25,10 @@ class Pool:
     def __init__(self, files: Sequence[File], counts: Sequence[int]) -> None:
         self.files = files
         self.counts = counts
-        self._key = object()
+        self._key = key = object()
         self._coming: set[int] = set()
         self._downloads = Downloads()
-        weakref.finalize(self, _forget, self._key)
+        weakref.finalize(self, _close, lambda pool, _: pool is key)
         weakref.finalize(self, self._downloads.waiting.clear)
 
     def __reduce__(self) -> Any:
@@ -43,7 +43,7 @@ class Pool:
                 _open[self._key, number] = shard
                 return shard
         if self.files[number].remote:
-            _close_removed_copies()
+            _close(lambda _, shard: shard.holds_removed_copy())
         shard = Shard(self.files[number])
         self._coming.discard(number)
         if shard.count != self.counts[number]:
@@ -67,15 +67,8 @@ class Pool:
                 self._downloads.add(self.files[number])
 
 
-def _close_removed_copies() -> None:
+def _close(chosen: Callable[[object, Shard], bool]) -> None:
     with _lock:
         for key, shard in list(_open.items()):
-            if shard.holds_removed_copy():
-                _open.pop(key, None)
-
-
-def _forget(pool_key: object) -> None:
-    with _lock:
-        for key in list(_open):
-            if key[0] is pool_key:
+            if chosen(key[0], shard):
                 _open.pop(key, None)

@@ -2,7 +2,7 @@
 
 import os
 import struct
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,8 +12,10 @@ from numpy.typing import DTypeLike
 from jaxdata.errors import DataError
 from jaxdata.formats import npy
 from jaxdata.indices import Indices, starts_of
-from jaxdata.storage.file import File, StorageOptions
+from jaxdata.runtime.threads import ordered_map
+from jaxdata.storage.file import File, StorageOptions, unless_refused
 from jaxdata.storage.files import Files, expand
+from jaxdata.storage.urls import renamed, split_query
 
 _LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {20240520: "<u2", 20240801: "<u4"}
@@ -33,6 +35,7 @@ class Shard(NamedTuple):
     tokens: int
     # Each document's first token, and then `tokens`. Only where documents were asked for.
     documents: Indices | None = None
+    has_index: bool = False
 
 
 def open_shards(
@@ -43,8 +46,7 @@ def open_shards(
     if declared is not None and declared.kind not in "iu":
         raise ValueError(f'dtype must be an integer type, such as "uint16", not {declared}.')
     open_one = partial(_open_shard, declared=declared, options=options, indexed=indexed)
-    with ThreadPoolExecutor(_THREADS) as pool:
-        shards = list(pool.map(open_one, _token_files(files, options)))
+    shards = list(ordered_map(open_one, _token_files(files, options), _THREADS))
     for shard in shards:
         if shard.dtype != shards[0].dtype:
             raise ValueError(
@@ -63,27 +65,28 @@ def _token_files(files: Files, options: StorageOptions) -> list[File]:
         indexes = [index_of(name, options) for name in names]
         if not any(indexes):
             raise
-        found = expand([i.path if i else n for i, n in zip(indexes, names, strict=True)], options)
+        pairs = zip(indexes, names, strict=True)
+        found = expand([index.address if index else name for index, name in pairs], options)
     paths = {file.path for file in found}
     chosen = []
     for file in found:
         if not file.path.endswith(".idx"):
             chosen.append(file)
-        elif (partner := file.path.removesuffix(".idx") + ".bin") not in paths:
-            chosen += expand(partner, options)
+        elif renamed(file.path, ".idx", ".bin") not in paths:
+            chosen += expand(renamed(file.address, ".idx", ".bin"), options)
     return chosen
 
 
-def index_of(prefix: str | os.PathLike[str], options: StorageOptions) -> File | None:
-    """The Megatron index with this prefix, if there is one."""
-    path = f"{os.fspath(prefix)}.idx"
-    try:
-        found = expand(path, options)
-    except FileNotFoundError:
-        return None
-    # A name that does not exist is tried as a pattern, which may match other files.
-    same_name = os.path.basename(found[0].path) == os.path.basename(path)
-    return found[0] if len(found) == 1 and same_name else None
+def index_of(name: str | os.PathLike[str], options: StorageOptions, old: str = "") -> File | None:
+    """The Megatron index whose name has ".idx" in place of the ending `old`, if there is one."""
+    path = renamed(os.fspath(name), old, ".idx")
+    # A signature may hold for one file only.
+    with unless_refused() if split_query(path)[1] else suppress(FileNotFoundError):
+        index, *others = expand(path, options)
+        # A name that does not exist is tried as a pattern, which may match other files.
+        if not others and os.path.basename(index.address) == os.path.basename(path):
+            return index
+    return None
 
 
 def _open_shard(
@@ -91,9 +94,8 @@ def _open_shard(
 ) -> Shard:
     if file.path.endswith(_COMPRESSED_SUFFIXES):
         raise DataError("Token files cannot be read compressed. Unpack it first.", file=file.path)
-    prefix = file.path.removesuffix(".bin")
-    if prefix != file.path and (index := index_of(prefix, options)):
-        shard = _megatron(file, index, indexed)
+    if file.path.endswith(".bin") and (index := index_of(file.address, options, ".bin")):
+        shard = _megatron(file, index, indexed)._replace(has_index=True)
     elif indexed:
         raise ValueError(
             f"{file.path} has no Megatron .idx beside it, so its documents are unknown. "
