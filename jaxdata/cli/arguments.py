@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -12,10 +13,12 @@ from jaxdata.cli.index import index
 from jaxdata.cli.inspect import inspect
 from jaxdata.cli.targets import FORMATS
 from jaxdata.cli.verify import verify
+from jaxdata.storage.urls import scrubbed
 
 
 class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        message = re.sub(r'\{\s*".*', "{...}", scrubbed(message))  # mistyped --storage-options
         raise ValueError(f"{message}. See `{self.prog} --help`.")
 
 

@@ -12,7 +12,9 @@ from jaxdata.cli.targets import SHARDED, WITH_SPLITS, Target
 from jaxdata.errors import DataError
 from jaxdata.formats.tokens.shards import index_of, open_shards
 from jaxdata.storage.file import File, StorageOptions
-from jaxdata.storage.files import expand, is_url
+from jaxdata.storage.files import expand
+from jaxdata.storage.shard_sets import require_whole_sets
+from jaxdata.storage.urls import is_url, shown
 
 ROW_TOKENS = 1024
 _FILES_TRIED = 16
@@ -37,6 +39,7 @@ def find(paths: Sequence[str], format: str | None, options: StorageOptions) -> T
         if len(paths) > 1 or not (is_folder or is_url(paths[0])):
             raise
         if target := _in_folder(paths[0].rstrip("/"), format, options):
+            require_whole_sets(target.files, f"{paths[0].rstrip('/')}/*")
             return target
         if not is_folder:
             raise
@@ -62,7 +65,7 @@ def _common_format(files: Sequence[File]) -> str | None:
 def _in_folder(folder: str, format: str | None, options: StorageOptions) -> Target | None:
     everything: list[File] = []
     with contextlib.suppress(FileNotFoundError):
-        everything = expand(f"{folder}/*", options)
+        everything = expand(f"{folder}/*", options, whole=False)
     files = [file for file in everything if not _NOT_DATA.search(os.path.basename(file.path))]
     found = format or _common_format(files)
     loose = None
@@ -88,7 +91,7 @@ def _require_only_tfds(folder: str, loose: Target | None) -> None:
     """A TFDS dataset further down must not stand for a folder that holds other data too."""
     below = [entry for entry in Path(folder).glob("[!.]*") if entry.is_dir()]
     if loose or not all(any(entry.rglob("dataset_info.json")) for entry in below):
-        raise ValueError(f"{folder!r} holds a TFDS dataset and other things. Name one dataset.")
+        raise ValueError(f"{shown(folder)!r} holds a TFDS dataset and other things. Name one.")
 
 
 def _paths_for(folder: str, files: list[File], options: StorageOptions) -> list[str]:
@@ -99,7 +102,7 @@ def _paths_for(folder: str, files: list[File], options: StorageOptions) -> list[
         with contextlib.suppress(FileNotFoundError):
             if expand(f"{folder}/{pattern}", options) == files:
                 return [f"{folder}/{pattern}"]
-    return [file.path for file in files]
+    return [file.address for file in files]
 
 
 def _folder_readers(folder: str) -> Iterator[str]:
@@ -115,8 +118,7 @@ def _folder_readers(folder: str) -> Iterator[str]:
 def with_token_settings(target: Target, dtype: str | None, length: int | None) -> Target:
     """Settles how token files are cut into rows. By default, an indexed corpus gives documents."""
     shards = open_shards(target.paths, dtype, target.storage_options, indexed=False)
-    prefixes = [shard.file.path.removesuffix(".bin") for shard in shards]
-    if length is None and not all(index_of(each, target.storage_options) for each in prefixes):
+    if length is None and not all(shard.has_index for shard in shards):
         length = max(min(ROW_TOKENS, sum(shard.tokens for shard in shards) - 1), 1)
     given = {"length": length, "dtype": dtype}
     settings = {name: value for name, value in given.items() if value}

@@ -19,6 +19,7 @@ from jaxdata.formats.tokens import tokens
 from jaxdata.formats.webdataset import webdataset
 from jaxdata.storage.file import File, StorageOptions
 from jaxdata.storage.files import expand
+from jaxdata.storage.urls import shown
 from jaxdata.views.dataset import Dataset, source_of
 from jaxdata.views.splits import Splits
 
@@ -53,7 +54,7 @@ class Target:
     settings: dict[str, Any] = field(default_factory=dict)
 
     def of(self, files: Sequence[File]) -> Self:
-        return replace(self, paths=[file.path for file in files], files=files)
+        return replace(self, paths=[file.address for file in files], files=files)
 
     def open(self, **settings: Any) -> Splits:
         """Its datasets, each opened on first use. Where there are no splits, one is named ""."""
@@ -65,16 +66,13 @@ class Target:
         if self.format in WITH_SPLITS:
             splits: Splits = reader(self.paths[0], **settings)
             return splits
-        return Splits({"": lambda: reader(self._argument, **settings)})
-
-    @property
-    def _argument(self) -> str | list[str]:
-        return self.paths[0] if len(self.paths) == 1 else list(self.paths)
+        return Splits({"": lambda: reader(_argument(self.paths), **settings)})
 
     def python(self, **settings: str) -> str:
         """The call that opens it, with `settings` given as source text."""
         words = {name: repr(value) for name, value in self.settings.items()} | settings
-        arguments = [repr(self._argument), *(f"{name}={text}" for name, text in words.items())]
+        files = _argument([shown(path) for path in self.paths])
+        arguments = [repr(files), *(f"{name}={text}" for name, text in words.items())]
         if self.format == "idx":
             return f"jd.read_idx({self.files[0].path!r})"
         return f"jd.{self.format}({', '.join(arguments)})"
@@ -86,9 +84,14 @@ class Target:
             return source.contents.files
         if self.format == "tfds":
             firsts = {int(row) for row in source.blocks.file_starts if row < source.size}
-            paths = [str(source.locate(row).file) for row in sorted(firsts)]
+            names = (str(source.locate(row).file) for row in sorted(firsts))
+            paths = [name.replace(shown(self.paths[0]), self.paths[0], 1) for name in names]
             return expand(paths, self.storage_options) if paths else ()
         return self.files if self.format in (*SHARDED, "tokens") else ()
+
+
+def _argument(paths: Sequence[str]) -> str | list[str]:
+    return paths[0] if len(paths) == 1 else list(paths)
 
 
 def _idx_opener(path: str) -> Callable[[], Dataset]:

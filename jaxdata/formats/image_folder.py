@@ -15,8 +15,9 @@ from jaxdata.core.source import Location, Rowwise, Source
 from jaxdata.formats.records import Records
 from jaxdata.indices import Indices
 from jaxdata.storage.file import File, LocalFile, StorageOptions
-from jaxdata.storage.files import Files, expand, is_remote_folder, is_url
+from jaxdata.storage.files import Files, expand, is_remote_folder
 from jaxdata.storage.range_reader import RangeReader
+from jaxdata.storage.urls import is_url, scrubbed
 from jaxdata.views.dataset import Dataset, SourceDataset
 
 _EXTENSIONS = "jpg jpeg jpe jfif png webp gif bmp ppm pgm tif tiff jp2 avif"
@@ -38,9 +39,9 @@ def image_folder(
     found = _classified(files, storage_options)
     if not found:
         raise FileNotFoundError(
-            f"Found no image in a class folder of {files!r}. The layout is FOLDER/cat/1.jpg, "
-            f"FOLDER/dog/2.png, with these extensions: {_EXTENSIONS}. For images without classes, "
-            'pass a glob such as "FOLDER/*".'
+            f"Found no image in a class folder of {scrubbed(repr(files))}. The layout is "
+            f"FOLDER/cat/1.jpg, FOLDER/dog/2.png, with these extensions: {_EXTENSIONS}. "
+            'For images without classes, pass a glob such as "FOLDER/*".'
         )
     present = {name for name, _ in found}
     given = present if classes is None else classes
@@ -76,7 +77,7 @@ def _classified(files: Files, options: StorageOptions) -> list[tuple[str, File]]
     if is_url(root) and not _IMAGE_NAME.search(root) and is_remote_folder(root, options):
         files, depth = f"{root}/*/**/*", len(_parts(root))
     found = []
-    for file in expand(files, options):
+    for file in expand(files, options, whole=False):
         parts = _parts(file.plain_path)[depth:]
         if _IMAGE_NAME.search(parts[-1]) and not any(part.startswith(".") for part in parts):
             found.append((parts[0], file))

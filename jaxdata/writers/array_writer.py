@@ -17,7 +17,7 @@ from jaxdata.device.hosts import exchange_bytes
 from jaxdata.errors import DataError, whole_number
 from jaxdata.indices import Array
 from jaxdata.storage.atomic import atomic_write, staging
-from jaxdata.storage.files import is_url
+from jaxdata.storage.urls import is_url, shown
 from jaxdata.writers import step_records
 
 _STEP_FILE = re.compile(r"step-(\d+)\.(\d+)-of-(\d+)")
@@ -31,7 +31,7 @@ class ArrayWriter:
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         if path is not None and is_url(path):
-            raise ValueError(f"ArrayWriter needs a folder, not {path}. Mount the bucket.")
+            raise ValueError(f"ArrayWriter needs a folder, not {shown(path)}. Mount the bucket.")
         self._folder = None if path is None else Path(path).expanduser().absolute()
         self._records: dict[int, bytes] = {}
         self._structure: Any = None

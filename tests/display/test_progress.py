@@ -30,7 +30,6 @@ def test_bars_show_on_long_work_in_a_terminal(monkeypatch, stream, delay, reques
     with progress.progress_bar("a\x1bb", 2, "B", requested=requested) as bar:
         time.sleep(0.11)
         bar.update()
-        bar.reset()  # as pooch does
         bar.update(2)
         assert set(threading.enumerate()) <= threads
     assert "a\\x1bb" in drawn.getvalue() if draws else not drawn.getvalue()

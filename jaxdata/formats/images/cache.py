@@ -18,7 +18,7 @@ from jaxdata.errors import import_extra, whole_number
 from jaxdata.formats.images.pixels import Pixels
 from jaxdata.hashing import derive
 from jaxdata.storage.atomic import atomic_write
-from jaxdata.storage.files import is_url
+from jaxdata.storage.urls import is_url, shown
 
 DEFAULT_BUDGET = 4 << 30
 # Raise it whenever the layout changes, or the pixels that the same settings give.
@@ -38,7 +38,7 @@ def pixel_cache(cache: bool | int | str | os.PathLike[str], settings: str) -> "P
     if not isinstance(cache, str | os.PathLike):
         return _InMemory(whole_number("cache, if it is neither a bool nor a folder,", cache))
     if is_url(cache) or os.path.isfile(cache):
-        raise ValueError(f"cache must be a folder on a local disk, not {os.fspath(cache)!r}.")
+        raise ValueError(f"cache must be a folder on a local disk, not {shown(cache)!r}.")
     name = f"pixels-v{_FORMAT_VERSION}-{derive(settings):016x}"
     return _InFolder(Path(cache).expanduser().absolute() / name)
 

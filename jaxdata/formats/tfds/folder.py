@@ -20,6 +20,7 @@ from jaxdata.formats.tfds.schema import Schema, read_schema
 from jaxdata.formats.tfrecord import open_records
 from jaxdata.storage.file import File, StorageOptions
 from jaxdata.storage.files import expand
+from jaxdata.storage.urls import shown
 from jaxdata.views.dataset import Dataset, SourceDataset
 from jaxdata.views.splits import Splits
 from jaxdata.views.substitute import with_error_policy
@@ -49,7 +50,7 @@ def tfds(
     """
     one_of("on_error", on_error, "raise", "substitute")
     info_file = _find_info(os.fspath(folder).rstrip("/"), storage_options)
-    prepared = _Prepared(os.path.dirname(info_file.path), storage_options, features, on_error)
+    prepared = _Prepared(os.path.dirname(info_file.address), storage_options, features, on_error)
     with _reading(info_file):
         info = json.loads(info_file.read())
         file_format = info.get("fileFormat", "tfrecord")
@@ -91,7 +92,9 @@ class _Prepared:
         counts: list[int],
     ) -> Dataset:
         if shards < 1:
-            raise DataError(f"It lists no shard for {name!r}.", file=f"{self.folder}/{_INFO}")
+            raise DataError(
+                f"It lists no shard for {name!r}.", file=shown(f"{self.folder}/{_INFO}")
+            )
         paths = [f"{self.folder}/{name_of(shard)}" for shard in range(shards)]
         files: RecordFiles
         try:
@@ -164,12 +167,12 @@ def _find_info(folder: str, options: StorageOptions) -> File:
                 versions[config, tuple(map(int, version.split(".")))] = file
     configs = sorted({config for config, _ in versions})
     if len(configs) > 1:
-        raise ValueError(f"{folder!r} holds several datasets. Name one of {configs}.")
+        raise ValueError(f"{shown(folder)!r} holds several datasets. Name one of {configs}.")
     if configs:
         return versions[max(versions)]
     raise FileNotFoundError(
-        f"There is no {_INFO} in {folder!r} or below it. tfds reads a folder that TensorFlow "
-        'Datasets has prepared, such as "~/tensorflow_datasets/mnist/3.0.1".'
+        f"There is no {_INFO} in {shown(folder)!r} or below it. tfds reads a folder that "
+        'TensorFlow Datasets has prepared, such as "~/tensorflow_datasets/mnist/3.0.1".'
     )
 
 
