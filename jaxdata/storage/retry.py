@@ -36,7 +36,7 @@ def status_of(error: BaseException) -> int | None:
     response = getattr(error.__cause__ or error, "response", None)
     if isinstance(response, dict):  # botocore's, which s3fs gives as the cause
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    elif str(error).startswith("Forbidden"):  # gcsfs's
+    elif str(error).startswith("Forbidden:"):  # gcsfs's
         status = 403
     else:
         status = getattr(error, "status", None) or getattr(error, "code", None)

@@ -31,7 +31,7 @@ def test_a_missing_shard_is_named(tmp_path, form, first, gone):
     touch(tmp_path, form, range(first, first + 12))
     assert len(expand(tmp_path / "*")) == 12
     (tmp_path / form.format(gone)).unlink()
-    name = re.escape(form.replace("{0}f3a9c", "*").format(gone))
+    name = re.escape(form.replace("-{0}f3a9c", "*").format(gone))
     for pattern in ("*", "*train*-of-*", "**/*"):
         with pytest.raises(FileNotFoundError, match=f"1 of the 12 .*: {name}. Finish the copy"):
             expand(tmp_path / pattern)

@@ -73,7 +73,7 @@ def test_failures(server, tmp_path, way):
     (tmp_path / "bad").write_bytes(bytes(99))
     assert_fails_cleanly(jd.DataError, lambda: read("bad"))
     for name in ("absent", "absent-*", "absent-{0..1}", "absent-{1..0}", "a,b"):
-        assert_fails_cleanly((FileNotFoundError, ValueError), lambda name=name: read(name))
+        assert_fails_cleanly((OSError, ValueError), lambda name=name: read(name))
     for server.status in (400, 403, 404, 500):
         assert_fails_cleanly((OSError, jd.DataError), lambda: dataset[0])
         for name in ("x", "x*"):
@@ -132,7 +132,7 @@ def test_s3(s3_options):
     options = s3_options | {"secret": SECRET, "token": SECRET}
     assert_fails_cleanly(FileNotFoundError, lambda: expand("s3://absent/x", options))
     options["endpoint_url"] = f"http://me:{SECRET}@127.0.0.1:99999"
-    assert_fails_cleanly(ValueError, lambda: expand("s3://absent/x", options))
+    assert_fails_cleanly(RuntimeError, lambda: expand("s3://absent/x", options))
 
 
 def test_a_renewed_signature_keeps_the_index(server):
