@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import re
+import select
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -39,8 +40,17 @@ _CHILD = re.compile(r"/(\./)?[^/?#][^/]*/?")
 _MOST_BYTES_WITHOUT_RANGES = 4 << 20
 
 _remotes: dict[str, "Remote"] = {}
-# In a forked child, older fsspec keeps a loop that no thread runs.
-os.register_at_fork(after_in_child=reset_lock)
+
+
+def _leave_the_parents_loop() -> None:
+    reset_lock()  # Older fsspec keeps a loop that no thread of the child runs.
+    # Clients close as the child exits. That would take the parent's sockets off a shared epoll.
+    for remote in _remotes.values():
+        with suppress(AttributeError, ValueError, OSError), select.epoll() as own:
+            os.dup2(own.fileno(), remote._client._loop._selector.fileno(), inheritable=False)
+
+
+os.register_at_fork(after_in_child=_leave_the_parents_loop)
 
 
 class _Changed(FileNotFoundError):

@@ -1,5 +1,7 @@
 """A remote dataset works in a forked child, and goes on working in the parent."""
 
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -46,10 +48,32 @@ def test_a_read_that_the_parent_started(tmp_path):
         assert read() == b"2345"
 
 
-def test_array_record_while_a_thread_opens_a_file(tmp_path):
+def test_a_child_that_exits_leaves_the_parents_connections_alone(tmp_path):
+    program = """if True:
+        import os, sys, jaxdata.storage.files as files
+        [file] = files.expand(sys.argv[1])
+        file.read()
+        if not os.fork():
+            sys.exit()
+        os.wait()
+        file.read()
+    """
+    (tmp_path / "x").write_bytes(b"012345")
+    with WebServer(tmp_path) as server:
+        subprocess.check_call([sys.executable, "-c", program, f"{server.url}/x"])
+    assert server.requests.count(("GET", "x")) == 2  # an unheard reply would be asked for again
+
+
+def test_array_record_raises_where_its_reader_would_crash(tmp_path):
     def hold_the_pool(stop):
         with pool._lock:
             stop()
+
+    def is_refused():
+        for row in (0, 39):  # of an open file, and of a closed one
+            with pytest.raises(RuntimeError, match="spawn"):
+                dataset[row]
+        return True
 
     records = [b"%d" % number for number in range(40)]
     for number in range(2):
@@ -58,5 +82,5 @@ def test_array_record_while_a_thread_opens_a_file(tmp_path):
         dataset = jd.array_record(f"{server.url}/x-*")
         assert dataset[0] == records[0]
         with stopped_inside(hold_the_pool):
-            assert_in_child(lambda: list(dataset.get_batch(range(39, -1, -1))) == records[::-1])
+            assert_in_child(is_refused)
         assert list(dataset) == records

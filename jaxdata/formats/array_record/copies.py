@@ -101,13 +101,6 @@ class Downloads:
                     pass
 
 
-def _free_the_slots() -> None:
-    Downloads._slots = threading.Semaphore(_MOST_DOWNLOADS)
-
-
-os.register_at_fork(after_in_child=_free_the_slots)
-
-
 def _make_room(folder: Path, size: int) -> None:
     """Removes the copies opened longest ago, until they take no more room than is free."""
     clear_abandoned(folder)

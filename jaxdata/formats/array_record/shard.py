@@ -1,5 +1,6 @@
 """One open ArrayRecord file."""
 
+import functools
 import os
 import re
 import tempfile
@@ -18,11 +19,23 @@ _GROUPS_PER_CALL = 256
 # Batched reads of records this large gain nothing from a second thread, and single reads do.
 _LARGE_RECORD_BYTES = 16 << 10
 
+_first_process = functools.cache(os.getpid)
+
+
+def _refuse_fork() -> None:
+    """Google's reader has a thread, and crashes a child in which another one takes its stack."""
+    if _first_process() != os.getpid():
+        raise RuntimeError(
+            "ArrayRecord files cannot be read in a process that was forked after one was opened: "
+            "Google's reader would crash. Start processes with the 'spawn' method."
+        )
+
 
 class Shard:
     """Google's reader on one file. It closes when nobody holds it any more."""
 
     def __init__(self, file: File, path: str | os.PathLike[str] | None = None) -> None:
+        _refuse_fork()
         self.file = file
         self._copy: os.PathLike[str] | None = None
         if path is None and file.remote:
@@ -55,6 +68,7 @@ class Shard:
         return reader
 
     def read(self, records: Sequence[int]) -> list[bytes]:
+        _refuse_fork()
         try:
             rows: list[bytes]
             if isinstance(records, range):
