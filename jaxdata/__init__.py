@@ -4,8 +4,11 @@ A batch depends only on the data, the settings, the seed and the step.
 """
 
 from jaxdata import augment, features
+from jaxdata.core.blame import BadRow, Location
 from jaxdata.core.blocks import Blocks
-from jaxdata.core.source import Location
+from jaxdata.core.request import Request
+from jaxdata.core.source import Source
+from jaxdata.core.view import Route, View
 from jaxdata.display import show
 from jaxdata.errors import DataError
 from jaxdata.formats.array_record import array_record
@@ -27,8 +30,7 @@ from jaxdata.loader.loader import Loader
 from jaxdata.loader.prefetch import host_shard, prefetch
 from jaxdata.loader.record_input import RecordInput
 from jaxdata.order.shuffles import GlobalShuffle, ShardShuffle
-from jaxdata.views.concat import concat
-from jaxdata.views.dataset import Dataset
+from jaxdata.views.dataset import Dataset, concat
 from jaxdata.views.mix.source import mix
 from jaxdata.views.pack.source import pack
 from jaxdata.views.splits import Splits
@@ -39,6 +41,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "ArrayWriter",
+    "BadRow",
     "Blocks",
     "DataError",
     "Dataset",
@@ -46,8 +49,12 @@ __all__ = [
     "Loader",
     "Location",
     "RecordInput",
+    "Request",
+    "Route",
     "ShardShuffle",
+    "Source",
     "Splits",
+    "View",
     "array_record",
     "augment",
     "canned_images",

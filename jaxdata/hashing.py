@@ -4,6 +4,7 @@ They are written out here because saved states depend on them, and numpy does no
 generators give the same numbers in every release.
 """
 
+import functools
 import hashlib
 import json
 from typing import Any
@@ -18,6 +19,12 @@ def derive(*parts: int | str) -> int:
     """A 64-bit key that is unrelated to the key of any other sequence of parts."""
     text = "\0".join(map(str, parts)).encode()
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
+
+
+@functools.lru_cache(4096)
+def part_seed(seed: int, number: int) -> int:
+    """The seed of one dataset in a mix."""
+    return derive("mix", seed, number)
 
 
 def scramble(key: int | NDArray[np.uint64], counters: NDArray[Any]) -> NDArray[np.uint64]:

@@ -69,15 +69,22 @@ def check_dataset(dataset):
 
 
 def _check_loaders(dataset, everything):
-    is_random = bool(jd.views.dataset.source_of(dataset).random_steps)
+    source = jd.core.source.source_of(dataset)
+    is_random = source.random_steps or (source.mixture and source.may_draw)
     batch_size = min(len(dataset), max(4, len(dataset) // 5))
     for shuffle in (False, jd.GlobalShuffle(), jd.ShardShuffle(64, 2)):
         settings = {"shuffle": shuffle, "remainder": "short", "sharding": "host"}
         loader = jd.Loader(dataset, batch_size, threads=3, **settings)
         seen = []
         for step, batch in enumerate(loader):
-            seen.append(loader.indices_at(step))
             assert_same(batch, loader.batch_at(step))
-            if not (shuffle and (is_random or jd.views.dataset.source_of(dataset).orders_itself)):
+            try:
+                seen.append(loader.indices_at(step))
+            except ValueError:
+                assert shuffle and source.mixture
+                continue
+            if not (shuffle and is_random):
                 assert_same(batch, take(everything, seen[-1]))
-        assert sorted(np.concatenate(seen)) == list(range(len(dataset)))
+            assert [row[0] for row in loader.locate(step)] == list(map(dataset.locate, seen[-1]))
+        if not (shuffle and source.mixture):
+            assert sorted(np.concatenate(seen)) == list(range(len(dataset)))

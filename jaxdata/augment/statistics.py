@@ -9,8 +9,9 @@ import numpy as np
 from jaxdata.augment.convert import Zca, full_scale
 from jaxdata.core.batches import column_name
 from jaxdata.core.one_pass import one_pass
+from jaxdata.core.source import source_of
 from jaxdata.indices import Array
-from jaxdata.views.dataset import Dataset, source_of
+from jaxdata.views.dataset import Dataset
 
 # The covariance of so many values takes 2 GiB, and its eigenvectors several minutes.
 _MOST_WHITENED_VALUES = 1 << 14
@@ -104,4 +105,4 @@ def _runs(dataset: Dataset, column: str, label: str) -> Iterator[Array]:
         )
     # Runs of one length round alike on every host, and a jitted `prepare` compiles once for them.
     row_bytes = max(spec.size * spec.dtype.itemsize, _LEAST_ROW_BYTES)
-    return one_pass(source, label, lambda _, batch: jax.tree.leaves(batch)[number], row_bytes)
+    return (jax.tree.leaves(batch)[number] for _, batch in one_pass(source, label, "", row_bytes))

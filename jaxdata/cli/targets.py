@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from jaxdata.core.source import source_of
 from jaxdata.formats.array_record import array_record
 from jaxdata.formats.arrays.source import from_arrays
 from jaxdata.formats.canned import canned_images
@@ -20,7 +21,7 @@ from jaxdata.formats.webdataset import webdataset
 from jaxdata.storage.file import File, StorageOptions
 from jaxdata.storage.files import expand
 from jaxdata.storage.urls import shown
-from jaxdata.views.dataset import Dataset, source_of
+from jaxdata.views.dataset import Dataset
 from jaxdata.views.splits import Splits
 
 SHARDED = ("tfrecord", "array_record", "webdataset", "parquet")

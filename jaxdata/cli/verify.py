@@ -12,7 +12,8 @@ from jaxdata.cli.targets import SHARDED, Target, split_names
 from jaxdata.core.batches import Batch
 from jaxdata.core.one_pass import one_pass
 from jaxdata.core.request import Request
-from jaxdata.core.source import Rowwise, Source
+from jaxdata.core.source import Source, source_of
+from jaxdata.core.view import View
 from jaxdata.display.columns import by_name
 from jaxdata.errors import DataError
 from jaxdata.formats.images import decode_rgb
@@ -20,7 +21,7 @@ from jaxdata.progress import progress_bar
 from jaxdata.rendering import counted
 from jaxdata.storage.file import File
 from jaxdata.storage.inflate import BrokenStream, Inflater
-from jaxdata.views.dataset import Dataset, SourceDataset, source_of
+from jaxdata.views.dataset import Dataset, SourceDataset
 from jaxdata.views.substitute import Substituting
 
 
@@ -101,7 +102,7 @@ def _raising(target: Target, split: str, **settings: object) -> Dataset:
     if target.format in (*SHARDED, "tfds"):
         settings["on_error"] = "substitute"
     source = source_of(target.open(**settings)[split])
-    return SourceDataset(source.parent if isinstance(source, Substituting) else source)
+    return SourceDataset(source.child if isinstance(source, Substituting) else source)
 
 
 def _check(target: Target, split: str, raw: bool, findings: _Findings) -> int:
@@ -117,23 +118,26 @@ def _check(target: Target, split: str, raw: bool, findings: _Findings) -> int:
         images = ["image"]
     checked = 0
     source = _Checked(source_of(dataset), images, findings)
-    with closing(one_pass(source, "Verifying", lambda request, _: len(request))) as runs:
-        while not findings.full and (rows := next(runs, 0)):
-            checked += rows
+    with closing(one_pass(source, "Verifying")) as reads:
+        while not findings.full and (read := next(reads, None)):
+            checked += len(read[0])
     return checked
 
 
-class _Checked(Rowwise):
+class _Checked(View):
     """Reads around bad rows, and notes them. A batch is a list of the good runs."""
 
     def __init__(self, parent: Source, images: Sequence[str], findings: _Findings) -> None:
-        super().__init__(parent)
+        super().__init__([parent])
         self._images = images
         self._findings = findings
 
+    def key(self) -> tuple[str]:
+        return ("verify-1",)
+
     def read(self, request: Request) -> Batch:
         try:
-            batch = self.parent.read(request)
+            batch = self.child.get(request)
         except DataError as error:
             ends = {self.locate(int(index)).file for index in request.indices[[0, -1]]}
             if len(request) == 1 or (error.record is None and ends == {error.file}):
@@ -149,8 +153,8 @@ class _Checked(Rowwise):
     def _decode(self, request: Request, batch: Batch) -> None:
         columns = by_name(batch)
         for name in self._images:
-            for index, encoded in zip(request.indices.tolist(), columns[name], strict=True):
+            for index, encoded in enumerate(columns[name]):
                 try:
                     decode_rgb(encoded or b"")
                 except ValueError as error:
-                    self._findings.add(self.error_at(index, str(error), name))
+                    self._findings.add(self.error_at(request, index, str(error), name))

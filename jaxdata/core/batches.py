@@ -1,5 +1,6 @@
 """Batches: pytrees of numpy arrays, one array a column, with rows along the first axis."""
 
+import copy
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
@@ -13,6 +14,7 @@ from jaxdata.runtime.buffers import empty
 
 Batch: TypeAlias = Any
 TEXT_OR_OBJECT_KINDS = "OSUT"  # as in dtype.kind
+_IMMUTABLE = frozenset([str, bytes, int, float, bool, complex, type(None)])
 
 
 class Uneven(np.ndarray[Any, np.dtype[np.object_]]):
@@ -41,8 +43,27 @@ def take_rows(column: Array, indices: Indices) -> Array:
 
 
 def unshared(value: Any) -> Any:
-    """A copy of an array, so that writing to it leaves the dataset alone. Other values pass."""
-    return value.copy() if isinstance(value, np.ndarray) else value
+    """A copy of a value and of all that it holds, so that changing it leaves the dataset alone."""
+    kind = type(value)
+    if kind in _IMMUTABLE:
+        return value
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return value.copy()
+    if kind is list:
+        is_flat = _IMMUTABLE.issuperset(map(type, value))
+        return value.copy() if is_flat else list(map(unshared, value))
+    if kind is dict:
+        return {name: unshared(item) for name, item in value.items()}
+    if kind is tuple:
+        return tuple(map(unshared, value))
+    if isinstance(value, np.generic | jax.Array):
+        return value
+    if isinstance(value, loaded_class("torch", "Tensor")):  # deepcopy takes ten times as long
+        return value.detach().clone()
+    try:
+        return copy.deepcopy(value)
+    except TypeError:  # It holds a lock or an open file.
+        return value
 
 
 def owned(column: Any) -> Array:
@@ -50,13 +71,18 @@ def owned(column: Any) -> Array:
     column = np.asanyarray(column)
     if column.dtype.kind in "SUT":
         return np.asarray(column, object)
-    if column.dtype == object and column.ndim == 1:
-        rows: Array = objects(map(unshared, column)).view(type(column))
+    if column.dtype == object:
+        rows: Array = objects(map(unshared, column.flat)).reshape(column.shape).view(type(column))
         return rows
     dtype = column.dtype
-    copy = empty(column.shape, dtype if dtype.isnative else dtype.newbyteorder("="))
-    copy[...] = column
-    return copy
+    rows = empty(column.shape, dtype if dtype.isnative else dtype.newbyteorder("="))
+    rows[...] = column
+    return rows
+
+
+def loaded_class(module: str, name: str) -> Any:
+    """Another library's class. It has no instances before its import, so `()` then stands in."""
+    return getattr(sys.modules.get(module), name, ())
 
 
 def is_plain_list(node: Any) -> bool:
@@ -84,11 +110,11 @@ def adopt(batch: Batch, rows: int, origin: str) -> Batch:
     structure: Any
     columns, structure = jax.tree.flatten(batch, is_leaf=is_plain_list)
     copies = [owned(_from_list(each) if isinstance(each, list) else each) for each in columns]
-    for number, copy in enumerate(copies):
-        if copy.shape[:1] != (rows,):
+    for number, column in enumerate(copies):
+        if column.shape[:1] != (rows,):
             raise ValueError(
                 f"{origin} returned column {column_names(structure)[number]!r} with shape "
-                f"{copy.shape}, where {rows} rows were due. Every column needs one row for each "
+                f"{column.shape}, where {rows} rows were due. Every column needs one row for each "
                 "example."
             )
     return structure.unflatten(copies)

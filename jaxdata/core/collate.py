@@ -132,15 +132,16 @@ def scatter(parts: Sequence[tuple[Indices, Batch]], request: Request) -> Batch:
     if len(parts) == 1:
         return parts[0][1]
     places, batches = zip(*parts, strict=True)
+    size = sum(map(len, places))
 
     def join(*pieces: Array) -> Array:
         if len({(piece.shape[1:], piece.dtype == object) for piece in pieces}) > 1:
-            column: Array = np.empty(len(request), object).view(Uneven)
+            column: Array = np.empty(size, object).view(Uneven)
             pieces = tuple(map(objects, pieces))
         else:
             dtypes = {piece.dtype for piece in pieces}
             request.report.batchwise |= len(dtypes) > 1
-            column = empty((len(request), *pieces[0].shape[1:]), np.result_type(*dtypes))
+            column = empty((size, *pieces[0].shape[1:]), np.result_type(*dtypes))
             if any(isinstance(piece, Uneven) for piece in pieces):
                 column = column.view(Uneven)
         for rows, piece in zip(places, pieces, strict=True):

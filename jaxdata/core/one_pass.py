@@ -1,75 +1,69 @@
 """Reads every row of a source once, for the views that are worked out in advance."""
 
 import time
-from collections import deque
-from collections.abc import Callable, Generator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Generator, Iterator
+from contextlib import closing
 
 import numpy as np
 
 from jaxdata.core.batches import Batch, host_bytes
-from jaxdata.core.request import Request
+from jaxdata.core.request import Request, frozen_draws
 from jaxdata.core.source import ENDLESS, Source
 from jaxdata.progress import progress_bar
 from jaxdata.runtime.limits import usable_cores
+from jaxdata.runtime.threads import ordered_map
 
-_FIRST_RUN_ROWS = 16
-_MOST_RUN_ROWS = 4096
-_RUN_BYTES = 4 << 20
-# Ctrl-C waits for the runs that have started.
-_RUN_SECONDS = 0.2
+_FIRST_READ_ROWS = 16
+_MOST_READ_ROWS = 4096
+_READ_BYTES = 4 << 20
+# An error waits for the reads that have started.
+_READ_SECONDS = 0.2
 _MOST_THREADS = 8
 
-Result = TypeVar("Result")
 
-
-def check_fixed(source: Source, what: str) -> None:
-    """Raises unless `what` can take all of the source's rows as they are now."""
-    source.refuse_random(what)
+def check_fixed(source: Source, call: str) -> None:
+    """Raises unless `call` can take all of the source's rows as they are now."""
+    if source.random_steps:
+        raise frozen_draws(call)
     if source.size == ENDLESS:
         raise ValueError(
-            f"{what} needs every row, and this dataset is endless. "
-            f"Apply {what} to each dataset before you mix them."
+            f"{call} needs every row, and this dataset is endless. "
+            f"Apply {call} to each dataset before you mix them."
         )
 
 
 def one_pass(
-    source: Source, label: str, work: Callable[[Request, Batch], Result], row_bytes: int = 0
-) -> Generator[Result, None, None]:
-    """`work` on each run of rows, in order. The runs are read, and worked on, by a few threads.
+    source: Source, label: str, kept_by: str = "", row_bytes: int = 0
+) -> Generator[tuple[Request, Batch], None, None]:
+    """All rows in order, some at a time, which a few threads read.
 
-    Runs are sized by how long they take, unless `row_bytes` fixes their length for every pass.
+    Reads are sized by how long they take, unless `row_bytes` fixes their length for every pass.
     """
+    fixed_rows = row_bytes and min(max(_READ_BYTES // row_bytes, 1), _MOST_READ_ROWS)
+    rows = fixed_rows or _FIRST_READ_ROWS
 
-    def read(start: int, stop: int) -> tuple[int, float, Result]:
-        request = Request.direct(np.arange(start, stop))
+    def requests() -> Iterator[Request]:
+        start = announced = 0
+        while start < source.size:
+            stop = min(start + rows, source.size)
+            ahead = min(stop + source.lookahead, source.size)
+            if source.lookahead and announced < ahead:
+                source.prefetch(Request.direct(np.arange(announced, ahead)))
+            yield Request.direct(np.arange(start, stop), kept_by)
+            start, announced = stop, ahead
+
+    def read(request: Request) -> tuple[Request, Batch, float]:
         began = time.perf_counter()
-        batch = source.read(request)
-        result = work(request, batch)
-        load = max(host_bytes(batch) / _RUN_BYTES, (time.perf_counter() - began) / _RUN_SECONDS)
-        return len(request), load, result
+        batch = source.get(request)
+        load = max(host_bytes(batch) / _READ_BYTES, (time.perf_counter() - began) / _READ_SECONDS)
+        return request, batch, load
 
-    # Runs of a compressed file that overtook each other would inflate it again from its start.
+    # Reads of a compressed file that overtook each other would inflate it again from its start.
     threads = 1 if source.blocks.sequential else min(usable_cores(), _MOST_THREADS)
-    pending: deque[Future[tuple[int, float, Result]]] = deque()
-    fixed_rows = row_bytes and min(max(_RUN_BYTES // row_bytes, 1), _MOST_RUN_ROWS)
-    run_rows, most_pending, started, expected = fixed_rows or _FIRST_RUN_ROWS, 1, 0, 0
-    pool = ThreadPoolExecutor(threads, "jaxdata-pass")
-    try:
-        with progress_bar(label, source.size, " rows") as bar:
-            while pending or started < source.size:
-                while len(pending) < most_pending and started < source.size:
-                    stop = min(started + run_rows, source.size)
-                    ahead = min(stop + source.lookahead, source.size)
-                    if source.lookahead and expected < ahead:
-                        source.prefetch(Request.direct(np.arange(expected, ahead)))
-                    pending.append(pool.submit(read, started, stop))
-                    started, expected = stop, ahead
-                rows, load, result = pending.popleft().result()
-                run_rows = fixed_rows or max(min(int(rows / load), 2 * rows, _MOST_RUN_ROWS), 1)
-                most_pending = threads + 1
-                bar.update(rows)
-                yield result
-    finally:
-        pool.shutdown(cancel_futures=True)
+    results = ordered_map(read, requests(), threads, depth=threads + 1)
+    with progress_bar(label, source.size, " rows") as bar, closing(results):
+        for request, batch, load in results:
+            count = len(request)
+            rows = fixed_rows or max(min(int(count / load), 4 * count, _MOST_READ_ROWS), 1)
+            bar.update(count)
+            yield request, batch

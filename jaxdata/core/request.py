@@ -1,57 +1,128 @@
-"""What a loader asks of a dataset, and what the dataset says back besides the rows."""
+"""What is asked of a source: some rows, and all else that they depend on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeAlias
+from typing import Any, Protocol, Self
 
 import numpy as np
+from numpy.random.bit_generator import ISeedSequence
 
-from jaxdata.indices import Indices
+from jaxdata.hashing import derive, scramble
+from jaxdata.indices import Array, Indices
 from jaxdata.runtime.report import Report
 
-# (source, seed, epochs, positions) -> the source's indices at those positions of those epochs.
-Arrange: TypeAlias = Callable[[Any, int, Indices, Indices], Indices]
+ALL = slice(None)
+
+
+class Ordering(Protocol):
+    """A loader's order for one dataset. A mix has one for each of its parts."""
+
+    seed: int
+
+    def part(self, number: int) -> "Ordering": ...
+
+    def indices(self, epochs: Indices, positions: Indices) -> Indices: ...
 
 
 @dataclass(slots=True)
 class Request:
-    """Rows to read. The arrays have one entry a row, and indices may repeat. Nobody changes one."""
+    """Rows to read. Nobody changes a request, or its arrays.
+
+    Attributes:
+        indices: The rows, as `int64`. There is at least one, all are in range, and some may repeat.
+        epochs: Each row's epoch.
+        seed: The loader's seed.
+    """
 
     indices: Indices
     epochs: Indices
-    # For each row, the row of the outermost request that it ends up in.
-    slots: Indices
     seed: int = 0
-    # The loader's shuffle, given only to a source that `orders_itself`.
-    arrange: Arrange | None = None
     report: Report = field(default_factory=Report)
-    # Whether the order goes through blocks a few at a time, so that what was read can be dropped.
+    # Whether each row of a block is read once and soon, so that a finished block can be dropped.
     streaming: bool = False
+    from_loader: bool = False
+    # The name of a call that keeps the rows, such as "cache", and so must not meet a random step.
+    kept_by: str = ""
+    # For a mix, which is asked for positions and shuffles its own parts.
+    ordering: Ordering | None = None
+    # The request that this one serves, and for each row here, its row there.
+    outer: "Request | None" = None
+    outer_rows: Indices | slice = field(default_factory=lambda: ALL)
+    # Gives a word for each row that tells apart the uses of one index. Only random steps call it.
+    salt: Callable[[], Array] | None = None
 
     @classmethod
-    def direct(cls, indices: Any) -> Self:
+    def direct(cls, indices: Any, kept_by: str = "") -> Self:
         """A request from outside a loader: seed 0, epoch 0."""
         rows = np.asarray(indices, np.int64)
-        return cls(rows, np.zeros(len(rows), np.int64), np.arange(len(rows)))
+        return cls(rows, np.zeros(len(rows), np.int64), kept_by=kept_by)
 
     def __len__(self) -> int:
         return len(self.indices)
 
-    def at(self, indices: Indices, *, streaming: bool = True) -> "Request":
-        """The same rows, under the indices that a parent knows them by.
+    def inner(self, indices: Indices, rows: Indices | slice = ALL) -> "Request":
+        """The request for a child's `indices`, each of which serves one of `rows`."""
+        shared = self.seed, self.report, False, self.from_loader, self.kept_by
+        return Request(indices, self.epochs[rows], *shared, None, self, rows)
 
-        `streaming` says whether these go through the parent's blocks as the others do here.
-        """
-        streaming &= self.streaming
-        return Request(
-            indices, self.epochs, self.slots, self.seed, self.arrange, self.report, streaming
-        )
+    def take(self, rows: Indices | slice, report: Report | None = None) -> "Request":
+        """The request for some of the rows. A `report` of its own keeps it out of this one's."""
+        part = self.inner(self.indices[rows], rows)
+        part.streaming, part.ordering = self.streaming, self.ordering
+        part.report = report or self.report
+        return part
 
-    def take(self, rows: Indices | slice) -> "Request":
-        """The request for some of the rows, which may repeat."""
-        taken = self.indices[rows], self.epochs[rows], self.slots[rows]
-        return Request(*taken, self.seed, self.arrange, self.report, self.streaming)
+    def outermost(self, rows: Indices) -> tuple["Request", Indices]:
+        """The first request of the chain, and the rows of it that these rows serve."""
+        if self.outer is None:
+            return self, rows
+        return self.outer.outermost(np.arange(len(self.outer))[self.outer_rows][rows])
 
     def mark_substituted(self, rows: Indices) -> None:
         """Notes that these rows hold a stand-in for a bad record."""
-        self.report.substituted.extend(self.slots[rows].tolist())
+        self.report.substituted.extend(self.outermost(rows)[1].tolist())
+
+    @property
+    def is_salted(self) -> bool:
+        return self.salt is not None or (self.outer is not None and self.outer.is_salted)
+
+    def salts(self) -> Array | None:
+        """For each row, a word that follows the way by which it was reached, if that matters."""
+        above = None if self.outer is None else self.outer.salts()
+        inherited = None if above is None else above[self.outer_rows]
+        if self.salt is None:
+            return inherited
+        return scramble(0 if inherited is None else inherited, self.salt())
+
+    def random_keys(self, ordinal: int) -> Array:
+        """A 64-bit key for each row, for the random step that has `ordinal` others before it."""
+        if self.kept_by:
+            raise frozen_draws(self.kept_by)
+        step_key = derive("random step", self.seed, ordinal)
+        keys, salts = scramble(scramble(step_key, self.epochs), self.indices), self.salts()
+        return keys if salts is None else scramble(keys, salts)
+
+    def generators(self, ordinal: int) -> Iterator[np.random.Generator]:
+        """A generator for each of `random_keys`."""
+        states = scramble(self.random_keys(ordinal)[:, None], np.arange(4))
+        return (np.random.Generator(np.random.PCG64(_Seed(words))) for words in states)  # type: ignore[arg-type]
+
+
+def frozen_draws(call: str) -> ValueError:
+    return ValueError(
+        f"{call} would freeze the random step before it at its first draw. "
+        f"Put the random step after {call}, or use the loader's transform."
+    )
+
+
+class _Seed(ISeedSequence):
+    """Ready-made generator state. A SeedSequence would cost more than many maps do."""
+
+    def __init__(self, words: Array) -> None:
+        self.words = words
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Array:
+        if dtype is np.uint64 and n_words == len(self.words):  # as PCG64 asks
+            return self.words
+        state: Array = self.words.view(dtype)[:n_words]
+        return state

@@ -1,55 +1,82 @@
-"""The inside of a dataset: what formats and views implement, and what loaders call."""
+"""The protocol of all datasets: what a format or a view implements, and what a loader calls."""
 
 import copy
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
-from jaxdata.core.batches import Batch, examples, spec_of
+import numpy as np
+
+from jaxdata.core import blame
+from jaxdata.core.batches import Batch, adopt, examples, spec_of
+from jaxdata.core.blame import BadRow, Location
 from jaxdata.core.blocks import Blocks
+from jaxdata.core.collate import scatter
+from jaxdata.core.nested_reads import serve
 from jaxdata.core.request import Request
 from jaxdata.errors import DataError
-from jaxdata.indices import Array, Indices
+from jaxdata.indices import Indices
+from jaxdata.storage.file import File
 
-# The size of a source that never ends. No run reaches it, so arithmetic needs no special case.
+# The size of a source that never ends. No job reaches it, so arithmetic needs no special case.
 ENDLESS = 1 << 62
+# A failing network is slow to fail, and is not worth asking again row by row.
+_SECONDS_TO_RETRY_IO = 2.0
+
 _may_read_for_spec = ContextVar("may_read_for_spec", default=True)
 
 
-class Location(NamedTuple):
-    """Where a row comes from: a file, or `None` for data in memory, and the record's number."""
-
-    file: str | None
-    record: int
-
-
 class Source(ABC):
-    """Rows that can be read by index. Immutable, picklable and safe to read from many threads."""
+    """Rows that can be read by index. Immutable, picklable and safe to read from many threads.
+
+    A subclass sets `size`, and writes `read` and `key`. The other members of the first two groups
+    are optional. `jd.from_source` makes a `Dataset` of it.
+    """
 
     size: int
-    classes: tuple[str, ...] | None = None
-    # How many random steps the rows have been through.
-    random_steps = 0
-    # How many rows ahead of `read` a loader should call `prefetch`.
-    lookahead = 0
-    # True for a mix: the loader asks for rows in order, and lends its shuffle in the request.
-    orders_itself = False
 
     @abstractmethod
     def read(self, request: Request) -> Batch:
-        """The rows at `request.indices`, of which there is at least one, and all in range.
+        """A pytree of numpy arrays, with a row for each of `request.indices`.
 
-        The caller owns the arrays: no other column, batch or dataset shares their memory.
+        It raises `BadRow` for a bad record. A built-in source hands its arrays over, so no column,
+        batch or dataset may share their memory. Those of a user's source are copied.
         """
 
-    def example(self, index: int) -> Any:
-        """One row of a direct request. A source overrides this only to be quicker."""
-        return next(examples(self.read(Request.direct([index]))))
+    @abstractmethod
+    def key(self) -> tuple[Any, ...]:
+        """A name with a version, as "tfrecord-1", and then every setting that shapes the rows.
+
+        Caches are named by it, beside `files` and `children`, so it outlives the class's name.
+        """
+
+    # Optional.
+
+    classes: tuple[str, ...] | None = None
+    files: Sequence[File] = ()
+    #: How many rows ahead of `read` a loader should call `prefetch`.
+    lookahead = 0
+    #: Whether `read` draws from `generators`.
+    random = False
 
     def prefetch(self, request: Request) -> None:  # noqa: B027
         """Says that these rows will be read soon. Never waits for them, and never fails on them."""
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        """The rows that are cheap to read together."""
+        return Blocks.even(self.size)
+
+    def locate(self, index: int) -> Location:
+        """The file and the record behind a row."""
+        return Location(None, index)
+
+    def select_columns(self, columns: Sequence[str]) -> "Source":
+        """The same rows, free to leave out every top-level column but these."""
+        return self
 
     @cached_property
     def spec(self) -> Any:
@@ -58,40 +85,132 @@ class Source(ABC):
             raise ValueError("An empty dataset has no example to take shapes and dtypes from.")
         if not _may_read_for_spec.get():
             raise ValueError("The shapes and dtypes are not known before a row is read.")
-        return spec_of(self.read(Request.direct([0])))
+        return spec_of(self.get(Request.direct([0])))
 
-    def known_spec(self) -> Any:
-        """`spec`, or `None` if this source or one beneath it would have to read a row for it."""
-        token = _may_read_for_spec.set(False)
-        try:
-            return self.spec
-        except ValueError:
-            return None
-        finally:
-            _may_read_for_spec.reset(token)
+    def describe(self) -> str:
+        """A few words for `repr`. They must not change, since grain's checkpoints compare it."""
+        return type(self).__name__
 
-    @cached_property
-    def blocks(self) -> Blocks:
-        return Blocks.even(self.size)
+    # What built-in formats add: shortcuts that give what `read` would, and finer descriptions.
 
-    def locate(self, index: int) -> Location:
-        return Location(None, index)
+    def example(self, index: int) -> Any:
+        """One row of a direct request."""
+        return next(examples(self.get(Request.direct([index]))))
 
-    def error_at(self, index: int, problem: str, column: str | None = None) -> DataError:
-        """The error for a bad row. A format that knows byte offsets adds them."""
-        file, record = self.locate(int(index))
-        return DataError(problem, file=file, record=record, column=column)
+    def merged(self, others: Sequence[Self]) -> "Source | None":
+        """A source that reads these rows and then those of `others` in one go, if there is one."""
+        return None
 
-    def identity(self, consumed: int) -> Any:
-        """What a saved state must match once `consumed` rows have been handed out.
+    def lengths(self) -> Indices | None:
+        """How long each row's sequences are, if that is known without reading them."""
+        return None
 
-        It goes to `hashing.digest`, and holds sizes, never paths.
-        """
+    def read_flat(self, request: Request, skips: Indices, counts: Indices) -> Batch | None:
+        """For each column, `row[skip : skip + count]` of all rows as one array, if it is quick."""
+        return None
+
+    def byte_offset(self, index: int) -> int | None:
+        """Where in its file a row starts."""
+        return None
+
+    def row_key(self) -> Any:
+        """The numbers that decide which record each index names. Saved states hold their digest."""
         return self.size
 
-    def select_columns(self, columns: Sequence[str]) -> "Source":
-        """The same rows, free to leave out every top-level column but these."""
-        return self
+    def content_sample(self) -> str | None:
+        """A digest of a few stored values, where the ends of `files` would not do for a state."""
+        return None
+
+    # Not for subclasses to write.
+
+    children: tuple["Source", ...] = ()
+    # How many random steps come before this one.
+    ordinal = 0
+    # Such code may read other datasets, and may fail on a row without saying which.
+    runs_user_code = False
+    is_built_in = True
+    _draws_blindly = False
+
+    def __init_subclass__(cls) -> None:
+        if not cls.__module__.startswith("jaxdata."):
+            cls.runs_user_code, cls.is_built_in = True, False
+
+    @property
+    def mixture(self) -> Any:
+        """The mix whose rows these are, one for one. A loader has a mix shuffle its own parts."""
+        return None
+
+    @property
+    def random_steps(self) -> int:
+        """How many random steps the rows are known to have been through."""
+        return int(self.random)
+
+    def generators(self, request: Request) -> Iterator[np.random.Generator]:
+        """A numpy generator for each row, which follows the seed, the epoch and the row."""
+        if not self.random:
+            raise TypeError(f"{self.describe()} draws random numbers, so set random = True on it.")
+        return request.generators(self.ordinal)
+
+    def get(self, request: Request) -> Batch:
+        """`read`, as everyone calls it. An error comes with the record that caused it."""
+        started = time.perf_counter()
+        try:
+            return self._get(request)
+        except Exception as error:
+            failure = error
+        if not blame.is_examined(failure) and self.runs_user_code:
+            failure = self._pinned(failure, request, started)
+        if request.outer is None:
+            blame.add_note(failure)
+        raise failure
+
+    def _get(self, request: Request) -> Batch:
+        if not self.runs_user_code:
+            return self._read(request)
+        batches = serve(self, self._read, request)
+        return scatter([(np.array([row]), each) for row, each in enumerate(batches)], request)
+
+    def _read(self, request: Request) -> Batch:
+        try:
+            batch = self.read(request)
+        except BadRow as bad:
+            raise self.error_at(request, bad.row, bad.problem, bad.column) from bad.__cause__
+        return batch if self.is_built_in else adopt(batch, len(request), self.describe())
+
+    def _pinned(self, error: Exception, request: Request, started: float) -> Exception:
+        if is_slow_io(error, started):
+            return error
+        found = (request, error) if len(request) == 1 else blame.first_failure(self._get, request)
+        # A function that needs a whole batch fails on one row for a reason of its own.
+        if found is None or type(found[1]) is not type(error):
+            return error
+        row, failure = found
+        if failure is error or not blame.is_examined(failure):
+            blame.blame(failure, row, 0, self.locations(row)[0][0])
+        return failure
+
+    def origins(self, request: Request) -> Iterator[tuple["Source", Indices, Indices]]:
+        """The formats behind a request, each with the rows that it serves and its own indices."""
+        yield self, np.arange(len(request)), request.indices
+
+    def locations(self, request: Request) -> list[list[Location]]:
+        """For each row, the records behind it."""
+        found: list[list[Location]] = [[] for _ in range(len(request))]
+        for source, rows, indices in self.origins(request):
+            for row, index in zip(rows.tolist(), indices.tolist(), strict=True):
+                found[row].append(source.locate(index))
+        return found
+
+    def error_at(
+        self, request: Request, row: int, problem: str, column: str | None = None
+    ) -> DataError:
+        """The error for a bad row of a request."""
+        source, _, [index, *_] = next(self.origins(request.take(slice(row, row + 1))))
+        file, record = location = source.locate(int(index))
+        offset = source.byte_offset(int(index))
+        error = DataError(problem, file=file, record=record, offset=offset, column=column)
+        blame.blame(error, request, row, location)
+        return error
 
     def copied(self) -> Self:
         """A copy to change, without what its cached properties have worked out."""
@@ -101,54 +220,36 @@ class Source(ABC):
                 del vars(twin)[name]
         return twin
 
-    def joined(self, others: Sequence[Self]) -> "Source | None":
-        """A source that reads these rows and then those of `others` in one go, if there is one."""
+
+def tree_of(source: Source) -> Iterator[Source]:
+    """A source and all that lie beneath it, parents first."""
+    yield source
+    for child in source.children:
+        yield from tree_of(child)
+
+
+def known_spec(source: Source) -> Any:
+    """`source.spec`, or `None` if it or a source beneath it would have to read a row for it."""
+    token = _may_read_for_spec.set(False)
+    try:
+        return source.spec
+    except ValueError:
         return None
-
-    def lengths(self) -> Indices | None:
-        """How long each row's sequences are, if that is known without reading them."""
-        return None
-
-    def read_flat(self, request: Request, skips: Indices, counts: Indices) -> list[Array] | None:
-        """For each column, `row[skip : skip + count]` of all rows as one array, if it is quick.
-
-        Only a source that knows its `lengths` is asked.
-        """
-        return None
-
-    def describe(self) -> str:
-        """A few words for `repr`. They must not change, since grain's checkpoints compare it."""
-        return type(self).__name__
-
-    def refuse_random(self, what: str) -> None:
-        """Raises if `what`, which reads each row once, would freeze a random step."""
-        if self.random_steps:
-            raise ValueError(
-                f"{what} would freeze the random step before it at its first draw. "
-                f"Put the random step after {what}, or use the loader's transform."
-            )
+    finally:
+        _may_read_for_spec.reset(token)
 
 
-class Rowwise(Source):
-    """A source whose row i is made from its parent's row i."""
+def is_slow_io(error: Exception, started: float) -> bool:
+    return isinstance(error, OSError) and time.perf_counter() - started > _SECONDS_TO_RETRY_IO
 
-    def __init__(self, parent: Source) -> None:
-        self.parent = parent
-        self.size = parent.size
-        self.classes = parent.classes
-        self.random_steps = parent.random_steps
-        self.lookahead = parent.lookahead
-        self.orders_itself = parent.orders_itself
 
-    def prefetch(self, request: Request) -> None:
-        self.parent.prefetch(request)
-
-    @cached_property
-    def blocks(self) -> Blocks:
-        return self.parent.blocks
-
-    def locate(self, index: int) -> Location:
-        return self.parent.locate(index)
-
-    def identity(self, consumed: int) -> Any:
-        return self.parent.identity(consumed)
+def source_of(dataset: Any) -> Source:
+    """The source that a dataset reads from."""
+    if hasattr(dataset, "_as_source"):
+        return dataset._as_source()  # type: ignore[no-any-return]
+    if not isinstance(dataset, Source):
+        raise TypeError(
+            f"Expected a jaxdata Dataset, not {type(dataset).__name__}. "
+            "Make one with jd.from_arrays or jd.from_source."
+        )
+    return dataset

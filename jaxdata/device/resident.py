@@ -2,7 +2,7 @@
 
 import math
 import os
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -10,33 +10,35 @@ import numpy as np
 
 from jaxdata.core.batches import Batch, Uneven, blank, owned
 from jaxdata.core.one_pass import one_pass
-from jaxdata.core.request import Request
-from jaxdata.core.source import Rowwise, Source
+from jaxdata.core.request import frozen_draws
+from jaxdata.core.source import Source
+from jaxdata.core.view import Stored
 from jaxdata.device.host_columns import separate
 from jaxdata.device.layout import Layout
 from jaxdata.device.narrowing import device_dtype, narrow
 from jaxdata.device.placement import Target
+from jaxdata.indices import Indices
 from jaxdata.runtime.buffers import empty
 
 # The model and its activations need the rest.
 _SHARE_OF_FREE_MEMORY = 0.8
 
 
-class Resident(Rowwise):
+class Resident(Stored):
     """A source whose rows are (index, the columns that stay on the host). `load` comes first."""
 
-    def __init__(self, parent: Source, layout: Layout, x64: bool) -> None:
-        parent.refuse_random("resident=True")
-        if parent.orders_itself:
+    def __init__(self, child: Source, layout: Layout, x64: bool) -> None:
+        if child.random_steps:
+            raise frozen_draws("resident=True")
+        if child.mixture:
             raise ValueError(
                 "resident=True cannot hold a mix, whose rows differ from epoch to epoch. "
                 "Leave it out, or keep a fixed part with a slice: mixed[:n]."
             )
-        super().__init__(parent)
-        self.lookahead = 0
+        super().__init__([child])
         self._x64 = x64
         self._sharding = layout.replicated
-        row_spec, self._host_spec = separate(parent.spec)
+        row_spec, self._host_spec = separate(child.spec)
         if not jax.tree.leaves(row_spec):
             raise ValueError("resident=True needs a column of numbers, and this dataset has none.")
         self.data_spec = jax.tree.map(self._column_spec, row_spec)
@@ -46,6 +48,9 @@ class Resident(Rowwise):
         for device in self._sharding.addressable_devices:
             self._check_fits(device)
         self.data: Batch = None
+
+    def key(self) -> tuple[Any, ...]:
+        return ("resident-1",)
 
     def _column_spec(self, leaf: Any) -> jax.ShapeDtypeStruct:
         dtype = device_dtype(leaf.dtype, self._x64)
@@ -71,34 +76,28 @@ class Resident(Rowwise):
             return
         data = jax.tree.map(lambda leaf: empty(leaf.shape, leaf.dtype), self.data_spec)
         self._host = blank(self._host_spec, self.size)
-        self._substituted = np.zeros(self.size, bool)
+        substituted: list[int] = []
 
-        def store(request: Request, batch: Batch) -> None:
-            def store_column(path: Any, whole: Any, part: Any) -> None:
-                part = narrow(part, path, self._x64)
-                if (part.shape[1:], part.dtype) != (whole.shape[1:], whole.dtype):
-                    raise ValueError(_UNEVEN)
-                whole[request.indices] = part
+        def store(rows: Indices, path: Any, whole: Any, part: Any) -> None:
+            part = narrow(part, path, self._x64)
+            if (part.shape[1:], part.dtype) != (whole.shape[1:], whole.dtype):
+                raise ValueError(_UNEVEN)
+            whole[rows] = part
 
+        for request, batch in one_pass(self.child, "Loading onto the devices", "resident=True"):
             uneven = any(isinstance(column, Uneven) for column in jax.tree.leaves(batch))
             if uneven or request.report.batchwise:
                 raise ValueError(_UNEVEN)
-            jax.tree.map_with_path(store_column, (data, self._host), separate(batch))
-            self._substituted[request.indices[request.report.substituted]] = True
-
-        for _ in one_pass(self.parent, "Loading onto the devices", store):
-            pass
+            columns = (data, self._host), separate(batch)
+            jax.tree.map_with_path(partial(store, request.indices), *columns)
+            substituted += request.indices[request.report.substituted].tolist()
+        self.substituted = np.array(substituted, np.int64)
         self.data = jax.tree.map(
             lambda whole: Target(self._sharding, whole.shape, whole.dtype).put(whole[None])[0], data
         )
 
-    def read(self, request: Request) -> Batch:
-        indices = request.indices
-        request.mark_substituted(np.flatnonzero(self._substituted[indices]))
+    def read_stored(self, indices: Indices) -> Batch:
         return indices.astype(np.int32), jax.tree.map(lambda c: owned(c[indices]), self._host)
-
-    def prefetch(self, request: Request) -> None:
-        """Everything is already here."""
 
     @cached_property
     def spec(self) -> Any:

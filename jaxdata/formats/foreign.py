@@ -1,38 +1,46 @@
 """Datasets that read from another library's dataset."""
 
-import io
-import os
-import tarfile
-import threading
-import weakref
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from itertools import chain, islice
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from itertools import chain
 from typing import Any
 
+import jax
 import numpy as np
 
-from jaxdata.core.batches import Batch, adopt
+from jaxdata.core.batches import Batch, adopt, examples, loaded_class, unshared
 from jaxdata.core.collate import ROWS_AT_ONCE, collate
+from jaxdata.core.nested_reads import serve
 from jaxdata.core.request import Request
-from jaxdata.core.source import ENDLESS, Source
-from jaxdata.formats.arrays.source import from_arrays, loaded_class
+from jaxdata.core.source import ENDLESS, Source, source_of
+from jaxdata.core.view import View
+from jaxdata.errors import whole_number
+from jaxdata.formats.arrays.source import from_arrays
+from jaxdata.runtime.locks import RLock
 from jaxdata.runtime.turns import Turns
 from jaxdata.views.dataset import Dataset, SourceDataset
+from jaxdata.views.wrapper import Wrapper
 
-_MOST_ITEMS_SEARCHED = 16
-# One for each source and each open file. A forked child must not inherit one that is held.
-_locks: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-os.register_at_fork(after_in_child=_locks.clear)
+Collate = Callable[[list[Any]], Any]
+
+# One for all objects, since any two may share an open file or wrap the same dataset.
+_one_call_at_a_time = RLock()
 
 
-def from_source(obj: Any, collate: Callable[[list[Any]], Any] | None = None) -> Dataset:
-    """A dataset over anything with `__len__` and `__getitem__`, which threads may call at once.
+def from_source(obj: Any, collate: Collate | None = None, *, thread_safe: bool = False) -> Dataset:
+    """A dataset over a `Source`, or over anything with `__len__` and `__getitem__`.
 
     That covers lists, grain sources and `MapDataset`s, and PyTorch and Hugging Face datasets.
-    Examples are stacked leaf by leaf, unless `collate` turns a list of them into a batch. A loader
-    calls `collate` with this host's rows of one batch.
+
+    Args:
+        obj: What gives the examples.
+        collate: Turns a list of examples into a batch. A loader calls it with this host's rows of
+            one batch. Without it, examples are stacked leaf by leaf.
+        thread_safe: Whether several threads may call `obj` at once. If not, they take turns.
     """
+    if isinstance(obj, Source):
+        whole_number(f"{obj.describe()}.size", getattr(obj, "size", None))
+        obj = SourceDataset(obj)
     if not (hasattr(obj, "__len__") and hasattr(obj, "__getitem__")):
         raise TypeError(
             f"from_source needs an object with __len__ and __getitem__, not {type(obj).__name__}. "
@@ -47,12 +55,14 @@ def from_source(obj: Any, collate: Callable[[list[Any]], Any] | None = None) -> 
             f"from_source needs numbered examples, but this {type(obj).__name__} has the keys "
             f"{list(obj)[:5]}. Pick one split of it, or give columns to jd.from_arrays."
         )
-    if collate is None and (columnar := _without_examples(obj)) is not None:
+    if isinstance(obj, Dataset) and type(obj).__getitem__ is Dataset.__getitem__ and collate:
+        return SourceDataset(Collated(obj, collate))
+    if collate is None and (columnar := _without_examples(obj, thread_safe)) is not None:
         return columnar
-    return SourceDataset(Foreign(obj, collate))
+    return SourceDataset(Foreign(obj, collate, thread_safe or _is_known_to_be_thread_safe(obj)))
 
 
-def _without_examples(obj: Any) -> Dataset | None:
+def _without_examples(obj: Any, thread_safe: bool) -> Dataset | None:
     """The same rows, read a batch at a time, if `obj` is known to hold whole columns."""
     if isinstance(obj, Dataset):
         return obj
@@ -62,7 +72,7 @@ def _without_examples(obj: Any) -> Dataset | None:
     if _is_exactly(obj, "torch.utils.data", "TensorDataset"):
         return from_arrays(tuple(obj.tensors))
     if _is_exactly(obj, "torch.utils.data", "Subset"):
-        return from_source(obj.dataset).subset(obj.indices)
+        return from_source(obj.dataset, thread_safe=thread_safe).subset(obj.indices)
     if _is_exactly(obj, "datasets", "Dataset") and not obj.format["format_kwargs"]:
         from jaxdata.formats.arrow.hugging_face import source_for
 
@@ -86,28 +96,63 @@ def _batched_read_of(kind: type) -> str | None:
     return None
 
 
-def _open_files(obj: Any, levels: int = 3) -> list[Any]:
-    """The files of `obj`, or of a dataset that it wraps, whose position threads would share."""
-    if isinstance(obj, io.IOBase):
-        return [obj] if not obj.closed and obj.readable() and obj.seekable() else []
-    if isinstance(obj, tarfile.TarFile):
-        return [obj]
-    if not levels:
-        return []
-    if isinstance(obj, dict | list | tuple):
-        parts = list(islice(obj.values() if isinstance(obj, dict) else obj, _MOST_ITEMS_SEARCHED))
-    else:
-        parts = list(getattr(obj, "__dict__", {}).values())
-    return [file for part in parts for file in _open_files(part, levels - 1)]
+def _is_known_to_be_thread_safe(obj: Any) -> bool:
+    """grain reads with many threads too. A Hugging Face dataset may hold a user's transform."""
+    is_plain_table = _is_exactly(obj, "datasets", "Dataset") and obj.format["type"] != "custom"
+    is_grain = type(obj).__module__.startswith(("grain.", "array_record."))
+    return is_plain_table or is_grain or type(obj) in (list, tuple, range, dict, np.ndarray)
 
 
-class Foreign(Source):
-    def __init__(self, obj: Any, custom_collate: Callable[[list[Any]], Any] | None) -> None:
+def _shares_memory(example: Any, other: Any) -> bool:
+    """Whether two examples lie in one buffer or container, which the next may be written to."""
+    if isinstance(example, dict | list) and example is other:
+        return True
+    ours, theirs = (
+        jax.tree.leaves(each, is_leaf=list.__instancecheck__) for each in (example, other)
+    )
+    tensors = np.ndarray, loaded_class("torch", "Tensor")
+    return any(
+        (a is b and isinstance(a, (list, *tensors)))
+        or (isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.may_share_memory(a, b))
+        for a, b in zip(ours, theirs, strict=False)
+    )
+
+
+def _collated(function: Collate, rows: list[Any], request: Request) -> Batch:
+    request.report.batchwise = True
+    return adopt(function(rows), len(request), "The collate function")
+
+
+class Collated(View):
+    """A dataset's examples, stacked by a user's function."""
+
+    runs_user_code = True
+
+    def __init__(self, dataset: Dataset, function: Collate) -> None:
+        super().__init__([source_of(dataset)], len(dataset))
+        self.function = function
+        self._name = type(dataset).__name__
+
+    def key(self) -> tuple[Any, ...]:
+        return "collate-1", self.function
+
+    def combine(self, batches: list[Batch], request: Request) -> Batch:
+        return _collated(self.function, list(examples(batches[0])), request)
+
+    def describe(self) -> str:
+        return f"from_source({self._name})"
+
+
+class Foreign(Wrapper):
+    def __init__(self, obj: Any, custom_collate: Collate | None, thread_safe: bool) -> None:
         self.obj = obj
         self.custom_collate = custom_collate
+        self._thread_safe = thread_safe
         self._turns = Turns()
-        # Known after a first read, since many datasets open their file only then.
-        self._files: list[Any] | None = None
+        self.locates_by_reading = type(obj) not in (list, tuple, range, dict, np.ndarray)
+        # Whether it writes each example over the last. Two examples tell, and until then it may.
+        self._overwrites = None if self.locates_by_reading else False
+        self._first: tuple[int, Any] | None = None
         self.size = len(obj)
         if self.size >= ENDLESS:
             raise ValueError(
@@ -122,49 +167,57 @@ class Foreign(Source):
             self._batched_read = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_files": None}
+        return vars(self) | {"_first": None}
 
-    @contextmanager
-    def _alone_on_its_files(self) -> Iterator[None]:
-        with ExitStack() as held:
-            if self._files is None:
-                self._files = sorted(_open_files(self.obj), key=id) or None
-            if self._files != []:
-                held.enter_context(_locks.setdefault(self, threading.RLock()))
-                if self._files == []:  # as the first read has just shown
-                    held.close()
-                for file in self._files or ():
-                    held.enter_context(_locks.setdefault(file, threading.RLock()))
-            yield
-            if self._files is None:
-                self._files = sorted(_open_files(self.obj), key=id)
+    def key(self) -> tuple[Any, ...]:
+        return "from_source-1", self.obj, self.custom_collate
+
+    def _fetch(self, indices: list[int]) -> list[Any]:
+        obj = self.obj
+        if self._batched_read:
+            return list(getattr(obj, self._batched_read)(indices))
+        return [obj[index] for index in indices]
+
+    def _fetch_copies(self, indices: list[int]) -> list[Any]:
+        rows: list[Any] = []
+        for part in [indices] if self._batched_read else ([index] for index in indices):
+            fetched = self._fetch(part)
+            if self._overwrites is None and fetched:
+                first = self._first = self._first or (part[0], fetched[0])
+                if first[0] != part[0]:
+                    self._overwrites, self._first = _shares_memory(first[1], fetched[0]), None
+            rows += map(unshared, fetched)
+        return rows
 
     def _examples(self, indices: list[int]) -> list[Any]:
-        obj = self.obj
-        read_many = self._batched_read and getattr(obj, self._batched_read)
-        with self._alone_on_its_files():
-            rows = list(read_many(indices)) if read_many else [obj[index] for index in indices]
+        with nullcontext() if self._thread_safe else _one_call_at_a_time:
+            # A collate function may pad the examples in place.
+            is_safe = self._overwrites is False and self.custom_collate is None
+            rows = self._fetch(indices) if is_safe else self._fetch_copies(indices)
         if len(rows) != len(indices):
             raise ValueError(
-                f"{type(obj).__name__}'s batched read gave {len(rows)} items for "
+                f"{type(self.obj).__name__}'s batched read gave {len(rows)} items for "
                 f"{len(indices)} indices. It must give a list with one example for each index."
             )
         if self.custom_collate is None and type(None) in (kinds := list(map(type, rows))):
             raise ValueError(
-                f"Example {indices[kinds.index(type(None))]} of this {type(obj).__name__} is None, "
-                "as those are that grain's filter leaves out. Take the filter out of the grain "
-                "pipeline, and use jd.from_source(...).filter(predicate), which keeps the length "
-                "exact."
+                f"Example {indices[kinds.index(type(None))]} of this {type(self.obj).__name__} is "
+                "None, as those are that grain's filter leaves out. Take the filter out of the "
+                "grain pipeline, and use jd.from_source(...).filter(predicate), which keeps the "
+                "length exact."
             )
         return rows
+
+    def _get(self, request: Request) -> Batch:
+        return self._read(request) if self.custom_collate else super()._get(request)
 
     def read(self, request: Request) -> Batch:
         indices = request.indices.tolist()
         with self._turns.over(len(request)):
             if self.custom_collate is not None:
-                request.report.batchwise = True
-                batch = self.custom_collate(self._examples(indices))
-                return adopt(batch, len(request), "The collate function")
+                # Even if the examples must be made one at a time, they are collated together.
+                lists = serve(self, lambda part: self._examples(part.indices.tolist()), request)
+                return _collated(self.custom_collate, list(chain.from_iterable(lists)), request)
             parts = (indices[at : at + ROWS_AT_ONCE] for at in range(0, len(indices), ROWS_AT_ONCE))
             return collate(chain.from_iterable(self._examples(part) for part in parts), request)
 

@@ -10,8 +10,10 @@ import jax
 import numpy as np
 
 from jaxdata.core.batches import Batch, objects
+from jaxdata.core.blame import Location
 from jaxdata.core.request import Request
-from jaxdata.core.source import Location, Rowwise, Source
+from jaxdata.core.source import Source
+from jaxdata.core.view import View
 from jaxdata.formats.records import Records
 from jaxdata.indices import Indices
 from jaxdata.storage.file import File, LocalFile, StorageOptions
@@ -106,6 +108,7 @@ class ImageFolder(Source):
     def __init__(self, files: Sequence[File], labels: Any, classes: tuple[str, ...]) -> None:
         self.size = len(files)
         self.classes = classes
+        self.files = files
         self.labels = labels
         self.contents = RangeReader(files)
         self.sizes = np.array([file.size for file in files], np.int64)
@@ -132,26 +135,30 @@ class ImageFolder(Source):
     def locate(self, index: int) -> Location:
         return Location(self.contents.files[index].path, 0)
 
-    def identity(self, consumed: int) -> Any:
+    def key(self) -> tuple[Any, ...]:
+        return "image_folder-1", self.labels
+
+    def row_key(self) -> Any:
         return [self.sizes, self.labels]
 
     def select_columns(self, columns: Sequence[str]) -> Source:
-        return self if "image" in columns else _Labels(self)
+        return self if "image" in columns else _Labels([self])
 
     def describe(self) -> str:
         return "image_folder"
 
 
-class _Labels(Rowwise):
+class _Labels(View):
     """A folder's labels alone, for which no file is opened."""
 
-    parent: ImageFolder
+    child: ImageFolder
+    lookahead = 0
 
     def read(self, request: Request) -> Batch:
-        return {"label": self.parent.labels[request.indices]}
+        return {"label": self.child.labels[request.indices]}
 
     def prefetch(self, request: Request) -> None:
         pass
 
-    def describe(self) -> str:
-        return self.parent.describe()
+    def key(self) -> tuple[Any, ...]:
+        return ("labels-1",)

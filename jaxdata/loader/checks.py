@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata.core.source import ENDLESS, Source
+from jaxdata.core.source import Source
 from jaxdata.device.hosts import exchange
 from jaxdata.device.layout import Layout
 from jaxdata.device.narrowing import stays_on_host
@@ -73,7 +73,7 @@ def check_hosts_agree(plan: Plan, step: int, end: int, devices: Sequence[Any]) -
     """Raises on every host if any has other data, other settings or another step."""
     schedule = plan.schedule
     facts = {
-        "data (its files or their sizes)": plan.data_identity(ENDLESS),
+        "data (its files, their order or their sizes)": plan.identity.among_hosts,
         "seed": plan.seed,
         "batch_size": schedule.batch_size,
         "remainder": schedule.remainder,

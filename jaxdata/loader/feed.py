@@ -15,12 +15,12 @@ from jaxdata.device.scan import Scanner
 from jaxdata.loader.autotuner import Autotuner, Chunk
 from jaxdata.loader.checks import check_hosts_agree
 from jaxdata.loader.delivery import Delivery
-from jaxdata.loader.lookahead import Lookahead
 from jaxdata.loader.pipeline import Pipeline, Work
 from jaxdata.loader.plan import Plan
 from jaxdata.loader.processes import Processes
 from jaxdata.loader.reader import Reader, Run
 from jaxdata.loader.stats import Meter
+from jaxdata.runtime.locks import Lock
 
 _log = logging.getLogger("jaxdata")
 _STACK_BYTES = 4 << 20
@@ -31,13 +31,27 @@ Place = Callable[[Run, list[Any]], None]
 
 
 class _Steps(Work):
-    def __init__(self, reader: Reader, supply: Lookahead | Processes, place: Place) -> None:
+    """Reads steps up to `stop`, here or in worker processes, and places them."""
+
+    def __init__(
+        self, reader: Reader, processes: Processes | None, place: Place, stop: int
+    ) -> None:
         self._reader = reader
-        self._supply = supply
+        self._processes = processes
         self._place = place
+        self._stop = stop
+        self._steps_ahead = 0 if processes else reader.steps_ahead
+        self._announced = 0
+        self._lock = Lock()
 
     def read(self, chunk: Chunk) -> None:
-        for run in self._supply.runs(chunk.step, chunk.count, chunk.threads):
+        if self._steps_ahead:
+            with self._lock:  # The source hears of each step once.
+                start = max(self._announced, chunk.step)
+                end = min(chunk.step + chunk.count + self._steps_ahead, self._stop)
+                self._announced = max(start, end)
+            self._reader.prefetch(start, end - start)
+        for run in (self._processes or self._reader).runs(chunk.step, chunk.count, chunk.threads):
             chunk.runs.append(run)
             chunk.nbytes += host_bytes(run.batch)
             chunk.report.add(run.report)
@@ -51,8 +65,8 @@ class _Steps(Work):
         _log.warning("Waited %.0f s for step %d%s.", seconds, step, self._reader.files_of(step))
 
     def close(self) -> None:
-        if isinstance(self._supply, Processes):
-            self._supply.close()
+        if self._processes:
+            self._processes.close()
 
 
 class Feed:
@@ -113,22 +127,17 @@ class Feed:
     def _start(self, place: Place, step: int, stop: int, count: int | None = None) -> Pipeline:
         """Starts a pipeline. `count` fixes the steps in a chunk."""
         self.close()
-        reader = self._reader
-        supply: Lookahead | Processes
+        reader, processes, tuner = self._reader, None, self._tuner
         if self._process_count and reader.rows_a_step:
             count = count or Processes.steps_a_task(reader)
-            supply = Processes(reader, self._process_count, step, count)
+            processes = Processes(reader, self._process_count, step, count)
             # One thread takes their replies, in order. Starting them is slow, so they go on past
             # the end of an evaluation.
             tuner, stop = Autotuner(1, None, (count, count)), ENDLESS
-        else:
-            supply = Lookahead(reader, stop)
-            tuner = (
-                self._tuner
-                if count is None
-                else Autotuner(self._threads, self._prefetch, (count, count))
-            )
-        self._pipeline = Pipeline(_Steps(reader, supply, place), step, stop, tuner, self.meter)
+        elif count is not None:
+            tuner = Autotuner(self._threads, self._prefetch, (count, count))
+        work = _Steps(reader, processes, place, stop)
+        self._pipeline = Pipeline(work, step, stop, tuner, self.meter)
         return self._pipeline
 
     def batch_at(self, step: int) -> Batch:

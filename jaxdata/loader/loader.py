@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 import jax
 
 from jaxdata.core.batches import Batch
-from jaxdata.core.source import ENDLESS, Source
+from jaxdata.core.blame import Location
+from jaxdata.core.source import ENDLESS, Source, source_of
 from jaxdata.device.layout import Layout, layout_of
 from jaxdata.device.placement import x64_enabled
 from jaxdata.device.resident import Resident
@@ -21,15 +22,23 @@ from jaxdata.loader.feed import Feed
 from jaxdata.loader.pipeline import Pipeline
 from jaxdata.loader.plan import Plan
 from jaxdata.loader.stats import Stats
+from jaxdata.order.decision import decide
 from jaxdata.order.schedule import REMAINDERS, Schedule
-from jaxdata.order.shuffles import Shuffle, lanes_of, requested, resolve
+from jaxdata.order.shuffles import Shuffle, choices_of
 from jaxdata.progress import progress_bar
 from jaxdata.rendering import html_facts
-from jaxdata.views.dataset import Dataset, source_of
+from jaxdata.views.dataset import Dataset
 from jaxdata.views.summary import facts_of
 
 _ENDED = -1
 _HOW_TO_END = "Set epochs=, and give a mix a length=."
+
+
+class _Default(int):
+    """A number that the user did not give."""
+
+
+_ONE_UNLESS_ENDLESS = _Default(1)
 
 
 class Loader:
@@ -43,7 +52,7 @@ class Loader:
         shuffle: `True`, `GlobalShuffle()` or `ShardShuffle(...)`. `True` is the global one, except
             for files that hold more than 1 GiB.
         seed: Decides the shuffle, the random steps and the transform's keys.
-        epochs: How many a `for` loop runs. `None` is endless.
+        epochs: How many a `for` loop runs. `None` is endless, as is a mix without a length.
         sharding: A `Sharding`, `PartitionSpec` or `Device`, a pytree of them, or "host" for numpy
             arrays. `None` splits the rows over every device.
         remainder: What fills an epoch's last batch: "wrap" (the next epoch), "pad" (copies, with a
@@ -64,7 +73,7 @@ class Loader:
         *,
         shuffle: Shuffle = False,
         seed: int = 0,
-        epochs: int | None = 1,
+        epochs: int | None = _ONE_UNLESS_ENDLESS,
         sharding: Any = None,
         remainder: str | None = None,
         transform: Callable[[Any, jax.Array], Any] | None = None,
@@ -79,31 +88,36 @@ class Loader:
         batch_size = whole_number("batch_size", batch_size, 1)
         self._epochs = None if epochs is None else whole_number("epochs", epochs, 1)
         if source.size == ENDLESS:
+            if epochs is not None and epochs is not _ONE_UNLESS_ENDLESS:
+                raise ValueError(
+                    f"epochs={epochs} cannot end this mix, which is endless. Give the mix a "
+                    "length=, which is the rows of one epoch, or leave epochs out."
+                )
             self._epochs = None
         if not source.size:
             raise ValueError("The dataset is empty. Check its files, and any slice or filter.")
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be a function of (batch, key), not {transform!r}.")
 
-        self._choices = requested(shuffle)
+        self._choices = choices_of(shuffle)
         in_order = self._choices["kind"] == "sequential"
         self._is_evaluation = in_order and self._epochs == 1
         if remainder is None:
             remainder = "short" if in_order and self._epochs is not None else "wrap"
         one_of("remainder", remainder, *REMAINDERS)
-        resolved = resolve(self._choices, source, batch_size)
-        schedule = Schedule(source.size, batch_size, remainder, lanes_of(resolved, source))
+        order = decide(self._choices, source, batch_size)
+        schedule = Schedule(source.size, batch_size, remainder, order.get("parallelism", 1))
 
         layout = layout_of(sharding, lenient=transform is not None)
         if sharding is None and transform is None and needs_no_split(schedule, layout, source):
             layout = None
         check_split(schedule, layout)
-        if layout is not None and "buffer_size" in resolved and not source.orders_itself:
+        if layout is not None and "parallelism" in order:
             warn_of_shared_lanes(schedule, layout.rows_by_host(batch_size))
         x64 = x64_enabled()
         held = _resident(source, layout, x64) if resident else None
         self._feed = Feed(
-            Plan(held or source, schedule, resolved, whole_number("seed", seed)),
+            Plan(held or source, schedule, order, whole_number("seed", seed)),
             Delivery(layout, x64, transform, held),
             prefetch=None if prefetch is None else whole_number("prefetch", prefetch),
             threads=None if threads is None else whole_number("threads", threads),
@@ -203,6 +217,11 @@ class Loader:
     def indices_at(self, step: int) -> Indices:
         """The dataset's index behind each row of a step's global batch."""
         return self._feed.plan.indices_at(self._checked_step(step))
+
+    def locate(self, step: int) -> list[list[Location]]:
+        """For each row of a step's global batch, its records. A packed row has several."""
+        plan = self._feed.plan
+        return plan.source.locations(plan.whole_request(self._checked_step(step)))
 
     def seek(self, step: int) -> None:
         """Makes `step` the next batch. The next loop ends where an unbroken one would have."""

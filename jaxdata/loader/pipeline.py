@@ -12,6 +12,7 @@ from typing import Any
 from jaxdata.loader.autotuner import Autotuner, Chunk
 from jaxdata.loader.stats import Meter
 from jaxdata.runtime.buffers import reusing
+from jaxdata.runtime.locks import watch_forks
 
 _THREAD_NAME = "jaxdata-worker"
 _IDLE_SECONDS = 1.0
@@ -56,11 +57,10 @@ class Pipeline:
         self._last_refill: tuple[int, float] | None = None
         self._error: BaseException | None = None
         self._chunks: deque[Chunk] = deque()
-        lock = threading.Lock()
-        self._room = threading.Condition(lock)
-        self._finished = threading.Condition(lock)
+        self._room, self._finished = _conditions()
         self._workers = self._idle = 0
         _pipelines.add(self)
+        watch_forks(self)
         with self._room:
             self._rouse()
 
@@ -92,6 +92,11 @@ class Pipeline:
             self._finished.notify_all()
             self._room.release()
         self._work.close()
+
+    def after_fork(self) -> None:
+        """A child has none of the threads. Its loader starts another pipeline."""
+        self.closed = True
+        self._room, self._finished = _conditions()
 
     def _receive(self) -> None:
         start, step = time.perf_counter(), self._after_ready
@@ -180,6 +185,11 @@ class Pipeline:
             chunk.runs = []
             if chunk.error is None:
                 self._tuner.learn(chunk, seconds)
+
+
+def _conditions() -> tuple[threading.Condition, threading.Condition]:
+    lock = threading.Lock()
+    return threading.Condition(lock), threading.Condition(lock)
 
 
 def _attempt(stage: Callable[[Chunk], None], chunk: Chunk) -> float:

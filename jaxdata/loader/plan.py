@@ -1,19 +1,18 @@
 """From a step to the request for its rows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from jaxdata.core.request import Request
-from jaxdata.core.source import ENDLESS, Source
-from jaxdata.hashing import digest
+from jaxdata.core.source import Source
 from jaxdata.indices import Array, Indices
-from jaxdata.order.orders import Order
+from jaxdata.loader.identity import Identity
+from jaxdata.order.decision import Decision, OrderTree
 from jaxdata.order.schedule import Schedule
-from jaxdata.order.shuffles import Resolved, make_order, resolve
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,34 +21,21 @@ class Plan:
 
     source: Source
     schedule: Schedule
-    shuffle: Resolved
+    shuffle: Decision
     seed: int
-    _orders: dict[tuple[Source, int], Order] = field(default_factory=dict, init=False)
 
     def __reduce__(self) -> Any:
         return Plan, (self.source, self.schedule, self.shuffle, self.seed)
 
-    def _order(self, source: Source, seed: int) -> Order:
-        order = self._orders.get((source, seed))
-        if order is None:
-            resolved = resolve(self.shuffle, source, self.schedule.batch_size)
-            order = self._orders.setdefault((source, seed), make_order(resolved, source, seed))
-        return order
-
-    def _arrange(self, source: Source, seed: int, epochs: Indices, positions: Indices) -> Indices:
-        return self._order(source, seed).indices(epochs, positions)
-
-    def data_identity(self, consumed: int) -> dict[str, Any]:
-        """What a saved state says of the data, once `consumed` examples are handed out."""
-        source = self.source
-        sizes = digest(source.identity(consumed)) if source.orders_itself else self._fixed_digest
-        return {"examples": None if source.size == ENDLESS else source.size, "digest": sizes}
+    @cached_property
+    def _orders(self) -> OrderTree:
+        return OrderTree(self.shuffle, self.source, self.seed)
 
     @cached_property
-    def _fixed_digest(self) -> str:
-        return digest(self.source.identity(self.source.size))
+    def identity(self) -> Identity:
+        return Identity(self.source)
 
-    def runs(self, step: int, count: int) -> Iterator[tuple[int, int]]:
+    def alike_steps(self, step: int, count: int) -> Iterator[tuple[int, int]]:
         """Cuts `count` steps into (first step, count)s of one height."""
         end = step + count
         while step < end:
@@ -60,12 +46,29 @@ class Plan:
     def request(self, step: int, count: int, rows: Indices) -> tuple[Request, Array]:
         """The request for `rows` of `count` steps of one height, and which are not padding."""
         epochs, positions, real = self.schedule.positions(step, count, rows)
-        order = self._order(self.source, self.seed)
-        indices = order.indices(epochs, positions)
-        slots = np.arange(len(indices))
-        if self.source.orders_itself:
-            return Request(indices, epochs, slots, self.seed, self._arrange), real
-        return Request(indices, epochs, slots, self.seed, streaming=order.streaming), real
+        order = self._orders.order
+        request = Request(order.indices(epochs, positions), epochs, self.seed, from_loader=True)
+        request.streaming = order.streaming
+        request.ordering = self._orders if self.source.mixture else None
+        return request, real
+
+    def whole_request(self, step: int) -> Request:
+        """The request for all hosts' rows of a step."""
+        return self.request(step, 1, np.arange(self.schedule.height(step)))[0]
 
     def indices_at(self, step: int) -> Indices:
-        return self.request(step, 1, np.arange(self.schedule.height(step)))[0].indices
+        request = self.whole_request(step)
+        if request.ordering is None:
+            return request.indices
+        if self.shuffle["kind"] == "sequential":
+            positions = request.epochs * self.source.size + request.indices
+            if positions.max() < self.source.size:
+                return request.indices
+        indices: Indices = self.source.mixture.plain_indices(request)
+        if indices.min() < 0:
+            raise ValueError(
+                f"Step {step} has rows for which the mix has no index: a loader goes through all "
+                "of each dataset, and the mix by itself only through its first rows. Use "
+                "loader.locate(step) for their records, or loader.batch_at(step) for their values."
+            )
+        return indices

@@ -1,7 +1,6 @@
 """Puts another library's batches on the devices."""
 
 import logging
-import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
@@ -18,6 +17,7 @@ from jaxdata.errors import whole_number
 from jaxdata.loader.autotuner import Autotuner, Chunk
 from jaxdata.loader.pipeline import Pipeline, Work
 from jaxdata.loader.stats import Meter, Stats
+from jaxdata.runtime.locks import Lock
 
 _log = logging.getLogger("jaxdata")
 _MOST_STEPS_A_CHUNK = 16
@@ -110,8 +110,9 @@ class Prefetcher:
             raise StopIteration
         if self._pipeline.closed:
             raise RuntimeError(
-                f"An error or an interrupt broke this iterator off after {self._step} batches, and "
-                "what it had read ahead is gone. Call set_state(get_state()), or prefetch anew."
+                f"An error, an interrupt or a fork broke this iterator off after {self._step} "
+                "batches, and what it had read ahead is gone. Call set_state(get_state()), or "
+                "prefetch anew."
             )
         self._pipeline.refill()
         batch, height, state = self._pipeline.ready.popleft()
@@ -152,7 +153,7 @@ class _Pulling(Work):
         self._placer = placer
         self._hosts = 1 if placer.layout is None else placer.layout.host_shard()[1]
         self._over = False
-        self.pulling = threading.Lock()
+        self.pulling = Lock()
         self.state = getattr(batches, "get_state", lambda: None)
 
     def read(self, chunk: Chunk) -> None:

@@ -22,11 +22,12 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from jaxdata.loader.reader import Reader, Run
+from jaxdata.runtime.locks import Lock, watch_forks
 
 _ROWS_A_TASK = 128
 _TASKS_AHEAD = 4
 _SECONDS_TO_END = 10
-_starting = threading.Lock()
+_starting = Lock()
 
 
 class Processes:
@@ -42,6 +43,7 @@ class Processes:
         job = cloudpickle.dumps(reader)
         self._workers: list[_Worker] = []
         self._closed = False
+        watch_forks(self)
         # Registered last, this runs before multiprocessing's own wait, which has no time limit.
         atexit.register(self._close_at_exit)
         try:
@@ -67,6 +69,10 @@ class Processes:
         if not self._closed:
             self._closed = True
             threading.Thread(target=self._end, name="jaxdata-closer", daemon=True).start()
+
+    def after_fork(self) -> None:
+        """The processes are the parent's."""
+        self._closed, self._workers = True, []
 
     def _close_at_exit(self) -> None:
         self._closed = True

@@ -1,29 +1,27 @@
-"""Reads this host's rows of several steps at once, and pins a failure to its step and example."""
+"""Reads this host's rows of several steps at once, and pins a failure to its step."""
 
-import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from jaxdata.core import blame
 from jaxdata.core.batches import Batch, Uneven, blank, column_name
 from jaxdata.core.collate import scatter
 from jaxdata.core.request import Request
-from jaxdata.errors import DataError
+from jaxdata.core.source import Source, is_slow_io, tree_of
 from jaxdata.indices import Array, Indices
 from jaxdata.loader.plan import Plan
 from jaxdata.order.schedule import Schedule
+from jaxdata.runtime.locks import Lock
 from jaxdata.runtime.report import Report
+from jaxdata.runtime.threads import ordered_map
 
-# A failing network is slow to fail, and is not worth asking again row by row.
-_SECONDS_TO_RETRY_IO = 2.0
 # A spec may cost a read, which one thread should make for all.
-_probing = threading.Lock()
+_probing = Lock()
 
 
 class Run(NamedTuple):
@@ -73,85 +71,73 @@ class Reader:
 
     def files_of(self, step: int) -> str:
         """Names a few of the files behind this host's rows of a step, for a log message."""
-        indices = self.request(step, 1)[0].indices.tolist() if self.rows_a_step else []
-        files = {file for index in indices if (file := self.plan.source.locate(index).file)}
+        source = self.plan.source
+        would_wait = any(getattr(each, "locates_by_reading", False) for each in tree_of(source))
+        if would_wait or not self.rows_a_step:
+            return ""
+        rows = source.locations(self.request(step, 1)[0])
+        files = sorted({file for row in rows for file, _ in row if file})
         more = f" and {len(files) - 3} more" if len(files) > 3 else ""
-        return f", which reads {', '.join(sorted(files)[:3])}{more}" if files else ""
+        return f", which reads {', '.join(files[:3])}{more}" if files else ""
+
+    @property
+    def steps_ahead(self) -> int:
+        """How long before a step is read the source wants to hear of it."""
+        rows = min(self.plan.source.lookahead, self.plan.source.size)
+        return -(-rows // self.rows_a_step) if self.rows_a_step else 0
+
+    def prefetch(self, step: int, count: int) -> None:
+        for steps in self.plan.alike_steps(step, count):
+            self.plan.source.prefetch(self.request(*steps)[0])
 
     def runs(self, step: int, count: int, threads: int = 1) -> Iterator[Run]:
         """Reads `count` steps. An error comes only after the steps before its own."""
-        for first, steps in self.plan.runs(step, count):
+        for first, steps in self.plan.alike_steps(step, count):
             if (steps > 1 or threads > 1) and not self._batchwise:
                 start = time.perf_counter()
                 try:
                     run = self._read(first, steps, threads)
                 except Exception as error:
-                    if _is_slow_io(error, start):
+                    if is_slow_io(error, start):
                         raise
                 else:
                     if not self._batchwise:
                         yield run
                         continue
             for single in range(first, first + steps):
-                yield self._read_alone(single)
+                try:
+                    run = self._read(single, 1)
+                except Exception as error:
+                    blame.add_note(error, single)
+                    raise
+                yield run
 
     def _read(self, step: int, count: int, threads: int = 1) -> Run:
+        source, report = self.plan.source, Report()
         if not self.rows_a_step:
             nothing = np.zeros(0, bool)
             with _probing:
-                batch = blank(self.plan.source.spec, 0)
-            return Run(step, count, batch, nothing, nothing, Report())
-        report = Report()
+                return Run(step, count, blank(source.spec, 0), nothing, nothing, report)
         with report.stage("read"):
             request, real = self.request(step, count)
-            request = replace(request, report=report)
-            read = self.plan.source.read
-            batch = read(request) if threads == 1 else _read_in_parts(read, request, threads)
+            request.report = report
+            batch = source.get(request) if threads == 1 else _in_parts(source, request, threads)
         self._batchwise |= report.batchwise
         self._check_shapes(batch, request)
         substituted = np.zeros(len(real), bool)
         substituted[report.substituted] = True
         return Run(step, count, batch, real & ~substituted, real & substituted, report)
 
-    def _read_alone(self, step: int) -> Run:
-        start = time.perf_counter()
-        try:
-            return self._read(step, 1)
-        except Exception as error:
-            failure = error
-        place = f"step {step}"
-        named = isinstance(failure, DataError) and failure.record is None and failure.file
-        if self.rows_a_step and not named and not _is_slow_io(failure, start):
-            request = self.request(step, 1)[0]
-            culprit = self._first_failure(request)
-            # A function that needs a whole batch fails on one row for a reason of its own.
-            if culprit and type(culprit[1]) is type(failure):
-                index, failure = culprit
-                place = f"example {index} for {place}"
-                file, record = self.plan.source.locate(index)
-                place += f" ({file}, record {record})" if file else ""
-        failure.add_note(f"jaxdata was reading {place}.")
-        raise failure
-
-    def _first_failure(self, request: Request) -> tuple[int, Exception] | None:
-        """The first index that fails when read alone, given that `request` as a whole does."""
-        for rows in np.array_split(np.arange(len(request)), min(len(request), 2)):
-            part = replace(request.take(rows), report=Report())
-            try:
-                self.plan.source.read(part)
-            except Exception as error:
-                failure = error
-            else:
-                continue
-            return (int(part.indices[0]), failure) if len(rows) == 1 else self._first_failure(part)
-        return None
+    def _name_of(self, request: Request, row: int) -> str:
+        [[location, *_]] = self.plan.source.locations(request.take(slice(row, row + 1)))
+        return "".join(blame.named(blame.index_of(request, row), location))
 
     def _check_shapes(self, batch: Batch, request: Request) -> None:
         columns = jax.tree.leaves_with_path(batch)
         for path, column in columns:
             if isinstance(column, Uneven):
-                shapes = dict(zip(map(np.shape, column), request.indices.tolist(), strict=True))
-                found = " and ".join(f"{s} in example {i}" for s, i in list(shapes.items())[:2])
+                rows = list({np.shape(value): row for row, value in enumerate(column)}.items())
+                found = " and ".join(f"{s} in {self._name_of(request, r)}" for s, r in rows[:2])
                 raise ValueError(
                     f"Column {column_name(path)!r} cannot be stacked: it has shape {found}. "
                     "Pad it in a map, use jd.pack, or give from_source a collate function."
@@ -166,16 +152,11 @@ class Reader:
                 )
 
 
-def _is_slow_io(error: Exception, start: float) -> bool:
-    return isinstance(error, OSError) and time.perf_counter() - start > _SECONDS_TO_RETRY_IO
-
-
-def _read_in_parts(read: Any, request: Request, threads: int) -> Batch:
+def _in_parts(source: Source, request: Request, threads: int) -> Batch:
     """Shares one large batch out among threads."""
     places = np.array_split(np.arange(len(request)), min(threads, len(request)))
-    parts = [replace(request.take(rows), report=Report()) for rows in places]
-    with ThreadPoolExecutor(threads, "jaxdata-part") as pool:
-        batches = list(pool.map(read, parts))
+    parts = [request.take(rows, Report()) for rows in places]
+    batches = list(ordered_map(source.get, parts, threads))
     for part in parts:
         request.report.add(part.report, share_of_time=1 / len(parts))
     return scatter(list(zip(places, batches, strict=True)), request)

@@ -1,4 +1,4 @@
-"""The saved state of a loader."""
+"""The saved state of a loader. Resuming goes on with the very same stream, or is refused."""
 
 import json
 import sys
@@ -9,99 +9,212 @@ from typing import Any
 from jaxdata.core.source import ENDLESS
 from jaxdata.errors import one_of, whole_number
 from jaxdata.hashing import digest
+from jaxdata.loader.identity import Identity
 from jaxdata.loader.plan import Plan
-from jaxdata.order.schedule import REMAINDERS
-from jaxdata.order.shuffles import Resolved, ShardShuffle, lanes_of
+from jaxdata.loader.state_1 import migrated
+from jaxdata.order.decision import Decision, described
+from jaxdata.order.schedule import REMAINDERS, Schedule
+from jaxdata.order.shuffles import Choices, ShardShuffle
 
-FORMAT = 1
+FORMAT = 2
 _MOST_LANES = 1 << 24
-_BATCH_SIZE_CHANGE = ("first_step", "first_example", "earlier_batch_size")
+_SCHEDULE = ("batch_size", "remainder", "first_step", "first_example", "earlier_batch_size")
+
+
+class _OtherData(Exception):
+    """Says how the data differs from the state's."""
 
 
 def save(plan: Plan, step: int) -> dict[str, Any]:
-    schedule = plan.schedule
     state = {
         "format": FORMAT,
         "step": step,
         "seed": plan.seed,
-        "batch_size": schedule.batch_size,
-        "remainder": schedule.remainder,
-        "shuffle": dict(plan.shuffle),
-        "data": plan.data_identity(schedule.examples_before(step)),
-    } | {name: getattr(schedule, name) for name in _BATCH_SIZE_CHANGE}
-    return state | {"checksum": digest(state)}
+        "shuffle": plan.shuffle,
+        "data": plan.identity.after(plan.schedule.examples_before(step)),
+    } | {name: getattr(plan.schedule, name) for name in _SCHEDULE}
+    copy: dict[str, Any] = json.loads(json.dumps(state))
+    return copy | {"checksum": digest(state)}
 
 
-def restore(state: Any, plan: Plan, choices: Resolved) -> tuple[Plan, int]:
+def restore(state: Any, plan: Plan, choices: Choices) -> tuple[Plan, int]:
     """The plan and step that go on from `state`. `choices` are the user's own for the shuffle."""
-    state = _intact(state)
-    schedule, step, shuffle = plan.schedule, state["step"], state["shuffle"]
+    state, saved = _intact(state, plan)
+    step, now = state["step"], plan.schedule
+    consumed = saved.examples_before(step)
     _require_same("seed", state["seed"], plan.seed)
-    # Numbers that the user left open, some of which follow the batch size, come from the state.
-    for name, value in (choices | {"kind": plan.shuffle["kind"]}).items():
-        _require_same(f"shuffle {name}", shuffle.get(name), value)
-    _require_same("remainder", state["remainder"], schedule.remainder)
-    if schedule.remainder != "wrap":
+    try:
+        shuffle, has_joined = _resumed_order(state, plan, choices, consumed)
+    except _OtherData as difference:
+        advice = _advice(plan, consumed, saved.epoch_of(step), "parts" in state["data"])
+        raise ValueError(f"The state was saved for other data: {difference}. {advice}") from None
+    if has_joined and now.remainder == "wrap":
+        # The mix has other epochs and no lanes, so only the position carries over.
+        earlier = saved.earlier_batch_size if step == saved.first_step else saved.batch_size
+        schedule = replace(now, first_step=step, first_example=consumed, earlier_batch_size=earlier)
+        return replace(plan, schedule=schedule, shuffle=shuffle), step
+    if has_joined:
+        raise ValueError('To resume a dataset\'s state in a mix, use remainder="wrap".')
+    _require_same("remainder", saved.remainder, now.remainder)
+    if now.remainder != "wrap":
         advice = ' Only remainder="wrap" can resume with another.'
-        _require_same("batch_size", state["batch_size"], schedule.batch_size, advice)
-
-    numbers = {name: state[name] for name in ("batch_size", *_BATCH_SIZE_CHANGE)}
-    saved = replace(schedule, lanes=lanes_of(shuffle, plan.source), **numbers)
-    if (consumed := saved.examples_before(step)) >= ENDLESS:
-        raise _damaged(f"no job has reached example {consumed:,}")
-    data = plan.data_identity(consumed)
-    if state["data"] != data:
-        counts = [identity["examples"] or "endless" for identity in (state["data"], data)]
-        how = (
-            "its files, shapes or weights differ"
-            if counts[0] == counts[1]
-            else "its length differs"
-        )
-        raise ValueError(
-            f"The state was saved for other data: {how} (examples: {counts[0]} then, {counts[1]} "
-            "now). Use the same data, or go to the same step of this data with loader.seek(step)."
-        )
-    if missing := plan.shuffle.keys() - shuffle.keys():
-        raise _damaged(f"its shuffle lacks {sorted(missing)}")
+        _require_same("batch_size", saved.batch_size, now.batch_size, advice)
+    saved = replace(saved, lanes=shuffle.get("parallelism", 1))
     return replace(
-        plan, schedule=saved.with_batch_size(schedule.batch_size, step), shuffle=shuffle
+        plan, schedule=saved.with_batch_size(now.batch_size, step), shuffle=shuffle
     ), step
 
 
-def _intact(state: Any) -> dict[str, Any]:
+def _resumed_order(
+    state: dict[str, Any], plan: Plan, choices: Choices, consumed: int
+) -> tuple[Decision, bool]:
+    """The order to go on with, and whether the state's dataset is now a part of a mix."""
+    shuffle, data = state["shuffle"], state["data"]
+    try:
+        return _resumed(shuffle, data, plan.shuffle, plan.identity, choices, consumed), False
+    except _OtherData as error:
+        difference = error
+    for number, part in enumerate(plan.identity.parts):
+        fresh: list[Decision] = list(plan.shuffle["parts"])
+        try:
+            kept = _resumed(shuffle, data, fresh[number], part, choices, consumed)
+        except _OtherData:
+            continue
+        if plan.source.mixture.schedule.drawn(consumed)[number] == consumed:
+            fresh[number] = kept | {"keeps_seed": True}
+            return plan.shuffle | {"parts": fresh}, True
+        alone = [int(n == number) for n in range(len(fresh))]
+        difference = _OtherData(
+            f"it is of dataset {number} alone, and this mix has drawn from others by then. "
+            f"Give it weights={{0: {alone}, {consumed}: your_weights}}"
+        )
+    raise difference
+
+
+def _resumed(
+    saved: Decision,
+    data: dict[str, Any],
+    fresh: Decision,
+    identity: Identity,
+    choices: Choices,
+    consumed: int,
+) -> Decision:
+    """The saved order, once the data and the user's choices are found to fit it."""
+    _check_data(data, identity.after(consumed))
+    is_automatic = choices["kind"] == "auto" and saved["kind"] != "sequential"
+    if not is_automatic and not (identity.parts and saved["kind"] == "auto"):
+        _require_same("shuffle kind", saved["kind"], choices["kind"])
+    if not identity.parts:
+        # Numbers that the user left open, some of which follow the batch size, come from the state.
+        for name in choices.keys() - {"kind"}:
+            _require_same(f"shuffle {name}", saved[name], choices[name])
+        blocks = saved.get("blocks")
+        if isinstance(blocks, str) and blocks != described(identity.source.blocks):
+            raise _OtherData("it is cut into other blocks, as a table is with other columns")
+        return saved
+    parts = list(fresh["parts"])
+    counts = identity.source.mixture.schedule.drawn(consumed).tolist()
+    for number, part in enumerate(
+        zip(saved["parts"], data["parts"], parts, identity.parts, strict=False)
+    ):
+        try:
+            parts[number] = _resumed(*part, choices, counts[number])
+        except _OtherData as difference:
+            if counts[number]:  # One that has given no row yet is free to change.
+                raise _OtherData(f"in dataset {number} of the mix, {difference}") from None
+    return saved | {"parts": parts}
+
+
+def _check_data(then: dict[str, Any], now: dict[str, Any]) -> None:
+    counts = [each["examples"] or "endless" for each in (then, now)]
+    if counts[0] != counts[1]:
+        raise _OtherData(f"its length differs (examples: {counts[0]} then, {counts[1]} now)")
+    if then["digest"] != now["digest"] or ("parts" in then) != ("parts" in now):
+        raise _OtherData("its files, shapes or weights differ")
+    contents = {then.get("content"), now.get("content")}
+    if len(contents - {None}) > 1:
+        raise _OtherData("its files have the same sizes, but another order or other content")
+
+
+def _advice(plan: Plan, consumed: int, epoch: int, was_mix: bool) -> str:
+    if was_mix and plan.source.mixture:
+        return (
+            f"Keep the mix as it was for its first {consumed:,} rows. From there on a schedule may "
+            "change the weights, and bring in datasets that are added at the end of the list."
+        )
+    adding = (
+        "Use the same data. To add more, resume in "
+        f"jd.mix([same, more], {{0: [1, 0], {consumed}: your_weights}})."
+    )
+    if plan.source.size == ENDLESS:
+        return adding
+    return (
+        f"{adding} Or give up the rest of the epoch, and begin a whole one of this data with "
+        f"loader.seek({plan.schedule.epoch_start(epoch + 1)})."
+    )
+
+
+def _intact(state: Any, plan: Plan) -> tuple[dict[str, Any], Schedule]:
+    """A sound state in the present format, and its schedule."""
     if not isinstance(state, Mapping):
         raise TypeError(f"A state is the dict that get_state returns, not {type(state).__name__}.")
     # Checkpoint libraries may hand numbers back as arrays.
     plain: dict[str, Any] = json.loads(json.dumps(dict(state), default=_plain_number))
-    if plain.get("format", FORMAT) != FORMAT:
+    if plain.get("format", FORMAT) not in (1, FORMAT):
         raise ValueError(
-            f"The state has format {plain['format']!r}, and this jaxdata reads format {FORMAT}. "
-            "If a later release wrote it, upgrade jaxdata."
+            f"The state has format {plain['format']!r}, and this jaxdata reads formats 1 to "
+            f"{FORMAT}. If a later release wrote it, upgrade jaxdata."
         )
     if plain.pop("checksum", None) != digest(plain):
         raise _damaged("its checksum is missing or does not match")
     try:
-        _check_values(plain)
-    except (KeyError, TypeError, ValueError) as error:
+        for name in ("step", "seed", *_SCHEDULE[2:]):
+            whole_number(name, plain[name])
+        whole_number("batch_size", plain["batch_size"], 1)
+        whole_number("step", plain["step"], plain["first_step"])
+        one_of("remainder", plain["remainder"], *REMAINDERS)
+        size = whole_number("examples", plain["data"]["examples"] or ENDLESS)
+        schedule = Schedule(size, **{name: plain[name] for name in _SCHEDULE})
+        if (consumed := schedule.examples_before(plain["step"])) >= ENDLESS:
+            raise ValueError(f"No job has reached example {consumed:,}.")
+        if plain["format"] == 1:
+            plain = migrated(plain, plan, consumed)
+        _check_order(plain["shuffle"], plain["data"])
+    except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError) as error:
         raise _damaged(f"get_state does not write such a one ({error!r})") from error
-    return plain
+    return plain, schedule
 
 
-def _check_values(state: dict[str, Any]) -> None:
-    for name in ("step", "seed", *_BATCH_SIZE_CHANGE):
-        whole_number(name, state[name])
-    whole_number("batch_size", state["batch_size"], 1)
-    whole_number("step", state["step"], state["first_step"])
-    one_of("remainder", state["remainder"], *REMAINDERS)
-    whole_number("examples", state["data"]["examples"] or 0)
-    numbers = {**state["shuffle"]}
-    del numbers["kind"]
-    if None in numbers.values():
-        raise ValueError("A number of the shuffle is missing.")
-    shuffle = ShardShuffle(**numbers)
-    lanes = shuffle.parallelism or 1
-    if (shuffle.buffer_size or 0) // lanes > sys.maxsize or lanes > _MOST_LANES:
-        raise ValueError("A number of the shuffle is absurd.")
+def _check_order(order: Decision, data: dict[str, Any]) -> None:
+    whole_number("examples", data["examples"] or 0)
+    if not isinstance(data["digest"], str) or not isinstance(data.get("content"), str | None):
+        raise TypeError("A digest is no text.")
+    if "parts" in order or "parts" in data:
+        for part in zip(order["parts"], data["parts"], strict=True):
+            _check_order(*part)
+        names = {"kind", "parts"}
+    elif order["kind"] == "shard":
+        names = {
+            "kind",
+            "buffer_size",
+            "parallelism",
+            "shift_ratio",
+            "large",
+            "sequential",
+            "blocks",
+        }
+        rows, lanes = (whole_number(n, order[n], 1) for n in ("buffer_size", "parallelism"))
+        ShardShuffle(rows, lanes, order["shift_ratio"])
+        blocks = (
+            1 if isinstance(order["blocks"], str) else whole_number("blocks", order["blocks"], 1)
+        )
+        if rows // lanes > sys.maxsize or lanes > _MOST_LANES or blocks > sys.maxsize:
+            raise ValueError("A number of the shuffle is absurd.")
+    else:
+        one_of("kind", order["kind"], "sequential", "global")
+        names = {"kind"}
+    if order.keys() - {"keeps_seed"} != names:
+        raise ValueError(f"The shuffle has {sorted(order)}.")
 
 
 def _damaged(how: str) -> ValueError:

@@ -6,16 +6,16 @@ again and dealt to *strands*. A *window* takes the next few records from every s
 shuffles them. Position p is the record at depth p // lanes in lane p % lanes.
 """
 
-import threading
 from collections.abc import Callable
 from functools import lru_cache, partial
 
 import numpy as np
 
-from jaxdata.core.blocks import RANDOM_ACCESS_BYTES, Blocks
+from jaxdata.core.blocks import Blocks
 from jaxdata.hashing import derive, permutation, scramble
 from jaxdata.indices import Indices, group_rows, ranges, starts_of
 from jaxdata.order.orders import Order
+from jaxdata.runtime.locks import Lock
 
 _STRANDS = 16
 # Each strand in a compressed file keeps a decompressor open.
@@ -33,11 +33,19 @@ def file_order(files: int, seed: int, epoch: int, shift_ratio: float) -> Indices
 
 
 class ShardOrder(Order):
+    """With `large`, the data cannot be read at random, and every block stays whole."""
+
     def __init__(
-        self, blocks: Blocks, seed: int, buffer_size: int, lanes: int, shift_ratio: float
+        self,
+        blocks: Blocks,
+        seed: int,
+        buffer_size: int,
+        lanes: int,
+        shift_ratio: float,
+        large: bool = False,
     ) -> None:
         window = max(-(-buffer_size // lanes), _STRANDS)
-        pieces = _Pieces(blocks, lanes)
+        pieces = _Pieces(blocks, lanes, large)
         self.streaming = pieces.are_whole_blocks
         tapes = lru_cache(_TAPES_KEPT)(partial(_Tape, pieces, seed, shift_ratio, window))
         depth = max(4 * window, _LEAST_SPAN_DEPTH)
@@ -45,7 +53,7 @@ class ShardOrder(Order):
         self._spans = lru_cache(_SPANS_KEPT)(
             lambda epoch, span: _Span(partial(tapes, epoch), pieces, span * depth, depth)
         )
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def in_epoch(self, epoch: int, positions: Indices) -> Indices:
         first, last = (int(end) // self._span_size for end in (positions.min(), positions.max()))
@@ -63,16 +71,16 @@ class ShardOrder(Order):
 class _Pieces:
     """The runs of records that move as one. They are the same in every epoch."""
 
-    def __init__(self, blocks: Blocks, lanes: int) -> None:
+    def __init__(self, blocks: Blocks, lanes: int, large: bool) -> None:
         self.lanes = lanes
         self.size = int(blocks.starts[-1])
         self.longest_lane = -(-self.size // lanes)
         self.file_lengths = np.diff(blocks.file_starts)
-        self.sequential = blocks.sequential and blocks.nbytes > RANDOM_ACCESS_BYTES
+        self.sequential = blocks.sequential and large
         cuts = np.union1d(
             blocks.starts[:: len(blocks.starts) // _MOST_PIECES + 1], blocks.file_starts
         )
-        self.are_whole_blocks = blocks.nbytes > RANDOM_ACCESS_BYTES or (
+        self.are_whole_blocks = large or (
             not blocks.sequential and len(cuts) > lanes * _LEAST_PIECES_A_LANE
         )
         if not self.are_whole_blocks:

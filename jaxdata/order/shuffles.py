@@ -1,19 +1,9 @@
-"""The `shuffle` setting, and the order that it stands for."""
+"""The `shuffle` setting."""
 
-import math
 from dataclasses import asdict, dataclass
 from typing import Any, TypeAlias
 
-from jaxdata.core.blocks import RANDOM_ACCESS_BYTES
-from jaxdata.core.source import Source
 from jaxdata.errors import whole_number
-from jaxdata.order.orders import GlobalOrder, Order, SequentialOrder
-from jaxdata.order.shard_order import ShardOrder
-
-_MOST_DEFAULT_LANES = 64
-_BUFFER_BYTES = 64 << 20
-_MOST_DEFAULT_BUFFER = 1 << 17
-_LEAST_BUFFER_A_LANE = 16
 
 
 @dataclass(frozen=True)
@@ -48,11 +38,11 @@ class ShardShuffle:
 
 
 Shuffle: TypeAlias = bool | GlobalShuffle | ShardShuffle
-# A shuffle with its choices made, as a saved state holds it: a "kind" and that kind's numbers.
-Resolved: TypeAlias = dict[str, Any]
+# A "kind", and those of its numbers that the user gave.
+Choices: TypeAlias = dict[str, Any]
 
 
-def requested(shuffle: Shuffle) -> Resolved:
+def choices_of(shuffle: Shuffle) -> Choices:
     """The choices that the user made. The rest are left out."""
     if isinstance(shuffle, ShardShuffle):
         return {"kind": "shard"} | {k: v for k, v in asdict(shuffle).items() if v is not None}
@@ -63,35 +53,3 @@ def requested(shuffle: Shuffle) -> Resolved:
             f"shuffle must be True, False, GlobalShuffle() or ShardShuffle(), not {shuffle!r}."
         )
     return {"kind": "auto" if shuffle else "sequential"}
-
-
-def resolve(choices: Resolved, source: Source, batch_size: int) -> Resolved:
-    """Makes the choices that are left. A mix leaves those that depend on data to each child."""
-    kind = choices["kind"]
-    if kind == "auto" and not source.orders_itself:
-        kind = "shard" if source.blocks.nbytes > RANDOM_ACCESS_BYTES else "global"
-    if kind in ("sequential", "global"):
-        return {"kind": kind}
-    defaults = {"parallelism": math.gcd(batch_size, _MOST_DEFAULT_LANES), "shift_ratio": 0.0}
-    resolved = defaults | choices | {"kind": kind}
-    if not source.orders_itself and "buffer_size" not in resolved:
-        fitting = min(
-            _BUFFER_BYTES * source.size // max(source.blocks.nbytes, 1), _MOST_DEFAULT_BUFFER
-        )
-        rows = fitting if source.blocks.nbytes else _MOST_DEFAULT_BUFFER
-        resolved["buffer_size"] = max(rows, _LEAST_BUFFER_A_LANE * resolved["parallelism"])
-    return resolved
-
-
-def lanes_of(resolved: Resolved, source: Source) -> int:
-    """How many lanes a batch's rows are grouped by."""
-    return 1 if source.orders_itself else int(resolved.get("parallelism", 1))
-
-
-def make_order(resolved: Resolved, source: Source, seed: int) -> Order:
-    if resolved["kind"] == "sequential" or source.orders_itself:
-        return SequentialOrder()
-    if resolved["kind"] == "global":
-        return GlobalOrder(source.size, seed)
-    numbers = (resolved[name] for name in ("buffer_size", "parallelism", "shift_ratio"))
-    return ShardOrder(source.blocks, seed, *numbers)

@@ -1,86 +1,62 @@
-"""What sources have in common that take each row from one of several others."""
+"""What `concat` and `mix` share: checks that datasets fit together, and reading many as one."""
 
-from abc import abstractmethod
-from collections.abc import Iterable, Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxdata.core.batches import Batch, column_name
-from jaxdata.core.collate import scatter
-from jaxdata.core.request import Request
+from jaxdata.core.batches import column_name
 from jaxdata.core.source import Source
+from jaxdata.core.view import View
 from jaxdata.indices import Indices, starts_of
-from jaxdata.views.subset import Select
+from jaxdata.rendering import first_few
 
 
-def join_sources(sources: Sequence[Source]) -> tuple[Source, Indices] | None:
-    """One source that reads the rows of all these in one go, and where each one's rows start."""
-    first, *others = distinct = list(dict.fromkeys(sources))
-    if any(source.random_steps or type(source) is not type(first) for source in distinct):
+class Merged(NamedTuple):
+    """One source that reads the rows of several, which is quicker than asking each for a few.
+
+    Attributes:
+        views: For each of them, the views that only choose rows of a part of `whole`.
+        starts: For each of them, where that part starts.
+    """
+
+    whole: Source
+    views: list[list[View]]
+    starts: Indices
+
+    def indices(self, number: int, indices: Indices) -> Indices:
+        """What the rows of one of the sources are called in `whole`."""
+        for view in self.views[number]:
+            [(indices, _, _)] = view.route(indices)
+        shifted: Indices = indices + self.starts[number]
+        return shifted
+
+
+def merge(sources: Sequence[Source], *, through_views: bool = True) -> Merged | None:
+    chains, bases = [], []
+    for source in sources:
+        chains.append(list[View]())
+        while through_views and isinstance(source, View) and _only_chooses_rows(source):
+            chains[-1].append(source)
+            source = source.child
+        bases.append(source)
+    first, *others = distinct = list(dict.fromkeys(bases))
+    if any(base.random_steps or type(base) is not type(first) for base in distinct):
         return None
-    whole = first.joined(others) if others else first
-    if whole is None or whole.orders_itself:
+    whole = first.merged(others) if others else first
+    if whole is None or whole.mixture:
         return None
-    starts = dict(zip(distinct, starts_of([source.size for source in distinct]), strict=False))
-    return whole, np.array([starts[source] for source in sources])
+    starts = dict(zip(distinct, starts_of([base.size for base in distinct]), strict=False))
+    return Merged(whole, chains, np.array([starts[base] for base in bases]))
 
 
-class Combined(Source):
-    """A source that takes each row from one of its children."""
-
-    def __init__(self, children: Sequence[Source]) -> None:
-        if not children:
-            raise ValueError("There must be at least one dataset to combine.")
-        # A spec may come from one example, and sequences vary in length until they are packed.
-        check_same_columns(children, any_length=True)
-        self.children = tuple(children)
-        self.random_steps = max(child.random_steps for child in children)
-        self.lookahead = max(child.lookahead for child in children)
-        agree = len({child.classes for child in children}) == 1
-        self.classes = children[0].classes if agree else None
-
-    @abstractmethod
-    def route(self, request: Request) -> Iterable[tuple[Source, Indices, Request]]:
-        """Each child that is needed, the rows that it fills, and the request for them."""
-
-    def read(self, request: Request) -> Batch:
-        return self.gather(self.route(request), request)
-
-    def gather(self, routes: Iterable[tuple[Source, Indices, Request]], request: Request) -> Batch:
-        return scatter([(rows, child.read(part)) for child, rows, part in routes], request)
-
-    def prefetch(self, request: Request) -> None:
-        for child, _, part in self.route(request):
-            child.prefetch(part)
-
-    @property
-    def _first_child(self) -> Source:
-        return next((child for child in self.children if child.size), self.children[0])
-
-    @cached_property
-    def spec(self) -> Any:
-        return self._first_child.spec
-
-    def select_columns(self, columns: Sequence[str]) -> Source:
-        narrow = self.copied()
-        narrow.children = tuple(_only(columns, c) if c.size else c for c in self.children)
-        return narrow
-
-
-def _only(columns: Sequence[str], source: Source) -> Source:
-    """A source is free to keep more columns, but the children's batches must match."""
-    narrow = source.select_columns(columns)
-    return narrow if narrow.spec.keys() == set(columns) else Select(narrow, columns)
+def _only_chooses_rows(view: View) -> bool:
+    return view.is_built_in and view.passes_rows and len(view.children) == 1 and not view.mixture
 
 
 def check_same_columns(children: Sequence[Source], *, any_length: bool) -> None:
     """Raises for the first column that differs, though with `any_length` not in length alone."""
-
-    def columns(source: Source) -> dict[str, Any]:
-        return {column_name(path): leaf for path, leaf in jax.tree.leaves_with_path(source.spec)}
 
     def show(leaf: Any) -> str:
         return "missing" if leaf is None else f"{leaf.dtype}{list(leaf.shape)}"
@@ -90,7 +66,7 @@ def check_same_columns(children: Sequence[Source], *, any_length: bool) -> None:
             return False
         return bool(ours.shape == theirs.shape or (any_length and ours.ndim == theirs.ndim == 1))
 
-    described = [(number, columns(child)) for number, child in enumerate(children) if child.size]
+    described = [(number, _columns(child)) for number, child in enumerate(children) if child.size]
     for number, found in described[1:]:
         first, expected = described[0]
         for name in sorted(expected.keys() | found.keys()):
@@ -100,3 +76,48 @@ def check_same_columns(children: Sequence[Source], *, any_length: bool) -> None:
                     f"{show(found.get(name))} in dataset {number}. "
                     "Make them agree with select or map."
                 )
+
+
+def common_classes(children: Sequence[Source]) -> tuple[str, ...] | None:
+    """The class names of all, if all have them. Raises if one label would have two names."""
+    named = {n: child.classes for n, child in enumerate(children) if child.size and child.classes}
+    if not named:
+        return children[0].classes
+    fullest = max(named, key=lambda number: len(named[number]))
+    for number, names in named.items():
+        for label in (n for n, name in enumerate(names) if name != named[fullest][n]):
+            if not _may_hold_labels(children[number]):
+                return None
+            raise ValueError(
+                f"Label {label} is {named[fullest][label]!r} in dataset {fullest} and "
+                f"{names[label]!r} in dataset {number}, whose classes are {first_few(names)}. "
+                "Number them alike: pass both the same classes=, or renumber one in a map and "
+                "name the result with with_classes(names). If the labels are meant to differ, "
+                "drop the names with with_classes(None)."
+            )
+    return named[fullest] if all(child.classes for child in children if child.size) else None
+
+
+def _columns(source: Source) -> dict[str, Any]:
+    return {column_name(path): leaf for path, leaf in jax.tree.leaves_with_path(source.spec)}
+
+
+def _may_hold_labels(source: Source) -> bool:
+    one_hot = (len(source.classes or ()),)
+    return any(
+        "label" in name or leaf.shape == one_hot or (leaf.dtype.kind in "biu" and leaf.ndim < 2)
+        for name, leaf in _columns(source).items()
+    )
+
+
+class Named(View):
+    """The child's rows, with other class names."""
+
+    def __init__(self, child: Source, classes: Sequence[str] | None) -> None:
+        super().__init__([child])
+        if isinstance(classes, str):
+            raise TypeError(f"with_classes takes a list of names or None, not {classes!r}.")
+        self.classes = None if classes is None else tuple(classes)
+
+    def key(self) -> tuple[Any, ...]:
+        return ("with_classes-1",)

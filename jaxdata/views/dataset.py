@@ -4,7 +4,7 @@ import math
 import operator
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, overload
 
@@ -12,18 +12,24 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxdata.core.batches import Batch, adopt, blank, examples, plain
+from jaxdata.core.blame import Location
 from jaxdata.core.blocks import Blocks
+from jaxdata.core.nested_reads import serving
 from jaxdata.core.request import Request
-from jaxdata.core.source import ENDLESS, Location, Source
+from jaxdata.core.source import ENDLESS, Source, source_of
+from jaxdata.core.view import Select
 from jaxdata.errors import whole_number
 from jaxdata.hashing import derive, permutation
 from jaxdata.indices import Indices
 from jaxdata.rendering import html_facts
 from jaxdata.views.cache.source import cached
+from jaxdata.views.combined import Named, check_same_columns, common_classes
+from jaxdata.views.concat import Concat
 from jaxdata.views.filter import filtered
 from jaxdata.views.maps import Map, MapBatch, RandomMap
-from jaxdata.views.subset import Select, Subset
+from jaxdata.views.subset import Subset
 from jaxdata.views.summary import facts_of, size_of
+from jaxdata.views.wrapper import Wrapper
 
 _ROWS_PER_READ = 64
 
@@ -32,7 +38,7 @@ class Dataset(ABC):
     """Examples that can be read by index. Immutable and picklable.
 
     A subclass writes `__len__` and `get_batch`, which several threads may call at once. It may
-    also set `classes` and `blocks`, and override `locate`.
+    also set `classes` and `blocks`, and override `locate`. `Source` and `View` offer more.
     """
 
     #: The names of the labels, if they have any.
@@ -57,7 +63,13 @@ class Dataset(ABC):
 
     def locate(self, index: int) -> Location:
         """The file and the record behind a row."""
-        return Location(None, _checked_index(index, len(self)))
+        request = Request.direct([_checked_index(index, len(self))])
+        source, _, [first, *_] = next(_Subclass(self).traced_origins(request))
+        is_own = isinstance(source, _Subclass) and source.dataset is self
+        return Location(None, int(first)) if is_own else source.locate(int(first))
+
+    def _as_source(self) -> Source:
+        return _Subclass(self)
 
     @overload
     def __getitem__(self, key: slice) -> "Dataset": ...
@@ -65,10 +77,11 @@ class Dataset(ABC):
     def __getitem__(self, key: int) -> Any: ...
     def __getitem__(self, key: int | slice) -> Any:
         """One example, or for a slice a lazy view."""
-        source = source_of(self)
+        source = self._as_source()
         if isinstance(key, slice):
             return SourceDataset(Subset(source, range(source.size)[key]))
-        return source.example(_checked_index(key, source.size))
+        index = _checked_index(key, source.size)
+        return next(examples(_read(source, [index]))) if serving.get() else source.example(index)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """Several examples from one read. PyTorch looks for this name."""
@@ -122,15 +135,19 @@ class Dataset(ABC):
             raise TypeError(f'select takes names, as in select("image", "label"), not {columns}.')
         return SourceDataset(Select(source_of(self), columns))
 
+    def with_classes(self, classes: Sequence[str] | None) -> "Dataset":
+        """The same rows, with these names for the labels. No label changes."""
+        return SourceDataset(Named(source_of(self), classes))
+
     def map(self, fn: Callable[[Any], Any]) -> "Dataset":
         """Applies `fn` to each example as it is read."""
         return SourceDataset(Map(source_of(self), fn))
 
     def map_batch(self, fn: Callable[[Any], Any]) -> "Dataset":
-        """Applies `fn` to runs of rows as they are read.
+        """Applies `fn` to several rows at a time, as they are read.
 
-        A run is not a batch: it may be longer or shorter. So each row of the result must depend on
-        that row alone. Work that mixes rows belongs in the loader's `transform`.
+        They are not a batch, and may be more or fewer. So each row of the result must depend on
+        that row alone, which is spot-checked. Work across rows belongs in the loader's `transform`.
         """
         return SourceDataset(MapBatch(source_of(self), fn))
 
@@ -162,6 +179,9 @@ class SourceDataset(Dataset):
             raise TypeError("This dataset is endless. Give mix a length=, or take a slice.")
         return self.source.size
 
+    def _as_source(self) -> Source:
+        return self.source
+
     def __bool__(self) -> bool:
         return self.source.size > 0
 
@@ -176,13 +196,28 @@ class SourceDataset(Dataset):
         return self.source.locate(_checked_index(index, self.source.size))
 
 
-class _Subclass(Source):
+def concat(datasets: Iterable[Dataset]) -> Dataset:
+    """The rows of each dataset, one dataset after another. All must have the same columns."""
+    if isinstance(datasets, Dataset):
+        raise TypeError("concat takes a list of datasets, as in concat([first, second]).")
+    whole = Concat([source_of(dataset) for dataset in datasets])
+    # A spec may come from one example, and sequences vary in length until they are packed.
+    check_same_columns(whole.children, any_length=True)
+    whole.classes = common_classes(whole.children)
+    return SourceDataset(whole)
+
+
+class _Subclass(Wrapper):
     """The source that reads from a user's subclass of `Dataset`."""
 
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset
         self.size = len(dataset)
         self.classes = None if dataset.classes is None else tuple(dataset.classes)
+        self.locates_by_reading = type(dataset).locate is Dataset.locate
+
+    def key(self) -> tuple[Any, ...]:
+        return "subclass-1", self.dataset
 
     def read(self, request: Request) -> Batch:
         batch = self.dataset.get_batch(request.indices.copy())
@@ -193,29 +228,18 @@ class _Subclass(Source):
         return self.dataset.blocks
 
     def locate(self, index: int) -> Location:
-        return self.dataset.locate(index)
+        return super().locate(index) if self.locates_by_reading else self.dataset.locate(index)
 
     def describe(self) -> str:
         return type(self.dataset).__name__
-
-
-def source_of(dataset: Dataset) -> Source:
-    """The inside of any dataset."""
-    if type(dataset) is SourceDataset:  # several times quicker than asking an abstract class
-        return dataset.source
-    if not isinstance(dataset, Dataset):
-        raise TypeError(
-            f"Expected a jaxdata Dataset, not {type(dataset).__name__}. "
-            "Make one with jd.from_arrays or jd.from_source."
-        )
-    return dataset.source if isinstance(dataset, SourceDataset) else _Subclass(dataset)
 
 
 def _read(source: Source, indices: ArrayLike) -> Batch:
     rows = _checked_indices(indices, source.size)
     if not len(rows):
         return blank(source.spec, 0)
-    return plain(source.read(Request.direct(rows)))
+    outer = serving.get()
+    return plain(source.get(outer.request_for(source, rows) if outer else Request.direct(rows)))
 
 
 def _checked_index(index: int, size: int) -> int:

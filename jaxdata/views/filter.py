@@ -9,7 +9,7 @@ from jaxdata.core.batches import Batch, examples
 from jaxdata.core.one_pass import check_fixed, one_pass
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
-from jaxdata.indices import Indices
+from jaxdata.core.view import View
 from jaxdata.views.subset import Subset
 
 
@@ -18,9 +18,23 @@ def filtered(source: Source, predicate: Callable[[Any], Any]) -> Source:
     if not callable(predicate):
         raise TypeError(f"filter needs a function, not {predicate!r}.")
     check_fixed(source, "filter")
+    answers = one_pass(_Answers(source, predicate), "Filtering", "filter")
+    kept = [request.indices[accepted] for request, accepted in answers]
+    return Subset(source, np.concatenate([np.zeros(0, np.int64), *kept]))
 
-    def accepted(request: Request, batch: Batch) -> Indices:
-        answers = [predicate(example) for example in examples(batch)]
+
+class _Answers(View):
+    runs_user_code = True
+
+    def __init__(self, child: Source, predicate: Callable[[Any], Any]) -> None:
+        super().__init__([child])
+        self.predicate = predicate
+
+    def key(self) -> tuple[Any, ...]:
+        return "answers-1", self.predicate
+
+    def combine(self, batches: list[Batch], request: Request) -> Batch:
+        answers = [self.predicate(example) for example in examples(batches[0])]
         for index, answer in zip(request.indices.tolist(), answers, strict=True):
             # A mapping or an array is a map's result or a slip, and would count as true.
             if isinstance(answer, dict) or getattr(answer, "shape", ()) != ():
@@ -28,7 +42,4 @@ def filtered(source: Source, predicate: Callable[[Any], Any]) -> Source:
                     f"The predicate must return one truth value, but for example {index} it "
                     f"returned {answer!r}. Reduce an array with .any() or .all()."
                 )
-        return request.indices.compress(np.fromiter(map(bool, answers), bool))
-
-    kept = [np.zeros(0, np.int64), *one_pass(source, "Filtering", accepted)]
-    return Subset(source, np.concatenate(kept))
+        return np.fromiter(map(bool, answers), bool)

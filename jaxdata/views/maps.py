@@ -1,69 +1,104 @@
 """Views that pass rows through a user's function."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
-from numpy.random.bit_generator import ISeedSequence
 
-from jaxdata.core.batches import Batch, Uneven, adopt, examples
+from jaxdata.core.batches import Batch, Uneven, adopt, column_name, examples, owned
 from jaxdata.core.collate import as_stacked, collate
+from jaxdata.core.nested_reads import serve
 from jaxdata.core.request import Request
-from jaxdata.core.source import Rowwise, Source
-from jaxdata.hashing import derive, scramble
-from jaxdata.indices import Array
+from jaxdata.core.source import Source
+from jaxdata.core.view import View
+from jaxdata.runtime.report import Report
 from jaxdata.runtime.turns import Turns
 
 _ROWS_TO_JUDGE_BY = 64
+_ROWS_MAPPED_AGAIN = 4
+_PRECISION_BY_BYTES = {2: 3e-2, 4: 1e-4, 8: 1e-6, 16: 1e-6}
 
 
-def row_keys(request: Request, ordinal: int) -> Array:
-    """A 64-bit key for each row: a hash of seed, epoch, index and the random step's ordinal."""
-    step_key = derive("random step", request.seed, ordinal)
-    return scramble(scramble(step_key, request.epochs), request.indices)
-
-
-class _Seed(ISeedSequence):
-    """Ready-made generator state. A SeedSequence would cost more than many maps do."""
-
-    def __init__(self, words: Array) -> None:
-        self.words = words
-
-    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Array:
-        if dtype is np.uint64 and n_words == len(self.words):  # as PCG64 asks
-            return self.words
-        state: Array = self.words.view(dtype)[:n_words]
-        return state
-
-
-def _generators(request: Request, ordinal: int) -> Iterator[np.random.Generator]:
-    for words in scramble(row_keys(request, ordinal)[:, None], np.arange(4)):
-        yield np.random.Generator(np.random.PCG64(_Seed(words)))  # type: ignore[arg-type]
-
-
-class _Applying(Rowwise):
+class _Applying(View):
+    runs_user_code = True
     method: str
 
-    def __init__(self, parent: Source, function: Callable[..., Any]) -> None:
+    def __init__(self, child: Source, function: Callable[..., Any]) -> None:
         if not callable(function):
             raise TypeError(f"{self.method} needs a function, not {function!r}.")
-        super().__init__(parent)
+        super().__init__([child])
         self.function = function
 
+    def key(self) -> tuple[Any, ...]:
+        return f"{self.method}-1", self.function
+
     def describe(self) -> str:
-        return f"{self.parent.describe()}.{self.method}"
+        return f"{self.child.describe()}.{self.method}"
 
 
 class MapBatch(_Applying):
-    """Applies a function to any run of rows."""
+    """Applies a function to several rows, and spot-checks that each depends on itself alone."""
 
     method = "map_batch"
 
-    def read(self, request: Request) -> Batch:
-        batch = self.parent.read(request)
+    def __init__(self, child: Source, function: Callable[..., Any]) -> None:
+        super().__init__(child, function)
+        self._passed = 0
+
+    def combine(self, batches: list[Batch], request: Request) -> Batch:
+        [batch], rows = batches, len(request)
+        few = min(rows // 2, _ROWS_MAPPED_AGAIN)
+        # The first two reads, the third, the fifth, the ninth and so on, and all after a failure.
+        is_due = few and not self._passed & (self._passed - 1)
+        ends = [slice(few), slice(rows - few, rows)] if is_due else []
+        # Copied first, since the function may work in place.
+        inputs = [jax.tree.map(lambda column: owned(column[end]), batch) for end in ends]  # noqa: B023
         with request.report.stage("map"):
-            return adopt(self.function(batch), len(request), "The map_batch function")
+            result = self._apply(batch, request)
+            for end, given in zip(ends, inputs, strict=True):
+                self._check(given, request.take(end, Report()), result, end)
+        self._passed += bool(few)
+        return result
+
+    def _apply(self, batch: Batch, request: Request) -> Batch:
+        return adopt(self.function(batch), len(request), "The map_batch function")
+
+    def _check(self, given: Batch, request: Request, whole: Batch, rows: slice) -> None:
+        pairs: Iterable[Any] = ()
+        # What cannot do so few rows is no proof, and nor is what is going to be run row by row.
+        with suppress(Exception):
+            [alone] = serve(self, partial(self._apply, given), request, retry=False)
+            if len({jax.tree.structure(alone), jax.tree.structure(whole)}) == 1:
+                pairs = zip(jax.tree.leaves_with_path(whole), jax.tree.leaves(alone), strict=True)
+        for (path, column), again in pairs:
+            if not all(itertools.starmap(_agree, zip(column[rows], again, strict=True))):
+                raise ValueError(
+                    f"The map_batch function gives other values in column {column_name(path)!r} "
+                    "when it gets fewer rows, so batches would depend on threads and hosts. Make "
+                    "each row from that row alone, and pad to a fixed length. Work across rows "
+                    "belongs in the loader's transform, and randomness in random_map."
+                )
+
+
+def _agree(ours: Any, theirs: Any) -> bool:
+    """Whether two values are equal, but for rounding, which may follow the size of a product."""
+    if not isinstance(ours, np.ndarray | np.generic) or not isinstance(
+        theirs, np.ndarray | np.generic
+    ):
+        return not isinstance(ours, str | bytes) or bool(ours == theirs)
+    if ours.shape != theirs.shape or ours.dtype == object:
+        return ours.shape == theirs.shape and all(map(_agree, ours.flat, theirs.flat))
+    if not jax.numpy.issubdtype(ours.dtype, jax.numpy.inexact):
+        return bool(np.asarray(ours).tobytes() == np.asarray(theirs, ours.dtype).tobytes())
+    # Against at least 1, since a product that cancels out keeps the rounding of its terms.
+    precision = _PRECISION_BY_BYTES.get(ours.real.itemsize, 0.5)
+    ours, theirs = np.asarray(ours, complex), np.asarray(theirs, complex)
+    scale = np.abs(ours[np.isfinite(ours)]).max(initial=1)
+    return bool(np.allclose(ours, theirs, 0, precision * scale, equal_nan=True))
 
 
 class Map(_Applying):
@@ -71,29 +106,28 @@ class Map(_Applying):
 
     method = "map"
 
-    def __init__(self, parent: Source, function: Callable[..., Any]) -> None:
-        super().__init__(parent, function)
+    def __init__(self, child: Source, function: Callable[..., Any]) -> None:
+        super().__init__(child, function)
         self._turns = Turns()
         self._first_rows: dict[int, bool] | None = None
-        self._gives_simple_leaves = True
+        self._gives_simple_leaves = not self.random
 
     def _results(self, rows: Iterable[Any], request: Request) -> Iterator[Any]:
         return (self.function(row) for row in rows)
 
-    def read(self, request: Request) -> Batch:
-        return self._read(request, self._always_ragged)
+    def combine(self, batches: list[Batch], request: Request) -> Batch:
+        return self._apply(batches[0], request, self._always_ragged)
 
     def example(self, index: int) -> Any:
         if self._gives_simple_leaves:
             # In a generator, where a StopIteration becomes an error and cannot end a caller's loop.
-            [result] = (self.function(row) for row in [self.parent.example(index)])
+            [result] = (self.function(row) for row in [self.child.example(index)])
             if (row := as_stacked(result)) is not None:
                 return row
             self._gives_simple_leaves = False
         return super().example(index)
 
-    def _read(self, request: Request, always_ragged: Callable[[int], bool]) -> Batch:
-        batch = self.parent.read(request)
+    def _apply(self, batch: Batch, request: Request, always_ragged: Callable[[int], bool]) -> Batch:
         ragged = {
             id(value)
             for column in jax.tree.leaves(batch)
@@ -115,12 +149,15 @@ class Map(_Applying):
 
     def _always_ragged(self, number: int) -> bool:
         """Rows that happen to match cannot tell, so the same first rows decide for all."""
+
+        def apply(request: Request) -> Batch:
+            return self._apply(self.child.get(request), request, lambda number: True)
+
         if self._first_rows is None:
             request = Request.direct(np.arange(min(self.size, _ROWS_TO_JUDGE_BY)))
-            try:
-                columns = jax.tree.leaves(self._read(request, lambda number: True))
-            except Exception:  # It is raised at those rows' own step.
-                columns = []
+            columns = []
+            with suppress(Exception):  # It is raised at those rows' own step.
+                columns = jax.tree.leaves(serve(self, apply, request, retry=False)[0])
             self._first_rows = {n: column.dtype == object for n, column in enumerate(columns)}
         return self._first_rows.get(number, True)
 
@@ -129,13 +166,7 @@ class RandomMap(Map):
     """Applies a function to each example and a generator of its own."""
 
     method = "random_map"
-
-    def __init__(self, parent: Source, function: Callable[..., Any]) -> None:
-        super().__init__(parent, function)
-        self.random_steps = parent.random_steps + 1
-
-    example = Source.example
+    random = True
 
     def _results(self, rows: Iterable[Any], request: Request) -> Iterator[Any]:
-        generators = _generators(request, self.parent.random_steps)
-        return (self.function(*pair) for pair in zip(rows, generators, strict=True))
+        return (self.function(*pair) for pair in zip(rows, self.generators(request), strict=True))

@@ -2,15 +2,15 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from jaxdata.core.batches import Batch
-from jaxdata.core.request import Request
-from jaxdata.core.source import Rowwise, Source
+from jaxdata.core.request import ALL, Request
+from jaxdata.core.source import Source
+from jaxdata.core.view import View
 from jaxdata.errors import DataError, one_of
 from jaxdata.indices import Indices
 from jaxdata.runtime.report import Report
@@ -26,20 +26,26 @@ def with_error_policy(source: Source, on_error: str) -> Source:
     return Substituting(source) if on_error == "substitute" else source
 
 
-class Substituting(Rowwise):
+class Substituting(View):
     """Puts the first good row in place of each bad record.
 
     Only a `DataError` that names a record counts. Trouble with a whole file or with the network
     is no property of the data, and hiding it would make batches depend on luck.
     """
 
-    def __init__(self, parent: Source) -> None:
-        super().__init__(parent)
+    def __init__(self, child: Source) -> None:
+        super().__init__([child])
         self._logged: set[int] = set()
+
+    def key(self) -> tuple[Any, ...]:
+        return ("substitute-1",)
+
+    def needed_columns(self, columns: Sequence[str]) -> Sequence[str]:
+        return columns
 
     def read(self, request: Request) -> Batch:
         try:
-            return self.parent.read(request)
+            return self.child.get(request)
         except DataError as error:
             if error.record is None:
                 raise
@@ -47,11 +53,11 @@ class Substituting(Rowwise):
         indices = request.indices.copy()
         indices[bad] = self._good_index
         request.mark_substituted(np.array(bad, np.int64))
-        return self.parent.read(request.at(indices))
+        return self.child.get(request.inner(indices))
 
     def _problem(self, request: Request) -> DataError | None:
         try:
-            self.parent.read(replace(request, report=Report()))
+            self.child.get(request.take(ALL, Report()))
         except DataError as error:
             if error.record is None:
                 raise
@@ -89,12 +95,6 @@ class Substituting(Rowwise):
     @cached_property
     def spec(self) -> Any:
         try:
-            return self.parent.spec
+            return self.child.spec
         except DataError:
             return super().spec
-
-    def select_columns(self, columns: Sequence[str]) -> Source:
-        return Substituting(self.parent.select_columns(columns))
-
-    def describe(self) -> str:
-        return self.parent.describe()

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from jaxdata.core.batches import column_name
-from jaxdata.core.source import ENDLESS, Source
+from jaxdata.core.source import ENDLESS, Source, known_spec
 from jaxdata.rendering import first_few, type_of
 
 _MOST_COLUMNS = 30
@@ -23,7 +23,7 @@ def facts_of(source: Source) -> dict[str, str]:
     facts = {"source": source.describe(), "size": size_of(source)}
     if source.classes:
         facts[f"{len(source.classes):,} classes"] = first_few(source.classes)
-    if (spec := source.known_spec()) is None:
+    if (spec := known_spec(source)) is None:
         return facts | {"columns": "not known before a row is read; see .spec"}
     types = column_types(spec)
     names = list(types)

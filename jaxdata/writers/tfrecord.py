@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxdata.core.batches import column_name
 from jaxdata.core.request import Request
-from jaxdata.core.source import Source
+from jaxdata.core.source import Source, source_of
 from jaxdata.errors import whole_number
 from jaxdata.formats.example.codes import ABSENT, LIST_NAMES
 from jaxdata.formats.example.encoder import are_strings, encode, pieces_of
@@ -24,7 +24,7 @@ from jaxdata.runtime.threads import ordered_map
 from jaxdata.storage.atomic import atomic_write, staging
 from jaxdata.storage.index import SIDECAR_SUFFIX
 from jaxdata.storage.urls import is_url, shown
-from jaxdata.views.dataset import Dataset, source_of
+from jaxdata.views.dataset import Dataset
 
 _RUN_BYTES = 1 << 20
 _MOST_THREADS = 16
@@ -107,7 +107,7 @@ class _Serializer:
         self.run_length = max(min(_RUN_BYTES * rows // nbytes, 8 * rows), 1)
 
     def __call__(self, run: range) -> tuple[int, Array]:
-        batch = self.source.read(Request.direct(np.arange(run.start, run.stop)))
+        batch = self.source.get(Request.direct(np.arange(run.start, run.stop)))
         if not isinstance(batch, np.ndarray):
             data, bounds = self._examples(jax.tree.leaves_with_path(batch))
         elif batch.ndim == 1 and are_strings(batch):

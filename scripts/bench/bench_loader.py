@@ -12,10 +12,10 @@ from harness import Figure, Race, case, data_folder, on_devices, rate_on_every_c
 
 import jaxdata as jd
 from jaxdata import features as F
+from jaxdata.core.source import source_of
 from jaxdata.loader.plan import Plan
 from jaxdata.loader.reader import Reader
 from jaxdata.order.schedule import Schedule
-from jaxdata.views.dataset import source_of
 
 
 def classes_per(batches, rows):

@@ -148,7 +148,7 @@ def test_sources_that_are_read_in_one_go_give_the_same_rows(tmp_path, kind):
 
     shared = numbers(0, 100)
     plain = [source(number) for number in range(3)]
-    assert jd.mix(plain, [1, 2, 3]).source._joined
+    assert jd.mix(plain, [1, 2, 3]).source._merged
     assert_same(batch(plain), batch([each.map_batch(lambda rows: rows) for each in plain]))
 
 

@@ -149,8 +149,8 @@ def test_a_mix_leaves_arrays_on_disk(tmp_path):
         jd.from_arrays(np.load(tmp_path / "rows.npy", mmap_mode="r")),
         jd.from_arrays(ROWS),
     )
-    assert held.source.joined([mapped.source]) is None
-    assert held.source.joined([held.source]).size == 2 * len(ROWS)
+    assert held.source.merged([mapped.source]) is None
+    assert held.source.merged([held.source]).size == 2 * len(ROWS)
     assert_same(*(jd.mix([each, held], [1, 2], length=50).to_numpy() for each in (mapped, held)))
 
 

@@ -161,5 +161,5 @@ def test_refuses_what_it_would_freeze_or_never_finish():
 
 
 def test_values_are_never_narrowed():
-    with pytest.raises(ValueError, match="Column 'tokens' holds int32"):
+    with pytest.raises(ValueError, match="record 1, column 'tokens': It holds int32"):
         jd.pack(jd.from_source([np.ones(2, np.int32), np.array([1 << 40])]), 8).to_numpy()

@@ -187,7 +187,7 @@ def test_splits_are_lazy_and_name_what_is_there():
         (
             lambda: jd.from_source([{"a": 1}, {"a": None}]).to_numpy(),
             ValueError,
-            "None in example 1",
+            "Example 1 is {'a': None}",
         ),
         (lambda: jd.from_source([2**70]).to_numpy(), ValueError, "cannot be stacked"),
     ],

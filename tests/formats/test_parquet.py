@@ -15,7 +15,7 @@ import jaxdata as jd
 from jaxdata.core import row_cache
 from jaxdata.formats.arrow import rows as arrow_rows
 from jaxdata.formats.parquet.cursors import Cursor
-from jaxdata.order import shard_order, shuffles
+from jaxdata.order import decision
 
 
 @pytest.fixture
@@ -230,7 +230,7 @@ def test_unchosen_columns_are_not_read(write, monkeypatch):
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_data_beyond_the_cache_is_decoded_about_once(write, small_pieces, monkeypatch, shuffle):
     size = 60_000
-    for module in (row_cache, shard_order, shuffles):
+    for module in (row_cache, decision):
         monkeypatch.setattr(module, "RANDOM_ACCESS_BYTES", 1_500_000)
     decoded, advance = [], Cursor.advance
     monkeypatch.setattr(Cursor, "advance", lambda *args: decoded.append(args[1]) or advance(*args))

@@ -175,7 +175,7 @@ def test_row_lengths_that_do_not_add_up_are_a_bad_record(tmp_path):
         for lengths in ([1, 1], [3, -1], [5])
     ]
     folder = prepare(tmp_path, new_dict({"x": sequence(sequence(tensor([], "int32")))}), records)
-    with pytest.raises(jd.DataError, match="00001-of-00002, record 0, column 'x'"):
+    with pytest.raises(jd.DataError, match="00001-of-00002, record 0, byte offset 0, column 'x'"):
         jd.tfds(folder).train.to_numpy()
     rows = check_dataset(jd.tfds(folder, on_error="substitute").train)
     assert listed(rows["x"]) == [[[1], [2]]] * 3

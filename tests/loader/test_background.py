@@ -81,7 +81,7 @@ def test_threads_share_one_slow_batch_when_few_may_be_ahead():
     dataset = jd.from_arrays(np.arange(256)).map_batch(slow)
     batches = list(jd.Loader(dataset, 32, threads=4, prefetch=1))
     assert np.concatenate(batches).tolist() == list(range(256))
-    assert any(name.startswith("jaxdata-part") for name in threads)
+    assert any(name.startswith("jaxdata-map") for name in threads)
 
 
 def test_abandoned_loops_leave_nothing_behind():

@@ -182,8 +182,8 @@ def test_a_damaged_state_is_refused():
     for each in damaged:
         with pytest.raises(ValueError, match="damaged"):
             loader.set_state(each)
-    with pytest.raises(ValueError, match="format 2"):
-        loader.set_state(state | {"format": 2})
+    with pytest.raises(ValueError, match="format 3"):
+        loader.set_state(state | {"format": 3})
     with pytest.raises(TypeError, match="dict"):
         loader.set_state(json.dumps(state))
 

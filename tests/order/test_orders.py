@@ -71,6 +71,7 @@ def test_shard_order_is_a_permutation_however_it_is_asked(seed):
     if seed % 4 == 0:
         blocks = Blocks(np.unique(blocks.file_starts), blocks.file_starts, 2**31, sequential=True)
     settings = (seed, int(rng.choice([1, 100, 10_000])), int(rng.choice([1, 3, 16, 64])), 0.33)
+    settings += (blocks.nbytes > 2**30,)
     whole = epoch_of(ShardOrder(blocks, *settings), size, 2)
     assert np.array_equal(np.sort(whole), np.arange(size))
     fresh = ShardOrder(blocks, *settings)
@@ -99,7 +100,7 @@ def test_epochs_of_a_single_file_are_unrelated(size, lanes):
 
 def test_compressed_files_are_read_forwards():
     starts = np.arange(0, 64_001, 1000)
-    order = epoch_of(ShardOrder(Blocks(starts, starts, 2**31, True), 0, 256, 4, 0), 64_000)
+    order = epoch_of(ShardOrder(Blocks(starts, starts, 2**31, True), 0, 256, 4, 0, True), 64_000)
     for file in range(64):
         records = order[order // 1000 == file]
         assert (np.maximum.accumulate(records) - records).max() <= 64

@@ -9,7 +9,7 @@ import pytest
 from tfrecord_files import COMPRESS, write_shards
 
 import jaxdata as jd
-from jaxdata.order import shard_order
+from jaxdata.order import decision
 from jaxdata.runtime.report import Report
 from jaxdata.storage import chunks, cursors
 from jaxdata.storage.file import LocalFile
@@ -98,7 +98,7 @@ def test_a_bad_budget_is_named(monkeypatch):
 def test_compressed_files_are_inflated_about_once_an_epoch(tmp_path, monkeypatch, counts):
     # Scaled down, so that 12 MB count as too much to keep.
     monkeypatch.setenv("JAXDATA_READ_CACHE_MIB", "4")
-    monkeypatch.setattr(shard_order, "RANDOM_ACCESS_BYTES", 0)
+    monkeypatch.setattr(decision, "RANDOM_ACCESS_BYTES", 0)
     monkeypatch.setattr(cursors, "CHUNK_BYTES", 16 << 10)
     monkeypatch.setattr(cursors, "_NEAR_BYTES", 64 << 10)
     records = write_shards(tmp_path, counts, 2000, "gzip")

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdata.core.batches import objects
+from jaxdata.core.blame import Location
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
 from jaxdata.core.row_cache import RowCache
-from jaxdata.core.source import Location
 from jaxdata.errors import DataError
 from jaxdata.formats.array_record.pool import Pool
 from jaxdata.formats.array_record.shard import scan
@@ -196,7 +196,10 @@ class ArrayRecords(RecordFiles):
         number, record = place_of(self.starts, index)
         return Location(self.files[number].path, record)
 
-    def identity(self, consumed: int) -> Any:
+    def key(self) -> tuple[Any, ...]:
+        return ("array_record-1",)
+
+    def row_key(self) -> Any:
         return {"counts": self.counts, "sizes": [file.size for file in self.files]}
 
     def describe(self) -> str:

@@ -13,6 +13,7 @@ from jaxdata.core.batches import (
     Batch,
     column_name,
     is_plain_list,
+    loaded_class,
     objects,
     owned,
     take_rows,
@@ -98,13 +99,16 @@ class Arrays(Source):
         widest = max(chunked, key=lambda column: column.row_bytes)
         return widest.cache.blocks(sum(column.cache.nbytes for column in chunked))
 
-    def identity(self, consumed: int) -> Any:
+    def key(self) -> tuple[Any, ...]:
+        return "arrays-1", self.tree
+
+    def row_key(self) -> Any:
         return [list(column.shape) for column in jax.tree.leaves(self.tree)]
 
     def select_columns(self, columns: Sequence[str]) -> Source:
         return Arrays({name: self.tree[name] for name in columns}, self.classes, self.name)
 
-    def joined(self, others: Sequence[Self]) -> Source | None:
+    def merged(self, others: Sequence[Self]) -> Source | None:
         trees = [each.tree for each in (self, *others)]
         columns = jax.tree.leaves(trees)
         if (
@@ -118,11 +122,6 @@ class Arrays(Source):
 
     def describe(self) -> str:
         return self.name
-
-
-def loaded_class(module: str, name: str) -> Any:
-    """Another library's class. It has no instances before its import, so `()` then stands in."""
-    return getattr(sys.modules.get(module), name, ())
 
 
 def _as_column(path: Sequence[Any], leaf: Any) -> Any:

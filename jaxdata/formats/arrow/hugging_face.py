@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata.core.batches import Batch, objects, owned
+from jaxdata.core.blame import BadRow
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
 from jaxdata.core.row_cache import RowCache
@@ -118,7 +119,7 @@ class _Table(ArrowRows):
                 node = batch
                 for name in column.path[:-1]:
                     node = node[name]
-                rows = zip(node[column.path[-1]], request.indices.tolist(), strict=True)
+                rows = zip(node[column.path[-1]], range(len(request)), strict=True)
                 node[column.path[-1]] = objects(self._embedded(*row, column) for row in rows)
         return batch
 
@@ -128,7 +129,7 @@ class _Table(ArrowRows):
         try:
             return Path(value).read_bytes() if isinstance(value, str) else value
         except OSError as error:
-            raise self.error_at(index, f"Its file cannot be read: {error}", column.name) from error
+            raise BadRow(index, f"Its file cannot be read: {error}", column.name) from error
 
     @cached_property
     def blocks(self) -> Blocks:
@@ -137,6 +138,9 @@ class _Table(ArrowRows):
     def select_columns(self, columns: Sequence[str]) -> Source:
         chosen = [column for column in self.columns if column.path[0] in columns]
         return _Table(self.data, self.version, self.schema, chosen, self._files)
+
+    def key(self) -> tuple[Any, ...]:
+        return "hugging_face-1", self.version, self.names
 
     def describe(self) -> str:
         return "from_source(Hugging Face Dataset)"

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from jaxdata.core.batches import Batch, nested
+from jaxdata.core.blame import BadRow
 from jaxdata.core.blocks import BLOCK_BYTES
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
@@ -113,7 +114,7 @@ class ArrowRows(Source):
         if codes.any():
             row = np.flatnonzero(codes)[0]
             problem, column = self._problems[codes[row]]
-            raise self.error_at(int(request.indices[row]), problem, column)
+            raise BadRow(row, problem, column)
         return self._nested(map(Column.finish, self.columns, arrays))
 
     def _leaf_specs(self) -> list[jax.ShapeDtypeStruct]:

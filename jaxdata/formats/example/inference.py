@@ -61,7 +61,9 @@ class Survey:
             if survey := cls.of_record(record):
                 surveys.append(survey)
             else:
-                errors.append(source.error_at(index, explain(codes.MALFORMED, None, 0)))
+                errors.append(
+                    source.error_at(Request.direct([index]), 0, explain(codes.MALFORMED, None, 0))
+                )
         if not surveys:
             raise errors[0] if errors else ValueError("There is no record to infer features from.")
         return cls.joined(surveys)
@@ -123,7 +125,7 @@ def _sample(source: Source, errors: list[DataError]) -> Iterator[tuple[int, byte
     while start < limit and nbytes < _SAMPLE_BYTES:
         indices = range(start, min(start + length, limit))
         try:
-            records = source.read(Request.direct(indices))
+            records = source.get(Request.direct(indices))
         except DataError as error:
             if error.record is None:
                 raise

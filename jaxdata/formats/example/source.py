@@ -10,13 +10,14 @@ import numpy as np
 from jaxdata import features as F
 from jaxdata.core.batches import Batch, nested
 from jaxdata.core.request import Request
-from jaxdata.core.source import Rowwise, Source
+from jaxdata.core.source import Source, source_of
+from jaxdata.core.view import View
 from jaxdata.errors import DataError
 from jaxdata.formats.example.columns import BadRow, Column
 from jaxdata.formats.example.inference import Survey
 from jaxdata.formats.example.parser import Parser
 from jaxdata.formats.records import RecordFiles, Records
-from jaxdata.views.dataset import Dataset, source_of
+from jaxdata.views.dataset import Dataset
 
 FeaturesSetting: TypeAlias = F.Features | Literal["infer"] | None
 Path: TypeAlias = tuple[str, ...]
@@ -55,14 +56,15 @@ def _features_to_use(survey: Survey) -> str:
     return f"{''.join(clashes)}Use features={F.as_source(survey.features())}"
 
 
-class Examples(Rowwise):
+class Examples(View):
     """Records, parsed. `survey` is the evidence for features that were inferred."""
+
+    child: RecordFiles
 
     def __init__(
         self, files: RecordFiles, features: F.Features, survey: Survey | None = None
     ) -> None:
-        super().__init__(files)
-        self.files = files
+        super().__init__([files])
         self.survey = survey
         self.columns = {
             path: Column("/".join(path) if feature.key is None else feature.key, feature)
@@ -82,19 +84,26 @@ class Examples(Rowwise):
                     f"Give the feature another name, and key={self.columns[path].key!r}."
                 )
 
+    def key(self) -> tuple[Any, ...]:
+        return (
+            "examples-1",
+            [(path, repr(c.feature)) for path, c in self.columns.items()],
+            bool(self.survey),
+        )
+
     @cached_property
     def _parser(self) -> Parser:
         columns = {"/".join(path): column for path, column in self.columns.items()}
         return Parser(columns, self.declared, strict=self.survey is not None)
 
     def read(self, request: Request) -> Batch:
-        records = self.files.records(request)
+        records = self.child.records(request)
         with request.report.stage("decode"):
             try:
                 return self._tree(self._parser.parse(records))
             except BadRow as bad:
-                index, problem = int(request.indices[bad.row]), self._problem(bad, records)
-                raise self.files.error_at(index, problem, bad.column) from None
+                problem = self._problem(bad, records)
+                raise self.error_at(request, bad.row, problem, bad.column) from None
 
     def _problem(self, bad: BadRow, records: Records) -> str:
         content = records.data[records.starts[bad.row] : records.ends[bad.row]]
@@ -129,9 +138,6 @@ class Examples(Rowwise):
             if any(path[0] + ending in columns for ending in _row_types(column.feature))
         }
         return narrow
-
-    def describe(self) -> str:
-        return self.files.describe()
 
 
 def _leaves(features: Any, path: Path) -> Iterator[tuple[Path, F.Feature]]:

@@ -1,5 +1,6 @@
 """`decode_images`: the view that turns a column of encoded images into pixels."""
 
+import dataclasses
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,18 +12,19 @@ import jax
 import numpy as np
 
 from jaxdata.core.batches import Batch, column_name
+from jaxdata.core.blame import BadRow
 from jaxdata.core.collate import collate
 from jaxdata.core.request import Request
-from jaxdata.core.source import Rowwise, Source
-from jaxdata.errors import DataError, one_of, sides_of
+from jaxdata.core.source import Source, source_of
+from jaxdata.core.view import View
+from jaxdata.errors import one_of, sides_of
 from jaxdata.formats.images.cache import PixelCache, pixel_cache
 from jaxdata.formats.images.crops import Crop, FixedCrop, RandomCrop
 from jaxdata.formats.images.pixels import Pixels, decode_rgb
 from jaxdata.indices import Array
 from jaxdata.runtime.buffers import empty
 from jaxdata.runtime.turns import Turns
-from jaxdata.views.dataset import Dataset, SourceDataset, source_of
-from jaxdata.views.maps import row_keys
+from jaxdata.views.dataset import Dataset, SourceDataset
 from jaxdata.views.substitute import with_error_policy
 
 _SCALE, _RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
@@ -74,7 +76,7 @@ def decode_images(
         cropping = FixedCrop(sides_of(size), bool(antialias), float(fraction) if crop else None)
     kept = pixel_cache(cache or False, cropping.cache_settings if cropping else "whole")
     source = Decoded(source_of(dataset), column, cropping, kept)
-    if source.orders_itself and on_error == "substitute":
+    if source.mixture and on_error == "substitute":
         raise ValueError(
             'on_error="substitute" needs a fixed good row, and a shuffled mix has none. '
             "Apply decode_images to each dataset before you mix them."
@@ -118,31 +120,31 @@ def _find(spec: Any, column: str) -> tuple[Any, ...]:
     return tuple(encoded[column])
 
 
-class Decoded(Rowwise):
+class Decoded(View):
     """The parent with one column decoded. With no `crop`, each image keeps its own size."""
 
     def __init__(
         self, parent: Source, column: str, crop: Crop | None, cache: PixelCache | None
     ) -> None:
-        super().__init__(parent)
+        super().__init__([parent])
         self.column = column
         self.path = _find(parent.spec, column)
         self.crop = crop
         self._cache = cache
         self._turns, self._png_turns = Turns(), Turns()
-        # Kept, so that leaving out other columns and their random steps leaves the draws alone.
-        self.ordinal = parent.random_steps
-        self.random_steps += isinstance(crop, RandomCrop)
+        self.random = isinstance(crop, RandomCrop)
 
-    def read(self, request: Request) -> Batch:
-        batch = self.parent.read(request)
+    def key(self) -> tuple[Any, ...]:
+        return "decode_images-1", self.column, self.crop and dataclasses.astuple(self.crop)
+
+    def combine(self, batches: list[Batch], request: Request) -> Batch:
         with request.report.stage("decode"):
-            return self._replaced(batch, lambda images: self._decode(images, request))
+            return self._replaced(batches[0], lambda images: self._decode(images, request))
 
     def _decode(self, images: Array, request: Request) -> Batch:
         if self.crop is None:
             with self._turns.over(len(images)):
-                wholes = [self._whole(value, request, row) for row, value in enumerate(images)]
+                wholes = [self._whole(value, row) for row, value in enumerate(images)]
             return collate(wholes, request)
         out = empty((len(images), *self.crop.shape, 3), np.uint8)
         rows = list(range(len(images)))
@@ -153,30 +155,26 @@ class Decoded(Rowwise):
             rows = decode_plain_pngs(encoded, out, self._png_turns)
             if not rows:
                 return out
-        draws = self.crop.draws(row_keys(request, self.ordinal))
+        keys = request.random_keys(self.ordinal) if self.random else request.indices
+        draws = self.crop.draws(keys)
         with self._turns.over(len(rows)):
             for row in rows:
-                with self._naming(request, row):
+                with self._naming(row):
                     self.crop.fill(out[row], _as_bytes(images[row]), draws[row], self._cache)
         return out
 
-    def _whole(self, value: Any, request: Request, row: int) -> Pixels:
-        with self._naming(request, row):
+    def _whole(self, value: Any, row: int) -> Pixels:
+        with self._naming(row):
             data = _as_bytes(value)
             return self._cache.pixels(data, decode_rgb) if self._cache else decode_rgb(data)
 
     @contextmanager
-    def _naming(self, request: Request, row: int) -> Iterator[None]:
+    def _naming(self, row: int) -> Iterator[None]:
         """Says which image a decoding error is about."""
         try:
             yield
         except ValueError as error:
-            index, problem = int(request.indices[row]), str(error)
-            file, record = self.locate(index)
-            if request.arrange is not None:  # locate knows only the unshuffled order of a mix
-                file, record = None, index
-                problem += " To learn its file, apply decode_images before the mix."
-            raise DataError(problem, file=file, record=record, column=self.column) from error
+            raise BadRow(row, str(error), self.column) from error
 
     def _replaced(self, tree: Any, change: Callable[[Any], Any]) -> Any:
         def visit(path: tuple[Any, ...], node: Any) -> Any:
@@ -189,18 +187,14 @@ class Decoded(Rowwise):
         if self.crop is None:
             return super().spec
         pixels = jax.ShapeDtypeStruct((*self.crop.shape, 3), np.uint8)
-        return self._replaced(self.parent.spec, lambda _: pixels)
+        return self._replaced(self.child.spec, lambda _: pixels)
 
     def select_columns(self, columns: Sequence[str]) -> Source:
-        parent = self.parent.select_columns(columns)
-        if column_name(self.path[:1]) not in columns:
-            return parent
-        narrow = self.copied()
-        narrow.parent = parent
-        return narrow
+        child = self.child.select_columns(columns)
+        return self.with_children([child]) if column_name(self.path[:1]) in columns else child
 
     def describe(self) -> str:
-        return f"{self.parent.describe()}.decode_images"
+        return f"{self.child.describe()}.decode_images"
 
 
 def _as_bytes(value: Any) -> bytes:

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata.core.blame import Location
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
 from jaxdata.core.row_cache import RowCache
-from jaxdata.core.source import Location, Source
+from jaxdata.core.source import Source
 from jaxdata.errors import whole_number
 from jaxdata.formats.arrow.columns import OBJECT_BYTES, Column
 from jaxdata.formats.arrow.rows import ArrowRows, chosen_columns, piece_rows
@@ -152,6 +153,7 @@ class _Rows(ArrowRows):
     ) -> None:
         super().__init__(schema, columns)
         self.schema, self.sizes, self.groups = schema, sizes, groups
+        self.files = groups.files
         self.names = list(dict.fromkeys(column.path[0] for column in columns))
         self.group_starts = starts_of(groups.rows)
         self.size = int(self.group_starts[-1])
@@ -224,7 +226,10 @@ class _Rows(ArrowRows):
         number, record = place_of(self.file_starts, index)
         return Location(self.groups.files[number].path, record)
 
-    def identity(self, consumed: int) -> Any:
+    def key(self) -> tuple[Any, ...]:
+        return "parquet-1", [(c.path, c.shape, c.fill) for c in self.columns]
+
+    def row_key(self) -> Any:
         return {"files": self.file_starts, "row groups": self.group_starts}
 
     def select_columns(self, columns: Sequence[str]) -> Source:

@@ -11,8 +11,10 @@ import numpy as np
 
 from jaxdata import features as F
 from jaxdata.core.batches import Batch, examples, objects
+from jaxdata.core.blame import BadRow
 from jaxdata.core.request import Request
-from jaxdata.core.source import Rowwise, Source
+from jaxdata.core.source import Source
+from jaxdata.core.view import View
 from jaxdata.formats.example.columns import rows_of
 from jaxdata.formats.tfds.schema import Leaf, Schema
 from jaxdata.indices import Array
@@ -127,13 +129,16 @@ def rebuilt(parsed: Source, schema: Schema) -> Source:
     return _Rebuilt(parsed, steps) if steps else parsed
 
 
-class _Rebuilt(Rowwise):
+class _Rebuilt(View):
     def __init__(self, parent: Source, steps: dict[Path, Callable[[Any], Any]]) -> None:
-        super().__init__(parent)
+        super().__init__([parent])
         self.steps = steps
 
+    def key(self) -> tuple[Any, ...]:
+        return "tfds-1", sorted(self.steps)
+
     def read(self, request: Request) -> Batch:
-        batch = self.parent.read(request)
+        batch = self.child.get(request)
         with request.report.stage("decode"):
             for path in self.steps:
                 holder = _holder(batch, path)
@@ -141,25 +146,22 @@ class _Rebuilt(Rowwise):
         return batch
 
     def _rows(self, path: Path, stored: Batch, request: Request) -> Iterator[Any]:
-        for index, row in zip(request.indices.tolist(), examples(stored), strict=True):
+        for index, row in enumerate(examples(stored)):
             try:
                 yield self.steps[path](row)
             except ValueError as error:
-                raise self.error_at(index, str(error), "/".join(path)) from None
+                raise BadRow(index, str(error), "/".join(path)) from None
 
     @cached_property
     def spec(self) -> Any:
-        spec = jax.tree.map(lambda leaf: leaf, self.parent.spec)
+        spec = jax.tree.map(lambda leaf: leaf, self.child.spec)
         for path in self.steps:
             _holder(spec, path)[path[-1]] = jax.ShapeDtypeStruct((), np.dtype(object))
         return spec
 
     def select_columns(self, columns: Sequence[str]) -> Source:
         steps = {path: step for path, step in self.steps.items() if path[0] in columns}
-        return _Rebuilt(self.parent.select_columns(columns), steps)
-
-    def describe(self) -> str:
-        return self.parent.describe()
+        return _Rebuilt(self.child.select_columns(columns), steps)
 
 
 def _holder(tree: Any, path: Path) -> Any:

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata.core.blame import BadRow, Location
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
-from jaxdata.core.source import Location
 from jaxdata.errors import DataError
 from jaxdata.formats.records import RecordFiles, Records
 from jaxdata.formats.tfrecord.framing import HEAD_BYTES, INDEXER, compression_in, problem_of
@@ -140,7 +140,7 @@ class TFRecordFiles(RecordFiles):
             row = int(np.argmin(frames[2]))
             index = self._indexes[frames[0, row]]
             problem = f"The file breaks at record {len(index['offsets']) - 1}. {index['problem']}"
-            raise self.error_at(request.indices[row], problem)
+            raise BadRow(row, problem)
         data, starts, ends = self._contents.read(
             frames[0], frames[1], frames[2], request.report, request.streaming
         )
@@ -149,19 +149,18 @@ class TFRecordFiles(RecordFiles):
         if status == kernels.OTHER_LENGTH:  # no fault of the record's, so never substituted
             raise DataError(MISPLACED, file=self.paths[frames[0, row]], offset=int(frames[1, row]))
         if row >= 0:
-            raise self.error_at(request.indices[row], problem_of(status))
+            raise BadRow(row, problem_of(status))
         return Records(data, payloads[0], payloads[1])
 
     def locate(self, index: int) -> Location:
         number, record = place_of(self._file_starts, index)
         return Location(self.paths[number], record)
 
-    def error_at(self, index: int, problem: str, column: str | None = None) -> DataError:
-        error = super().error_at(index, problem, column)
+    def byte_offset(self, index: int) -> int | None:
         number, record = place_of(self._file_starts, index)
-        if number in self._indexes:
-            error.offset = int(self._indexes[number]["offsets"][min(record, self._known[number])])
-        return error
+        if number not in self._indexes:
+            return None
+        return int(self._indexes[number]["offsets"][min(record, self._known[number])])
 
     @cached_property
     def blocks(self) -> Blocks:
@@ -170,7 +169,10 @@ class TFRecordFiles(RecordFiles):
         blocks = Blocks.of_files(self._counts, np.where(compressed, 1, self._sizes))
         return replace(blocks, nbytes=sum(self._sizes), sequential=bool(compressed.any()))
 
-    def identity(self, consumed: int) -> Any:
+    def key(self) -> tuple[Any, ...]:
+        return "tfrecord-1", self.check_crc, self._counts
+
+    def row_key(self) -> Any:
         return {"counts": self._counts, "sizes": np.array([file.size for file in self.files])}
 
     def describe(self) -> str:

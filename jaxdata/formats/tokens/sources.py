@@ -10,9 +10,10 @@ import jax
 import numpy as np
 
 from jaxdata.core.batches import Batch, cut
+from jaxdata.core.blame import Location
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
-from jaxdata.core.source import Location, Source
+from jaxdata.core.source import Source
 from jaxdata.errors import DataError
 from jaxdata.formats.tokens.shards import Shard
 from jaxdata.formats.tokens.stream import Stream
@@ -29,6 +30,7 @@ class _TokenRows(Source):
 
     def __init__(self, stream: Stream, shard_rows: Indices) -> None:
         self.stream = stream
+        self.files = [shard.file for shard in stream.shards]
         self.shard_rows = shard_rows
         self.size = int(shard_rows.sum())
         self.lookahead = stream.lookahead(self.size)
@@ -69,7 +71,7 @@ class _TokenRows(Source):
         shard, record = place_of(self.blocks.file_starts, index)
         return Location(self.stream.shards[shard].file.path, record)
 
-    def identity(self, consumed: int) -> Any:
+    def row_key(self) -> Any:
         return {"tokens": self.stream.starts, "rows": self.shard_rows}
 
     def _joined_stream(self, others: Sequence[Self]) -> tuple[Stream, Indices, Indices] | None:
@@ -118,6 +120,9 @@ class Windows(_TokenRows):
         shifts = self.shifts[self._shard_ends.searchsorted(indices, "right")]
         return indices * self.length + shifts, np.full(len(indices), self.length + 1)
 
+    def key(self) -> tuple[Any, ...]:
+        return "token_windows-1", self.length, self.eod, self.stream.dtype
+
     def read(self, request: Request) -> Batch:
         windows = self._tokens(request, *self._ranges(request.indices)).reshape(len(request), -1)
         with request.report.stage("decode"):
@@ -135,10 +140,10 @@ class Windows(_TokenRows):
         names = ["inputs", "targets"] + ["segment_ids", "positions"] * (self.eod is not None)
         return dict.fromkeys(names, jax.ShapeDtypeStruct((self.length,), np.int32))
 
-    def identity(self, consumed: int) -> Any:
-        return super().identity(consumed) | {"length": self.length}
+    def row_key(self) -> Any:
+        return super().row_key() | {"length": self.length}
 
-    def joined(self, others: Sequence[Self]) -> Source | None:
+    def merged(self, others: Sequence[Self]) -> Source | None:
         alike = all((other.length, other.eod) == (self.length, self.eod) for other in others)
         if not alike or not (whole := self._joined_stream(others)):
             return None
@@ -174,25 +179,28 @@ class Documents(_TokenRows):
         firsts = self.starts[indices]
         return firsts, self.starts[indices + 1] - firsts
 
-    def read_flat(self, request: Request, skips: Indices, counts: Indices) -> list[Array]:
+    def read_flat(self, request: Request, skips: Indices, counts: Indices) -> Batch:
         tokens = self._tokens(request, self.starts[request.indices] + skips, counts)
         flat = empty(tokens.shape, np.int32)
         flat[:] = tokens
-        return [flat]
+        return {"tokens": flat}
 
     def read(self, request: Request) -> Batch:
         _, counts = self._ranges(request.indices)
-        [flat] = self.read_flat(request, np.zeros_like(counts), counts)
+        flat = self.read_flat(request, np.zeros_like(counts), counts)["tokens"]
         return {"tokens": cut(flat, counts)}
 
     @cached_property
     def spec(self) -> Any:
         return {"tokens": jax.ShapeDtypeStruct((), np.dtype(object))}
 
+    def key(self) -> tuple[Any, ...]:
+        return "token_documents-1", self.starts, self.stream.dtype
+
     def lengths(self) -> Indices:
         return np.diff(self.starts)
 
-    def joined(self, others: Sequence[Self]) -> Source | None:
+    def merged(self, others: Sequence[Self]) -> Source | None:
         if not (whole := self._joined_stream(others)):
             return None
         stream, shard_rows, first_tokens = whole

@@ -11,9 +11,10 @@ import jax
 import numpy as np
 
 from jaxdata.core.batches import Batch, objects
+from jaxdata.core.blame import BadRow, Location
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
-from jaxdata.core.source import Location, Source
+from jaxdata.core.source import Source
 from jaxdata.errors import DataError, whole_number
 from jaxdata.formats.records import Records
 from jaxdata.formats.webdataset import kernels
@@ -39,6 +40,7 @@ class Samples(Source):
         shapes: Mapping[str, Sequence[int] | None],
         tolerant: bool,
     ) -> None:
+        self.files = list(files)
         self.paths = [file.path for file in files]
         indexes = INDEXER.indexes(files)
         self.problems = {n: index["problem"] for n, index in enumerate(indexes) if index["problem"]}
@@ -88,7 +90,7 @@ class Samples(Source):
         alone, field = self.select_columns([column]), self.fields[column]
         for index in range(min(self.size, _ROWS_TRIED_FOR_A_SHAPE)):
             try:
-                [first] = alone.read(Request.direct([index]))[column]
+                [first] = alone.get(Request.direct([index]))[column]
             except DataError:
                 continue  # it raises at its own step
             if first.dtype.kind in "biufc":
@@ -108,7 +110,7 @@ class Samples(Source):
         numbers, offsets, lengths = self._ranges(request.indices)
         if self.problems and not lengths.all():
             row = lengths.argmin()
-            raise self.error_at(request.indices[row], self.problems[numbers[row]])
+            raise BadRow(row, self.problems[numbers[row]])
         samples = self.contents.read(numbers, offsets, lengths, request.report, request.streaming)
         with request.report.stage("decode"):
             starts, ends = self._find_fields(samples, request)
@@ -117,7 +119,7 @@ class Samples(Source):
                 try:
                     batch[column] = self._column(field, samples, starts, ends)
                 except BadField as bad:
-                    raise self.error_at(request.indices[bad.row], bad.problem, column) from None
+                    raise BadRow(bad.row, bad.problem, column) from None
         return batch
 
     @cached_property
@@ -133,9 +135,9 @@ class Samples(Source):
         starts, ends = places = np.full((2, len(names), len(request)), -1)
         row, field = kernels.find_fields(*samples, kernels.name_buffer(), table, lengths, places)
         if field >= 0:
-            raise self.error_at(request.indices[row], f"It has two {names[field]!r}.")
+            raise BadRow(row, f"It has two {names[field]!r}.")
         if row >= 0:
-            error = self.error_at(request.indices[row], MISPLACED)
+            error = self.error_at(request, row, MISPLACED)
             raise DataError(MISPLACED, file=error.file, offset=error.offset)
         return starts, ends
 
@@ -156,10 +158,8 @@ class Samples(Source):
         gzipped = np.array([name.endswith(".gz") for name in field.names])
         return field.decode(inflated(contents, gzipped[choice]) if gzipped.any() else contents)
 
-    def error_at(self, index: int, problem: str, column: str | None = None) -> DataError:
-        error = super().error_at(index, problem, column)
-        error.offset = int(self._ranges(np.array([index]))[1][0])
-        return error
+    def byte_offset(self, index: int) -> int:
+        return int(self._ranges(np.array([index]))[1][0])
 
     @cached_property
     def spec(self) -> Any:
@@ -175,7 +175,12 @@ class Samples(Source):
         number, record = place_of(self.file_starts, index)
         return Location(self.paths[number], record)
 
-    def identity(self, consumed: int) -> Any:
+    def key(self) -> tuple[Any, ...]:
+        return "webdataset-1", [
+            (name, f.names, f.like and f.like.shape) for name, f in self.fields.items()
+        ]
+
+    def row_key(self) -> Any:
         return {"counts": self.counts, "sizes": self.sizes}
 
     def select_columns(self, columns: Sequence[str]) -> Source:

@@ -41,7 +41,7 @@ def sample_of(source: Source) -> Batch:
     if blocks.sequential:
         starts = blocks.starts[runs_at(blocks.starts, spread)]
         spread = np.minimum(starts + np.arange(_ROWS_SAMPLED), source.size - 1)
-    return source.read(Request.direct(np.unique(spread)))
+    return source.get(Request.direct(np.unique(spread), "cache"))
 
 
 def rows_fingerprint(batch: Batch) -> str:
@@ -58,7 +58,7 @@ def source_fingerprint(source: Source) -> tuple[str, Outside]:
     ours = _digest(source, foreign)
     before, outside = _uses(foreign)
     files = outside.files()
-    source.read(Request.direct([0]))
+    source.get(Request.direct([0]))
     outside = outside._replace(outputs=frozenset(changed(files, outside.files())))
     after, _ = _uses(foreign)
     # What changes as the functions run, such as a counter or a log, is no setting.

@@ -3,27 +3,23 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO
 
 import jax
-import numpy as np
 
-from jaxdata.core.batches import Batch, column_names
+from jaxdata.core.batches import column_names
 from jaxdata.core.one_pass import check_fixed
-from jaxdata.core.request import Request
-from jaxdata.core.source import Rowwise, Source
+from jaxdata.core.source import Source
 from jaxdata.hashing import digest
-from jaxdata.indices import Array, Indices, starts_of
 from jaxdata.views.cache import files as cache_files
 from jaxdata.views.cache import inputs as cache_inputs
 from jaxdata.views.cache.columns import (
-    Column,
     ColumnWriter,
-    RaggedColumn,
 )
 from jaxdata.views.cache.files import Kept
 from jaxdata.views.cache.fingerprint import rows_fingerprint, sample_of, source_fingerprint
-from jaxdata.views.cache.stores import FolderStore, JoinedStore, Store, in_memory, write_rows
+from jaxdata.views.cache.stores import FolderStore, in_memory, write_rows
+from jaxdata.views.cache.view import Cached
 
 
 def cached(source: Source, path: str | os.PathLike[str] | None) -> Source:
@@ -67,64 +63,3 @@ def cached(source: Source, path: str | os.PathLike[str] | None) -> Source:
         error.add_note(f"The cache in {folder} was not built.")
         raise
     return Cached(source, numbers, FolderStore(folder))
-
-
-class Cached(Rowwise):
-    """Keeps its parent's blocks and identity, so a cache changes neither an order nor a state."""
-
-    def __init__(self, parent: Source, numbers: Any, store: Store) -> None:
-        super().__init__(parent)
-        self.lookahead = 0
-        self.orders_itself = False
-        # A pytree like an example, with the number of each column in the store.
-        self.numbers = numbers
-        self._store = store
-
-    def _columns(self) -> list[Column]:
-        return [self._store.columns[number] for number in jax.tree.leaves(self.numbers)]
-
-    def _mark_substituted(self, request: Request) -> None:
-        if len(substituted := self._store.substituted):
-            request.mark_substituted(np.flatnonzero(np.isin(request.indices, substituted)))
-
-    def read(self, request: Request) -> Batch:
-        self._mark_substituted(request)
-        return jax.tree.map(lambda n: self._store.columns[n].read(request.indices), self.numbers)
-
-    def read_flat(self, request: Request, skips: Indices, counts: Indices) -> list[Array] | None:
-        columns = self._columns()
-        flat = [
-            each for each in columns if isinstance(each, RaggedColumn) and each.layout.rank == 1
-        ]
-        if flat != columns:
-            return None
-        self._mark_substituted(request)
-        return [column.read_flat(request.indices, skips, counts) for column in flat]
-
-    def prefetch(self, request: Request) -> None:
-        pass
-
-    def identity(self, consumed: int) -> Any:
-        return self.parent.identity(self.size)
-
-    def lengths(self) -> Indices | None:
-        first, *others = (column.lengths() for column in self._columns())
-        agree = all(first is not None and np.all(other == first) for other in others)
-        return first if agree else None
-
-    def select_columns(self, columns: Sequence[str]) -> Source:
-        return Cached(self.parent, {name: self.numbers[name] for name in columns}, self._store)
-
-    def joined(self, others: Sequence[Self]) -> Source | None:
-        stores = [member._store for member in (self, *others)]
-        layouts = [[getattr(each, "layout", None) for each in store.columns] for store in stores]
-        alike = all(other.numbers == self.numbers for other in others)
-        if not alike or None in layouts[0] or layouts.count(layouts[0]) < len(stores):
-            return None
-        sizes = [member.size for member in (self, *others)]
-        whole = Cached(self.parent, self.numbers, JoinedStore(stores, starts_of(sizes)[:-1]))
-        whole.size = sum(sizes)
-        return whole
-
-    def describe(self) -> str:
-        return f"{self.parent.describe()}.cache"

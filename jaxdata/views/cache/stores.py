@@ -27,7 +27,7 @@ def write_rows(
 ) -> Indices:
     """Hands every row to the writers, and returns those that stand in for bad records."""
     substituted = []
-    with closing(one_pass(source, "Caching", lambda *run: run)) as runs:
+    with closing(one_pass(source, "Caching", "cache")) as runs:
         for request, batch in runs:
             if jax.tree.structure(batch) != structure:
                 raise ValueError(

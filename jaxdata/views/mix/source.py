@@ -1,25 +1,25 @@
 """Rows drawn from several datasets by weight."""
 
-import operator
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, Self
 
 import jax
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from jaxdata.core.batches import Batch, Uneven
-from jaxdata.core.request import Arrange, Request
-from jaxdata.core.source import ENDLESS, Location, Source
+from jaxdata.core.blocks import Blocks
+from jaxdata.core.request import Ordering, Request
+from jaxdata.core.source import ENDLESS, Source, source_of
+from jaxdata.core.view import View, gather
 from jaxdata.errors import whole_number
-from jaxdata.hashing import derive, digest
+from jaxdata.hashing import part_seed
 from jaxdata.indices import Indices, group_rows
-from jaxdata.views.combined import Combined, check_same_columns, join_sources
-from jaxdata.views.dataset import Dataset, SourceDataset, source_of
+from jaxdata.runtime.locks import Lock
+from jaxdata.views.combined import Merged, check_same_columns, common_classes, merge
+from jaxdata.views.dataset import Dataset, SourceDataset
 from jaxdata.views.mix.weights import Group, Weights, WeightSchedule
-from jaxdata.views.subset import beneath_subsets
 
 # Shuffling costs much the same for one row of a child as for thousands, so rows are drawn ahead.
 _STRETCH_ROWS_A_CHILD = 4096
@@ -77,22 +77,18 @@ class Mixture(SourceDataset):
         return self.rows_before(position) / [child.size or 1 for child in self.source.children]
 
 
-class _Draws(NamedTuple):
-    """Each row's child, and its index and epoch there, or in the source that joins the children."""
-
-    children: Indices
-    indices: Indices
-    epochs: Indices
-
-
-class Mix(Combined):
-    orders_itself = True
+class Mix(View):
+    """Its *draws* have a column for each row: its child, its index and epoch there, and its index
+    in the source that the children are merged into.
+    """
 
     def __init__(
         self, children: Sequence[Source], weights: Weights, size: int, source_column: str | None
     ) -> None:
-        super().__init__(children)
-        self.size = size
+        super().__init__(children, size)
+        # A spec may come from one example, and sequences vary in length until they are packed.
+        check_same_columns(children, any_length=any(map(_may_vary_in_length, _unlike(children))))
+        self.classes = common_classes(children)
         self.source_column = source_column
         self.schedule = WeightSchedule(weights, len(children))
         stretch = min(_STRETCH_ROWS_A_CHILD * max(len(children), 8), _LONGEST_STRETCH)
@@ -102,141 +98,140 @@ class Mix(Combined):
             if share:
                 stretch = min(stretch, int(_MOST_EPOCHS_A_STRETCH * children[number].size / share))
         self._stretch = stretch
-        if not any(map(_may_vary_in_length, _unlike(children))):
-            check_same_columns(children, any_length=False)
-        columns = self._first_child.spec
+        self._lock = Lock()
+        columns = self._columns
         if source_column is not None and (
             not isinstance(columns, dict) or source_column in columns
         ):
             raise ValueError(
                 f"source_column={source_column!r} needs examples that are dicts without that key."
             )
-        self._prepare()
 
-    def _prepare(self) -> None:
-        self._stretches = _Stretches()
-        # Reading many children one by one costs more than the few rows that each gives.
-        nothing = np.zeros(0, np.int64)
-        self._joined = join_sources([beneath_subsets(c, nothing)[0] for c in self.children])
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("_merged", "_stretches")}
 
-    def _draw(
-        self, groups: Iterable[Group], size: int, arrange: Arrange | None, seed: int
-    ) -> _Draws:
-        draws = _Draws(*np.empty((3, size), np.int64))
+    def key(self) -> tuple[Any, ...]:
+        return "mix-1", self.row_key(), self.source_column
+
+    def row_key(self) -> Any:
+        return [self.size, self.schedule.until(self.size)]
+
+    @property
+    def mixture(self) -> Self:
+        return self
+
+    @property
+    def passes_rows(self) -> bool:  # type: ignore[override]
+        return self.source_column is None
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        return Blocks.even(self.size)
+
+    @cached_property
+    def _merged(self) -> Merged | None:
+        return merge(self.children)
+
+    @cached_property
+    def _stretches(self) -> dict[tuple[Ordering, int], Indices]:
+        """The draws of the last few stretches of positions."""
+        return {}
+
+    def _draw(self, groups: Iterable[Group], size: int, ordering: Ordering | None) -> Indices:
+        draws = np.empty((4, size), np.int64)
         for number, rows, counts in groups:
-            child = self.children[number]
-            epochs = counts // child.size
-            indices = counts - epochs * child.size
-            if arrange is not None:
-                indices = arrange(child, _child_seed(seed, number), epochs, indices)
-            if self._joined:
-                indices = beneath_subsets(child, indices)[1] + self._joined[1][number]
-            draws.children[rows], draws.indices[rows], draws.epochs[rows] = number, indices, epochs
+            epochs = counts // self.children[number].size
+            indices = counts - epochs * self.children[number].size
+            if ordering is not None:
+                indices = ordering.part(number).indices(epochs, indices)
+            merged = self._merged.indices(number, indices) if self._merged else 0
+            for line, values in zip(draws, (number, indices, epochs, merged), strict=True):
+                line[rows] = values
         return draws
 
-    def _draw_stretch(self, number: int, arrange: Arrange, seed: int) -> _Draws:
-        groups = self.schedule.consecutive(number * self._stretch, (number + 1) * self._stretch)
-        return self._draw(groups, self._stretch, arrange, seed)
+    def _look_up(self, ordering: Ordering, positions: Indices, number: int) -> Indices:
+        start, kept = number * self._stretch, self._stretches
+        with self._lock:  # Threads wait rather than draw one twice.
+            if (draws := kept.pop((ordering, number), None)) is None:
+                groups = self.schedule.consecutive(start, start + self._stretch)
+                draws = self._draw(groups, self._stretch, ordering)
+            kept[ordering, number] = draws
+            if len(kept) > _STRETCHES_KEPT:
+                del kept[next(iter(kept))]
+        return draws.take(positions - start, axis=1, mode="clip")
 
-    def _draws(self, request: Request) -> _Draws:
-        order = request.arrange, request.seed
-        if request.arrange is None:
-            draws = self._draw(self.schedule.scattered(request.indices), len(request), *order)
+    def _draws(self, request: Request) -> Indices:
+        if request.ordering is None:
+            draws = self._draw(self.schedule.scattered(request.indices), len(request), None)
             # The same rows in every epoch, but random steps must not repeat their draws.
-            return draws._replace(epochs=draws.epochs + (request.epochs << 32))
+            draws[2] += request.epochs << 32
+            return draws
         positions = request.epochs * self.size + request.indices
         first, last = (int(end) // self._stretch for end in (positions.min(), positions.max()))
         if last - first > 1:
-            return self._draw(self.schedule.scattered(positions), len(request), *order)
-
-        def look_up(number: int) -> list[Indices]:
-            offsets = positions - number * self._stretch
-            stretch = self._stretches.get(self._draw_stretch, number, *order)
-            return [column.take(offsets, mode="clip") for column in stretch]
-
+            return self._draw(self.schedule.scattered(positions), len(request), request.ordering)
+        look_up = partial(self._look_up, request.ordering, positions)
         if first == last:
-            return _Draws(*look_up(first))
-        return _Draws(*np.where(positions < last * self._stretch, look_up(first), look_up(last)))
+            return look_up(first)
+        return np.where(positions < last * self._stretch, look_up(first), look_up(last))
 
-    def _route(self, request: Request, draws: _Draws) -> Iterator[tuple[Source, Indices, Request]]:
-        if self._joined:
-            whole = Request(draws.indices, draws.epochs, request.slots, report=request.report)
-            yield self._joined[0], np.arange(len(request)), whole
-            return
-        for number, rows in group_rows(draws.children):
-            child = self.children[number]
-            seed = _child_seed(request.seed, number)
-            arrange = request.arrange if child.orders_itself else None
-            parts = draws.indices[rows], draws.epochs[rows], request.slots[rows]
-            yield child, rows, Request(*parts, seed, arrange, request.report)
+    def parts(
+        self, request: Request, draws: Indices | None = None
+    ) -> Iterator[tuple[Source, Request]]:
+        children, indices, epochs, _ = self._draws(request) if draws is None else draws
+        for number, rows in group_rows(children):
+            child, part = self.children[number], request.inner(indices[rows], rows)
+            ordering = request.ordering and request.ordering.part(number)
+            part.epochs = epochs[rows]
+            part.seed = ordering.seed if ordering else part_seed(request.seed, number)
+            part.ordering = ordering if child.mixture else None
+            yield child, part
 
-    def route(self, request: Request) -> Iterator[tuple[Source, Indices, Request]]:
-        return self._route(request, self._draws(request))
+    def _quickest_parts(self, request: Request, draws: Indices) -> Iterable[tuple[Source, Request]]:
+        if self._merged is None:
+            return self.parts(request, draws)
+        part = request.inner(draws[3])
+        part.epochs = draws[2]
+        if self.may_draw:  # Children that share a dataset must not share its draws.
+            part.salt = lambda: draws[0] * self.size + request.indices
+        return [(self._merged.whole, part)]
 
     def read(self, request: Request) -> Batch:
         draws = self._draws(request)
-        batch = self.gather(self._route(request, draws), request)
+        batch = gather(self._quickest_parts(request, draws), request)
         if self.source_column is not None:
-            batch[self.source_column] = draws.children.astype(np.int32)
+            batch[self.source_column] = draws[0].astype(np.int32)
         return batch
+
+    def prefetch(self, request: Request) -> None:
+        for child, part in self._quickest_parts(request, self._draws(request)):
+            child.prefetch(part)
+
+    @property
+    def _columns(self) -> Any:
+        return next((child for child in self.children if child.size), self.child).spec
 
     @cached_property
     def spec(self) -> Any:
-        columns = self._first_child.spec
         if self.source_column is None:
-            return columns
-        return columns | {self.source_column: jax.ShapeDtypeStruct((), np.int32)}
+            return self._columns
+        return self._columns | {self.source_column: jax.ShapeDtypeStruct((), np.int32)}
 
-    @cached_property
-    def _identities(self) -> dict[int, str]:
-        """Those that never change. A state is taken often, and a subset's identity is large."""
-        fixed = [(n, child) for n, child in enumerate(self.children) if not child.orders_itself]
-        return {number: digest(child.identity(child.size)) for number, child in fixed}
+    def needed_columns(self, columns: Sequence[str]) -> Sequence[str]:
+        return [name for name in columns if name != self.source_column]
 
-    def locate(self, index: int) -> Location:
-        [(number, _, counts)] = self.schedule.scattered(np.array([index]))
-        return self.children[number].locate(int(counts[0]) % self.children[number].size)
-
-    def identity(self, consumed: int) -> Any:
-        counts = self.schedule.drawn(consumed).tolist()
-        used = [
-            [number, self._identities.get(number) or child.identity(counts[number])]
-            for number, child in enumerate(self.children)
-            if counts[number]
-        ]
-        return {"mix": self.size, "weights": self.schedule.until(consumed), "of": used}
-
-    def select_columns(self, columns: Sequence[str]) -> Source:
-        inner = [name for name in columns if name != self.source_column]
-        if not inner:
-            return self
-        narrow: Any = super().select_columns(inner)
-        narrow._prepare()
-        return narrow  # type: ignore[no-any-return]
+    def plain_indices(self, request: Request) -> Indices:
+        """The first indices at which the unshuffled mix has these rows. -1 is for one it lacks."""
+        found = np.empty(len(request), np.int64)
+        draws = self._draws(request)
+        for child, part in self.parts(request, draws):
+            counts = child.mixture.plain_indices(part) if part.ordering else part.indices
+            number = int(draws[0, part.outer_rows][0])
+            found[part.outer_rows] = [self.schedule.position_of(number, n) for n in counts.tolist()]
+        return np.where(found < self.size, found, -1)
 
     def describe(self) -> str:
         return f"mix of {len(self.children)}"
-
-
-class _Stretches:
-    """The draws of the last few stretches of positions. Threads wait rather than draw one twice."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._cached = lru_cache(_STRETCHES_KEPT)(operator.call)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Stretches, ()
-
-    def get(self, draw: Callable[..., _Draws], *arguments: Any) -> _Draws:
-        with self._lock:
-            draws: _Draws = self._cached(draw, *arguments)
-        return draws
-
-
-@lru_cache(4096)
-def _child_seed(seed: int, number: int) -> int:
-    return derive("mix", seed, number)
 
 
 def _unlike(children: Sequence[Source]) -> list[Source]:
@@ -247,5 +242,5 @@ def _unlike(children: Sequence[Source]) -> list[Source]:
 
 def _may_vary_in_length(source: Source) -> bool:
     rows = np.arange(min(source.size, _ROWS_PROBED))
-    columns = jax.tree.leaves(source.read(Request.direct(rows)))
+    columns = jax.tree.leaves(source.get(Request.direct(rows)))
     return any(isinstance(column, Uneven) for column in columns)

@@ -7,6 +7,7 @@ and after any number of rows under one set of weights, each source is within two
 
 import heapq
 import math
+import sys
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
@@ -81,6 +82,14 @@ class WeightSchedule:
         """The phases that begin among the first `rows` rows."""
         return [phase for phase in zip(self.first_rows, self.trees, strict=True) if phase[0] < rows]
 
+    def position_of(self, source: int, count: int) -> int:
+        """The row at which a source that has given `count` rows gives one more, or else -1."""
+        if count < 0:
+            return -1
+        phase = bisect_right([drawn[source] for drawn in self.drawn_before], count) - 1
+        offset = _ascend(self.trees[phase], source, count - int(self.drawn_before[phase][source]))
+        return -1 if offset is None else min(self.first_rows[phase] + offset, sys.maxsize)
+
     def scattered(self, positions: Indices) -> Iterator[Group]:
         """Where the rows at any positions come from."""
         for phase, within in group_rows(runs_at(np.array(self.first_rows), positions)):
@@ -140,6 +149,17 @@ def _counts(node: _Fork | int, rows: int) -> Iterator[tuple[int, int]]:
         lefts, _ = node.deal(rows)
         yield from _counts(node.left, lefts)
         yield from _counts(node.right, rows - lefts)
+
+
+def _ascend(node: _Fork | int, source: int, count: int) -> int | None:
+    """Undoes `_descend` for one row of one source."""
+    if isinstance(node, int):
+        return count if node == source else None
+    taken, period = node.taken, node.period
+    if taken and (left := _ascend(node.left, source, count)) is not None:
+        return (left * period + period - period // 2 - 1) // taken
+    right = _ascend(node.right, source, count) if taken < period else None
+    return None if right is None else (right * period + period // 2) // (period - taken)
 
 
 def _descend(node: _Fork | int, rows: Indices, positions: Indices) -> Iterator[Group]:

@@ -7,8 +7,8 @@ import numpy as np
 
 from jaxdata.indices import Indices, ranges, starts_of
 
-# Each run wastes half a row on average, and a shorter run keeps reads closer together.
-_ROWS_A_RUN = 512
+# Each group wastes half a row on average, and a shorter group keeps reads closer together.
+_ROWS_A_GROUP = 512
 
 
 class Plan(NamedTuple):
@@ -27,11 +27,11 @@ class Plan(NamedTuple):
     sizes: Indices
 
     @classmethod
-    def join(cls, plans: Sequence[Self], first_examples: Indices) -> Self:
-        """The rows of all the plans, over their examples laid end to end."""
+    def join(cls, plans: Sequence[Self], examples: Sequence[Indices]) -> Self:
+        """The rows of all the plans, whose examples have other numbers now."""
         return cls(
             starts_of(np.concatenate([np.diff(plan.row_starts) for plan in plans])),
-            np.concatenate([p.examples + at for p, at in zip(plans, first_examples, strict=True)]),
+            np.concatenate(examples),
             np.concatenate([plan.skips for plan in plans]),
             np.concatenate([plan.sizes for plan in plans]),
         )
@@ -40,7 +40,7 @@ class Plan(NamedTuple):
 def make_plan(lengths: Indices, length: int) -> tuple[Plan, Indices]:
     """Packs examples of `lengths`, split where they exceed `length`.
 
-    Also returns the first row of each run, and then the number of rows.
+    Rows are filled in groups. It also returns each group's first row, and then the row count.
     """
     from jaxdata.views.pack.kernels import best_fit
 
@@ -52,11 +52,13 @@ def make_plan(lengths: Indices, length: int) -> tuple[Plan, Indices]:
     sizes = np.minimum(lengths[examples] - skips, length)
 
     before = starts_of(sizes)
-    runs = max(int(before[-1]) // (length * _ROWS_A_RUN), 1)
-    run_starts = np.append(before.searchsorted(np.arange(runs) * (before[-1] // runs)), len(sizes))
+    groups = max(int(before[-1]) // (length * _ROWS_A_GROUP), 1)
+    group_starts = np.append(
+        before.searchsorted(np.arange(groups) * (before[-1] // groups)), len(sizes)
+    )
     rows = np.empty_like(sizes)
-    best_fit(sizes, run_starts, length, rows)
+    best_fit(sizes, group_starts, length, rows)
 
     order = np.argsort(rows, kind="stable")
     plan = Plan(starts_of(np.bincount(rows)), examples[order], skips[order], sizes[order])
-    return plan, plan.row_starts.searchsorted(run_starts)
+    return plan, plan.row_starts.searchsorted(group_starts)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxdata.core.batches import Batch, column_name
+from jaxdata.core.blame import BadRow
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.indices import Array, Indices
@@ -25,7 +26,7 @@ def sequence_lengths(source: Source, request: Request, batch: Batch) -> Indices:
                 f"It is {lengths[row]} long, and {column_name(first_path)!r} is {first[row]}. "
                 "pack keeps columns aligned, so an example's columns must be equally long."
             )
-            raise source.error_at(request.indices[row], problem, column_name(path))
+            raise source.error_at(request, row, problem, column_name(path))
     return first
 
 
@@ -40,17 +41,17 @@ def _lengths(name: str, column: Array) -> Indices:
     return np.fromiter(map(len, column), np.int64, len(column))
 
 
-def flatten(
-    name: str, column: Sequence[Any], skips: Indices, counts: Indices, like: Array
-) -> Array:
+def flatten(column: Sequence[Any], skips: Indices, counts: Indices, like: Array) -> Array:
     """`row[skip : skip + count]` of each row, joined into an array with the dtype of `like`."""
     spans = zip(column, skips.tolist(), (skips + counts).tolist(), strict=True)
     pieces = [np.asarray(row[start:stop]) for row, start, stop in spans]
-    for dtype, shape in {(piece.dtype, piece.shape[1:]) for piece in pieces}:
+    kinds = [(piece.dtype, piece.shape[1:]) for piece in pieces]
+    for dtype, shape in dict.fromkeys(kinds):
         if shape != like.shape[1:] or not np.can_cast(dtype, like.dtype):
-            raise ValueError(
-                f"Column {name!r} holds {like.dtype}{list(like.shape[1:])} values in the first "
-                f"example, and {dtype}{list(shape)} in another. Make them agree with map."
+            raise BadRow(
+                kinds.index((dtype, shape)),
+                f"It holds {like.dtype}{list(like.shape[1:])} values in the first example, and "
+                f"{dtype}{list(shape)} in this one. Make them agree with map.",
             )
     flat = empty((int(counts.sum()), *like.shape[1:]), like.dtype)
     # np.concatenate would drop and retake the GIL for each piece.

@@ -1,10 +1,9 @@
 """Whole examples packed into rows of one length."""
 
-import copy
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Self
 
 import jax
@@ -12,20 +11,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxdata.core.batches import TEXT_OR_OBJECT_KINDS, Batch, column_name
-from jaxdata.core.blocks import Blocks
+from jaxdata.core.blame import BadRow
 from jaxdata.core.one_pass import check_fixed, one_pass
 from jaxdata.core.request import Request
-from jaxdata.core.source import Location, Source
+from jaxdata.core.source import Source, source_of
+from jaxdata.core.view import Route, View
 from jaxdata.errors import one_of, whole_number
-from jaxdata.hashing import digest
 from jaxdata.indices import Array, Indices, ranges
 from jaxdata.runtime.buffers import empty
-from jaxdata.views.combined import join_sources
+from jaxdata.views.combined import Merged, merge
 from jaxdata.views.concat import Concat
-from jaxdata.views.dataset import Dataset, SourceDataset, source_of
+from jaxdata.views.dataset import Dataset, SourceDataset
 from jaxdata.views.pack.plan import Plan, make_plan
 from jaxdata.views.pack.sequences import flatten, sequence_lengths
-from jaxdata.views.subset import beneath_subsets
 
 _ADDED = ("segment_ids", "positions")
 _log = logging.getLogger("jaxdata")
@@ -57,9 +55,11 @@ def pack(
 
     too_long = np.flatnonzero(known > length)
     if len(too_long) and overlong == "error":
+        file, record = source.locate(int(too_long[0]))
+        first = f"example {too_long[0]}" + f" ({file}, record {record})" * bool(file)
         raise ValueError(
             f"{len(too_long):,} of {source.size:,} examples are longer than length={length}. The "
-            f"first is example {too_long[0]}, and the longest is {known.max():,} long. "
+            f"first is {first}, and the longest is {known.max():,} long. "
             'Raise length, or pass overlong="split", "truncate" or "drop".'
         )
     kept = known.copy()
@@ -96,8 +96,9 @@ def _lengths_of(source: Source, declared: ArrayLike | None) -> Indices:
     if declared is None:
         if known is not None:
             return known
-        runs = one_pass(source, "Measuring lengths", partial(sequence_lengths, source))
-        return np.concatenate([np.zeros(0, np.int64), *runs])
+        reads = one_pass(source, "Measuring lengths", "pack")
+        measured = [sequence_lengths(source, request, batch) for request, batch in reads]
+        return np.concatenate([np.zeros(0, np.int64), *measured])
     given = np.asarray(declared)
     if given.shape != (source.size,) or given.dtype.kind not in "iu" or given.min(initial=0) < 0:
         raise ValueError(
@@ -112,49 +113,54 @@ def _lengths_of(source: Source, declared: ArrayLike | None) -> Indices:
     return given.astype(np.int64)
 
 
-class Packed(Source):
+class Packed(View):
+    keeps_order = True
+
     def __init__(
-        self, parent: Source, lengths: Indices, kept: Indices, length: int, pad: Any
+        self, child: Source, lengths: Indices, kept: Indices, length: int, pad: Any
     ) -> None:
         self.length = length
-        plan, run_starts = make_plan(kept, length)
-        self.size = len(plan.row_starts) - 1
-        self.classes = parent.classes
-        self.lookahead = -(-parent.lookahead * self.size // len(plan.examples))
-        self._identity = digest([length, *plan, parent.identity(parent.size)])
-        self._description = f"pack of {parent.describe()}"
-
-        # A block of the parent's goes with the first run that starts in it or after it.
-        first_examples = plan.examples[plan.row_starts[run_starts[:-1]]]
-        self.blocks: Blocks = parent.blocks.renumbered(
-            lambda before: run_starts[first_examples.searchsorted(before)]
-        )
-        self._lengths = lengths[plan.examples]
+        self.plan, self._group_starts = make_plan(kept, length)
+        super().__init__([child], len(self.plan.row_starts) - 1)
+        self._lengths = lengths[self.plan.examples]
         # Lengths from anywhere else are checked against the examples as those are read.
-        self._lengths_are_sure = parent.lengths() is not None
-        self.parent, examples = beneath_subsets(parent, plan.examples)
-        self.plan = plan._replace(examples=examples)
-
-        first = Request.direct(examples[:1])
-        batch = _as_dict(self.parent.read(first))
-        sequence_lengths(self.parent, first, batch)
+        self._lengths_are_sure = child.lengths() is not None
+        first = Request.direct(self.plan.examples[:1], "pack")
+        batch = _as_dict(child.get(first))
+        sequence_lengths(child, first, batch)
         # For each column, an array of no values that has its dtype and its further axes.
         self.blanks = jax.tree.map(_blank, batch)
         self.pads = _pads(pad, self.blanks)
 
-    def _pieces(self, request: Request) -> tuple[Indices, Indices, Request]:
-        """How many pieces each row has, those pieces, and the request for their examples."""
-        starts = self.plan.row_starts[request.indices]
-        counts = self.plan.row_starts[request.indices + 1] - starts
-        pieces = ranges(starts, counts)
-        inner = request.take(np.repeat(np.arange(len(request)), counts))
-        # Rows go back and forth within a run, so its examples must stay at hand.
-        return counts, pieces, inner.at(self.plan.examples[pieces], streaming=False)
+    def key(self) -> tuple[Any, ...]:
+        return "pack-1", self.row_key(), self.pads
+
+    def row_key(self) -> Any:
+        return [self.length, *self.plan]
+
+    def _pieces(self, indices: Indices) -> tuple[Indices, Indices]:
+        """How many pieces each row has, and those pieces."""
+        starts = self.plan.row_starts[indices]
+        counts = self.plan.row_starts[indices + 1] - starts
+        return counts, ranges(starts, counts)
+
+    def _route(self, counts: Indices, pieces: Indices) -> Route:
+        return Route(self.plan.examples[pieces], np.repeat(np.arange(len(counts)), counts))
+
+    def route(self, indices: Indices) -> list[Route]:
+        return [self._route(*self._pieces(indices))]
+
+    def rows_before(self, places: Indices) -> Indices:
+        """A block of the child's goes with the first group that starts in it or after it."""
+        first_examples = self.plan.examples[self.plan.row_starts[self._group_starts[:-1]]]
+        return self._group_starts[first_examples.searchsorted(places)]
 
     def read(self, request: Request) -> Batch:
         from jaxdata.views.pack.kernels import lay_out, number_segments
 
-        counts, pieces, inner = self._pieces(request)
+        counts, pieces = self._pieces(request.indices)
+        inner = request.inner(*self._route(counts, pieces)[:2])
+        inner.kept_by = "pack"
         sizes = self.plan.sizes[pieces]
         flats = self._flat(inner, pieces)
         fills = np.add.reduceat(sizes, np.cumsum(counts) - counts)
@@ -169,34 +175,34 @@ class Packed(Source):
             return rows
 
         with request.report.stage("decode"):
-            batch = jax.tree.unflatten(
-                jax.tree.structure(self.blanks), map(column, flats, self.pads)
-            )
+            columns = map(column, jax.tree.leaves(flats), self.pads)
+            batch = jax.tree.unflatten(jax.tree.structure(self.blanks), columns)
             batch.update({name: empty(shape, np.int32) for name in _ADDED})
             number_segments(counts, sizes, batch["segment_ids"], batch["positions"])
         return batch
 
-    def _flat(self, request: Request, pieces: Indices) -> list[Array]:
+    def _flat(self, request: Request, pieces: Indices) -> Batch:
         """Each column's values in these pieces, end to end."""
-        skips, sizes = self.plan.skips[pieces], self.plan.sizes[pieces]
-        if self._lengths_are_sure and (flats := self.parent.read_flat(request, skips, sizes)):
+        child, skips, sizes = self.child, self.plan.skips[pieces], self.plan.sizes[pieces]
+        flats = child.read_flat(request, skips, sizes) if self._lengths_are_sure else None
+        if flats is not None:
             return flats
-        batch = _as_dict(self.parent.read(request))
-        found, planned = sequence_lengths(self.parent, request, batch), self._lengths[pieces]
+        batch = _as_dict(child.get(request))
+        found, planned = sequence_lengths(child, request, batch), self._lengths[pieces]
         for row in np.flatnonzero(found != planned)[:1]:
             problem = (
                 f"This example is {found[row]} long, but it was packed as {planned[row]} long. "
                 "Check lengths=, and that the functions before pack always give the same result."
             )
-            raise self.parent.error_at(request.indices[row], problem)
+            raise child.error_at(request, row, problem)
 
         def flat(path: Sequence[Any], column: Any, blank: Array) -> Array:
-            return flatten(column_name(path), column, skips, sizes, blank)
+            try:
+                return flatten(column, skips, sizes, blank)
+            except BadRow as bad:
+                raise child.error_at(request, bad.row, bad.problem, column_name(path)) from None
 
-        return jax.tree.leaves(jax.tree.map_with_path(flat, batch, self.blanks))
-
-    def prefetch(self, request: Request) -> None:
-        self.parent.prefetch(self._pieces(request)[2])
+        return jax.tree.map_with_path(flat, batch, self.blanks)
 
     @cached_property
     def spec(self) -> Any:
@@ -206,34 +212,25 @@ class Packed(Source):
             columns,
         )
 
-    def locate(self, index: int) -> Location:
-        return self.parent.locate(int(self.plan.examples[self.plan.row_starts[index]]))
-
-    def identity(self, consumed: int) -> Any:
-        return self._identity
-
-    def joined(self, others: Sequence[Self]) -> Source | None:
+    def merged(self, others: Sequence[Self]) -> Source | None:
         members = [self, *others]
+        children = [member.child for member in members]
         if any(other.spec != self.spec or other.pads != self.pads for other in others):
             return None
-        parents = [member.parent for member in members]
-        try:
-            parent, firsts = join_sources(parents) or (
-                (chain := Concat(parents)),
-                chain.starts[:-1],
-            )
-        except ValueError:  # their examples are laid out differently
+        if len({jax.tree.structure(child.spec) for child in children}) > 1:
             return None
-        whole = copy.copy(self)
-        whole.parent = parent
-        whole.plan = Plan.join([member.plan for member in members], firsts)
+        if (found := merge(children)) is None:
+            found = Merged(chain := Concat(children), [[]] * len(children), chain.starts)
+        whole = self.with_children([found.whole])
+        examples = [found.indices(n, member.plan.examples) for n, member in enumerate(members)]
+        whole.plan = Plan.join([member.plan for member in members], examples)
         whole._lengths_are_sure = all(member._lengths_are_sure for member in members)
         whole.size = sum(member.size for member in members)
         whole._lengths = np.concatenate([member._lengths for member in members])
         return whole
 
     def describe(self) -> str:
-        return self._description
+        return f"pack of {self.child.describe()}"
 
 
 def _as_dict(batch: Batch) -> dict[str, Any]:

@@ -1,0 +1,98 @@
+"""Users' code that reads datasets while it makes rows, as a wrapper's `get_batch` does.
+
+Such a read has only indices. It gets its seed and epochs from the request that the code is serving,
+and hands its bad-row marks back. That needs the row which each index is for. A read whose indices
+do not show it is *blind*. If that proves to matter, the code is run again for one row at a time.
+"""
+
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jaxdata.core import blame
+from jaxdata.core.request import Request
+from jaxdata.hashing import scramble
+from jaxdata.indices import Array, Indices
+
+Result = TypeVar("Result")
+
+
+class Serving:
+    """The request that users' code is at work on, and the reads that it has made for it."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.reads: list[tuple[Any, Request]] = []
+        self.drew_blindly = False
+        self._drawing_reads = 0
+
+    def run(self, work: Callable[[Request], Result]) -> Result:
+        token = serving.set(self)
+        try:
+            return work(self.request)
+        except Exception as error:
+            if self.blind_reads():
+                blame.forget(error)
+            raise
+        finally:
+            serving.reset(token)
+
+    def blind_reads(self) -> list[Request]:
+        return [request for _, request in self.reads if request.outer is None]
+
+    def request_for(self, source: Any, indices: Indices) -> Request:
+        """The request for a read that the code makes."""
+        outer, places = self.request, np.arange(len(indices))
+        salt: Callable[[], Array]
+        if len(outer) == 1:
+            inner = outer.inner(indices, 0 * places)
+            salt = functools.cache(lambda: self._salt(outer.indices, places))
+        elif np.array_equal(indices, outer.indices):
+            inner = outer.inner(indices)
+            inner.streaming = outer.streaming
+            salt = functools.cache(lambda: self._salt(indices, 0 * places))
+        else:
+            inner = Request.direct(indices, outer.kept_by)
+            salt = functools.partial(self._blind_salt, indices)
+        # Outside a loader, a wrapper gives the same as when its get_batch is called directly.
+        if outer.from_loader or outer.is_salted:
+            inner.salt = salt
+        self.reads.append((source, inner))
+        return inner
+
+    def _salt(self, served: Indices, ranks: Indices) -> Array:
+        # Other reads are not counted, since one that fills a table happens for the first row only.
+        self._drawing_reads += 1
+        return scramble(scramble(self._drawing_reads, served), ranks)
+
+    def _blind_salt(self, indices: Indices) -> Array:
+        self.drew_blindly = True
+        return indices
+
+
+serving: ContextVar[Serving | None] = ContextVar("serving", default=None)
+
+
+def serve(
+    owner: Any, work: Callable[[Request], Result], request: Request, *, retry: bool = True
+) -> list[Result]:
+    """`work` on all of `request`, or on each of its rows. The source `owner` remembers which.
+
+    Without `retry`, there is no result if the rows would have to go one at a time.
+    """
+    if len(request) == 1 or not owner._draws_blindly:
+        state, marks = Serving(request), len(request.report.substituted)
+        result = state.run(work)
+        blind = state.blind_reads()
+        state.reads.clear()
+        if not (state.drew_blindly or any(each.report.substituted for each in blind)):
+            for each in blind:
+                request.report.add(each.report, share_of_time=0)
+            return [result]
+        owner._draws_blindly |= state.drew_blindly
+        del request.report.substituted[marks:]
+    rows = (request.take(slice(row, row + 1)) for row in range(len(request) * retry))
+    return [serve(owner, work, row)[0] for row in rows]

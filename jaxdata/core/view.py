@@ -1,0 +1,383 @@
+"""The base of every source that is made from others."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from jaxdata.core.batches import Batch
+from jaxdata.core.blame import Location
+from jaxdata.core.blocks import Blocks
+from jaxdata.core.collate import scatter
+from jaxdata.core.request import ALL, Request
+from jaxdata.core.source import ENDLESS, Source, source_of
+from jaxdata.errors import whole_number
+from jaxdata.hashing import scramble
+from jaxdata.indices import Array, Indices, ranges, starts_of
+
+_ROWS_PROBED = 1024
+
+
+class Route(NamedTuple):
+    """Some rows of one child, which a view needs.
+
+    Attributes:
+        indices: The child's indices.
+        rows: For each, the place of the row that it serves. By default there is one for each row.
+        child: The child's number.
+    """
+
+    indices: Indices
+    rows: Indices | slice = ALL
+    child: int = 0
+
+
+class View(Source):
+    """A source that says which rows of which children each of its rows comes from.
+
+    A subclass writes `key`, and `route` or `combine` or both. All the rest follows from those:
+    seed and epoch, look-ahead, blocks, locations, bad-row marks, lengths and what a state matches.
+
+    Args:
+        children: The datasets that it reads.
+        size: Its number of rows. By default, the first child's.
+    """
+
+    #: Whether a child's row may serve several times. Each use then gets draws of its own.
+    repeats_rows = True
+    # These follow from the methods that a subclass writes.
+    is_rowwise = True
+    passes_rows = True
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        own = vars(cls).keys()
+        if own & {"route", "parts"}:
+            cls.is_rowwise = False
+        if own & {"combine", "read"} and "passes_rows" not in own:
+            cls.passes_rows = False
+
+    def __init__(self, children: Iterable[Any], size: int | None = None) -> None:
+        if hasattr(children, "_as_source"):
+            raise TypeError("A view takes a list of datasets, as in super().__init__([dataset]).")
+        self.children = tuple(map(source_of, children))
+        if not self.children:
+            raise ValueError("There must be at least one dataset to combine.")
+        self.size = self.child.size if size is None else whole_number("size", size)
+        self.classes = next((each.classes for each in self.children if each.classes), None)
+        # Fixed now, so that leaving out other columns and their random steps changes no draw.
+        self.ordinal = max(each.random_steps for each in self.children)
+
+    def route(self, indices: Indices) -> Iterable[Route]:
+        """What these rows are made from. By default row i comes from row i of each child."""
+        return [Route(indices, ALL, number) for number in range(len(self.children))]
+
+    def combine(self, batches: list[Batch], request: Request) -> Batch:
+        """The rows, from a batch for each route. Without this, the children's rows pass through."""
+        raise NotImplementedError
+
+    def needed_columns(self, columns: Sequence[str]) -> Sequence[str] | None:
+        """The children's columns from which these are made, or `None` for all."""
+        return columns if self.passes_rows else None
+
+    # What follows.
+
+    @property
+    def child(self) -> Source:
+        return self.children[0]
+
+    def parts(self, request: Request) -> Iterable[tuple[Source, Request]]:
+        """A child and the request to it, for each route."""
+        if self.is_rowwise and len(self.children) == 1:
+            return [(self.child, request)]
+        routes = list(self._routes(request.indices))
+        parts = []
+        for number, (indices, rows, child) in enumerate(routes):
+            part = request.inner(indices, rows)
+            part.streaming = request.streaming and self._streams
+            if self.repeats_rows or len(self.children) > 1:
+                part.salt = partial(_salt, request.indices, routes, number)
+            parts.append((self.children[child], part))
+        return parts
+
+    def _routes(self, indices: Indices) -> Iterable[Route]:
+        return self.route(indices) if self.is_built_in else self._checked_routes(indices)
+
+    def _checked_routes(self, asked: Indices) -> Iterator[Route]:
+        """Kernels trust the indices that they are given."""
+        served = np.zeros(len(asked), np.int64)
+        for given, rows, child in self.route(asked.copy()):
+            indices, places = np.asarray(given), np.arange(len(asked))[rows]
+            size = self.children[child].size
+            if indices.shape != places.shape or (len(places) and indices.dtype.kind not in "iu"):
+                raise TypeError(
+                    f"{self.describe()}.route gave {indices.dtype}{list(indices.shape)} for "
+                    f"{len(places)} rows. A route needs one integer for each of its rows."
+                )
+            for index in indices[(indices < 0) | (indices >= size)][:1]:
+                raise IndexError(f"{self.describe()}.route gave index {index} of {size} examples.")
+            np.add.at(served, places, 1)
+            if len(places):
+                yield Route(indices.astype(np.int64), places, child)
+        if not served.all() or (self.passes_rows and served.max() > 1):
+            raise ValueError(
+                f"{self.describe()}.route must serve every row, and to make a row from several, "
+                "the view needs a combine method."
+            )
+
+    def read(self, request: Request) -> Batch:
+        parts = self.parts(request)
+        if not self.passes_rows:
+            return self.combine([child.get(part) for child, part in parts], request)
+        return gather(parts, request)
+
+    def prefetch(self, request: Request) -> None:
+        for child, part in self.parts(request):
+            if child.lookahead:
+                child.prefetch(part)
+
+    @cached_property
+    def lookahead(self) -> int:  # type: ignore[override]
+        most = max(child.lookahead for child in self.children)
+        if self.is_rowwise or not (most and self.size):
+            return most
+        probe = Request.direct(self._probe())
+        uses = sum(len(part) for child, part in self.parts(probe) if child.lookahead)
+        return -(-most * len(probe) // max(uses, len(probe)))
+
+    def origins(self, request: Request) -> Iterator[tuple[Source, Indices, Indices]]:
+        for child, part in self.parts(request):
+            served = _rows_served(part, request)
+            for source, rows, indices in child.origins(part):
+                yield source, served[rows], indices
+
+    def locate(self, index: int) -> Location:
+        return self.locations(Request.direct([index]))[0][0]
+
+    @cached_property
+    def mixture(self) -> Any:
+        return self.child.mixture if self.is_rowwise and len(self.children) == 1 else None
+
+    @property
+    def random_steps(self) -> int:
+        return max(child.random_steps for child in self.children) + self.random
+
+    @cached_property
+    def spec(self) -> Any:
+        if not self.passes_rows:
+            return super().spec
+        return next((child for child in self.children if child.size), self.child).spec
+
+    def select_columns(self, columns: Sequence[str]) -> Source:
+        needed = self.needed_columns(columns)
+        if not needed:
+            return self
+        pruned = [each.select_columns(needed) if each.size else each for each in self.children]
+        if len(pruned) > 1 and not self.is_rowwise:  # each may keep more, and they must match
+            pruned = [_exactly(each, needed) for each in pruned]
+        return self.with_children(pruned)
+
+    def with_children(self, children: Iterable[Source]) -> Self:
+        """This view over other children, which have as many rows."""
+        twin = self.copied()
+        twin.children = tuple(children)
+        return twin
+
+    def lengths(self) -> Indices | None:
+        if not self.passes_rows or self.size == ENDLESS:
+            return None
+        known = {child: child.lengths() for child in self.children}
+        if any(each is None for each in known.values()):
+            return None
+        lengths = np.zeros(self.size, np.int64)
+        for child, part in self.parts(whole := Request.direct(np.arange(self.size))):
+            lengths[_rows_served(part, whole)] = known[child][part.indices]  # type: ignore[index]
+        return lengths
+
+    def read_flat(self, request: Request, skips: Indices, counts: Indices) -> Batch | None:
+        if not self.passes_rows:
+            return None
+        flats, firsts = [], starts_of(counts)
+        for child, part in (parts := list(self.parts(request))):
+            rows = _rows_served(part, request)
+            flat = child.read_flat(part, skips[rows], counts[rows])
+            if flat is None or (len(parts) == 1 and _is_in_place(part, request)):
+                return flat
+            flats.append((ranges(firsts[rows], counts[rows]), flat))
+        return scatter(flats, request)
+
+    def row_key(self) -> Any:
+        if self.is_rowwise or not self.size:
+            return self.size
+        routes = self._routes(probe := self._probe())
+        return [self.size, [[*route[::2], probe[route.rows]] for route in routes]]
+
+    def describe(self) -> str:
+        return self.child.describe() if self.is_built_in else super().describe()
+
+    def _probe(self) -> Indices:
+        """Some rows from all over, in order."""
+        count = min(self.size, _ROWS_PROBED)
+        return np.arange(count) * (self.size // count)
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        if self.is_rowwise:
+            return max((child.blocks for child in self.children), key=lambda each: each.nbytes)
+        if not (self.size and self.keeps_order):
+            return Blocks.even(self.size)
+        return Blocks.join([self.children[n].blocks for n in self._leaders]).renumbered(
+            self.rows_before
+        )
+
+    @cached_property
+    def _leaders(self) -> Sequence[int]:
+        """The children whose blocks count: the largest that every row uses, or else all."""
+        probe = self._probe()
+        uses = np.zeros((len(self.children), len(probe)), bool)
+        for _, rows, child in self._routes(probe):
+            uses[child, rows] = True
+        always = np.flatnonzero(uses.all(axis=1)).tolist()
+        if not always or not uses.any(axis=1).all():
+            return range(len(self.children))
+        return [max(always, key=lambda number: self.children[number].blocks.nbytes)]
+
+    def _first_places(self, indices: Indices) -> Indices:
+        """Each row's first row in the leaders, laid end to end."""
+        sizes = [self.children[number].size for number in self._leaders]
+        offsets = dict(zip(self._leaders, starts_of(sizes), strict=False))
+        firsts = np.full(len(indices), ENDLESS)
+        for found, rows, child in self._routes(indices):
+            if child in offsets:
+                np.minimum.at(firsts, np.arange(len(indices))[rows], found + offsets[child])
+        return firsts
+
+    @cached_property
+    def keeps_order(self) -> bool:
+        """Whether its rows go through the children's in order. Only speed hangs on the answer."""
+        return self.is_rowwise or bool(np.all(np.diff(self._first_places(self._probe())) >= 0))
+
+    def rows_before(self, places: Indices) -> Indices:
+        """How many of its rows start before each of these rising places in the leaders."""
+        low, high = np.zeros_like(places), np.full_like(places, self.size)
+        while (open := np.flatnonzero(low < high)).size:
+            middle = (low[open] + high[open]) // 2
+            before = self._first_places(middle) < places[open]
+            low[open[before]], high[open[~before]] = middle[before] + 1, middle[~before]
+        # Even if the probe missed rows that are out of order, the blocks must cover every row.
+        low[places >= places[-1]] = self.size
+        return np.maximum.accumulate(low)
+
+    @cached_property
+    def _streams(self) -> bool:
+        return self.is_rowwise or (not self.repeats_rows and self.keeps_order)
+
+    @cached_property
+    def may_draw(self) -> bool:
+        """Whether a random step may lie in it or beneath it, be it one hidden in users' code."""
+        hidden = (
+            each.may_draw if isinstance(each, View) else _draws(each) for each in self.children
+        )
+        return _draws(self) or any(hidden)
+
+
+def _draws(source: Source) -> bool:
+    return source.random or source.runs_user_code
+
+
+def _rows_served(part: Request, request: Request) -> Indices:
+    rows = np.arange(len(request))
+    return rows if part is request else rows[part.outer_rows]
+
+
+def _is_in_place(part: Request, request: Request) -> bool:
+    """Whether a request that serves each row once has them in their own order."""
+    rows = part.outer_rows
+    return part is request or rows is ALL or bool(np.all(np.diff(_rows_served(part, request)) > 0))
+
+
+def gather(parts: Iterable[tuple[Source, Request]], request: Request) -> Batch:
+    """The rows of a request, each of which one of the parts serves as it is."""
+    batches = [(part, child.get(part)) for child, part in parts]
+    if len(batches) == 1 and _is_in_place(batches[0][0], request):
+        return batches[0][1]
+    return scatter([(part.outer_rows, batch) for part, batch in batches], request)  # type: ignore[misc]
+
+
+def _salt(indices: Indices, routes: Sequence[Route], number: int) -> Array:
+    """For each index of one route: the row that it serves, and its place among that row's."""
+    served = [np.arange(len(indices))[route.rows] for route in routes]
+    rows = np.concatenate(served)
+    order = np.argsort(rows, kind="stable")
+    ranks = np.empty_like(rows)
+    ranks[order] = np.arange(len(rows)) - rows[order].searchsorted(rows[order])
+    start, stop = starts_of(list(map(len, served)))[number : number + 2]
+    return scramble(scramble(0, indices[served[number]]), ranks[start:stop])
+
+
+class Stored(View):
+    """A view that has read all of its child, and has the rows for `read_stored`."""
+
+    lookahead = 0
+    may_draw = False
+    mixture = None
+    # The rows that stand in for bad records.
+    substituted: Indices
+
+    def read_stored(self, indices: Indices) -> Batch:
+        raise NotImplementedError
+
+    def mark_substituted(self, request: Request) -> None:
+        if len(self.substituted):
+            request.mark_substituted(np.flatnonzero(np.isin(request.indices, self.substituted)))
+
+    def read(self, request: Request) -> Batch:
+        self.mark_substituted(request)
+        return self.read_stored(request.indices)
+
+    def prefetch(self, request: Request) -> None:
+        """Everything is here already."""
+
+
+class Select(View):
+    """Some top-level columns of a child, which is asked to decode no others."""
+
+    def __init__(self, child: Source, columns: Sequence[str]) -> None:
+        self.columns = tuple(columns)
+        if child.size:
+            self._pick(child.spec)
+        super().__init__([child.select_columns(columns)])
+        self.passes_rows = not child.size or self.child.spec.keys() == set(columns)
+
+    def key(self) -> tuple[Any, ...]:
+        return "select-1", sorted(self.columns)
+
+    def _pick(self, tree: Any) -> dict[str, Any]:
+        if not isinstance(tree, Mapping):
+            raise TypeError("select needs examples that are dicts. Use map to pick from others.")
+        for name in self.columns:
+            if name not in tree:
+                raise KeyError(f"There is no column {name!r}. The columns are {list(tree)}.")
+        return {name: tree[name] for name in self.columns}
+
+    def read(self, request: Request) -> Batch:
+        return self._pick(self.child.get(request))
+
+    def example(self, index: int) -> Any:
+        return dict(sorted(self._pick(self.child.example(index)).items()))
+
+    @cached_property
+    def spec(self) -> Any:
+        return self._pick(self.child.spec)
+
+    def select_columns(self, columns: Sequence[str]) -> Source:
+        return self.child.select_columns(columns)
+
+    def describe(self) -> str:
+        return f"{self.child.describe()}.select"
+
+
+def _exactly(source: Source, columns: Sequence[str]) -> Source:
+    has_more = source.size and source.spec.keys() != set(columns)
+    return Select(source, columns) if has_more else source

@@ -1,0 +1,68 @@
+"""Brings a state of format 1, which releases 0.1.0 and 0.2.0 wrote, to the present format.
+
+It held a digest of the data's sizes, and only a part of the order. The rest is decided here as
+those releases did.
+"""
+
+from typing import Any
+
+from jaxdata.core.source import ENDLESS, Source
+from jaxdata.core.view import View
+from jaxdata.hashing import digest
+from jaxdata.loader.plan import Plan
+from jaxdata.order.decision import decide
+from jaxdata.order.shuffles import ShardShuffle
+from jaxdata.views.concat import Concat
+from jaxdata.views.pack.source import Packed
+from jaxdata.views.subset import Subset
+
+
+def migrated(state: dict[str, Any], plan: Plan, consumed: int) -> dict[str, Any]:
+    """The state that the present format would have for the same position."""
+    choices, data = state["shuffle"], state["data"]
+    if choices["kind"] == "shard":
+        ShardShuffle(choices.get("buffer_size"), choices["parallelism"], choices["shift_ratio"])
+    # It may be of a dataset that has since joined a mix.
+    for identity in (plan.identity, *plan.identity.parts):
+        source = identity.source
+        examples = None if source.size == ENDLESS else source.size
+        if data == {"examples": examples, "digest": digest(_sizes(source, consumed))}:
+            if choices["kind"] == "shard" and not (source.mixture or choices["buffer_size"]):
+                raise ValueError("The shuffle has no buffer_size.")
+            shuffle = decide(choices, _as_sized_then(source), state["batch_size"], shared=False)
+            return state | {"shuffle": shuffle, "data": identity.after(consumed)}
+    return state | {"shuffle": {"kind": "sequential"}}  # Its digest is of other data.
+
+
+def _sizes(source: Source, consumed: int) -> Any:
+    if mix := source.mixture:
+        used = [
+            [n, _sizes(child, drawn) if child.mixture else digest(_sizes(child, child.size))]
+            for n, drawn in enumerate(mix.schedule.drawn(consumed).tolist())
+            for child in [mix.children[n]]
+            if drawn
+        ]
+        return {"mix": mix.size, "weights": mix.schedule.until(consumed), "of": used}
+    beneath = [_sizes(child, child.size) for child in source.children]
+    if isinstance(source, Subset):
+        return {"rows": source.row_key(), "of": beneath[0]}
+    if isinstance(source, Packed):
+        return digest([*source.row_key(), beneath[0]])
+    if isinstance(source, Concat):
+        return beneath
+    # A collate function hid the dataset beneath it.
+    return beneath[0] if beneath and source.key()[0] != "collate-1" else source.row_key()
+
+
+def _as_sized_then(source: Source) -> Source:
+    """A copy that is good for its blocks alone, which are as those releases had them."""
+    if isinstance(source, View):
+        twin = source.with_children(map(_as_sized_then, source.children))
+        if source.key()[0] == "collate-1":
+            twin.blocks = twin.blocks.even(twin.size)
+        return twin
+    if (blocks := getattr(source, "blocks_in_format_1", None)) is None:
+        return source
+    format = source.copied()
+    format.blocks = blocks
+    return format
