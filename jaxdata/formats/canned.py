@@ -1,25 +1,17 @@
 """Canned images: a file of pixels and a file of labels for each split, as arhat writes them."""
 
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from jaxdata.formats import small_files
 from jaxdata.formats.arrays.source import Arrays
-from jaxdata.formats.small_files import (
-    PathLike,
-    checked_labels,
-    damaged,
-    existing,
-    opened,
-    read_body,
-    read_header,
-)
-from jaxdata.formats.valid_split import with_valid
+from jaxdata.formats.small_files import PathLike, existing, opened, read_body, read_header
+from jaxdata.formats.small_splits import splits_in
 from jaxdata.views.dataset import Dataset, SourceDataset
 from jaxdata.views.splits import Splits
 
-_SPLITS = ("train", "valid", "test")
+_FILES = {split: (f"{split}_x.dat", f"{split}_y.dat") for split in ("train", "valid", "test")}
 _MOST_CLASSES = 1 << 20
 
 
@@ -34,10 +26,9 @@ def canned_images(folder: PathLike, *, valid: float = 0) -> Splits:
             what fraction of them.
     """
     root = existing(folder)
-    openers = {s: partial(_open, root, s) for s in _SPLITS if any(root.glob(f"{s}_[xy].dat"))}
-    if not openers:
-        raise FileNotFoundError(f"{root} has no train_x.dat, valid_x.dat or test_x.dat.")
-    return with_valid(openers, {s: f"{root} has no {s}_x.dat." for s in _SPLITS}, valid)
+    if splits := splits_in([root], [], _FILES, _open, valid):
+        return splits
+    raise FileNotFoundError(f"{root} has no train_x.dat, valid_x.dat or test_x.dat.")
 
 
 def _open(folder: Path, split: str) -> Dataset:
@@ -51,12 +42,11 @@ def _open(folder: Path, split: str) -> Dataset:
         count, classes = read_header(stream, file, 2, "=u4")
         labels = read_body(stream, file, (count,), "=u4")
     if classes > _MOST_CLASSES:
-        raise damaged(
-            file, f"Its header gives {classes:,} classes; the limit is {_MOST_CLASSES:,}."
-        )
+        problem = f"Its header gives {classes:,} classes; the limit is {_MOST_CLASSES:,}."
+        raise small_files.damaged(file, problem)
 
     columns = {
         "image": np.ascontiguousarray(planes.transpose(0, 2, 3, 1)),
-        "label": checked_labels(labels, len(planes), classes, file),
+        "label": small_files.checked_labels(labels, len(planes), classes, file),
     }
     return SourceDataset(Arrays(columns, list(map(str, range(classes))), f"canned_images {split}"))

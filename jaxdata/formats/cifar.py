@@ -3,25 +3,18 @@
 import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdata.errors import DataError
+from jaxdata.formats import small_files
 from jaxdata.formats.array_pickle import load_dict, text
 from jaxdata.formats.arrays.source import Arrays
 from jaxdata.formats.class_names import checked_names, lines_of
-from jaxdata.formats.small_files import (
-    PathLike,
-    checked_labels,
-    damaged,
-    existing,
-    opened,
-    read_up_to,
-)
-from jaxdata.formats.valid_split import with_valid
+from jaxdata.formats.small_files import PathLike, damaged, existing, opened, read_up_to, type_of
+from jaxdata.formats.small_splits import splits_in, with_valid
 from jaxdata.indices import Array
 from jaxdata.storage.downloads import Download
 from jaxdata.views.dataset import Dataset, SourceDataset
@@ -30,6 +23,7 @@ from jaxdata.views.splits import Splits
 _PIXELS = 3 * 32 * 32
 # For a file or an archive. The real archives inflate to under 190 MB.
 _MOST_INFLATED_BYTES = 1 << 30
+_ARCHIVE_ENDINGS = (".tar", ".tar.gz", ".tgz", "_archive")
 
 
 def cifar10(folder: PathLike | None = None, *, valid: float = 0) -> Splits:
@@ -72,38 +66,28 @@ class _Cifar:
 
     def splits(self, folder: PathLike | None, valid: float) -> Splits:
         if folder is None:
-            return with_valid({s: partial(self._downloaded, s) for s in self.parts}, {}, valid)
+            return with_valid(self._downloaded, self.parts, valid, {})
         root = existing(folder)
         own = f"{self.prefix}-*"
         patterns = (own, f"{own}/{own}", f"{self.download.name}/{own}")
         places = [root, *(place for pattern in patterns for place in sorted(root.glob(pattern)))]
-        for place in places:
-            present = [
-                split
-                for split in self.parts
-                if any((place / name).is_file() for name in self._part_files(split))
-            ]
-            if present:
-                missing = {s: f"{place} has no {self.parts[s][0]}." for s in self.parts}
-                return with_valid(
-                    {s: partial(self._open, s, place) for s in present}, missing, valid
-                )
-        for place in filter(Path.is_file, places):
-            if place == root or place.name.endswith((".tar", ".tar.gz", ".tgz", "_archive")):
-                return with_valid({s: partial(self._open, s, place) for s in self.parts}, {}, valid)
+        archives = [root, *(place for place in places if place.name.endswith(_ARCHIVE_ENDINGS))]
+        files = {split: self._part_files(split) for split in self.parts}
+        if splits := splits_in(places, archives, files, self._open, valid):
+            return splits
         raise FileNotFoundError(
             f"{root} has no {self.parts['train'][0]} or {self.parts['test'][0]}, with .bin or "
             f"without, and no {own} folder or archive. Without a folder, they are downloaded."
         )
 
     def _part_files(self, split: str) -> list[str]:
-        return [part + suffix for suffix in (".bin", "") for part in self.parts[split]]
+        return [part + suffix for suffix in ("", ".bin") for part in self.parts[split]]
 
     def _downloaded(self, split: str) -> Dataset:
         with self.download.fetched(*self.download.checksums) as [archive]:
-            return self._open(split, archive)
+            return self._open(archive, split)
 
-    def _open(self, split: str, place: Path) -> Dataset:
+    def _open(self, place: Path, split: str) -> Dataset:
         wanted = [*self._part_files(split), self.names_text, self.names_pickle]
         files = _from_archive(place, wanted) if place.is_file() else _from_folder(place, wanted)
         parts = [self._part(name, files, place) for name in self.parts[split]]
@@ -128,7 +112,7 @@ class _Cifar:
         else:
             raise FileNotFoundError(f"{place} has no {name}.bin or {name}. Get a complete copy.")
         return pixels, [
-            checked_labels(values, len(pixels), label.classes, file.path)
+            small_files.checked_labels(values, len(pixels), label.classes, file.path)
             for values, label in zip(labels, self.labels, strict=True)
         ]
 
@@ -142,8 +126,7 @@ class _Cifar:
     def _parse_pickle(self, file: _File) -> tuple[Array, list[Array]]:
         pixels, *labels = _unpickle(file, "data", *(label.pickle_key for label in self.labels))
         if pixels.dtype != np.uint8 or pixels.shape[1:] != (_PIXELS,):
-            found = f"{pixels.dtype}{list(pixels.shape)}"
-            raise damaged(file.path, f"Its data is {found}, not uint8[count, {_PIXELS}].")
+            raise damaged(file.path, f"Its data is {type_of(pixels)}, not uint8[count, {_PIXELS}].")
         return pixels, labels
 
     def _classes(self, files: Mapping[str, _File]) -> Sequence[str] | None:
@@ -212,17 +195,13 @@ def _from_archive(archive: Path, wanted: Sequence[str]) -> dict[str, _File]:
     return files
 
 
-_MIRRORS = ["https://www.cs.toronto.edu/~kriz/"]
+def _download(classes: int, checksum: str) -> Download:
+    files = {f"cifar-{classes}-binary.tar.gz": checksum}
+    return Download(f"cifar{classes}", ["https://www.cs.toronto.edu/~kriz/"], files)
+
+
 _CIFAR10 = _Cifar(
-    Download(
-        "cifar10",
-        _MIRRORS,
-        {
-            "cifar-10-binary.tar.gz": (
-                "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"
-            )
-        },
-    ),
+    _download(10, "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd"),
     prefix="cifar-10",
     parts={"train": [f"data_batch_{number}" for number in range(1, 6)], "test": ["test_batch"]},
     labels=[_Label("label", "labels", 10)],
@@ -231,15 +210,7 @@ _CIFAR10 = _Cifar(
     names_key="label_names",
 )
 _CIFAR100 = _Cifar(
-    Download(
-        "cifar100",
-        _MIRRORS,
-        {
-            "cifar-100-binary.tar.gz": (
-                "58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec"
-            )
-        },
-    ),
+    _download(100, "58a81ae192c23a4be8b1804d68e518ed807d710a4eb253b1f2a199162a40d8ec"),
     prefix="cifar-100",
     parts={"train": ["train"], "test": ["test"]},
     labels=[_Label("coarse_label", "coarse_labels", 20), _Label("label", "fine_labels", 100)],

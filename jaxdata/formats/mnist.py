@@ -1,27 +1,19 @@
 """MNIST, Fashion-MNIST and KMNIST, which share their file names and their format."""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from jaxdata.errors import DataError
+from jaxdata.formats import small_files
 from jaxdata.formats.arrays.source import Arrays
 from jaxdata.formats.idx import read_idx
 from jaxdata.formats.npy import parse_npy
-from jaxdata.formats.small_files import (
-    PathLike,
-    checked_labels,
-    damaged,
-    existing,
-    opened,
-    read_up_to,
-)
-from jaxdata.formats.valid_split import with_valid
+from jaxdata.formats.small_files import PathLike, damaged, existing, opened, read_up_to, type_of
+from jaxdata.formats.small_splits import splits_in, with_valid
 from jaxdata.indices import Array
 from jaxdata.storage.downloads import Download
 from jaxdata.views.dataset import Dataset, SourceDataset
@@ -64,92 +56,68 @@ class _Family:
 
     def splits(self, folder: PathLike | None, valid: float) -> Splits:
         if folder is None:
-            return with_valid({s: partial(self._downloaded, s) for s in _FILES}, {}, valid)
+            return with_valid(self._downloaded, _FILES, valid, {})
         root = existing(folder)
         # Subfolders first: the files at the top may be those of a relative.
         places = [root / name for name in (*self.subfolders, "", "raw")]
-        for place in places:
-            if openers := self._idx_openers(place):
-                missing = {s: f"{place} has no {' and '.join(_FILES[s])}." for s in _FILES}
-                return with_valid(openers, missing, valid)
-        for file in (root, *(place / f"{self.download.name}.npz" for place in places)):
-            if file.is_file():
-                return with_valid({s: partial(self._from_npz, s, file) for s in _FILES}, {}, valid)
+        archives = [root, *(place / f"{self.download.name}.npz" for place in places)]
+        files = {split: [*_spellings(x), *_spellings(y)] for split, (x, y) in _FILES.items()}
+        if splits := splits_in(places, archives, files, self._open, valid):
+            return splits
         raise FileNotFoundError(
             f"{root} has no {_FILES['train'][0]} or {_FILES['test'][0]}, gzipped or not, and "
             f"neither has its {self.subfolders[0]}. Without a folder, they are downloaded."
         )
 
-    def _idx_openers(self, folder: Path) -> dict[str, Callable[[], Dataset]]:
-        return {
-            split: partial(self._from_folder, split, folder)
-            for split, names in _FILES.items()
-            if any(_find(folder, name) for name in names)
-        }
-
     def _downloaded(self, split: str) -> Dataset:
         with self.download.fetched(*_FILES[split]) as files:
-            return self._from_idx(split, files)
+            return self._dataset(split, [read_idx(file) for file in files], files)
 
-    def _from_folder(self, split: str, folder: Path) -> Dataset:
-        return self._from_idx(split, [_find(folder, n) or folder / n for n in _FILES[split]])
-
-    def _from_idx(self, split: str, files: Sequence[Path]) -> Dataset:
+    def _open(self, place: Path, split: str) -> Dataset:
+        if place.is_file():
+            return self._dataset(split, _from_npz(place, split), [place, place])
+        files = [_find(place, name) for name in _FILES[split]]
         return self._dataset(split, [read_idx(file) for file in files], files)
-
-    def _from_npz(self, split: str, file: Path) -> Dataset:
-        import zipfile
-
-        with opened(file) as stream:
-            try:
-                with zipfile.ZipFile(stream) as archive:
-                    arrays = [_array_in(archive, f"{axis}_{split}.npy") for axis in "xy"]
-            except (
-                zipfile.BadZipFile,
-                zlib.error,
-                EOFError,
-                KeyError,
-                OSError,
-                RuntimeError,
-                ValueError,
-            ) as error:
-                raise damaged(
-                    file, f"It is no .npz archive with x_{split} and y_{split}: {error}."
-                ) from error
-        return self._dataset(split, arrays, [file, file])
 
     def _dataset(self, split: str, arrays: Sequence[Array], files: Sequence[Path]) -> Dataset:
         images, labels = arrays
         if images.ndim != 3 or images.dtype != np.uint8:
-            raise DataError(
-                "Images must be uint8[count, height, width], "
-                f"but this is {images.dtype}{list(images.shape)}.",
-                file=str(files[0]),
-            )
-        columns = {
-            "image": images[..., None],
-            "label": checked_labels(labels, len(images), len(self.classes), files[1]),
-        }
+            problem = f"Images must be uint8[count, height, width], but this is {type_of(images)}."
+            raise DataError(problem, file=str(files[0]))
+        labels = small_files.checked_labels(labels, len(images), len(self.classes), files[1])
+        columns = {"image": images[..., None], "label": labels}
         return SourceDataset(Arrays(columns, self.classes, f"{self.download.name} {split}"))
 
 
-def _array_in(archive: Any, name: str) -> Array:
+def _from_npz(file: Path, split: str) -> list[Array]:
     import zipfile
 
-    member = archive.getinfo(name)
-    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-        raise ValueError(f"{name} has a compression that numpy does not write")
-    if member.file_size > max(member.compress_size, _MOST_INFLATED_BYTES):
-        raise ValueError(f"{name} inflates past the limit of {_MOST_INFLATED_BYTES:,} bytes")
-    with archive.open(member) as stream:  # one read would inflate all, whatever the size says
-        return parse_npy(bytes(read_up_to(stream, member.file_size + 1)))
+    def array_in(archive: zipfile.ZipFile, name: str) -> Array:
+        member = archive.getinfo(name)
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise ValueError(f"{name} has a compression that numpy does not write")
+        if member.file_size > max(member.compress_size, _MOST_INFLATED_BYTES):
+            raise ValueError(f"{name} inflates past the limit of {_MOST_INFLATED_BYTES:,} bytes")
+        with archive.open(member) as stream:  # one read would inflate all, whatever the size says
+            return parse_npy(bytes(read_up_to(stream, member.file_size + 1)))
+
+    faults = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, OSError, RuntimeError, ValueError)
+    with opened(file) as stream:
+        try:
+            with zipfile.ZipFile(stream) as archive:
+                return [array_in(archive, f"{axis}_{split}.npy") for axis in "xy"]
+        except faults as error:
+            problem = f"It is no .npz archive with x_{split} and y_{split}: {error}."
+            raise damaged(file, problem) from error
 
 
-def _find(folder: Path, name: str) -> Path | None:
+def _spellings(name: str) -> list[str]:
     plain = name.removesuffix(".gz")
-    dotted = plain.replace("-idx", ".idx")
-    spellings = (plain, dotted, name, f"{dotted}.gz")
-    return next((folder / each for each in spellings if (folder / each).is_file()), None)
+    return [each + end for end in ("", ".gz") for each in (plain, plain.replace("-idx", ".idx"))]
+
+
+def _find(folder: Path, name: str) -> Path:
+    return next(filter(Path.is_file, (folder / each for each in _spellings(name))), folder / name)
 
 
 def _checksums(*in_file_order: str) -> dict[str, str]:

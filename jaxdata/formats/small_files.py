@@ -4,6 +4,7 @@ import gzip
 import io
 import math
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 _STEP_BYTES = 4 << 20
 _MOST_INFLATED_BYTES = 16 << 30
+_WEB_PAGE = re.compile(rb"(?i)[\xef\xbb\xbf \t\r\n]*<(!doctype|html|\?xml)")
 
 
 def existing(path: PathLike) -> Path:
@@ -39,12 +41,7 @@ def opened(file: Path) -> Iterator[io.BufferedIOBase]:
     from zlib_ng import gzip_ng, zlib_ng
 
     with file.open("rb") as raw:
-        head = raw.peek(64)[:64]
-        if (
-            head.lstrip(b"\xef\xbb\xbf \t\r\n")
-            .lower()
-            .startswith((b"<!doctype", b"<html", b"<?xml"))
-        ):
+        if _WEB_PAGE.match(head := raw.peek(64)[:64]):
             raise DataError(
                 "This is a web page, not data: a download failed. Download the file again.",
                 file=str(file),
@@ -81,19 +78,13 @@ def read_header(stream: io.BufferedIOBase, file: Path, count: int, dtype: str) -
 def read_body(stream: io.BufferedIOBase, file: Path, shape: Sequence[int], dtype: str) -> Array:
     """The rest of a stream, which must be exactly the array that its header promised."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
+    promise = f"Its header promises shape {tuple(shape)}"
     if size > max(file.stat().st_size, _MOST_INFLATED_BYTES):
-        raise damaged(
-            file,
-            f"Its header promises shape {tuple(shape)}, which is more than the file holds, "
-            "and past the limit of 16 GiB for inflating one.",
-        )
+        raise damaged(file, f"{promise}, more than it holds or the limit of 16 GiB for inflating.")
     data = read_up_to(stream, size + 1)
     if len(data) != size:
         found = "more" if len(data) > size else f"only {len(data):,}"
-        raise damaged(
-            file,
-            f"Its header promises shape {tuple(shape)}, or {size:,} bytes, but {found} follow.",
-        )
+        raise damaged(file, f"{promise}, or {size:,} bytes, but {found} follow.")
     try:
         return np.frombuffer(data, dtype).reshape(shape)
     except ValueError as error:
@@ -102,22 +93,19 @@ def read_body(stream: io.BufferedIOBase, file: Path, shape: Sequence[int], dtype
 
 def checked_labels(labels: Array, images: int, classes: int, file: Path | str) -> Array:
     """Labels as int32, once it is sure that each image has one, and that each names a class."""
+    record = None
     if labels.ndim != 1 or labels.dtype.kind not in "iu":
-        raise DataError(
-            f"Labels must be a list of integers, but this is {labels.dtype}{list(labels.shape)}.",
-            file=str(file),
-        )
-    if len(labels) != images:
-        raise DataError(
-            f"It has {len(labels):,} labels for {images:,} images. "
-            "Check that both come from the same split.",
-            file=str(file),
-        )
-    for record in np.flatnonzero((labels < 0) | (labels >= classes))[:1].tolist():
-        raise DataError(
-            f"The label is {labels[record]}, but there are {classes} classes. "
-            "The file is damaged, or belongs to another dataset.",
-            file=str(file),
-            record=record,
-        )
-    return labels.astype(np.int32)
+        problem = f"Labels must be a list of integers, but this is {type_of(labels)}."
+    elif len(labels) != images:
+        problem = f"It has {len(labels):,} labels for {images:,} images. Are both of one split?"
+    elif len(outside := np.flatnonzero((labels < 0) | (labels >= classes))):
+        record = int(outside[0])
+        problem = f"The label is {labels[record]}, but there are {classes} classes. "
+        problem += "The file is damaged, or belongs to another dataset."
+    else:
+        return labels.astype(np.int32)
+    raise DataError(problem, file=str(file), record=record)
+
+
+def type_of(array: Array) -> str:
+    return f"{array.dtype}{list(array.shape)}"

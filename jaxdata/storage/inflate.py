@@ -4,10 +4,12 @@ import copy
 import io
 from collections import deque
 from collections.abc import Callable
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, Literal, Self, TypeAlias
 
 from jaxdata.errors import DataError
 from jaxdata.storage.file import File
+
+Compression: TypeAlias = Literal["gzip", "zlib"]
 
 _WINDOW_BITS = {"gzip": 31, "zlib": 15}
 _PIECE_BYTES = 128 << 10
@@ -22,7 +24,7 @@ class BrokenStream(DataError):
     truncated = False
 
 
-def compression_of(head: bytes) -> str | None:
+def compression_of(head: bytes) -> Compression | None:
     """The compression that a file may have, if it starts so. Plain data can look the same."""
     if head[:3] == b"\x1f\x8b\x08":
         return "gzip"

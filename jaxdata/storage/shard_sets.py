@@ -55,14 +55,13 @@ def require_whole_sets(files: Sequence[File], pattern: str) -> None:
 def _require_all(shards: list[_Shard], pattern: str) -> None:
     one, present = shards[0], {int(shard.number) for shard in shards}
     total, width = int(one.total), min(len(shard.number) for shard in shards)
-    if not max(present) <= total <= MOST_SHARDS:
+    if len(present) >= total or not max(present) <= total <= MOST_SHARDS:
         return
     first = int(total in present and 0 not in present)  # some tools count from 1
-    numbers = [str(number).zfill(width) for number in range(first, first + total)]
-    missing = [one.name(n, one.tag and "*") for n in numbers if int(n) not in present]
+    numbers, wanted = range(first, first + total), os.path.basename(pattern)
     # A pattern that cannot match every shard is meant to pick some.
-    wanted = os.path.basename(pattern)
-    if missing and all(fnmatchcase(one.name(n, one.tag), wanted) for n in numbers):
+    if all(fnmatchcase(one.name(f"{n:0{width}}", one.tag), wanted) for n in numbers):
+        missing = [one.name(f"{n:0{width}}", one.tag and "*") for n in numbers if n not in present]
         names = ", ".join(missing[:_MOST_NAMED] + ["..."] * (len(missing) > _MOST_NAMED))
         raise FileNotFoundError(
             f"{one.folder} lacks {len(missing):,} of the {total:,} shards that {shown(pattern)!r} "

@@ -1,18 +1,37 @@
-"""Sets a part of a small dataset's training split aside."""
+"""Finds the splits of a small dataset, and sets a part of the training split aside."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from numbers import Real
+from pathlib import Path
 
 from jaxdata.errors import whole_number
 from jaxdata.views.dataset import Dataset
 from jaxdata.views.splits import Splits
 
 
+def splits_in(
+    places: Sequence[Path],
+    archives: Iterable[Path],
+    files: Mapping[str, Sequence[str]],
+    read: Callable[[Path, str], Dataset],
+    valid: float,
+) -> Splits | None:
+    """The splits in the first place that has any of their `files`, or else in the first archive."""
+    for place in places:
+        if present := [s for s in files if any((place / name).is_file() for name in files[s])]:
+            missing = {split: f"{place} has no {names[0]}." for split, names in files.items()}
+            return with_valid(partial(read, place), present, valid, missing)
+    for archive in filter(Path.is_file, archives):
+        return with_valid(partial(read, archive), files, valid, {})
+    return None
+
+
 def with_valid(
-    openers: Mapping[str, Callable[[], Dataset]], missing: Mapping[str, str], valid: float
+    read: Callable[[str], Dataset], names: Iterable[str], valid: float, missing: Mapping[str, str]
 ) -> Splits:
     """Splits in which `valid` rows of the training split, or that fraction, are set aside."""
+    openers = {name: partial(read, name) for name in names}
     is_fraction = isinstance(valid, Real) and 0 < valid < 1
     if not is_fraction and valid != 0:
         whole_number("valid, unless a fraction between 0 and 1,", valid)
