@@ -85,6 +85,9 @@ class InMemory(RecordFiles):
         self.rows = list(records)
         self.size = len(self.rows)
 
+    def key(self):
+        return "in_memory-1", self.rows
+
     def records(self, request):
         rows = [self.rows[index] for index in request.indices]
         starts = starts_of([len(row) for row in rows])

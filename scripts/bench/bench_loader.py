@@ -15,6 +15,7 @@ from jaxdata import features as F
 from jaxdata.core.source import source_of
 from jaxdata.loader.plan import Plan
 from jaxdata.loader.reader import Reader
+from jaxdata.order.decision import decide
 from jaxdata.order.schedule import Schedule
 
 
@@ -81,8 +82,8 @@ def simulated_hosts():
     source, rows, costs = source_of(Shards()), 64, {}
     for hosts in (16, 256, 1024):
         lanes = max(hosts, 64)
-        shard = {"kind": "shard", "buffer_size": 131_072, "parallelism": lanes, "shift_ratio": 0}
-        for shuffle in ({"kind": "global"}, shard):
+        choices = {"kind": "shard", "buffer_size": 131_072, "parallelism": lanes}
+        for shuffle in ({"kind": "global"}, decide(choices, source, hosts * rows)):
             schedule = Schedule(source.size, hosts * rows, "drop", shuffle.get("parallelism", 1))
             own = {hosts * rows: np.arange(rows) + rows * (hosts // 2)}
             reader = Reader(Plan(source, schedule, shuffle, 0), own, same_shapes=True)
