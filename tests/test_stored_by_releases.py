@@ -1,11 +1,9 @@
 """What release 0.1.0 stored must open whole. The fixtures were written by that release."""
 
-import hashlib
 import json
 import os
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +15,6 @@ from jaxdata import features as F
 from jaxdata.formats.images import crops
 from jaxdata.formats.tfrecord import framing
 from jaxdata.formats.webdataset import scan
-from jaxdata.views.cache import fingerprint
 
 RELEASE = Path(__file__).parent / "fixtures" / "release-0.1.0"
 FEATURES = {"label": F.Fixed((), "int32"), "ids": F.VarLen("int32", 4), "image": F.Bytes()}
@@ -73,39 +70,9 @@ def copied_to(folder):
     return folder
 
 
-def cache_name(name, folder, monkeypatch):
-    """The name that a dataset's cache would have, were `folder` the root."""
-
-    def sha256():
-        hasher = hashlib.sha256()
-
-        def update(data):
-            hasher.update(bytes(data).replace(os.fsencode(folder), b""))
-
-        return SimpleNamespace(update=update, hexdigest=hasher.hexdigest)
-
-    monkeypatch.setattr(fingerprint, "hashlib", SimpleNamespace(sha256=sha256))
-    DATASETS[name](folder).cache(folder / name)
-    [index] = (folder / name).glob("*/index")
-    return index.parent.name
-
-
-@pytest.mark.parametrize("name", DATASETS)
-def test_a_cache_keeps_its_name(name, folder, monkeypatch):
-    """The name hashes the class names and public attributes of the sources behind a dataset."""
-    names = json.loads((RELEASE / "cache-names.json").read_text())
-    assert cache_name(name, folder, monkeypatch) == names[name]
-
-
 @pytest.mark.parametrize("name", DATASETS)
 def test_a_dataset_keeps_the_repr_that_grain_checkpoints_hold(name, folder):
     assert repr(DATASETS[name](folder)) == json.loads((RELEASE / "reprs.json").read_text())[name]
-
-
-def test_a_cache_opens(folder):
-    [stored] = (folder / "table-cache").iterdir()
-    assert_same(table().cache(stored.parent).to_numpy(), table().to_numpy())
-    assert [path for path in stored.parent.iterdir() if path.is_dir()] == [stored]
 
 
 def test_cached_pixels_are_used(folder, monkeypatch):

@@ -22,7 +22,7 @@ from jaxdata.errors import whole_number
 from jaxdata.hashing import derive, permutation
 from jaxdata.indices import Indices
 from jaxdata.rendering import html_facts
-from jaxdata.views.cache.source import cached
+from jaxdata.views.cache.build import cached
 from jaxdata.views.combined import Named, check_same_columns, common_classes
 from jaxdata.views.concat import Concat
 from jaxdata.views.filter import filtered
@@ -159,12 +159,15 @@ class Dataset(ABC):
         """The examples that `predicate` accepts, in order. It runs now, once for each example."""
         return SourceDataset(filtered(source_of(self), predicate))
 
-    def cache(self, path: str | os.PathLike[str] | None = None) -> "Dataset":
+    def cache(
+        self, path: str | os.PathLike[str] | None = None, *, key: str | None = None
+    ) -> "Dataset":
         """The same rows, computed now and kept: in memory, or in the folder `path`.
 
         A folder's content is used again by any process that has the same data and functions.
+        With `key`, the cache is the folder `path/key`, and only the data is checked.
         """
-        return SourceDataset(cached(source_of(self), path))
+        return SourceDataset(cached(source_of(self), path, key))
 
 
 class SourceDataset(Dataset):

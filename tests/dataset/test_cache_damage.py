@@ -24,13 +24,19 @@ def sealed(body):
     return zlib.crc32(body).to_bytes(4, "little") + body
 
 
-@pytest.mark.parametrize("name", ["0.values", "1.values", "2.values", "index"])
+@pytest.mark.parametrize("name", ["0.values", "1.values", "2.values", "index", "record"])
 def test_a_file_that_is_cut_or_too_long_or_gone(folder, name):
     whole = (folder / name).read_bytes()
     for content in (whole[:-1], whole + b"\0", None):
         (folder / name).unlink() if content is None else rewrite(folder / name, content)
         with pytest.raises(jd.DataError, match=f"{name}: .*{ADVICE}"):
             SOURCE.cache(folder.parent)
+
+
+def test_a_record_of_a_later_release(folder):
+    rewrite(folder / "record", sealed(b'{"version": 2}'))
+    with pytest.raises(jd.DataError, match=r"version 2\. Upgrade jaxdata"):
+        SOURCE.cache(folder.parent)
 
 
 def test_text_that_is_damaged(folder):

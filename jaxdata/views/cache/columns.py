@@ -15,7 +15,7 @@ from jaxdata.runtime.buffers import empty
 
 
 @dataclass(frozen=True)
-class Layout:
+class ColumnType:
     """What a column holds.
 
     Attributes:
@@ -34,7 +34,9 @@ class Layout:
         """The size of such a column. Raises on a layout that no `ColumnWriter` makes."""
         dtype = np.dtype(self.dtype)
         is_array = self.kind == "array" and dtype.name == self.dtype and dtype.itemsize
-        is_string = self.kind in ("bytes", "text") and self == Layout(self.kind, "uint8", 1, None)
+        is_string = self.kind in ("bytes", "text") and self == ColumnType(
+            self.kind, "uint8", 1, None
+        )
         if not (is_array or is_string) or dtype.kind in TEXT_OR_OBJECT_KINDS:
             raise ValueError(f"No column is like {self}.")
         if self.shape is not None:
@@ -99,48 +101,55 @@ class ColumnWriter:
                 f"{value} in others. Make it the same in all, as with np.asarray(value, dtype)."
             )
 
-    def finish(self) -> tuple[Layout, Indices]:
+    def finish(self) -> tuple[ColumnType, Indices]:
         """The column's layout, and the shape of each row if it is ragged."""
         found, first = self._found, self._shapes[0][0]
         dtype = found["dtype"] if "dtype" in found else found["dtype if all are empty"]
         described = found["kind"], dtype.name, found["number of axes"]
         if self._ragged or any((shapes != first).any() for shapes in self._shapes):
-            return Layout(*described, None), np.concatenate(self._shapes)
-        return Layout(*described, first.tolist()), np.zeros((0, len(first)), np.int64)
+            return ColumnType(*described, None), np.concatenate(self._shapes)
+        return ColumnType(*described, first.tolist()), np.zeros((0, len(first)), np.int64)
 
 
-class Column(ABC):
+class CachedColumn(ABC):
     @abstractmethod
     def read(self, indices: Indices) -> Array: ...
+
+    @abstractmethod
+    def contents(self) -> Any:
+        """All that it holds, as plain values and arrays."""
 
     def lengths(self) -> Indices | None:
         """Each row's length along its first axis, if the rows are arrays that have one."""
         return None
 
 
-def open_column(layout: Layout, rows: int, content: Array, shapes: Indices) -> Column:
+def open_column(layout: ColumnType, rows: int, content: Array, shapes: Indices) -> CachedColumn:
     """Reads the bytes that a `ColumnWriter` wrote."""
     if layout.shape is None:
         return RaggedColumn(layout, [content], [shapes])
     return _EvenColumn(np.asarray(content).view(layout.dtype).reshape(rows, *layout.shape))
 
 
-class _EvenColumn(Column):
+class _EvenColumn(CachedColumn):
     def __init__(self, rows: Array) -> None:
         self._rows = rows
 
     def read(self, indices: Indices) -> Array:
         return take_rows(self._rows, indices)
 
+    def contents(self) -> Any:
+        return self._rows
+
     def lengths(self) -> Indices | None:
         return np.full(len(self._rows), self._rows.shape[1]) if self._rows.ndim > 1 else None
 
 
-class RaggedColumn(Column):
+class RaggedColumn(CachedColumn):
     """Rows of any shape, in one or several runs of bytes."""
 
     def __init__(
-        self, layout: Layout, contents: Sequence[Array], shapes: Sequence[Indices]
+        self, layout: ColumnType, contents: Sequence[Array], shapes: Sequence[Indices]
     ) -> None:
         self.layout = layout
         self._contents = contents
@@ -157,6 +166,9 @@ class RaggedColumn(Column):
 
     def lengths(self) -> Indices | None:
         return self._shapes[:, 0] if self.layout.kind == "array" and self.layout.rank else None
+
+    def contents(self) -> Any:
+        return self.layout.kind, self._dtype, self._shapes, list(self._contents)
 
     def _places(self, indices: Indices) -> tuple[Indices, Indices]:
         """The run of bytes that holds each row, and where the row starts in it."""
@@ -194,7 +206,7 @@ class RaggedColumn(Column):
         return flat
 
 
-class ObjectColumn(Column):
+class ObjectColumn(CachedColumn):
     """A column of Python objects in memory, which is its own writer."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
@@ -208,3 +220,6 @@ class ObjectColumn(Column):
 
     def read(self, indices: Indices) -> Array:
         return owned(self._values[indices])
+
+    def contents(self) -> Any:
+        return self._values

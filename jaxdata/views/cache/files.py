@@ -1,86 +1,76 @@
-"""One cache as a folder, which appears whole or not at all."""
+"""The files in a cache's folder."""
 
 import json
-import logging
-import os
-import secrets
-import shutil
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from jaxdata.errors import DataError
 from jaxdata.indices import Array, Indices
-from jaxdata.views.cache.columns import Layout, damaged
+from jaxdata.views.cache.columns import ColumnType, damaged
 
 VERSION = 1
-
-_log = logging.getLogger("jaxdata")
+RECORD_VERSION = 1
 
 
 class Kept(NamedTuple):
     """All of a cache but its values."""
 
     rows: int
-    layouts: Sequence[Layout]
+    layouts: Sequence[ColumnType]
     shapes: Sequence[Indices]
     substituted: Indices
 
 
-def ensure(folder: Path, columns: int, build: Callable[[Sequence[BinaryIO]], Kept]) -> None:
-    """Makes `folder` unless it exists. `build` writes each column's values to a stream."""
-    import filelock
-
-    if folder.exists():
-        return
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(folder.with_suffix(".lock")):
-        if folder.exists():
-            return
-        if others := len(list(folder.parent.glob("*/index"))):
-            _log.warning(
-                "Building the cache %s. Its folder holds %d for other data or functions; "
-                "delete those that you no longer need.",
-                *(folder, others),
-            )
-        for abandoned in folder.parent.glob(f"{folder.name}.partial-*"):
-            shutil.rmtree(abandoned, ignore_errors=True)
-        # Not mkdtemp, whose folder other users could not read.
-        partial = folder.with_suffix(f".partial-{secrets.token_hex(4)}")
-        partial.mkdir()
-        try:
-            _fill(partial, columns, build)
-            partial.rename(folder)
-        except OSError:
-            # Where locks do not reach across machines, another one may have finished first.
-            if not folder.exists():
-                raise
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-
-
-def _fill(folder: Path, columns: int, build: Callable[[Sequence[BinaryIO]], Kept]) -> None:
+def write(folder: Path, columns: int, build: Callable[[Sequence[BinaryIO]], Kept]) -> None:
+    """Makes `folder`. `build` writes each column's values to a stream."""
+    folder.mkdir()
     with ExitStack() as stack:
         streams = [stack.enter_context((folder / f"{n}.values").open("xb")) for n in range(columns)]
         kept = build(streams)
-        header = {
-            "version": VERSION,
-            "rows": kept.rows,
-            "columns": [asdict(layout) for layout in kept.layouts],
-            "bytes": [stream.tell() for stream in streams],
-        }
-        numbers = [array.astype("<i8").tobytes() for array in (*kept.shapes, kept.substituted)]
-        body = b"".join([json.dumps(header).encode(), b"\n", *numbers])
-        # Last, since its name marks a finished cache.
-        index = stack.enter_context((folder / "index").open("xb"))
-        index.write(_checksum(body) + body)
-        for stream in (*streams, index):
-            stream.flush()
-            os.fsync(stream.fileno())
+        sizes = [stream.tell() for stream in streams]
+    layouts = [asdict(layout) for layout in kept.layouts]
+    header = {"version": VERSION, "rows": kept.rows, "columns": layouts, "bytes": sizes}
+    numbers = [array.astype("<i8").tobytes() for array in (*kept.shapes, kept.substituted)]
+    body = b"".join([json.dumps(header).encode(), b"\n", *numbers])
+    (folder / "index").write_bytes(_checksum(body) + body)
+
+
+class Record(NamedTuple):
+    """What a cache was made from."""
+
+    data: dict[str, Any]
+    inputs: dict[str, str]
+
+
+def write_record(folder: Path, record: Record) -> None:
+    body = json.dumps({"version": RECORD_VERSION, **record._asdict()}).encode()
+    (folder / "record").write_bytes(_checksum(body) + body)
+
+
+def read_record(folder: Path) -> Record | None:
+    """`None` for a folder of release 0.2.0 or earlier."""
+    file = folder / "record"
+    if not file.exists():
+        return None
+    try:
+        stored = json.loads(_checked(file.read_bytes()))
+        if (version := stored["version"]) == RECORD_VERSION:
+            return Record(dict(stored["data"]), dict(stored["inputs"]))
+    except (KeyError, TypeError, ValueError) as error:
+        raise damaged(file) from error
+    raise DataError(f"This record has version {version}. Upgrade jaxdata.", file=str(file))
+
+
+def _checked(content: bytes) -> bytes:
+    if content[:4] != _checksum(body := content[4:]):
+        raise ValueError("The checksum does not match.")
+    return body
 
 
 def _checksum(body: bytes) -> bytes:
@@ -107,11 +97,9 @@ def load(folder: Path) -> tuple[Kept, list[Array]]:
 
 def _parse(content: bytes) -> tuple[Kept, list[int]]:
     """An index, and the bytes that its columns take. Kernels trust it, so it must add up."""
-    if content[:4] != _checksum(body := content[4:]):
-        raise ValueError("The checksum does not match.")
-    line, _, rest = body.partition(b"\n")
+    line, _, rest = _checked(content).partition(b"\n")
     header, numbers = json.loads(line), np.frombuffer(rest, "<i8")
-    rows, layouts = header["rows"], [Layout(**column) for column in header["columns"]]
+    rows, layouts = header["rows"], [ColumnType(**column) for column in header["columns"]]
     if type(rows) is not int or rows < 1 or numbers.min(initial=0) < 0:
         raise ValueError("A count is out of range.")
     shapes, sizes = [], []

@@ -1,13 +1,12 @@
-"""A name for a source's rows that changes when its data or its functions do."""
+"""A name for a source's rows that changes when its data or its functions do, and only then.
 
-import hashlib
-import os
-from collections.abc import Iterable, Iterator, Sequence
-from enum import Enum
-from functools import cached_property
-from pathlib import PurePath
-from types import CodeType
-from typing import Any
+Functions fill memos and count calls. Leaving out whatever holds such a value could hide a setting,
+so the name is taken before they run, and what they did earlier in this process is taken back.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -15,160 +14,139 @@ import numpy as np
 from jaxdata.core.batches import Batch, examples
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
-from jaxdata.indices import runs_at
-from jaxdata.views.cache.inputs import Outside, changed
-from jaxdata.views.cache.reach import (
-    IMPLIED_NAMES,
-    computed_parts,
-    named_parts,
-    names_in,
-    own_parts,
-    store_of,
-)
+from jaxdata.hashing import digest
+from jaxdata.indices import Indices, runs_at
+from jaxdata.views.cache.inputs import Inputs
+from jaxdata.views.cache.reach import Walk
+from jaxdata.views.cache.tree import NUMBER, Branch, DataWalk, Tree, branch, digest_of
 
-_PLAIN = (type(None), int, float, complex, str, np.generic, np.dtype, range, PurePath, Enum)
-_MOST_COMPUTED_LEVELS = 2
 _ROWS_SAMPLED = 32
-# A value with more texts than this is a table, such as a vocabulary, and no setting.
-_MOST_TEXTS = 1000
-_ENVIRONMENT_READERS = frozenset(["environ", "getenv"])
 
 
-def sample_of(source: Source) -> Batch:
+class _Change(NamedTuple):
+    # `None` for an entry that was added.
+    before: Tree | None
+    after: str
+
+
+_Changes: TypeAlias = "_Change | dict[str, _Changes]"
+# What functions have changed in this process: their digest, the changes, and what they read.
+_history: deque[tuple[str, _Changes, Inputs]] = deque(maxlen=64)
+
+
+def sampled_rows(source: Source) -> Indices:
     """A few rows from all over a source. Compressed files give theirs from their starts."""
     blocks = source.blocks
     spread = np.linspace(0, source.size - 1, _ROWS_SAMPLED).astype(np.int64)
     if blocks.sequential:
         starts = blocks.starts[runs_at(blocks.starts, spread)]
         spread = np.minimum(starts + np.arange(_ROWS_SAMPLED), source.size - 1)
-    return source.get(Request.direct(np.unique(spread), "cache"))
+    return np.unique(spread)
 
 
-def rows_fingerprint(batch: Batch) -> str:
-    """A digest of a batch's layout and values."""
-    return _digest([str(jax.tree.structure(batch)), list(examples(batch))], [])
+def sample_of(source: Source) -> Batch:
+    return source.get(Request.direct(sampled_rows(source), "cache"))
 
 
-def source_fingerprint(source: Source) -> tuple[str, Outside]:
-    """A digest of a source's settings, file versions, arrays and code, and what the code uses.
+def rows_digest(batch: Batch) -> str:
+    """A digest of a batch's column names and values."""
+    rows = [jax.tree.leaves(row) for row in examples(batch)]
+    names = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(batch)]
+    return digest_of(Walk().whole((names, rows)))
 
-    With it comes what the code may read from outside the program.
+
+class Fingerprint:
+    """Reads a sample of a source, and names it.
+
+    Attributes:
+        inputs: What the functions have read so far.
     """
-    foreign: list[Any] = []
-    ours = _digest(source, foreign)
-    before, outside = _uses(foreign)
-    files = outside.files()
-    source.get(Request.direct([0]))
-    outside = outside._replace(outputs=frozenset(changed(files, outside.files())))
-    after, _ = _uses(foreign)
-    # What changes as the functions run, such as a counter or a log, is no setting.
-    return _digest([ours, [item for item in before.items() if item in after.items()]], []), outside
+
+    def __init__(self, source: Source) -> None:
+        data, walk = DataWalk(), Walk()
+        settings = digest_of(data.source(source))
+        self._objects = data.objects
+        self._start = self._walk(walk)
+        for function in walk.memoised:
+            function.cache_clear()
+        self.inputs = Inputs({file.path for file in data.files})
+        self.inputs.add_named(walk.texts, walk.stores)
+        with self.inputs.recording():
+            self.sample = sample_of(source)
+        counters: _Changes = {}
+        if (once := self._walk(Walk())) != self._start:
+            with self.inputs.recording():
+                sample_of(source)
+            counters = _changes(once, self._walk(Walk()))
+        functions = self._original(counters)
+        if isinstance(functions, Branch) and functions.problem:
+            raise self._needs_key(*functions.problem)
+        self._functions = digest_of(functions)
+        self.name = digest(["cache-2", settings, self._functions, rows_digest(self.sample)])
+        self._has_state = once != self._start
+
+    def _walk(self, walk: Walk) -> Tree:
+        return branch({str(at): walk.whole(value) for at, value in enumerate(self._objects)})
+
+    def _original(self, counters: _Changes) -> Tree:
+        """The functions as they were before any cache ran them, less their counters.
+
+        A memo stands for the settings and files that filled it only while they are unchanged.
+        """
+        history = list(_history)[::-1]
+        for earlier in dict.fromkeys(functions for functions, _, _ in history):
+            runs = [(changes, read) for functions, changes, read in history if functions == earlier]
+            tree = self._start
+            for changes, _ in runs:
+                tree = _undone(tree, changes) or tree
+            tree = _without_counters(tree, counters) or tree
+            if digest_of(tree) == earlier and self.inputs.inherit([read for _, read in runs]):
+                return tree
+        return _without_counters(self._start, counters) or self._start
+
+    def _needs_key(self, number: str, *labels: str) -> ValueError:
+        root = self._objects[int(number)]
+        name = getattr(root, "__qualname__", f"the {type(root).__name__}")
+        *path, what = filter(None, labels)
+        return ValueError(
+            f"cache cannot tell when its rows are out of date, since it cannot digest {what}, "
+            f"reached through {' -> '.join([name, *path])}. Name the cache yourself, as in "
+            'cache(path, key="v1"), and change the key whenever you change the functions.'
+        )
+
+    def remember(self, *, has_built: bool) -> None:
+        """Notes what the functions have changed since the start."""
+        if (has_built or self._has_state) and (now := self._walk(Walk())) != self._start:
+            _history.append((self._functions, _changes(self._start, now), self.inputs))
 
 
-def _digest(value: Any, foreign: list[Any], texts: list[str] | None = None) -> str:
-    """Hashes data, and the objects of this package. Other objects are added to `foreign`."""
-    hasher = hashlib.sha256()
-    seen: dict[int, int] = {}
-
-    def note(*words: Any) -> None:
-        hasher.update(repr(words).encode())
-
-    def add(value: Any) -> None:
-        kind = type(value)
-        if isinstance(value, _PLAIN):
-            note(value)
-            if texts is not None and isinstance(value, str | PurePath):
-                texts.append(str(value))
-        elif isinstance(value, bytes):
-            note(len(value))
-            hasher.update(value)
-        elif isinstance(value, np.memmap) and value.filename and os.path.exists(value.filename):
-            note(value.dtype, value.shape, value.strides, _place_in_file(value))
-        elif isinstance(value, jax.Array):
-            is_key = jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key)
-            add(np.asarray(jax.random.key_data(value) if is_key else value))
-        elif isinstance(value, np.ndarray):
-            note(value.dtype, value.shape)
-            if value.dtype.hasobject:
-                add(value.tolist())
-            else:
-                hasher.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
-        elif isinstance(value, set | frozenset):
-            note(*sorted(_digest(item, []) for item in value))
-        elif isinstance(value, CodeType):
-            add([value.co_code, value.co_names, value.co_consts])
-        elif isinstance(value, tuple):
-            note(len(value))
-            for item in value:
-                add(item)
-            if kind is not tuple and not kind.__module__.startswith("jaxdata."):
-                foreign.append(kind)
-        elif id(value) in seen:
-            note("again", seen[id(value)])
-        else:
-            seen[id(value)] = len(held)
-            held.append(value)
-            note(kind.__name__)
-            if isinstance(value, list | dict):
-                add(tuple(value.items() if isinstance(value, dict) else value))
-                if kind not in (list, dict):
-                    foreign.append(value)
-            elif kind.__module__.startswith("jaxdata."):
-                add(tuple(_settings_of(value)))
-            else:
-                foreign.append(value)
-
-    held: list[Any] = []  # so that no id is used twice
-    add(value)
-    return hasher.hexdigest()
+def _changes(before: Tree | None, after: Tree) -> _Changes:
+    if not (isinstance(before, Branch) and isinstance(after, Branch) and before.parts):
+        return _Change(before, digest_of(after))
+    pairs = ((label, before.parts.get(label), part) for label, part in after.parts.items())
+    return {label: _changes(old, new) for label, old, new in pairs if old != new}
 
 
-def _settings_of(value: Any) -> Iterator[tuple[str, Any]]:
-    """Private and cached attributes follow from the others, and may fill up during reads."""
-    for name, part in getattr(value, "__dict__", {}).items():
-        if name[0] != "_" and not isinstance(getattr(type(value), name, None), cached_property):
-            yield name, part
+def _undone(tree: Tree, changes: _Changes) -> Tree | None:
+    """The tree without those of the changes that still stand."""
+    if isinstance(changes, _Change):
+        return changes.before if digest_of(tree) == changes.after else tree
+    return _edited(tree, changes, _undone)
 
 
-def _place_in_file(array: Any) -> tuple[str, int, int]:
-    whole = array
-    while isinstance(whole.base, np.memmap):
-        whole = whole.base
-    offset = whole.offset + array.ctypes.data - whole.ctypes.data
-    return array.filename, os.stat(array.filename).st_mtime_ns, offset
+def _without_counters(tree: Tree, changes: _Changes) -> Tree | None:
+    """The tree without the numbers that changed while the same rows came out again."""
+    if isinstance(changes, _Change):
+        return None if changes.before and changes.after.startswith(NUMBER) else tree
+    return _edited(tree, changes, _without_counters)
 
 
-def _uses(objects: Sequence[Any]) -> tuple[dict[str, str], Outside]:
-    """Digests of some functions' code, and of each value that the code reaches by name.
-
-    Any object may be passed to any function, so each is searched for the names in all of them.
-    """
-    found: dict[str, str] = {}
-    texts: set[str] = set()
-    reached: dict[int, tuple[str, Any]] = {}
-    names = set(IMPLIED_NAMES)
-
-    def visit(path: str, parts: Iterable[tuple[str, Any]]) -> None:
-        for name, part in parts:
-            if (place := f"{path}/{name}") in found:
-                continue
-            foreign: list[Any] = []
-            own_texts: list[str] = []
-            found[place] = _digest(part, foreign, own_texts)
-            texts.update(own_texts if len(own_texts) <= _MOST_TEXTS else ())
-            for number, item in enumerate(foreign):
-                if id(item) not in reached:
-                    reached[id(item)] = f"{place} {number}", item
-                    names.update(names_in(item))
-                    visit(f"{place} {number}", own_parts(item))
-
-    visit("", [("source", tuple(objects))])
-    count = 0
-    while count < (count := len(found)):
-        for path, item in list(reached.values()):
-            visit(path, named_parts(item, frozenset(names)))
-            # A proxy makes up new objects without end.
-            if path.count("/?") < _MOST_COMPUTED_LEVELS:
-                visit(f"{path}/?", computed_parts(item, names - IMPLIED_NAMES))
-    stores = {store for _, item in reached.values() if (store := store_of(item))}
-    return found, Outside(texts, bool(names & _ENVIRONMENT_READERS), stores)
+def _edited(
+    tree: Tree, changes: dict[str, _Changes], edit: Callable[[Tree, _Changes], Tree | None]
+) -> Tree:
+    if isinstance(tree, str) or changes.keys().isdisjoint(tree.parts):
+        return tree
+    parts = (
+        (n, edit(part, changes[n]) if n in changes else part) for n, part in tree.parts.items()
+    )
+    return branch({label: part for label, part in parts if part is not None})

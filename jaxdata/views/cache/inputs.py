@@ -1,117 +1,198 @@
-"""What a cache's functions read from outside the program: variables, files and zarr stores."""
+"""What a cache's functions read from outside the program, and whether it is still the same."""
 
 import hashlib
-import itertools
-import json
-import logging
 import os
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence, Set
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from jaxdata.hashing import digest
+from jaxdata.storage.file import LocalFile
+from jaxdata.views.cache.credentials import (
+    is_secret_file,
+    is_secret_variable,
+    secret_values,
+    without_credentials,
+)
+from jaxdata.views.cache.watch import Event, watching
 
+# So much goes by its content, so that a fresh checkout of small files costs no new cache.
 _MOST_BYTES_HASHED = 64 << 20
-# These change without changing a row, and not even a digest of them belongs in a shared folder.
-_CREDENTIAL = re.compile(r"(API|AUTH|ACCESS|SESSION|HF|HUB)_?(KEY|TOKEN)|SECRET|PASSW|CREDENTIAL")
-
-_log = logging.getLogger("jaxdata")
-
-# A digest of each file and store, by its path, and one of the environment variables.
-Inputs = Mapping[str, str]
+# Caches, their locks and sidecars, which may lie in a folder that a function lists.
+_OURS = re.compile(r"^[0-9a-f]{16}(\.lock)?$|\.jd(partial|index)$")
+# Clusters give each job another.
+_SCRATCH_VARIABLES = ("TMPDIR", "TEMP", "TMP")
+_SYSTEM = ("/proc/", "/sys/", "/dev/")
 
 
-class Stamp(NamedTuple):
-    size: int
-    modified: int
+def state_of(subject: str) -> str:
+    """What is there now, for a subject such as "content vocab.json" or "variable LANG"."""
+    kind, _, name = subject.partition(" ")
+    try:
+        if kind == "variable":
+            return digest(without_credentials(os.environ[name])) if name in os.environ else "unset"
+        if kind == "variables":
+            return digest(sorted(name for name in os.environ if not is_secret_variable(name)))
+        if kind == "folder":
+            return digest(sorted(entry for entry in os.listdir(name) if not _OURS.search(entry)))
+        if kind == "store":
+            chunks = map(LocalFile.at, sorted(filter(Path.is_file, Path(name).rglob("*"))))
+            return digest([[chunk.path, chunk.size, chunk.version] for chunk in chunks])
+        if kind == "content" and os.path.isfile(name):
+            with open(name, "rb") as stream:
+                return hashlib.file_digest(stream, "sha256").hexdigest()
+        file = LocalFile.at(name)
+        return f"{file.size} {file.version}" if kind == "file" else "there"
+    except (OSError, ValueError):
+        return "absent"
 
 
-class Outside(NamedTuple):
-    """Where to look. Any of the `texts` may name a file or an environment variable."""
+class Inputs:
+    """The record of what is read, with the state that each thing was in when it was first read."""
 
-    texts: set[str]
-    reads_environment: bool
-    stores: set[Path]
-    # The files that the functions write.
-    outputs: frozenset[str] = frozenset()
+    def __init__(self, own_files: Set[str]) -> None:
+        self._ignored = own_files | secret_values()
+        self._states: dict[str, str] = {}
+        # Each file's size and time, by which a change during the build shows even if it is undone.
+        self._versions: dict[str, str] = {}
+        self._seen: set[tuple[Event, str]] = set()
+        self._writes: Counter[str] = Counter()
+        self._named: set[str] = set()
+        self._hashed = 0
 
-    def _variables(self) -> dict[str, str]:
-        named = self.texts & os.environ.keys() if self.reads_environment else set()
-        return {name: os.environ[name] for name in named if not _CREDENTIAL.search(name)}
+    def recording(self) -> AbstractContextManager[None]:
+        return watching(self._note)
 
-    def files(self) -> dict[str, Stamp]:
-        """The files that the texts name. Code is left out: only what a function reaches counts."""
-        names = (self.texts | set(self._variables().values())) - self.outputs
-        paths = {name: os.path.expanduser(name) for name in names if not name.endswith(".py")}
-        return {name: _stamp_of(path) for name, path in paths.items() if os.path.isfile(path)}
-
-    def inputs(self) -> Inputs:
-        """What is there now."""
-        inputs, hashed = {"environment": digest(self._variables())}, 0
-        # Small files go by their content, so that a fresh checkout of them costs no new cache.
-        for name, stamp in sorted(self.files().items(), key=lambda file: (file[1].size, file[0])):
-            hashed += stamp.size
+    def add_named(self, texts: Set[str], stores: Iterable[str]) -> None:
+        """Compiled code opens files unseen, so those count that the functions' texts may name."""
+        paths = {
+            os.path.expanduser(text)
+            for text in texts
+            if any(map(str.isalnum, text)) and "\0" not in text
+        }
+        endings = tuple(path.lstrip("/") for path in paths if "." in path)
+        for folder in filter(os.path.isdir, list(paths) if endings else ()):
             with suppress(OSError):
-                is_small = hashed <= _MOST_BYTES_HASHED
-                inputs[f"file {name}"] = _content_of(name) if is_small else digest(stamp)
-        for store in self.stores:
-            chunks = sorted(path for path in store.rglob("*") if path.is_file())
-            inputs[f"store {store}"] = digest([[str(path), _stamp_of(path)] for path in chunks])
-        return inputs
+                paths.update(
+                    os.path.join(folder, n) for n in os.listdir(folder) if n.endswith(endings)
+                )
+        for path in sorted(filter(os.path.isfile, paths), key=os.path.getsize):
+            self._note("named", path)
+        self._named = set(self._versions)
+        self._states |= {f"store {store}": state_of(f"store {store}") for store in stores}
+
+    def _note(self, event: Event, name: str) -> None:
+        if event == "written" and not os.path.isdir(name):  # as after `makedirs(exist_ok=True)`
+            self._writes[os.path.abspath(name)] += 1
+        if event == "written" or (event, name) in self._seen or "\0" in name:
+            return
+        self._seen.add((event, name))
+        if event == "all variables":
+            self._add("variables")
+        elif event == "variable":
+            if not is_secret_variable(name) and name not in _SCRATCH_VARIABLES:
+                self._add(f"variable {name}")
+                self._note("named", os.environ.get(name, ""))
+        elif not self._is_ignored(name):
+            self._note_path(event, name)
+
+    def _is_ignored(self, path: str) -> bool:
+        is_system = path.startswith(_SYSTEM) and not path.startswith("/dev/shm/")
+        is_known = not self._ignored.isdisjoint([path, os.path.abspath(path)])
+        return is_system or is_known or is_secret_file(path) or "://" in path
+
+    def _note_path(self, event: Event, path: str) -> None:
+        if event == "listed":
+            self._add(f"folder {path}")
+        # Of a script, only what a function reaches counts.
+        elif os.path.isfile(path) and (event in ("read", "updated") or not path.endswith(".py")):
+            if path not in self._versions:
+                self._versions[path] = state_of(f"file {path}")
+                is_small = self._hashed + (size := os.path.getsize(path)) <= _MOST_BYTES_HASHED
+                self._hashed += size * is_small
+                self._add(f"content {path}" if is_small else f"file {path}")
+        elif event != "named":
+            self._add(f"path {path}")
+
+    def _add(self, subject: str) -> None:
+        if subject not in self._states:
+            self._states[subject] = state_of(subject)
+
+    def inherit(self, earlier: Sequence["Inputs"]) -> bool:
+        """Takes over earlier records, unless one is out of date."""
+        if any(each._changed() for each in earlier):
+            return False
+        for each in earlier:
+            self._states = each._states | self._states
+            self._versions = each._versions | self._versions
+            self._writes |= each._writes
+        return True
+
+    def _is_output(self, subject: str) -> bool:
+        kind, _, name = subject.partition(" ")
+        path = Path(os.path.abspath(name))
+        is_written = any(str(each) in self._writes for each in (path, *path.parents))
+        return is_written and not kind.startswith("variable")
+
+    def _changed(self) -> list[str]:
+        """What has changed since it was read, other than through the functions themselves."""
+        files = {f"file {path}": version for path, version in self._versions.items()}
+        states = {s: state for s, state in self._states.items() if not s.startswith("content ")}
+        changed = [s for s, state in (states | files).items() if state_of(s) != state]
+        logs, filled = _open_for_writing(), {os.path.dirname(path) for path in self._writes}
+        for subject in list(changed):
+            kind, _, name = subject.partition(" ")
+            is_log = kind == "file" and ("read", name) not in self._seen and _inode(name) in logs
+            if is_log or ("updated", name) in self._seen:
+                self._writes[os.path.abspath(name)] += 2
+            elif kind == "folder" and os.path.abspath(name) in filled:
+                self._states[subject] = state_of(subject)
+                changed.remove(subject)
+        return [subject for subject in changed if not self._is_output(subject)]
+
+    def finish(self) -> dict[str, str]:
+        """The record to keep with a cache that has just been built."""
+        if changed := self._changed():
+            raise RuntimeError(
+                "These changed while the cache was built, so its rows may be of two versions and "
+                f"it was not kept: {', '.join(changed[:5])}. Build it again once they are final. "
+                'If your functions write them, name the cache, as in cache(path, key="v1").'
+            )
+        record = dict(self._states)
+        for subject in filter(self._is_output, self._states if self._writes else ()):
+            name = subject.partition(" ")[2]
+            # A file that is made once and then read, as a download is, may be edited later.
+            if self._writes[os.path.abspath(name)] == 1 and ("read", name) in self._seen:
+                record[subject] = state_of(subject)
+            else:
+                del record[subject]
+        return record | {f"output {path}": "" for path in filter(os.path.isfile, self._writes)}
+
+    def matches(self, record: Mapping[str, str]) -> bool:
+        """Whether a cache's record holds today, and knows each file that is named today."""
+        names = {subject.partition(" ")[2] for subject in record}
+        if any(names.isdisjoint([path, os.path.abspath(path)]) for path in self._named):
+            return False
+        return all(s.startswith("output ") or state_of(s) == state for s, state in record.items())
 
 
-def changed(before: Mapping[str, object], after: Mapping[str, object]) -> set[str]:
-    return {name for name in before.keys() | after.keys() if before.get(name) != after.get(name)}
+def _inode(file: str | int) -> tuple[int, int] | None:
+    with suppress(OSError):
+        status = os.stat(file)
+        return status.st_dev, status.st_ino
+    return None
 
 
-def _stamp_of(path: str | Path) -> Stamp:
-    status = os.stat(path)
-    return Stamp(status.st_size, status.st_mtime_ns)
+def _open_for_writing() -> set[tuple[int, int] | None]:
+    """The files that this process holds open only to write to them."""
+    import fcntl
 
-
-def _content_of(name: str) -> str:
-    with open(os.path.expanduser(name), "rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
-
-
-def folder_for(parent: Path, key: str, inputs: Inputs) -> Path:
-    """The first of a key's folders that nobody has claimed for other inputs. It is claimed now."""
-    names = (digest([key, number]) if number else key for number in itertools.count())
-    return next(parent / name for name in names if _claim(parent / name, inputs))
-
-
-def leave_out_changed(folder: Path, before: Inputs, after: Inputs) -> None:
-    """A file that changed during the build is the functions' output, such as a log."""
-    if names := sorted(changed(before, after)):
-        _append(folder, dict.fromkeys(names))
-        _log.warning(
-            "These changed while the cache was built, so it will not follow them: %s. "
-            "Unless your functions write them, delete %s.",
-            *(names, folder),
-        )
-
-
-def _claim(folder: Path, inputs: Inputs) -> bool:
-    if not _notes(folder):
-        with suppress(OSError):  # A finished cache opens from a read-only folder.
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            _append(folder, inputs)
-    # Of jobs that claim at once, the first to write wins.
-    claim, *later = _notes(folder) or [inputs]
-    return changed(claim, inputs) <= {name for note in later for name in note if note[name] is None}
-
-
-def _append(folder: Path, note: Mapping[str, str | None]) -> None:
-    with folder.with_suffix(".inputs").open("ab") as stream:
-        stream.write(f"\n{json.dumps(note)}".encode())
-
-
-def _notes(folder: Path) -> list[Mapping[str, str | None]]:
-    notes = []
-    with suppress(FileNotFoundError):
-        for line in folder.with_suffix(".inputs").read_bytes().splitlines():
-            with suppress(ValueError):  # cut short by a full disk
-                notes.append(json.loads(line))
-    return [note for note in notes if isinstance(note, dict)]
+    inodes = set()
+    with suppress(OSError):
+        for descriptor in map(int, os.listdir("/dev/fd")):
+            with suppress(OSError):
+                if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_WRONLY:
+                    inodes.add(_inode(descriptor))
+    return inodes - {None}

@@ -1,172 +1,348 @@
-"""What a user's functions and objects lead to: the code and the values that they can reach."""
+"""Digests all that a function or an object leads to.
 
-import argparse
-import dis
+Users' functions, classes and modules are taken apart here, and other objects as pickle would.
+"""
+
+import copyreg
 import functools
+import importlib.util
 import inspect
+import io
+import itertools
+import json
+import logging
 import os
-import pickle
-import site
 import sys
-import sysconfig
+import threading
 import types
+import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Executor
 from contextlib import suppress
 from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 
-# What is called or read without being named. The last two are Hugging Face's.
-IMPLIED_NAMES = frozenset(
-    {"__call__", "__getitem__", "__getitems__", "__getattr__", "__contains__", "__iter__"}
-    | {"__wrapped__", "pyfunc", "_fingerprint", "_tokenizer"}
+from jaxdata.core.source import Source, source_of
+from jaxdata.views.cache.bytecode import (
+    LOOKUP,
+    Uses,
+    argument_uses,
+    global_names,
+    imports,
+    is_library,
+    is_users_function,
+    uses,
 )
-# Code that uses one of these can read any attribute.
-_REFLECTION = frozenset(["getattr", "vars", "asdict", "astuple", "__dict__"])
-_WRAPPERS: dict[type, tuple[str, ...]] = {
-    types.MethodType: ("__func__", "__self__"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    property: ("fget",),
-    functools.cached_property: ("func",),
-    functools.partial: ("func", "args", "keywords"),
-    functools.partialmethod: ("func", "args", "keywords"),
-}
-_LIBRARIES = (
-    sysconfig.get_path("stdlib"),
-    *site.getsitepackages(),
-    site.getusersitepackages(),
-    f"{PurePath(__file__).parents[2]}{os.sep}",
-    "<frozen",
+from jaxdata.views.cache.tree import (
+    PLAIN_KINDS,
+    DataWalk,
+    Tree,
+    branch,
+    hash_of,
+    is_credential,
+    undigestable,
 )
 
-Parts = Iterator[tuple[str, Any]]
+# No row can come out of these, but for the environment, whose reads are recorded.
+_INERT = (
+    *(type(threading.Lock()), type(threading.RLock()), threading.Semaphore, threading.Condition),
+    *(logging.Logger, logging.LoggerAdapter, logging.Handler, Executor, itertools.count),
+    type(os.environ),
+)
+_WRAPPED_FUNCTION = {property: "fget", functools.cached_property: "func"}
+# These reach code or values under names that are only known as the function runs.
+_DYNAMIC = (globals, eval, exec, __import__, importlib.import_module)
+_MISSING = object()
 
 
-def names_in(
-    function: Any, operations: str | tuple[str, ...] = ("LOAD_", "IMPORT_FROM")
-) -> set[str]:
-    """The globals and attributes that a user's function loads.
+class Walk(DataWalk):
+    """Digests functions and objects too."""
 
-    A library's would lead all through it, and to values that differ from process to process.
-    """
-    if not isinstance(function, types.FunctionType):
-        return set()
-    codes = [] if function.__code__.co_filename.startswith(_LIBRARIES) else [function.__code__]
-    for each in codes:
-        codes += [constant for constant in each.co_consts if isinstance(constant, types.CodeType)]
-    return {
-        step.argval
-        for each in codes
-        for step in dis.get_instructions(each)
-        if step.opcode in dis.hasname and step.opname.startswith(operations)
-    }
+    def __init__(self) -> None:
+        super().__init__()
+        # The folders of arrays that keep a file for each chunk.
+        self.stores: set[str] = set()
+        self.memoised: list[Any] = []
 
+    def _used(self, name: str, value: Any, chains: Uses) -> Tree:
+        """As much of the value called `name` as these uses can show."""
+        names = {chain[0] if chain else None for chain in chains}
+        if is_credential(name, value):
+            return "a credential"
+        if type(value) is list and names <= {"append", "extend"}:
+            return "a log"
+        # A tokenizer's vocabulary comes in another order in each process.
+        if type(value) is dict and names <= {LOOKUP, "get"}:
+            return self._container(value, ordered=False)
+        if type(value) in PLAIN_KINDS or isinstance(value, _INERT):
+            return self.whole(value)
+        return self._attributes_used(value, chains) or self.whole(value)
 
-def own_parts(value: Any) -> Parts:
-    """What is part of `value`, whichever code uses it."""
-    if isinstance(value, types.FunctionType):
-        yield from _function_parts(value)
-    elif wrapper := next((kind for kind in _WRAPPERS if isinstance(value, kind)), None):
-        yield from ((name, getattr(value, name)) for name in _WRAPPERS[wrapper])
-    elif isinstance(value, types.BuiltinMethodType):
-        yield "name", (value.__module__, value.__qualname__)
-        if not isinstance(value.__self__, types.ModuleType):
-            yield "self", value.__self__
-    elif isinstance(value, type):
-        yield "name", value.__qualname__
-    elif isinstance(value, dict | list | tuple):
-        if isinstance(value, defaultdict):
-            yield "default", value.default_factory
-    elif _is_library(type(value)):
-        with suppress(Exception):
-            if hasattr(type(value), "__dlpack__"):
-                yield "tensor", np.asarray(value)
-            elif not _attributes(value) or hasattr(type(value), "iloc"):
-                # Only a pickle shows the inside of a compiled tokenizer, a pattern or a data frame.
-                yield "pickle", pickle.dumps(value)
-
-
-def _function_parts(function: types.FunctionType) -> Parts:
-    yield "code", function.__code__
-    yield "defaults", (function.__defaults__, function.__kwdefaults__)
-    for name in sorted(names_in(function, "LOAD_GLOBAL") & function.__globals__.keys()):
-        yield f"global {name}", function.__globals__[name]
-    for name in sorted(names_in(function, "IMPORT_NAME") & sys.modules.keys()):
-        yield f"import {name}", sys.modules[name]
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # not assigned yet
-            yield f"free {name}", cell.cell_contents
-
-
-def named_parts(value: Any, names: Set[str]) -> Parts:
-    """The attributes of `value` that code which mentions `names` can reach."""
-    is_class, own = isinstance(value, type), _attributes(value)
-    classes = (value if is_class else type(value)).__mro__
-    ours = [kind for kind in classes if not _is_library(kind)]
-    if is_class:
-        names, own = names | {"__init__", "__post_init__"}, {}
-    elif ours or isinstance(value, argparse.Namespace | types.SimpleNamespace):
-        if names & _REFLECTION:
-            names = names | own.keys() | set(getattr(type(value), "__slots__", ()))
-    elif _is_library(value if isinstance(value, types.ModuleType) else type(value)):
-        # Private names in a user's code are not a library's, whose values may vary by process.
-        names = {name for name in names if name[0] != "_"} | IMPLIED_NAMES
-        if _holds_rows(value):
-            names |= own.keys() - set(dir(type(value)))  # less what cached properties have kept
-        # A module's functions lead to state such as numpy's global generator.
+    def _attributes_used(self, value: Any, chains: Uses) -> Tree | None:
+        """`None` where the whole of the value may matter."""
+        if isinstance(value, type) or is_users_function(type(value).__getattribute__):
+            return None
+        parts: dict[str, Tree] = {}
+        rests: dict[str, Uses] = defaultdict(set)
+        pending, seen = sorted(chains), set(chains)
+        for chain in pending:
+            if not chain or chain[0] in (LOOKUP, "__dict__", "__class__"):
+                return None
+            name = chain[0]
+            member = inspect.getattr_static(type(value), name, _MISSING)
+            is_own = name in _vars(value)
+            if member is _MISSING and not is_own:
+                member = getattr(type(value), "__getattr__", None)
+                member = member if is_users_function(member) else _MISSING
+            method = getattr(member, _WRAPPED_FUNCTION.get(type(member), ""), member)
+            if is_users_function(method):
+                parts[f".{name}()"] = self.whole(member)
+                pending += sorted(argument_uses(method, 0) - seen)
+                seen.update(pending)
+            elif hasattr(type(member), "__get__") and not _is_stored(value, name, member):
+                return None
+            if is_own or not is_users_function(method):
+                rests[name].add(chain[1:])
+        is_installed = isinstance(value, types.ModuleType) and is_library(value)
+        for name, rest in sorted(rests.items()):
+            try:
+                part = getattr(value, name)
+            except Exception:  # as the function will find too
+                continue
+            # An installed module's functions lead to state such as numpy's global generator.
+            is_named = is_installed and callable(part) and hasattr(part, "__name__")
+            is_named = is_named and part not in _DYNAMIC and not is_users_function(part)
+            parts[f".{name}"] = "by name" if is_named else self._used(name, part, rest)
         if isinstance(value, types.ModuleType):
-            names = {name for name in names if not inspect.isroutine(own.get(name))}
-    yield from ((name, own[name]) for name in sorted(names & own.keys()))
+            parts["module"] = value.__name__ if is_installed else ""
+        return branch(dict(sorted(parts.items())))
 
-    # A library calls the methods that override its own, such as `forward` or `get_batch`.
-    bases = [vars(kind) for kind in classes if kind not in ours] if ours else []
-    names = names | {n for b in bases for n in b if isinstance(b[n], types.FunctionType)}
-    for kind in ours:
-        for name in sorted(names & vars(kind).keys()):
-            part = vars(kind)[name]
-            is_slot = isinstance(part, types.MemberDescriptorType) and not is_class
-            yield f"{kind.__name__}.{name}", getattr(value, name, None) if is_slot else part
+    def _mapped(self, array: Any) -> Tree:
+        whole = array
+        while isinstance(whole.base, np.memmap):
+            whole = whole.base
+        offset = whole.offset + array.ctypes.data - whole.ctypes.data
+        return self._file(array.filename, (array.dtype, array.shape, array.strides, offset))
+
+    def _file(self, path: Any, settings: Any) -> Tree:
+        self.texts.add(os.fsdecode(path))
+        return self.whole((path, settings))
+
+    def _object(self, value: Any) -> Tree:
+        kind = type(value)
+        # A JSON scanner repeats the settings of the decoder that holds it.
+        if isinstance(value, (*_INERT, _loaded("tqdm", "tqdm"), _loaded("_json", "make_scanner"))):
+            return "inert"
+        if any(value is each for each in _DYNAMIC):
+            return undigestable(value, f"{value.__name__}(), which can run any code")
+        # The source of a user's `Dataset` leads back to the object, so that goes as any other.
+        if isinstance(value, Source) or (hasattr(kind, "_as_source") and is_library(kind)):
+            return self.source(source_of(value))
+        if isinstance(value, types.CodeType):
+            layout = value.co_argcount, value.co_varnames, value.co_names, value.co_exceptiontable
+            return branch(
+                {
+                    "": hash_of(value.co_code + ascii(layout).encode()),
+                    "constants": self.whole(value.co_consts),
+                }
+            )
+        if isinstance(value, types.FunctionType):
+            return branch(dict(self._function_parts(value)))
+        if isinstance(value, types.ModuleType):
+            return value.__name__ if is_library(value) else self._members(vars(value))
+        if isinstance(value, type):
+            if is_library(value):
+                return _name_of(value)
+            members = self._members(vars(value))
+            return branch(
+                {"name": value.__name__, "": members, "bases": self.whole(value.__bases__)}
+            )
+        if isinstance(value, types.MethodType | types.BuiltinMethodType) and _is_exported(value):
+            return _name_of(value)
+        if isinstance(value, types.MethodType):
+            return self._call(value.__func__, [value.__self__], {})
+        if kind is functools.partial:
+            return self._call(value.func, value.args, value.keywords)
+        if (inside := self._inside(value)) is not _MISSING:
+            return self.whole(inside)
+        return self._reduced(value)
+
+    def _function_parts(self, function: types.FunctionType) -> Iterator[tuple[str, Tree]]:
+        code, scope = function.__code__, function.__globals__
+        is_users = is_users_function(function)
+        yield "name", code.co_name if is_users else _name_of(function)
+        if is_users or not str(scope.get("__name__")).startswith(("jax.", "jaxdata.")):
+            yield "code", self.whole(code)
+        if not is_users and _is_exported(function):
+            return
+        defaults = zip(
+            code.co_varnames[: code.co_argcount][::-1],
+            (function.__defaults__ or ())[::-1],
+            strict=False,
+        )
+        variables = dict(defaults) | (function.__kwdefaults__ or {})
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # not assigned yet
+                variables[name] = cell.cell_contents
+        named = list(variables.items())
+        if is_users:
+            builtins = {each.__name__: each for each in _DYNAMIC[:-1]}
+            found = (
+                (name, scope.get(name, builtins.get(name, _MISSING)))
+                for name in global_names(function)
+            )
+            named += [(f"global {name}", value) for name, value in found if value is not _MISSING]
+        for label, value in named:
+            name = label.removeprefix("global ")
+            yield label, self._used(name, value, uses(function, name) if is_users else {()})
+        if is_users:
+            yield "attributes", self._members(vars(function))
+            for at, (name, names, level, chains) in enumerate(imports(function)):
+                with suppress(ImportError):
+                    module = __import__(name, scope, None, names, level)
+                    yield f"import {at} of {name}", self._used(name, module, chains)
+
+    def _call(self, function: Any, args: Iterable[Any], keywords: Mapping[str, Any]) -> Tree:
+        """A function with some of its arguments."""
+        parts = {"function": self.whole(function)}
+        arguments: list[tuple[Any, Any]] = [*enumerate(args), *keywords.items()]
+        for name, value in arguments:
+            parts[f"argument {name}"] = self._used(str(name), value, argument_uses(function, name))
+        return branch(parts)
+
+    def _members(self, members: Mapping[str, Any]) -> Tree:
+        """What a class or a module defines, less what Python keeps about it."""
+        kept = {
+            name: member
+            for name, member in members.items()
+            if not (inspect.ismemberdescriptor(member) or inspect.isgetsetdescriptor(member))
+            and not (
+                name == "_abc_impl" or (name.startswith("__") and not inspect.isroutine(member))
+            )
+        }
+        return self._attributes(kept)
+
+    def _attributes(self, values: Mapping[str, Any]) -> Tree:
+        return branch({f".{n}": self._used(n, values[n], {()}) for n in sorted(values)})
+
+    def _inside(self, value: Any) -> Any:
+        """What stands for an object that pickle refuses, or would give differently each time."""
+        kind = type(value)
+        if isinstance(value, staticmethod | classmethod):
+            return kind, value.__func__
+        if kind in _WRAPPED_FUNCTION:
+            return kind, getattr(value, _WRAPPED_FUNCTION[kind])
+        if isinstance(value, functools._lru_cache_wrapper) and not _is_exported(value):
+            # What it remembers may come from a file that has changed since.
+            if inspect.signature(value).parameters:
+                self.memoised.append(value)
+            else:
+                # Programs change such a shared result, so it cannot be dropped.
+                with suppress(Exception):
+                    return value.__wrapped__, value()
+            return value.__wrapped__
+        if str(kind.__module__).startswith(("jax", "numba")) and hasattr(value, "__wrapped__"):
+            return _name_of(value) if _is_exported(value) else value.__wrapped__
+        if isinstance(
+            value, types.MappingProxyType | weakref.WeakKeyDictionary | weakref.WeakValueDictionary
+        ):
+            return dict(value)
+        if isinstance(value, type({}.keys()) | type({}.values()) | type({}.items())):
+            return list(value)
+        if isinstance(value, memoryview):
+            return np.asarray(value)
+        if isinstance(value, weakref.ref):
+            return value()
+        if isinstance(value, threading.local):
+            return kind, vars(value)
+        if isinstance(value, io.IOBase) and isinstance(
+            name := getattr(value, "name", None), str | PurePath
+        ):
+            is_read = value.closed or value.readable()
+            return self._file(name, kind) if is_read else "an output"
+        if value is sys.stdout or value is sys.stderr:
+            return "an output"
+        if isinstance(value, _loaded("absl.flags", "FlagValues")):
+            return value.flag_values_dict()
+        if isinstance(value, _loaded("torch", "Tensor")):
+            flat = value.detach().cpu().contiguous().reshape(-1).view(sys.modules["torch"].uint8)
+            return str(value.dtype), tuple(value.shape), flat.numpy()
+        if isinstance(value, np.lib.npyio.NpzFile) and value.zip:
+            return value.zip.fp
+        if isinstance(value, _loaded("h5py", "HLObject")) and os.path.isfile(value.file.filename):
+            return self._file(value.file.filename, value.name)
+        if isinstance(value, (_loaded("zarr", "Array"), _loaded("zarr", "Group"))):
+            if hasattr(value.store, "root"):
+                self.stores.add(str(Path(value.store.root, value.path)))
+            elif hasattr(value.store, "fs") or hasattr(value.store, "store"):
+                raise TypeError("its chunks are not on a disk")
+        if isinstance(value, _loaded("tensorstore", "TensorStore")) and value.kvstore is not None:
+            if value.kvstore.spec().to_json()["driver"] != "file":
+                raise TypeError("its chunks are not on a disk")
+            self.stores.add(value.kvstore.path)
+            return json.dumps(value.spec().to_json(), sort_keys=True)
+        return _MISSING
+
+    def _reduced(self, value: Any) -> Tree:
+        kind = type(value)
+        reduce = copyreg.dispatch_table.get(kind)
+        reduced: Any = reduce(value) if reduce else value.__reduce_ex__(4)
+        if isinstance(reduced, str):
+            return self.whole((reduced, getattr(value, "__wrapped__", None)))
+        state: Any
+        make, args, state, items, entries = (*reduced, None, None, None)[:5]
+        if not is_library(kind) and isinstance(state, dict | None):
+            state = _vars(value) | (state or {})  # `__getstate__` may drop what a function reads
+        has_names = type(state) is dict and all(isinstance(name, str) for name in state)
+        if has_names:
+            state = {name: part for name, part in state.items() if not _is_derived(kind, name)}
+        parts = {
+            "type": self.whole(kind),
+            "maker": _name_of(make) if _is_exported(make) else self.whole(make),
+            "arguments": self.whole(args),
+            "": self._attributes(state) if has_names else self.whole(state),
+            "items": self.whole(list(items or ())),
+            "entries": self.whole(dict(entries or ())),
+        }
+        return branch(parts)
 
 
-def computed_parts(value: Any, names: Set[str]) -> Parts:
-    """The attributes that only `__getattr__` knows, as with absl's flags and most configs."""
-    if hasattr(type(value), "__getattr__") and not isinstance(value, types.ModuleType):
-        for name in sorted(names - set(dir(type(value))) - _attributes(value).keys()):
-            with suppress(Exception):
-                yield name, getattr(value, name)
+def _is_stored(value: Any, name: str, member: Any) -> bool:
+    """Whether a slot or a library's property gives a value that can stand for itself."""
+    is_property = type(member) in _WRAPPED_FUNCTION
+    is_plain = is_property and type(getattr(value, name, ())) in PLAIN_KINDS
+    return is_plain or inspect.ismemberdescriptor(member)
 
 
-def store_of(value: Any) -> Path | None:
-    """The folder of a zarr array on a disk."""
-    if (type(value).__module__, type(value).__name__) != ("zarr.core.array", "Array"):
-        return None
-    root = getattr(value.store, "root", None)
-    return Path(root, value.path) if isinstance(root, Path) else None
+def _is_derived(kind: type, name: str) -> bool:
+    """Whether a library fills this attribute from the others, whenever it is first asked for."""
+    member = inspect.getattr_static(kind, name, None)
+    return isinstance(member, functools.cached_property) and not is_users_function(member.func)
 
 
-def _holds_rows(value: Any) -> bool:
-    """Whether a library's object is a dataset that nothing but its attributes can tell apart."""
-    is_indexed = hasattr(type(value), "__getitem__") and hasattr(type(value), "__len__")
-    is_told = hasattr(type(value), "iloc") or "_fingerprint" in _attributes(value)
-    return is_indexed and not is_told and not isinstance(value, Mapping)
-
-
-def _attributes(value: Any) -> Any:
+def _vars(value: Any) -> Any:
     try:
         return object.__getattribute__(value, "__dict__")
     except AttributeError:
         return {}
 
 
-def _is_library(owner: type | types.ModuleType) -> bool:
-    """Whether a class or a module was installed, rather than written by the user."""
-    name = owner.__module__ if isinstance(owner, type) else owner.__name__
-    # Some compiled classes name a module that cannot be imported.
-    module = sys.modules.get(name) or sys.modules.get(name.partition(".")[0])
-    if module is None:
-        return isinstance(owner, type) and not any(map(names_in, vars(owner).values()))
-    path = vars(module).get("__file__") or ""
-    return name in sys.builtin_module_names or path.startswith(_LIBRARIES)
+def _name_of(value: Any) -> str:
+    """The package and the name, since libraries move things among their private modules."""
+    return f"{str(value.__module__).partition('.')[0]}.{value.__qualname__}"
+
+
+def _is_exported(value: Any) -> bool:
+    """Whether an installed module has this very function under its name."""
+    owner = type(getattr(value, "__self__", None)).__module__
+    module = sys.modules.get(getattr(value, "__module__", None) or owner)
+    found = getattr(module, getattr(value, "__name__", ""), None)
+    return module is not None and is_library(module) and found is value
+
+
+def _loaded(module: str, name: str) -> Any:
+    """Another library's class. It has no instances before its import, so `()` then stands in."""
+    return getattr(sys.modules.get(module), name, ())

@@ -13,9 +13,10 @@ from jaxdata.core.batches import TEXT_OR_OBJECT_KINDS, column_names
 from jaxdata.core.one_pass import one_pass
 from jaxdata.core.source import Source
 from jaxdata.indices import Array, Indices
+from jaxdata.storage.file import File, LocalFile
 from jaxdata.views.cache import files as cache_files
 from jaxdata.views.cache.columns import (
-    Column,
+    CachedColumn,
     ColumnWriter,
     ObjectColumn,
     open_column,
@@ -43,9 +44,13 @@ def write_rows(
 class Store:
     """The columns of a cache, in the order of the pytree's leaves."""
 
-    def __init__(self, columns: Sequence[Column], substituted: Indices) -> None:
+    def __init__(self, columns: Sequence[CachedColumn], substituted: Indices) -> None:
         self.columns = columns
         self.substituted = substituted
+
+    def identity(self) -> tuple[Any, Sequence[File]]:
+        """The values and the files by which a cache that is made from this one knows it."""
+        return ([column.contents() for column in self.columns], self.substituted), ()
 
 
 def in_memory(source: Source, structure: Any) -> Store:
@@ -73,7 +78,7 @@ class _MemoryWriter:
         self._writer.write(column)
         self._written += len(column)
 
-    def column(self) -> Column:
+    def column(self) -> CachedColumn:
         if isinstance(self._writer, ObjectColumn):
             return self._writer
         layout, shapes = self._writer.finish()
@@ -91,7 +96,13 @@ class FolderStore(Store):
         parts = zip(kept.layouts, contents, kept.shapes, strict=True)
         columns = [open_column(layout, kept.rows, data, shapes) for layout, data, shapes in parts]
         super().__init__(columns, kept.substituted)
+        self.rows = kept.rows
         self._folder = folder
+        names = ["index", *(f"{number}.values" for number in range(len(columns)))]
+        self._files = [LocalFile.at(folder / name) for name in names]
+
+    def identity(self) -> tuple[Any, Sequence[File]]:
+        return None, self._files
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FolderStore, (self._folder,)

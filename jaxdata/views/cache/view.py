@@ -24,16 +24,16 @@ class Cached(Stored):
         # A pytree like an example, with the number of each column in the store.
         self.numbers = numbers
         self.substituted = store.substituted
-        self._store = store
+        self.store = store
 
     def key(self) -> tuple[Any, ...]:
         return "cache-1", self.numbers
 
     def _each_column(self, read: Any) -> Any:
-        return jax.tree.map(lambda number: read(self._store.columns[number]), self.numbers)
+        return jax.tree.map(lambda number: read(self.store.columns[number]), self.numbers)
 
     def _columns(self) -> list[Any]:
-        return [self._store.columns[number] for number in jax.tree.leaves(self.numbers)]
+        return [self.store.columns[number] for number in jax.tree.leaves(self.numbers)]
 
     def read_stored(self, indices: Indices) -> Batch:
         return self._each_column(lambda column: column.read(indices))
@@ -50,11 +50,11 @@ class Cached(Stored):
         return first if agree else None
 
     def select_columns(self, columns: Sequence[str]) -> Source:
-        return Cached(self.child, {name: self.numbers[name] for name in columns}, self._store)
+        return Cached(self.child, {name: self.numbers[name] for name in columns}, self.store)
 
     def merged(self, others: Sequence[Self]) -> Source | None:
         members = [self, *others]
-        stores = [member._store for member in members]
+        stores = [member.store for member in members]
         layouts = [[getattr(each, "layout", None) for each in store.columns] for store in stores]
         alike = all(other.numbers == self.numbers for other in others)
         if not alike or None in layouts[0] or layouts.count(layouts[0]) < len(stores):

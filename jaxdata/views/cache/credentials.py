@@ -1,0 +1,34 @@
+"""What looks like a credential. It changes no row, and not even its digest belongs in a cache."""
+
+import os
+import re
+
+from jaxdata.storage.urls import is_url, shown
+
+_WORDS = (
+    r"(API|AUTH|ACCESS|ACCOUNT|SESSION|SECRET|PRIVATE|SAS|HF|HUB)_?(KEY|TOKEN)(_?ID)?"
+    r"|SECRET|PASSW(OR)?D|CREDENTIALS?|AUTHORIZATION|CONNECTION_STRING"
+)
+is_secret_variable = re.compile(_WORDS, re.IGNORECASE).search
+# At the end only, since `PASSWORD_PATTERN` is a setting.
+is_secret_name = re.compile(f"({_WORDS})$", re.IGNORECASE).search
+_FILE = re.compile(
+    r"(^|/)(\.aws/|\.ssh/|run/secrets/)"
+    r"|(^|/)(\.netrc|\.?token|stored_tokens|\.?secrets?|\.?credentials?)(\.(json|ya?ml|toml))?$"
+    r"|_credentials\.json$|\.pem$"
+)
+
+
+def secret_values() -> set[str]:
+    """The values of variables that are named like credentials, less switches such as "true"."""
+    values = (value for name, value in os.environ.items() if is_secret_variable(name))
+    return {value for value in values if len(value) >= 8}
+
+
+def is_secret_file(path: str) -> bool:
+    return bool(_FILE.search(path))
+
+
+def without_credentials(text: str) -> str:
+    """A URL without its password, signature and expiry. Any other text is left as it is."""
+    return shown(text) if is_url(text) and len(text.split()) == 1 else text
