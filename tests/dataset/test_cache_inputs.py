@@ -273,6 +273,15 @@ def test_follows_a_file_that_a_function_made_once():
     assert rarely(fetch).cache("caches")[RARE] == 6
 
 
+def test_follows_a_dataset_that_a_function_opens_but_not_its_index():
+    def run(value):
+        jd.write_tfrecord(jd.from_arrays({"limit": np.array([value])}), "n1")
+        Path("n1.jdindex").unlink(missing_ok=True)
+        return rarely(lambda name: jd.tfrecord(name, "infer")[0]["limit"]).cache("caches")[RARE]
+
+    assert [run(5), run(6), run(5), len(entries(Path("caches")))] == [5, 6, 5, 2]
+
+
 def test_what_other_threads_read_is_no_input(tmp_path):
     asked, done = threading.Semaphore(0), threading.Semaphore(0)
 

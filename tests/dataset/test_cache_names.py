@@ -177,6 +177,14 @@ function.limit = VALUE""",
 flags.FLAGS.remove_flag_values(list({"my_limit"} & set(flags.FLAGS)))
 flags.DEFINE_integer("my_limit", VALUE, "")
 function = lambda row: replace(row, flags.FLAGS["my_limit"].value)""",
+    "class of settings": """
+class Settings:
+    limit, unread = VALUE, os.urandom(8)
+function = lambda row: replace(row, Settings.limit)""",
+    "keys that look alike": """
+first, second = object(), object()
+table = {first: VALUE, second: 0}
+function = lambda row: replace(row, table[first])""",
     "flag holder": """
 values = flags.FlagValues()
 LIMIT = flags.DEFINE_integer("limit", VALUE, "", flag_values=values)
@@ -299,6 +307,51 @@ def test_what_cannot_be_digested_asks_for_a_key(tmp_path):
     with pytest.raises(ValueError, match=r"globals\(\), which can run any code"):
         NUMBERS.map(lambda row: globals()["replace"](row, 5)).cache(tmp_path)
     tables["main"].database.close()
+
+
+def test_an_array_whose_chunks_are_not_on_a_disk_asks_for_a_key(tmp_path):
+    import zarr
+
+    array = zarr.create_array(f"memory://{tmp_path.name}", shape=(300,), dtype="i4")
+    with pytest.raises(ValueError, match=r"its chunks are not on a disk.*key="):
+        NUMBERS.map(lambda row: array[row["x"]]).cache(tmp_path)
+
+
+def test_follows_which_of_two_functions_is_used_again(tmp_path):
+    def double(number):
+        return 2 * number if number < 9 else number
+
+    def lower(number):
+        return number - (number < 9)
+
+    mapped = jd.from_arrays(np.where(np.arange(300) == RARE, 2, 9)).map(double).map(lower)
+    assert [mapped.map(last).cache(tmp_path)[RARE] for last in (double, lower)] == [6, 2]
+
+
+def test_follows_the_code_of_a_format_or_a_dataset_of_the_users(tmp_path):
+    def datasets(value):
+        class Format(jd.Source):
+            size = 300
+
+            def key(self):
+                return ("format-1",)
+
+            def read(self, request):
+                return value * (request.indices == RARE)
+
+        class Wrapper(jd.Dataset):
+            def __len__(self):
+                return 300
+
+            def get_batch(self, indices):
+                return self.inner.get_batch(indices)
+
+        wrapper = Wrapper()
+        wrapper.inner = jd.from_source(Format())
+        return wrapper.inner, wrapper
+
+    found = [each.cache(tmp_path)[RARE] for value in (5, 6, 5) for each in datasets(value)]
+    assert (found, len(entries(tmp_path))) == ([5, 5, 6, 6, 5, 5], 4)
 
 
 class Stateful:

@@ -9,7 +9,7 @@ _WORDS = (
     r"(API|AUTH|ACCESS|ACCOUNT|SESSION|SECRET|PRIVATE|SAS|HF|HUB)_?(KEY|TOKEN)(_?ID)?"
     r"|SECRET|PASSW(OR)?D|CREDENTIALS?|AUTHORIZATION|CONNECTION_STRING"
 )
-is_secret_variable = re.compile(_WORDS, re.IGNORECASE).search
+is_secret_variable = re.compile(f"({_WORDS})(?![a-z])", re.IGNORECASE).search
 # At the end only, since `PASSWORD_PATTERN` is a setting.
 is_secret_name = re.compile(f"({_WORDS})$", re.IGNORECASE).search
 _FILE = re.compile(

@@ -101,7 +101,8 @@ class Inputs:
     def _is_ignored(self, path: str) -> bool:
         is_system = path.startswith(_SYSTEM) and not path.startswith("/dev/shm/")
         is_known = not self._ignored.isdisjoint([path, os.path.abspath(path)])
-        return is_system or is_known or is_secret_file(path) or "://" in path
+        is_ours = path.endswith(".jdindex")
+        return is_system or is_known or is_ours or is_secret_file(path) or "://" in path
 
     def _note_path(self, event: Event, path: str) -> None:
         if event == "listed":

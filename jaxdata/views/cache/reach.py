@@ -3,9 +3,10 @@
 Users' functions, classes and modules are taken apart here, and other objects as pickle would.
 """
 
+import builtins
 import copyreg
 import functools
-import importlib.util
+import importlib
 import inspect
 import io
 import itertools
@@ -52,6 +53,7 @@ _INERT = (
     *(logging.Logger, logging.LoggerAdapter, logging.Handler, Executor, itertools.count),
     type(os.environ),
 )
+_MAPPING_VIEWS = (types.MappingProxyType, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
 _WRAPPED_FUNCTION = {property: "fget", functools.cached_property: "func"}
 # These reach code or values under names that are only known as the function runs.
 _DYNAMIC = (globals, eval, exec, __import__, importlib.import_module)
@@ -83,7 +85,8 @@ class Walk(DataWalk):
 
     def _attributes_used(self, value: Any, chains: Uses) -> Tree | None:
         """`None` where the whole of the value may matter."""
-        if isinstance(value, type) or is_users_function(type(value).__getattribute__):
+        is_class = isinstance(value, type)
+        if is_library(value) if is_class else is_users_function(type(value).__getattribute__):
             return None
         parts: dict[str, Tree] = {}
         rests: dict[str, Uses] = defaultdict(set)
@@ -92,7 +95,9 @@ class Walk(DataWalk):
             if not chain or chain[0] in (LOOKUP, "__dict__", "__class__"):
                 return None
             name = chain[0]
-            member = inspect.getattr_static(type(value), name, _MISSING)
+            member = inspect.getattr_static(value if is_class else type(value), name, _MISSING)
+            if is_class and (member is _MISSING or hasattr(type(member), "__get__")):
+                return None
             is_own = name in _vars(value)
             if member is _MISSING and not is_own:
                 member = getattr(type(value), "__getattr__", None)
@@ -142,13 +147,9 @@ class Walk(DataWalk):
         if isinstance(value, Source) or (hasattr(kind, "_as_source") and is_library(kind)):
             return self.source(source_of(value))
         if isinstance(value, types.CodeType):
-            layout = value.co_argcount, value.co_varnames, value.co_names, value.co_exceptiontable
-            return branch(
-                {
-                    "": hash_of(value.co_code + ascii(layout).encode()),
-                    "constants": self.whole(value.co_consts),
-                }
-            )
+            names = value.co_argcount, value.co_varnames, value.co_freevars, value.co_names
+            steps = hash_of(value.co_code + value.co_exceptiontable + ascii(names).encode())
+            return branch({"": steps, "constants": self.whole(value.co_consts)})
         if isinstance(value, types.FunctionType):
             return branch(dict(self._function_parts(value)))
         if isinstance(value, types.ModuleType):
@@ -156,10 +157,8 @@ class Walk(DataWalk):
         if isinstance(value, type):
             if is_library(value):
                 return _name_of(value)
-            members = self._members(vars(value))
-            return branch(
-                {"name": value.__name__, "": members, "bases": self.whole(value.__bases__)}
-            )
+            kinds = self.whole((type(value), *value.__bases__))
+            return branch({"name": value.__name__, "": self._members(vars(value)), "bases": kinds})
         if isinstance(value, types.MethodType | types.BuiltinMethodType) and _is_exported(value):
             return _name_of(value)
         if isinstance(value, types.MethodType):
@@ -178,23 +177,17 @@ class Walk(DataWalk):
             yield "code", self.whole(code)
         if not is_users and _is_exported(function):
             return
-        defaults = zip(
-            code.co_varnames[: code.co_argcount][::-1],
-            (function.__defaults__ or ())[::-1],
-            strict=False,
-        )
-        variables = dict(defaults) | (function.__kwdefaults__ or {})
+        names, defaults = code.co_varnames[: code.co_argcount], function.__defaults__ or ()
+        variables = dict(zip(names[::-1], defaults[::-1], strict=False))
+        variables |= function.__kwdefaults__ or {}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # not assigned yet
                 variables[name] = cell.cell_contents
         named = list(variables.items())
         if is_users:
-            builtins = {each.__name__: each for each in _DYNAMIC[:-1]}
-            found = (
-                (name, scope.get(name, builtins.get(name, _MISSING)))
-                for name in global_names(function)
-            )
-            named += [(f"global {name}", value) for name, value in found if value is not _MISSING]
+            for name in global_names(function):
+                if name in scope or vars(builtins).get(name) in _DYNAMIC:
+                    named.append((f"global {name}", scope.get(name, vars(builtins).get(name))))
         for label, value in named:
             name = label.removeprefix("global ")
             yield label, self._used(name, value, uses(function, name) if is_users else {()})
@@ -215,15 +208,7 @@ class Walk(DataWalk):
 
     def _members(self, members: Mapping[str, Any]) -> Tree:
         """What a class or a module defines, less what Python keeps about it."""
-        kept = {
-            name: member
-            for name, member in members.items()
-            if not (inspect.ismemberdescriptor(member) or inspect.isgetsetdescriptor(member))
-            and not (
-                name == "_abc_impl" or (name.startswith("__") and not inspect.isroutine(member))
-            )
-        }
-        return self._attributes(kept)
+        return self._attributes({n: each for n, each in members.items() if _is_defined(n, each)})
 
     def _attributes(self, values: Mapping[str, Any]) -> Tree:
         return branch({f".{n}": self._used(n, values[n], {()}) for n in sorted(values)})
@@ -246,9 +231,7 @@ class Walk(DataWalk):
             return value.__wrapped__
         if str(kind.__module__).startswith(("jax", "numba")) and hasattr(value, "__wrapped__"):
             return _name_of(value) if _is_exported(value) else value.__wrapped__
-        if isinstance(
-            value, types.MappingProxyType | weakref.WeakKeyDictionary | weakref.WeakValueDictionary
-        ):
+        if isinstance(value, _MAPPING_VIEWS):
             return dict(value)
         if isinstance(value, type({}.keys()) | type({}.values()) | type({}.items())):
             return list(value)
@@ -258,11 +241,9 @@ class Walk(DataWalk):
             return value()
         if isinstance(value, threading.local):
             return kind, vars(value)
-        if isinstance(value, io.IOBase) and isinstance(
-            name := getattr(value, "name", None), str | PurePath
-        ):
-            is_read = value.closed or value.readable()
-            return self._file(name, kind) if is_read else "an output"
+        name = getattr(value, "name", None) if isinstance(value, io.IOBase) else None
+        if isinstance(name, str | PurePath):
+            return self._file(name, kind) if value.closed or value.readable() else "an output"
         if value is sys.stdout or value is sys.stderr:
             return "an output"
         if isinstance(value, _loaded("absl.flags", "FlagValues")):
@@ -308,6 +289,12 @@ class Walk(DataWalk):
             "entries": self.whole(dict(entries or ())),
         }
         return branch(parts)
+
+
+def _is_defined(name: str, member: Any) -> bool:
+    is_slot = inspect.ismemberdescriptor(member) or inspect.isgetsetdescriptor(member)
+    is_code = callable(member) or inspect.isroutine(member)
+    return not is_slot and name != "_abc_impl" and (is_code or not name.startswith("__"))
 
 
 def _is_stored(value: Any, name: str, member: Any) -> bool:

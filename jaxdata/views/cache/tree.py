@@ -141,6 +141,8 @@ class DataWalk:
             entries = ((label, _without_parts(tree)) for label, tree in entries)
         parts = dict(entries if ordered else sorted(entries, key=lambda entry: entry[0]))
         self._in_table = outer
+        if isinstance(value, dict) and len(parts) < len(value):  # keys that look alike
+            return self._container(list(value.items()))
         return branch({"type": type(value).__name__} | parts)
 
     def _entry(self, entry: tuple[Any, Any]) -> tuple[str, Tree]:
@@ -159,7 +161,7 @@ class DataWalk:
 
     def _object(self, value: Any) -> Tree:
         self.objects.append(value)
-        return "an object"
+        return f"object {len(self.objects)}"
 
     def source(self, source: Source, with_files: bool = True) -> Tree:
         """A dataset's settings and files, and those of the datasets beneath it."""

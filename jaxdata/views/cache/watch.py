@@ -15,6 +15,7 @@ from functools import cache, partial, wraps
 from types import FrameType
 from typing import Any, Literal, TypeAlias
 
+from jaxdata.runtime.locks import Lock
 from jaxdata.views.cache.bytecode import PACKAGE, is_library
 
 # "named" is a path that was only handled, and that compiled code may go on to open.
@@ -39,7 +40,12 @@ _BYSTANDERS = (
         "jax.",
     ),
     *("jaxdata.runtime", "jaxdata.progress", "jaxdata.views.cache", "jaxdata.storage.cache_folder"),
-    *("jaxdata.storage.atomic", "jaxdata.formats.images", "jaxdata.formats.array_record"),
+    *(
+        "jaxdata.storage.atomic",
+        "jaxdata.storage.index",
+        "jaxdata.formats.images",
+        "jaxdata.formats.array_record",
+    ),
 )
 _AUDITED: dict[str, tuple[Event, int]] = {
     "os.listdir": ("listed", 0),
@@ -54,7 +60,7 @@ _AUDITED: dict[str, tuple[Event, int]] = {
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 _listening: list[Listener] = []
 _originals: list[tuple[Any, str, Any]] = []
-_lock = threading.Lock()
+_lock = Lock()
 
 
 @contextmanager
