@@ -213,6 +213,13 @@ def row_type(feature: Feature) -> tuple[tuple[int, ...], np.dtype[Any]]:
     return (), np.dtype(object)
 
 
+def settings_of(feature: Feature) -> tuple[str, dict[str, object]]:
+    """A feature's public name and all its arguments, as plain values."""
+    arguments = {each.name: getattr(feature, each.name) for each in dataclasses.fields(feature)}
+    inner = {name: settings_of(v) for name, v in arguments.items() if isinstance(v, Feature)}
+    return type(feature).__name__, arguments | inner
+
+
 def as_source(features: Features) -> str:
     """A features dict as Python source, ready to paste."""
     lines = ["{"]

@@ -21,14 +21,18 @@ from jaxdata.core.batches import (
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
-from jaxdata.formats.arrays.on_disk import Chunked, Mapped, on_disk
+from jaxdata.formats.arrays.on_disk import Chunked, Mapped, _Hdf5, on_disk
+from jaxdata.formats.content_sample import digest_of_values, sampled_indices
 from jaxdata.indices import Array
 from jaxdata.runtime.buffers import empty
+from jaxdata.storage.file import File, LocalFile
 from jaxdata.views.dataset import Dataset, SourceDataset
 
 # Joining copies the arrays.
 _MOST_JOINED_BYTES = 256 << 20
 _MOST_LISTED_COLUMNS = 4
+# Each of them costs the decoding of a chunk.
+_CHUNKED_ROWS_SAMPLED = 3
 
 
 def from_arrays(tree: Any, *, classes: Sequence[str] | None = None) -> Dataset:
@@ -65,6 +69,7 @@ class Arrays(Source):
             )
         self.size = next(iter(lengths.values()))
         self.classes = None if classes is None else tuple(classes)
+        self.files = list(filter(None, map(_file_of, jax.tree.leaves(self.tree))))
 
     @cached_property
     def _flat(self) -> tuple[list[Any], Any]:
@@ -100,7 +105,11 @@ class Arrays(Source):
         return widest.cache.blocks(sum(column.cache.nbytes for column in chunked))
 
     def key(self) -> tuple[Any, ...]:
-        return "arrays-1", self.tree
+        return "arrays-1", jax.tree.map(_key_of, self.tree)
+
+    def content_sample(self) -> str | None:
+        stored = [column for column in self._flat[0] if isinstance(column, Mapped | Chunked)]
+        return digest_of_values(list(map(_sample_of, stored))) if stored else None
 
     def row_key(self) -> Any:
         return [list(column.shape) for column in jax.tree.leaves(self.tree)]
@@ -156,6 +165,30 @@ def _as_column(path: Sequence[Any], leaf: Any) -> Any:
             "Make it dense, as toarray() does for a sparse matrix."
         )
     return column
+
+
+def _file_of(column: Array | Mapped | Chunked) -> File | None:
+    holder = column.array if isinstance(column, Chunked) else column
+    if not isinstance(holder, Mapped | _Hdf5):
+        return None
+    file: Any = holder.file
+    return file if isinstance(file, File) else LocalFile(file.path, file.size, str(file.time))
+
+
+def _key_of(column: Array | Mapped | Chunked) -> object:
+    """Where a column lies in its file, or else the array itself."""
+    if isinstance(column, Mapped):
+        return "mapped", column.offset, column.shape, column.strides, column.dtype
+    if isinstance(column, Chunked) and isinstance(column.array, _Hdf5):
+        return "hdf5", column.array.name, column.shape, column.dtype
+    return column.array if isinstance(column, Chunked) else column
+
+
+def _sample_of(column: Mapped | Chunked) -> object:
+    if isinstance(column, Mapped):
+        return column.take(sampled_indices(column.shape[0]))
+    indices = sampled_indices(column.shape[0], _CHUNKED_ROWS_SAMPLED).tolist()
+    return [owned(column.array[index : index + 1]) for index in indices]
 
 
 def _is_plain(column: Any) -> bool:

@@ -1,7 +1,7 @@
 """Arrow columns as numpy columns. Importing this loads pyarrow."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxdata.core.batches import cut, objects
+from jaxdata.core.batches import cut, objects, owned
 from jaxdata.indices import Array, Indices
 
 _OBJECT = np.dtype(object)
@@ -63,6 +63,10 @@ class Column:
 
     def describe(self) -> str:
         return "list of " * len(self.sizes) + self.kind
+
+    def settings(self) -> tuple[object, ...]:
+        """Its part of a source's key."""
+        return self.path, self.kind, self.dtype, self.shape, self.fill
 
     def filled_with(self, value: Any) -> Self | None:
         """The column with this fill value, if it can hold it."""
@@ -118,6 +122,8 @@ class Column:
             values = np.frombuffer(bytearray().join(parts), self.dtype)
             sizes = np.fromiter(map(len, parts), np.int64, len(parts))
             return cut(values, sizes // self.dtype.itemsize)
+        if not isinstance(self.fill, Hashable):  # Every null holds the same list or dict.
+            return owned(rows)
         return _copied(rows, len(self.sizes)) if self.shape is None else rows
 
     def _descend(self, array: Any) -> tuple[list[Any], Any]:
@@ -156,7 +162,7 @@ class Column:
             values = np.zeros(len(leaf), self.dtype)
             values[~nulls] = leaf.drop_null().to_numpy(zero_copy_only=False)
         if nulls is not None and (self.fill is not None or self.dtype == _OBJECT):
-            values[nulls] = self.fill
+            values[nulls] = objects([self.fill]) if self.dtype == _OBJECT else self.fill
         return values, nulls
 
     def _ragged(self, values: Array, lengths: list[Indices]) -> Array:

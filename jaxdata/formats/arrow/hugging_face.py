@@ -1,12 +1,14 @@
 """A Hugging Face `Dataset`, read through its Arrow table. Importing this loads pyarrow."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from jaxdata.core.batches import Batch, objects, owned
 from jaxdata.core.blame import BadRow
@@ -15,9 +17,11 @@ from jaxdata.core.request import Request
 from jaxdata.core.row_cache import RowCache
 from jaxdata.core.source import Source
 from jaxdata.formats.arrays.on_disk import Watched
-from jaxdata.formats.arrow.columns import OBJECT_BYTES, Column
+from jaxdata.formats.arrow.columns import OBJECT_BYTES, Column, columns_of
 from jaxdata.formats.arrow.rows import ArrowRows, chosen_columns, piece_rows
+from jaxdata.formats.content_sample import digest_of_values, sampled_indices
 from jaxdata.indices import Array, Indices, runs_at, starts_of
+from jaxdata.storage.file import File, LocalFile
 from jaxdata.views.subset import Subset
 
 _PIECES_PER_LOAD = 16
@@ -44,6 +48,10 @@ def _with_shape(column: Column, data: Any) -> Column:
     shapes = map(column.common_shape, chunks)
     first = next(shapes, None)
     return replace(column, shape=first) if first and all(s == first for s in shapes) else column
+
+
+def _file(file: Any) -> File:
+    return file if isinstance(file, File) else LocalFile(file.path, file.size, str(file.time))
 
 
 class _Files:
@@ -75,6 +83,7 @@ class _Table(ArrowRows):
         super().__init__(schema, columns)
         self.data, self.version, self.schema = data, version, schema
         self._files = files
+        self.files = [_file(file) for part in files.files for file in part]
         self.size = data.num_rows
         self.names = list(dict.fromkeys(column.path[0] for column in columns))
         nbytes = data.table.select(self.names).nbytes
@@ -120,16 +129,8 @@ class _Table(ArrowRows):
                 for name in column.path[:-1]:
                     node = node[name]
                 rows = zip(node[column.path[-1]], range(len(request)), strict=True)
-                node[column.path[-1]] = objects(self._embedded(*row, column) for row in rows)
+                node[column.path[-1]] = objects(_embedded(*row, column) for row in rows)
         return batch
-
-    def _embedded(self, value: Any, index: int, column: Column) -> Any:
-        if isinstance(value, np.ndarray):
-            return objects(self._embedded(item, index, column) for item in value)
-        try:
-            return Path(value).read_bytes() if isinstance(value, str) else value
-        except OSError as error:
-            raise BadRow(index, f"Its file cannot be read: {error}", column.name) from error
 
     @cached_property
     def blocks(self) -> Blocks:
@@ -140,7 +141,30 @@ class _Table(ArrowRows):
         return _Table(self.data, self.version, self.schema, chosen, self._files)
 
     def key(self) -> tuple[Any, ...]:
-        return "hugging_face-1", self.version, self.names
+        return "hugging_face-1", self.version, [column.settings() for column in self.columns]
+
+    def content_sample(self) -> str | None:
+        """Of all the table's columns, so that `select` changes nothing."""
+        if not self.size:
+            return None
+        self._files.check(indices := sampled_indices(self.size))
+        rows, values = self.data.fast_gather(indices), []
+        for column in (column for field in self.schema for column in columns_of(field)):
+            with suppress(BadRow, pa.ArrowException, OverflowError, ValueError):
+                found = column.convert(rows[column.path[0]].combine_chunks(), paths=True).values
+                # save_to_disk puts the content of files in place of their paths.
+                values.append(_embedded(found, 0, column) if column.kind == "file" else found)
+        return digest_of_values(values)
 
     def describe(self) -> str:
         return "from_source(Hugging Face Dataset)"
+
+
+def _embedded(value: Any, row: int, column: Column) -> Any:
+    """A value of a column of files, with each file's content in place of its path."""
+    if isinstance(value, np.ndarray):
+        return objects(_embedded(item, row, column) for item in value)
+    try:
+        return Path(value).read_bytes() if isinstance(value, str) else value
+    except OSError as error:
+        raise BadRow(row, f"Its file cannot be read: {error}", column.name) from error

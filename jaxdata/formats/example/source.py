@@ -85,11 +85,10 @@ class Examples(View):
                 )
 
     def key(self) -> tuple[Any, ...]:
-        return (
-            "examples-1",
-            [(path, repr(c.feature)) for path, c in self.columns.items()],
-            bool(self.survey),
-        )
+        features = [(path, F.settings_of(column.feature)) for path, column in self.columns.items()]
+        # With inferred features, a record that has any other key is bad.
+        allowed = self.survey and sorted(key for _, key in self.declared)
+        return "examples-1", features, allowed
 
     @cached_property
     def _parser(self) -> Parser:

@@ -1,10 +1,10 @@
 """`decode_images`: the view that turns a column of encoded images into pixels."""
 
-import dataclasses
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
@@ -135,7 +135,7 @@ class Decoded(View):
         self.random = isinstance(crop, RandomCrop)
 
     def key(self) -> tuple[Any, ...]:
-        return "decode_images-1", self.column, self.crop and dataclasses.astuple(self.crop)
+        return "decode_images-1", self.column, self.random, self.crop and asdict(self.crop)
 
     def combine(self, batches: list[Batch], request: Request) -> Batch:
         with request.report.stage("decode"):

@@ -227,7 +227,7 @@ class _Rows(ArrowRows):
         return Location(self.groups.files[number].path, record)
 
     def key(self) -> tuple[Any, ...]:
-        return "parquet-1", [(c.path, c.shape, c.fill) for c in self.columns]
+        return "parquet-1", [column.settings() for column in self.columns]
 
     def row_key(self) -> Any:
         return {"files": self.file_starts, "row groups": self.group_starts}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -125,17 +125,18 @@ def _nested(flat: Stored, names: Sequence[str], row: dict[str, Any]) -> Any:
 
 def rebuilt(parsed: Source, schema: Schema) -> Source:
     """Gives their shapes back to the leaves of `parsed` that no one feature can read."""
-    steps = {path: step for path, leaf in leaves(schema) if (step := _stored(leaf).rebuild)}
-    return _Rebuilt(parsed, steps) if steps else parsed
+    chosen = {path: leaf for path, leaf in leaves(schema) if _stored(leaf).rebuild}
+    return _Rebuilt(parsed, chosen) if chosen else parsed
 
 
 class _Rebuilt(View):
-    def __init__(self, parent: Source, steps: dict[Path, Callable[[Any], Any]]) -> None:
-        super().__init__([parent])
-        self.steps = steps
+    def __init__(self, parsed: Source, leaves: dict[Path, Leaf]) -> None:
+        super().__init__([parsed])
+        self.leaves = leaves
+        self.steps = {path: _stored(leaf) for path, leaf in leaves.items()}
 
     def key(self) -> tuple[Any, ...]:
-        return "tfds-1", sorted(self.steps)
+        return "tfds-1", [(path, asdict(leaf)) for path, leaf in self.leaves.items()]
 
     def read(self, request: Request) -> Batch:
         batch = self.child.get(request)
@@ -148,7 +149,7 @@ class _Rebuilt(View):
     def _rows(self, path: Path, stored: Batch, request: Request) -> Iterator[Any]:
         for index, row in enumerate(examples(stored)):
             try:
-                yield self.steps[path](row)
+                yield _rebuilt(self.steps[path], row)
             except ValueError as error:
                 raise BadRow(index, str(error), "/".join(path)) from None
 
@@ -160,8 +161,8 @@ class _Rebuilt(View):
         return spec
 
     def select_columns(self, columns: Sequence[str]) -> Source:
-        steps = {path: step for path, step in self.steps.items() if path[0] in columns}
-        return _Rebuilt(self.child.select_columns(columns), steps)
+        chosen = {path: leaf for path, leaf in self.leaves.items() if path[0] in columns}
+        return _Rebuilt(self.child.select_columns(columns), chosen)
 
 
 def _holder(tree: Any, path: Path) -> Any:

@@ -121,7 +121,14 @@ class Windows(_TokenRows):
         return indices * self.length + shifts, np.full(len(indices), self.length + 1)
 
     def key(self) -> tuple[Any, ...]:
-        return "token_windows-1", self.length, self.eod, self.stream.dtype
+        return (
+            "token_windows-1",
+            self.length,
+            self.eod,
+            self.stream.dtype,
+            self.stream.starts,
+            self.shifts,
+        )
 
     def read(self, request: Request) -> Batch:
         windows = self._tokens(request, *self._ranges(request.indices)).reshape(len(request), -1)

@@ -177,7 +177,8 @@ class Samples(Source):
 
     def key(self) -> tuple[Any, ...]:
         return "webdataset-1", [
-            (name, f.names, f.like and f.like.shape) for name, f in self.fields.items()
+            (column, field.names, field.kind, field.spec.shape, field.spec.dtype)
+            for column, field in self.fields.items()
         ]
 
     def row_key(self) -> Any:
