@@ -199,6 +199,17 @@ def test_follows_a_file_that_only_compiled_code_sees(load):
     assert [run(5), run(6)] == [5, 6]
 
 
+def test_a_function_may_set_a_variable(monkeypatch):
+    mapped = NUMBERS.map(lambda row: replace(row, int(os.environ.setdefault("MY_LIMIT", "5"))))
+    found = []
+    for value in (None, "6", None):
+        monkeypatch.setenv("MY_LIMIT", value or "")
+        if value is None:
+            monkeypatch.delenv("MY_LIMIT")
+        found.append(mapped.cache("caches")[RARE])
+    assert (found, len(entries(Path("caches")))) == ([5, 6, 5], 2)
+
+
 def test_a_large_file_goes_by_its_size_and_time(tmp_path, monkeypatch):
     monkeypatch.setattr(inputs, "_MOST_BYTES_HASHED", 0)
     for value, time in [(5, 1), (5, 1), (6, 2)]:
@@ -316,7 +327,7 @@ def test_no_credential_is_recorded(tmp_path, monkeypatch):
 
 
 def test_nothing_stays_wrapped_after_a_failure():
-    before = os.stat, os.fspath, type(os.environ).__getitem__, threading.Thread.start
+    before = os.stat, os.fspath, os.environ.encodekey, threading.Thread.start
     with pytest.raises(FileNotFoundError):
         rarely(read_text).cache("caches")
-    assert before == (os.stat, os.fspath, type(os.environ).__getitem__, threading.Thread.start)
+    assert before == (os.stat, os.fspath, os.environ.encodekey, threading.Thread.start)

@@ -95,7 +95,7 @@ class Inputs:
             if not is_secret_variable(name) and name not in _SCRATCH_VARIABLES:
                 self._add(f"variable {name}")
                 self._note("named", os.environ.get(name, ""))
-        elif not self._is_ignored(name):
+        elif event != "set" and not self._is_ignored(name):
             self._note_path(event, name)
 
     def _is_ignored(self, path: str) -> bool:
@@ -148,7 +148,10 @@ class Inputs:
             is_log = kind == "file" and ("read", name) not in self._seen and _inode(name) in logs
             if is_log or ("updated", name) in self._seen:
                 self._writes[os.path.abspath(name)] += 2
-            elif kind == "folder" and os.path.abspath(name) in filled:
+            elif (kind == "folder" and os.path.abspath(name) in filled) or (
+                "set",
+                name,
+            ) in self._seen:
                 self._states[subject] = state_of(subject)
                 changed.remove(subject)
         return [subject for subject in changed if not self._is_output(subject)]

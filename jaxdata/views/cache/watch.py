@@ -20,7 +20,15 @@ from jaxdata.views.cache.bytecode import PACKAGE, is_library
 
 # "named" is a path that was only handled, and that compiled code may go on to open.
 Event: TypeAlias = Literal[
-    "read", "updated", "written", "looked for", "named", "listed", "variable", "all variables"
+    "read",
+    "updated",
+    "written",
+    "looked for",
+    "named",
+    "listed",
+    "variable",
+    "all variables",
+    "set",
 ]
 Listener: TypeAlias = Callable[[Event, str], None]
 
@@ -53,6 +61,8 @@ _AUDITED: dict[str, tuple[Event, int]] = {
     "os.mkdir": ("written", 0),
     "os.remove": ("written", 0),
     "os.rename": ("written", 1),
+    "os.putenv": ("set", 0),
+    "os.unsetenv": ("set", 0),
     "sqlite3.connect": ("updated", 0),
     "subprocess.Popen": ("named", 1),
 }
@@ -132,10 +142,10 @@ def _add_audit_hook() -> None:
     sys.addaudithook(hook)
 
 
-def _telling(event: Event, position: int, original: Any) -> Any:
+def _telling(event: Event, original: Any) -> Any:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if _listener.get():
-            _tell(event, args[position] if position < len(args) else kwargs.get("path", ""))
+            _tell(event, args[0] if args else kwargs.get("path", ""))
         return original(*args, **kwargs)
 
     return wrapper
@@ -158,11 +168,12 @@ def _submitting(original: Any) -> Any:
 
 
 _WRAPPED: list[tuple[Any, str, Callable[[Any], Any]]] = [
-    *((os, name, partial(_telling, "looked for", 0)) for name in ("stat", "lstat", "access")),
+    *((os, name, partial(_telling, "looked for")) for name in ("stat", "lstat", "access")),
     # pyarrow and h5py pass a path through this before their compiled code opens it.
-    (os, "fspath", partial(_telling, "named", 0)),
-    (type(os.environ), "__getitem__", partial(_telling, "variable", 1)),
-    (type(os.environ), "__iter__", partial(_telling, "all variables", 1)),
+    (os, "fspath", partial(_telling, "named")),
+    # Python 3.13 can go on calling a `__getitem__` that has been replaced.
+    (os.environ, "encodekey", partial(_telling, "variable")),
+    (os.environ, "decodekey", partial(_telling, "all variables")),
     (threading.Thread, "start", _starting),
     (ThreadPoolExecutor, "submit", _submitting),
 ]
