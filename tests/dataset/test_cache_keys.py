@@ -1,5 +1,6 @@
 """Under `key=`, the functions are the user's word, and the data is still checked."""
 
+import collections
 import os
 import shutil
 
@@ -63,6 +64,9 @@ def test_other_data_is_refused(tmp_path, cause):
         OTHERS[cause](tmp_path / "a.bin").cache(tmp_path, key="v1")
 
 
+Columns = collections.namedtuple("Columns", "flag")
+
+
 class Squares:
     def __init__(self, start):
         self.start = start
@@ -75,7 +79,12 @@ class Squares:
 
 
 @pytest.mark.parametrize(
-    "make", [lambda n: jd.from_arrays(np.arange(300) == n), lambda n: jd.from_source(Squares(n))]
+    "make",
+    [
+        lambda n: jd.from_arrays(np.arange(300) == n),
+        lambda n: jd.from_source(Squares(n)),
+        lambda n: jd.from_arrays(Columns(np.arange(300) == n)),
+    ],
 )
 def test_other_data_in_memory_is_refused(tmp_path, make):
     assert [len(make(1).cache(tmp_path, key="v1")) for _ in range(2)] == [len(make(1))] * 2

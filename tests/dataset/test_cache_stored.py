@@ -1,5 +1,6 @@
 """Stored caches open whole, and names stay as they are. Releases wrote the fixtures."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 from caches import entries
 from contract import assert_same
-from test_stored_by_releases import FEATURES, RELEASE, copied_to, table
+from test_stored_by_releases import DATASETS, FEATURES, RELEASE, copied_to, table
 
 import jaxdata as jd
 from jaxdata import features as F
@@ -70,6 +71,28 @@ def test_an_old_cache_is_refused_for_other_data(other, cause):
     [old] = entries(FIXTURES / "0.2.0")
     with pytest.raises(ValueError, match=cause):
         other.cache(old.parent, key=old.name)
+
+
+def cache_name(name, folder, monkeypatch):
+    """The name that a dataset's cache would have, were `folder` the root."""
+    identity = tree._identity
+    monkeypatch.setattr(
+        tree, "_identity", lambda file: str(identity(file)).replace(str(folder), "")
+    )
+    DATASETS[name](folder).cache(folder / name)
+    return entries(folder / name)[0].name
+
+
+@pytest.mark.parametrize("name", DATASETS)
+def test_a_cache_keeps_its_name(name, folder, monkeypatch):
+    names = json.loads((FIXTURES / "names.json").read_text())
+    assert cache_name(name, folder, monkeypatch) == names[name]
+
+
+@pytest.mark.parametrize("name", DATASETS)
+def test_a_name_depends_on_none_of_our_classes(name, folder):
+    (walk := tree.DataWalk()).source(source_of(DATASETS[name](folder)))
+    assert walk.objects == ([dict] if name == "map" else [])
 
 
 def records(at, **features):

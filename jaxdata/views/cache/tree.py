@@ -5,7 +5,6 @@ import mmap
 import os
 import types
 from collections.abc import Iterable, Mapping
-from dataclasses import fields
 from pathlib import PurePath
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,7 +12,7 @@ import jax
 import numpy as np
 
 from jaxdata.core.source import Source
-from jaxdata.features import Feature
+from jaxdata.features import Feature, settings_of
 from jaxdata.storage.file import File
 from jaxdata.views.cache.bytecode import (
     is_library,
@@ -123,8 +122,10 @@ class DataWalk:
             content = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
             return f"{value.dtype} {value.shape} {hash_of(content.data)}"
         if isinstance(value, Feature) and is_library(kind):
-            settings = {field.name: getattr(value, field.name) for field in fields(value)}
-            return self.whole((kind.__name__, settings))
+            return self.whole(settings_of(value))
+        if isinstance(value, tuple) and hasattr(kind, "_fields") and not hasattr(value, "__dict__"):
+            is_ours = kind.__module__.startswith("jaxdata.")
+            return self.whole(tuple(value) if is_ours else (kind, tuple(value)))
         return self._object(value)
 
     def _container(self, value: Any, ordered: bool = True) -> Tree:
