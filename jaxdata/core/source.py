@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -27,6 +27,7 @@ ENDLESS = 1 << 62
 _SECONDS_TO_RETRY_IO = 2.0
 
 _may_read_for_spec = ContextVar("may_read_for_spec", default=True)
+Origin: TypeAlias = tuple["Source", int]
 
 
 class Source(ABC):
@@ -189,25 +190,20 @@ class Source(ABC):
             blame.blame(failure, row, 0, self.locations(row)[0][0])
         return failure
 
-    def origins(self, request: Request) -> Iterator[tuple["Source", Indices, Indices]]:
-        """The formats behind a request, each with the rows that it serves and its own indices."""
-        yield self, np.arange(len(request)), request.indices
+    def origins(self, request: Request) -> list[list[Origin]]:
+        """For each row, the formats' rows behind it, in order."""
+        return [[(self, index)] for index in request.indices.tolist()]
 
     def locations(self, request: Request) -> list[list[Location]]:
-        """For each row, the records behind it."""
-        found: list[list[Location]] = [[] for _ in range(len(request))]
-        for source, rows, indices in self.origins(request):
-            for row, index in zip(rows.tolist(), indices.tolist(), strict=True):
-                found[row].append(source.locate(index))
-        return found
+        return [[source.locate(index) for source, index in row] for row in self.origins(request)]
 
     def error_at(
         self, request: Request, row: int, problem: str, column: str | None = None
     ) -> DataError:
         """The error for a bad row of a request."""
-        source, _, [index, *_] = next(self.origins(request.take(slice(row, row + 1))))
-        file, record = location = source.locate(int(index))
-        offset = source.byte_offset(int(index))
+        [[(source, index), *_]] = self.origins(request.take(slice(row, row + 1)))
+        file, record = location = source.locate(index)
+        offset = source.byte_offset(index)
         error = DataError(problem, file=file, record=record, offset=offset, column=column)
         blame.blame(error, request, row, location)
         return error

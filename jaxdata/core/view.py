@@ -11,7 +11,7 @@ from jaxdata.core.blame import Location
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.collate import scatter
 from jaxdata.core.request import ALL, Request
-from jaxdata.core.source import ENDLESS, Source, source_of
+from jaxdata.core.source import ENDLESS, Origin, Source, source_of
 from jaxdata.errors import whole_number
 from jaxdata.hashing import scramble
 from jaxdata.indices import Array, Indices, ranges, starts_of
@@ -146,11 +146,12 @@ class View(Source):
         uses = sum(len(part) for child, part in self.parts(probe) if child.lookahead)
         return -(-most * len(probe) // max(uses, len(probe)))
 
-    def origins(self, request: Request) -> Iterator[tuple[Source, Indices, Indices]]:
+    def origins(self, request: Request) -> list[list[Origin]]:
+        found: list[list[Origin]] = [[] for _ in range(len(request))]
         for child, part in self.parts(request):
-            served = _rows_served(part, request)
-            for source, rows, indices in child.origins(part):
-                yield source, served[rows], indices
+            for row, origins in zip(_rows_served(part, request), child.origins(part), strict=True):
+                found[row] += origins
+        return found
 
     def locate(self, index: int) -> Location:
         return self.locations(Request.direct([index]))[0][0]

@@ -63,10 +63,9 @@ class Dataset(ABC):
 
     def locate(self, index: int) -> Location:
         """The file and the record behind a row."""
-        request = Request.direct([_checked_index(index, len(self))])
-        source, _, [first, *_] = next(_Subclass(self).traced_origins(request))
-        is_own = isinstance(source, _Subclass) and source.dataset is self
-        return Location(None, int(first)) if is_own else source.locate(int(first))
+        request, own = Request.direct([_checked_index(index, len(self))]), _Subclass(self)
+        source, first = own.traced(request)[0]
+        return Location(None, first) if source is own else source.locate(first)
 
     def _as_source(self) -> Source:
         return _Subclass(self)
@@ -196,7 +195,8 @@ class SourceDataset(Dataset):
         return self.source.blocks
 
     def locate(self, index: int) -> Location:
-        return self.source.locate(_checked_index(index, self.source.size))
+        request = Request.direct([_checked_index(index, self.source.size)])
+        return self.source.locations(request)[0][0]
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
@@ -218,6 +218,12 @@ class _Subclass(Wrapper):
         self.size = len(dataset)
         self.classes = None if dataset.classes is None else tuple(dataset.classes)
         self.locates_by_reading = type(dataset).locate is Dataset.locate
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Subclass) and other.dataset is self.dataset
+
+    def __hash__(self) -> int:
+        return id(vars(self).get("dataset"))
 
     def key(self) -> tuple[Any, ...]:
         return "subclass-1", self.dataset

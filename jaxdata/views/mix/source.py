@@ -14,7 +14,7 @@ from jaxdata.core.request import Ordering, Request
 from jaxdata.core.source import ENDLESS, Source, source_of
 from jaxdata.core.view import View, gather
 from jaxdata.errors import whole_number
-from jaxdata.hashing import part_seed
+from jaxdata.hashing import part_seed, scramble
 from jaxdata.indices import Indices, group_rows
 from jaxdata.runtime.locks import Lock
 from jaxdata.views.combined import Merged, check_same_columns, common_classes, merge
@@ -164,7 +164,9 @@ class Mix(View):
         if request.ordering is None:
             draws = self._draw(self.schedule.scattered(request.indices), len(request), None)
             # The same rows in every epoch, but random steps must not repeat their draws.
-            draws[2] += request.epochs << 32
+            # Epochs that a mix above has shifted are hashed, since they would overflow.
+            epochs = request.epochs
+            draws[2] += np.where(epochs >> 31, scramble(0, epochs).view(np.int64), epochs << 32)
             return draws
         positions = request.epochs * self.size + request.indices
         first, last = (int(end) // self._stretch for end in (positions.min(), positions.max()))
