@@ -23,6 +23,7 @@ from jaxdata.views.wrapper import Wrapper
 
 Collate = Callable[[list[Any]], Any]
 
+_CONTAINERS = (list, tuple, range, dict, np.ndarray)
 # One for all objects, since any two may share an open file or wrap the same dataset.
 _one_call_at_a_time = RLock()
 
@@ -97,10 +98,9 @@ def _batched_read_of(kind: type) -> str | None:
 
 
 def _is_known_to_be_thread_safe(obj: Any) -> bool:
-    """grain reads with many threads too. A Hugging Face dataset may hold a user's transform."""
+    """A Hugging Face dataset may hold a user's transform, and grain's a user's source."""
     is_plain_table = _is_exactly(obj, "datasets", "Dataset") and obj.format["type"] != "custom"
-    is_grain = type(obj).__module__.startswith(("grain.", "array_record."))
-    return is_plain_table or is_grain or type(obj) in (list, tuple, range, dict, np.ndarray)
+    return is_plain_table or type(obj) in _CONTAINERS
 
 
 def _shares_memory(example: Any, other: Any) -> bool:
@@ -149,7 +149,7 @@ class Foreign(Wrapper):
         self.custom_collate = custom_collate
         self._thread_safe = thread_safe
         self._turns = Turns()
-        self.locates_by_reading = type(obj) not in (list, tuple, range, dict, np.ndarray)
+        self.locates_by_reading = type(obj) not in _CONTAINERS
         # Whether it writes each example over the last. Two examples tell, and until then it may.
         self._overwrites = None if self.locates_by_reading else False
         self._first: tuple[int, Any] | None = None

@@ -1,6 +1,8 @@
 """Checks that a schedule suits the devices and hosts, and that the hosts agree on it."""
 
 import math
+import os
+import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -15,6 +17,26 @@ from jaxdata.device.narrowing import stays_on_host
 from jaxdata.hashing import derive, digest
 from jaxdata.loader.plan import Plan
 from jaxdata.order.schedule import Schedule
+
+_inherited_devices = False
+
+
+def _note_fork() -> None:
+    global _inherited_devices
+    # Only JAX's inside knows whether it has started. If that has changed, assume that it has.
+    _inherited_devices = bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", True))
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+def check_not_forked(layout: Layout | None) -> None:
+    """A child has JAX's devices without the threads behind them, and would wait for ever."""
+    if _inherited_devices and layout is not None:
+        raise RuntimeError(
+            "This process was forked after JAX had started, so it cannot use JAX's devices. Pass "
+            'sharding="host" and no transform, or start it with multiprocessing\'s "spawn".'
+        )
 
 
 def needs_no_split(schedule: Schedule, layout: Layout | None, source: Source) -> bool:

@@ -13,7 +13,7 @@ from jaxdata.core.source import ENDLESS
 from jaxdata.device.placement import Placer
 from jaxdata.device.scan import Scanner
 from jaxdata.loader.autotuner import Autotuner, Chunk
-from jaxdata.loader.checks import check_hosts_agree
+from jaxdata.loader.checks import check_hosts_agree, check_not_forked
 from jaxdata.loader.delivery import Delivery
 from jaxdata.loader.pipeline import Pipeline, Work
 from jaxdata.loader.plan import Plan
@@ -107,14 +107,16 @@ class Feed:
         # weakref.finalize would keep alive a loader whose transform is a method of its owner.
         self.close()
 
-    def _load_resident(self) -> None:
+    def _prepare_devices(self) -> None:
+        check_not_forked(self.delivery.layout)
         if self.delivery.resident is not None:
             self.delivery.resident.load()
 
     def begin_loop(self, step: int, end: int) -> None:
+        check_not_forked(self.delivery.layout)
         if self._spans_hosts and self.delivery.layout is not None:
             check_hosts_agree(self.plan, step, end, self.delivery.layout.devices)
-        self._load_resident()
+        self._prepare_devices()
         self.meter.start_loop()
 
     def run_from(self, step: int, stop: int) -> Pipeline:
@@ -127,6 +129,7 @@ class Feed:
     def _start(self, place: Place, step: int, stop: int, count: int | None = None) -> Pipeline:
         """Starts a pipeline. `count` fixes the steps in a chunk."""
         self.close()
+        check_not_forked(self.delivery.layout)
         reader, processes, tuner = self._reader, None, self._tuner
         if self._process_count and reader.rows_a_step:
             count = count or Processes.steps_a_task(reader)
@@ -141,7 +144,7 @@ class Feed:
         return self._pipeline
 
     def batch_at(self, step: int) -> Batch:
-        self._load_resident()
+        self._prepare_devices()
         [run] = self._reader.runs(step, 1)
         items: list[Any] = []
         self.delivery.place(self.plan, run, items)

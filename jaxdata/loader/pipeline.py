@@ -96,6 +96,7 @@ class Pipeline:
     def after_fork(self) -> None:
         """A child has none of the threads. Its loader starts another pipeline."""
         self.closed = True
+        self.ready.clear()
         self._room, self._finished = _conditions()
 
     def _receive(self) -> None:

@@ -15,6 +15,7 @@ from jaxdata.device.layout import Layout, layout_of
 from jaxdata.device.placement import Placer, x64_enabled
 from jaxdata.errors import whole_number
 from jaxdata.loader.autotuner import Autotuner, Chunk
+from jaxdata.loader.checks import check_not_forked
 from jaxdata.loader.pipeline import Pipeline, Work
 from jaxdata.loader.stats import Meter, Stats
 from jaxdata.runtime.locks import Lock
@@ -61,6 +62,7 @@ class Prefetcher:
         self._start()
 
     def _start(self) -> None:
+        check_not_forked(self._layout)
         self._work = _Pulling(self._batches, self._placer)
         self._state = self._work.state()
         self._ended = False
