@@ -22,6 +22,8 @@ from jaxdata.formats.image_folder import image_folder
 from jaxdata.formats.images import decode_images
 from jaxdata.formats.mnist import fashion_mnist, kmnist, mnist
 from jaxdata.formats.parquet import parquet
+from jaxdata.formats.records import Records
+from jaxdata.formats.sharded import ShardedFiles
 from jaxdata.formats.tfds import tfds
 from jaxdata.formats.tfrecord import tfrecord
 from jaxdata.formats.tokens import tokens
@@ -49,9 +51,11 @@ __all__ = [
     "Loader",
     "Location",
     "RecordInput",
+    "Records",
     "Request",
     "Route",
     "ShardShuffle",
+    "ShardedFiles",
     "Source",
     "Splits",
     "View",

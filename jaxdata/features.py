@@ -12,7 +12,7 @@ import json
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -91,7 +91,7 @@ class Raw(Feature):
     shape: Any
     dtype: Any
     default: Any = None
-    compression: str | None = field(default=None, kw_only=True)
+    compression: Literal["zlib"] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -141,7 +141,7 @@ class Repeated(Feature):
     dtype: Any
     max_len: int | None = None
     pad: Any = field(default=0, kw_only=True)
-    overlong: str = field(default="error", kw_only=True)
+    overlong: Literal["error", "truncate"] = field(default="error", kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -7,10 +7,11 @@ from array_record.python.array_record_module import ArrayRecordWriter
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 from PIL import Image
 
-from jaxdata.core.source import Location
 from jaxdata.formats.example import parsed
-from jaxdata.formats.records import RecordFiles, Records
+from jaxdata.formats.records import Records
+from jaxdata.formats.sharded import ShardedFiles
 from jaxdata.indices import starts_of
+from jaxdata.storage.file import LocalFile
 from jaxdata.views.dataset import SourceDataset
 
 
@@ -80,10 +81,10 @@ def contents(feature):
     return kind, list(getattr(feature, kind).value) if kind else []
 
 
-class InMemory(RecordFiles):
+class InMemory(ShardedFiles):
     def __init__(self, records):
         self.rows = list(records)
-        self.size = len(self.rows)
+        super().__init__([LocalFile("memory", 0, "")], len(self.rows))
 
     def key(self):
         return "in_memory-1", self.rows
@@ -92,9 +93,6 @@ class InMemory(RecordFiles):
         rows = [self.rows[index] for index in request.indices]
         starts = starts_of([len(row) for row in rows])
         return Records(np.frombuffer(b"".join(rows), np.uint8), starts[:-1], starts[1:])
-
-    def locate(self, index):
-        return Location("memory", index)
 
 
 def dataset(records, features):

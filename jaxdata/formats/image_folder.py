@@ -9,18 +9,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata.core.batches import Batch, objects
-from jaxdata.core.blame import Location
+from jaxdata.core.batches import Batch
+from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.core.view import View
-from jaxdata.formats.records import Records
-from jaxdata.indices import Indices
+from jaxdata.formats.records import OBJECT_ROW
+from jaxdata.formats.sharded import ShardedFiles
+from jaxdata.indices import Array, Indices
 from jaxdata.storage.file import File, LocalFile, StorageOptions
 from jaxdata.storage.files import Files, expand, is_remote_folder
-from jaxdata.storage.range_reader import RangeReader
 from jaxdata.storage.urls import is_url, scrubbed
-from jaxdata.views.dataset import Dataset, SourceDataset
+from jaxdata.views.dataset import Dataset
 
 _EXTENSIONS = "jpg jpeg jpe jfif png webp gif bmp ppm pgm tif tiff jp2 avif"
 _IMAGE_NAME = re.compile(rf"\.({_EXTENSIONS.replace(' ', '|')})$", re.IGNORECASE)
@@ -59,7 +59,7 @@ def image_folder(
     label_of = {name: label for label, name in enumerate(names)}
     found.sort(key=lambda entry: (label_of[entry[0]], entry[1].plain_path))
     labels = np.array([label_of[name] for name, _ in found], np.int32)
-    return SourceDataset(ImageFolder([file for _, file in found], labels, names))
+    return ImageFolder([file for _, file in found], labels, names).dataset()
 
 
 def _classified(files: Files, options: StorageOptions) -> list[tuple[str, File]]:
@@ -104,42 +104,35 @@ def _images_below(folder: str, ancestors: tuple[str, ...]) -> Iterator[File]:
             yield LocalFile.at(entry.path)
 
 
-class ImageFolder(Source):
-    def __init__(self, files: Sequence[File], labels: Any, classes: tuple[str, ...]) -> None:
-        self.size = len(files)
-        self.classes = classes
-        self.files = files
-        self.labels = labels
-        self.contents = RangeReader(files)
-        self.sizes = np.array([file.size for file in files], np.int64)
-        self.lookahead = self.contents.lookahead(self.size)
+class ImageFolder(ShardedFiles):
+    """Each file is one row."""
 
-    def _whole_files(self, request: Request) -> tuple[Indices, Indices, Indices]:
-        return request.indices, np.zeros_like(request.indices), self.sizes[request.indices]
-
-    def read(self, request: Request) -> Batch:
-        spans = self.contents.read(*self._whole_files(request), request.report, request.streaming)
-        images = objects(Records(*spans).as_bytes())
-        return {"image": images, "label": self.labels[request.indices]}
-
-    def prefetch(self, request: Request) -> None:
-        self.contents.prefetch(*self._whole_files(request))
+    def __init__(self, files: Sequence[File], labels: Array, classes: tuple[str, ...]) -> None:
+        super().__init__(files, 1)
+        self.classes, self.labels, self._lengths = classes, labels, np.array(self.sizes, np.int64)
 
     @cached_property
     def spec(self) -> Any:
-        return {
-            "image": jax.ShapeDtypeStruct((), np.dtype(object)),
-            "label": jax.ShapeDtypeStruct((), np.int32),
-        }
+        return {"image": OBJECT_ROW, "label": jax.ShapeDtypeStruct((), np.int32)}
 
-    def locate(self, index: int) -> Location:
-        return Location(self.contents.files[index].path, 0)
+    @cached_property
+    def blocks(self) -> Blocks:
+        return Blocks.even(self.size)
+
+    def _ranges(self, indices: Indices) -> Sequence[Indices]:
+        return indices, np.zeros_like(indices), self._lengths[indices]
+
+    def read(self, request: Request) -> Batch:
+        return {"image": super().read(request), "label": self.labels[request.indices]}
+
+    def byte_offset(self, index: int) -> None:
+        return None
 
     def key(self) -> tuple[Any, ...]:
         return "image_folder-1", self.labels
 
     def row_key(self) -> Any:
-        return [self.sizes, self.labels]
+        return [self._lengths, self.labels]
 
     def select_columns(self, columns: Sequence[str]) -> Source:
         return self if "image" in columns else _Labels([self])

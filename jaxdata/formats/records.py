@@ -1,17 +1,15 @@
-"""What the formats that hold records of bytes have in common."""
+"""The bytes of some rows, before they are decoded."""
 
-from abc import abstractmethod
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxdata.core.batches import Batch, objects
-from jaxdata.core.request import Request
-from jaxdata.core.source import Source
 from jaxdata.indices import Indices
+
+# The spec of a column with one Python object a row.
+OBJECT_ROW = jax.ShapeDtypeStruct((), np.dtype(object))
 
 
 class Records(NamedTuple):
@@ -25,18 +23,3 @@ class Records(NamedTuple):
         view = self.data.data
         spans = zip(self.starts.tolist(), self.ends.tolist(), strict=True)
         return [view[start:end].tobytes() for start, end in spans]
-
-
-class RecordFiles(Source):
-    """Files of records. As a source, its rows are `bytes`; a parser takes `records` instead."""
-
-    @abstractmethod
-    def records(self, request: Request) -> Records:
-        """The requested records, checked against whatever checksums the format has."""
-
-    def read(self, request: Request) -> Batch:
-        return objects(self.records(request).as_bytes())
-
-    @cached_property
-    def spec(self) -> Any:
-        return jax.ShapeDtypeStruct((), np.dtype(object))

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from jaxdata.core.source import source_of, tree_of
 from jaxdata.errors import whole_number
-from jaxdata.formats.tfrecord import dataset_of, open_records
+from jaxdata.formats.tfrecord import Compression, tfrecord
 from jaxdata.loader.loader import Loader
 from jaxdata.order.shard_order import file_order
 from jaxdata.order.shuffles import ShardShuffle
@@ -35,7 +36,7 @@ class RecordInput(Loader):
         file_shuffle_shift_ratio: float = 0.0,
         file_buffer_size: int = 10_000,
         file_parallelism: int = 16,
-        compression_type: str | None = None,
+        compression_type: Compression = None,
         features: Any = None,
         epochs: int | None = None,
         **options: Any,
@@ -47,10 +48,9 @@ class RecordInput(Loader):
         )
         seed = whole_number("file_random_seed", file_random_seed)
         reading = {name: options.pop(name) for name in _READER_OPTIONS if name in options}
-        records = open_records(file_pattern, compression=compression_type, **reading)
-        dataset = dataset_of(records, features, reading.get("on_error", "raise"))
+        dataset = tfrecord(file_pattern, features, compression=compression_type, **reading)
         super().__init__(dataset, batch_size, shuffle=shuffle, seed=seed, epochs=epochs, **options)
-        self._paths = records.paths
+        self._paths = [file.path for node in tree_of(source_of(dataset)) for file in node.files]
 
     def files_at(self, epoch: int) -> list[str]:
         """The files in the order that `epoch` deals them to the lanes."""

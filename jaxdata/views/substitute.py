@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -15,12 +15,14 @@ from jaxdata.errors import DataError, one_of
 from jaxdata.indices import Indices
 from jaxdata.runtime.report import Report
 
+OnError: TypeAlias = Literal["raise", "substitute"]
+
 _log = logging.getLogger("jaxdata")
 _MOST_LOGGED = 100
 _MOST_TRIED = 10_000
 
 
-def with_error_policy(source: Source, on_error: str) -> Source:
+def with_error_policy(source: Source, on_error: OnError) -> Source:
     """Applies a reader's `on_error` setting to a source that raises `DataError` on bad rows."""
     one_of("on_error", on_error, "raise", "substitute")
     return Substituting(source) if on_error == "substitute" else source

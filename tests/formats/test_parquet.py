@@ -216,6 +216,38 @@ def test_the_decoded_size_sees_through_encodings(write):
     assert jd.parquet(file).select("zeros").blocks.nbytes == 8e6
 
 
+PROMPTS = [f"{number:04}" + "x" * 996 for number in range(20)]
+REPEATS = {
+    "in turn": [PROMPTS[row % 20] for row in range(3000)],
+    "after short ones": [None] * 300 + [""] * 300 + PROMPTS * 120,
+    "among distinct ones": [PROMPTS[0] if row % 2 else str(row) for row in range(3000)],
+    "in lists": [PROMPTS[:2]] * 3000,
+    "in structs": [{"n": 1, "text": text} for text in PROMPTS * 150],
+    "as files": [{"bytes": text.encode(), "path": "a"} for text in PROMPTS * 150],
+    "as views": pa.array(PROMPTS * 150, pa.string_view()),
+}
+
+
+@pytest.mark.parametrize("kind", REPEATS)
+def test_the_decoded_size_counts_values_that_repeat(write, kind):
+    table = pa.table({"x": REPEATS[kind], "n": range(3000)})
+    dataset = jd.parquet([write(table, f"{number}.parquet") for number in range(4)])
+    content = 4 * (3e6 if kind == "as views" else table.nbytes)
+    for source in (dataset.source, dataset.source.select_columns(["x"])):
+        assert 0.9 * content < source.blocks.nbytes < 1.2 * content
+        assert source.blocks_in_format_1.nbytes < 0.2 * content or kind == "in lists"
+
+
+def test_the_decoded_size_looks_past_the_first_file_and_at_delta_encodings(write):
+    distinct = write({"x": [f"{row:01000}" for row in range(3000)]}, "distinct")
+    source = jd.parquet(distinct).source
+    assert source.blocks.nbytes == source.blocks_in_format_1.nbytes
+    delta = {"use_dictionary": False, "column_encoding": "DELTA_BYTE_ARRAY"}
+    for options in ({}, delta):
+        repeats = write({"x": sorted(PROMPTS * 150)}, f"repeats {len(options)}", **options)
+        assert 24e6 < jd.parquet([distinct] + [repeats] * 8).blocks.nbytes < 32e6
+
+
 def test_unchosen_columns_are_not_read(write, monkeypatch):
     blobs = [np.random.default_rng(row).bytes(1000) for row in range(2000)]
     dataset = jd.parquet(write({"blob": blobs, "n": range(2000)}, row_group_size=500))
@@ -238,6 +270,7 @@ def test_data_beyond_the_cache_is_decoded_about_once(write, small_pieces, monkey
         write({"n": range(size), "text": list(map(str, range(size)))}, row_group_size=2500)
     )
     assert not dataset.source.cache.holds_all
+    decoded.clear()  # Opening it decodes a sample.
     order = shuffle and jd.ShardShuffle(500, 2)
     loader = jd.Loader(dataset, 100, shuffle=order, sharding="host")
     batches = [loader.batch_at(step) for step in range(size // 100)]

@@ -38,7 +38,7 @@ def test_shards_keep_the_contract(tmp_path, compression, counted):
     assert list(check_dataset(dataset)) == records
     assert dataset.locate(31) == (str(tmp_path / "x-4"), 0)
     assert dataset.blocks.sequential == bool(compression)
-    assert len(dataset.blocks.file_starts) == len(dataset.source.paths) + 1 == 7
+    assert len(dataset.blocks.file_starts) == len(dataset.source.files) + 1 == 7
 
 
 def test_examples_are_parsed(tmp_path):

@@ -59,7 +59,7 @@ def test_coming_blocks_are_fetched_before_they_are_read(tmp_path, server):
     source = jd.tfrecord(server.url + "/x-0").source
     request = jd.core.request.Request.direct(range(2000))
     source.prefetch(request)
-    for _, stored in list(source._contents._fetches._pending.values()):
+    for _, stored in list(source.reader._fetches._pending.values()):
         stored.result()
     server.status = 403
     assert list(source.read(request)) == records

@@ -3,12 +3,12 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from jaxdata.core.batches import objects
-from jaxdata.core.blame import Location
+from jaxdata.core.blame import BadRow
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
 from jaxdata.core.row_cache import RowCache
@@ -16,15 +16,15 @@ from jaxdata.errors import DataError
 from jaxdata.formats.array_record.pool import Pool
 from jaxdata.formats.array_record.shard import scan
 from jaxdata.formats.example import FeaturesSetting, parsed
-from jaxdata.formats.records import RecordFiles, Records
+from jaxdata.formats.records import OBJECT_ROW, Records
+from jaxdata.formats.sharded import ShardedFiles
 from jaxdata.indices import Array, Indices, group_rows, place_of, runs_at, starts_of
-from jaxdata.rendering import counted
 from jaxdata.runtime.report import Report
 from jaxdata.storage.file import File, StorageOptions
 from jaxdata.storage.files import Files, expand
 from jaxdata.storage.index import Indexer
 from jaxdata.views.dataset import Dataset, SourceDataset
-from jaxdata.views.substitute import with_error_policy
+from jaxdata.views.substitute import OnError, with_error_policy
 
 _INDEXER = Indexer("array_record-1", scan)
 # The start of every Riegeli file: its first block header.
@@ -45,7 +45,7 @@ def array_record(
     files: Files,
     *,
     features: FeaturesSetting = None,
-    on_error: str = "raise",
+    on_error: OnError = "raise",
     storage_options: StorageOptions = None,
 ) -> Dataset:
     """The records of ArrayRecord files.
@@ -64,53 +64,43 @@ def is_array_record(file: File) -> bool:
     return file.read(0, len(_SIGNATURE)) == _SIGNATURE
 
 
-class _Layout(NamedTuple):
-    """What the first file shows of all: the records a group, and each file's size in memory."""
-
-    group_size: int
-    sizes: list[int]
-
-
-class ArrayRecords(RecordFiles):
+class ArrayRecords(ShardedFiles):
     """With `counts`, no file is opened until the data is read.
 
     Google's reader gives a range of records several times faster than scattered ones, and inflates
     a whole group for each record. So scattered rows come from blocks that are kept in memory.
     """
 
+    format_name = "array_record"
+    spec = OBJECT_ROW
+
     def __init__(self, files: Sequence[File], counts: Sequence[int] | None = None) -> None:
-        self.files = list(files)
-        self.counts = list(counts or (index["count"] for index in _INDEXER.indexes(files)))
-        self.starts = starts_of(self.counts)
-        self.size = int(self.starts[-1])
-        self._pool = Pool(self.files, self.counts)
+        super().__init__(files, counts or [index["count"] for index in _INDEXER.indexes(files)])
+        self._pool = Pool(self.files, self.counts.tolist())
         if any(file.remote for file in files):
-            self.lookahead = min(max(self.counts), _MOST_LOOKAHEAD_ROWS)
+            self.lookahead = min(int(self.counts.max()), _MOST_LOOKAHEAD_ROWS)
 
     @cached_property
-    def _layout(self) -> _Layout:
-        group_size, sample = 1, [b""]
-        if self.size:
-            shard = self._pool.shard(int(np.flatnonzero(self.counts)[0]))
-            group_size = shard.group_size
-            with contextlib.suppress(DataError):  # it comes again when the record is read
-                sample = shard.read(range(min(shard.count, _SAMPLE_RECORDS)))
-        typical = sum(map(len, sample)) // len(sample)
-        sizes = [
-            max(count * typical, file.size - _PADDING_BYTES) + count * _BYTES_OBJECT_OVERHEAD
-            for count, file in zip(self.counts, self.files, strict=True)
-        ]
-        return _Layout(group_size, sizes)
+    def _first_file(self) -> tuple[int, int]:
+        """The records a group, and a typical record's bytes. All files are taken to be alike."""
+        if not self.size:
+            return 1, 0
+        shard, sample = self._pool.shard(int(np.flatnonzero(self.counts)[0])), [b""]
+        with contextlib.suppress(DataError):  # it comes again when the record is read
+            sample = shard.read(range(min(shard.count, _SAMPLE_RECORDS)))
+        return shard.group_size, sum(map(len, sample)) // len(sample)
 
     @cached_property
     def blocks(self) -> Blocks:
-        """Blocks of whole groups."""
-        group_size, sizes = self._layout
-        of_groups = Blocks.of_files(-(-np.array(self.counts) // group_size), sizes)
+        """Blocks of whole groups, by their size in memory."""
+        group_size, typical = self._first_file
+        contents = np.maximum(self.counts * typical, np.array(self.sizes) - _PADDING_BYTES)
+        sizes = contents + self.counts * _BYTES_OBJECT_OVERHEAD
+        of_groups = Blocks.of_files(-(-self.counts // group_size), sizes)
         firsts = of_groups.starts[:-1]
         numbers = runs_at(of_groups.file_starts, firsts)
-        starts = self.starts[numbers] + (firsts - of_groups.file_starts[numbers]) * group_size
-        return Blocks(np.append(starts, self.size), self.starts, of_groups.nbytes)
+        starts = self.file_starts[numbers] + (firsts - of_groups.file_starts[numbers]) * group_size
+        return Blocks(np.append(starts, self.size), self.file_starts, of_groups.nbytes)
 
     @cached_property
     def _cache(self) -> RowCache:
@@ -119,7 +109,7 @@ class ArrayRecords(RecordFiles):
         )
 
     def _files_of(self, indices: Indices) -> Indices:
-        return runs_at(self.starts, indices)
+        return runs_at(self.file_starts, indices)
 
     def prefetch(self, request: Request) -> None:
         if self.lookahead:
@@ -129,10 +119,11 @@ class ArrayRecords(RecordFiles):
         return self._rows(request)[0]
 
     def example(self, index: int) -> Any:
-        if self._layout.group_size > 1:
-            return super().example(index)
-        number, record = place_of(self.starts, index)
-        return self._pool.shard(number).read(range(record, record + 1))[0]
+        if self._first_file[0] == 1:
+            number, record = place_of(self.file_starts, index)
+            with contextlib.suppress(DataError):  # A whole read raises it, and names the example.
+                return self._pool.shard(number).read(range(record, record + 1))[0]
+        return super().example(index)
 
     def records(self, request: Request) -> Records:
         rows, lengths = self._rows(request)
@@ -141,22 +132,21 @@ class ArrayRecords(RecordFiles):
 
     def _rows(self, request: Request) -> tuple[Array, Indices]:
         """The records, and their lengths."""
-        indices, report = request.indices, request.report
         self.prefetch(request)  # so that the files of one read come together
         if self._wants_blocks(request):
-            [rows] = self._cache.take(request, partial(self._load, report))
+            [rows] = self._cache.take(request, partial(self._load, request.report))
             lengths = _lengths(rows)
             if len(blank := np.flatnonzero(lengths == 0)):
-                rows[blank] = self._read_directly(indices[blank], report)
+                rows[blank] = self._read_directly(request, blank)
                 lengths = _lengths(rows)
         else:
-            rows = self._read_directly(indices, report)
+            rows = self._read_directly(request, np.arange(len(request)))
             lengths = _lengths(rows)
-        report.bytes_used += int(lengths.sum())
+        request.report.bytes_used += int(lengths.sum())
         return rows, lengths
 
     def _wants_blocks(self, request: Request) -> bool:
-        if self._layout.group_size > 1:
+        if self._first_file[0] > 1:
             return True
         return (
             len(request) >= _FEW_ROWS
@@ -170,7 +160,7 @@ class ArrayRecords(RecordFiles):
         number = int(self._cache.runs[first])
         for block in range(first, stop, _BLOCKS_A_CALL):
             ends = self.blocks.starts[[block, min(block + _BLOCKS_A_CALL, stop)]]
-            records = range(*(ends - self.starts[number]))
+            records = range(*(ends - self.file_starts[number]))
             try:
                 rows = self._pool.shard(number).read(records)
             except DataError as error:
@@ -180,30 +170,30 @@ class ArrayRecords(RecordFiles):
             report.bytes_read += sum(map(len, rows))
             yield block, [objects(rows)]
 
-    def _read_directly(self, indices: Indices, report: Report) -> Array:
+    def _read_directly(self, request: Request, chosen: Indices) -> Array:
+        indices = request.indices[chosen]
         rows = np.empty(len(indices), object)
         places = dict(group_rows(self._files_of(indices)))
         # Open files go first: in a cycle of more than stay open, each would push out the next.
         for number in sorted(places, key=self._pool.is_closed):
-            records = indices[places[number]] - self.starts[number]
+            records = indices[places[number]] - self.file_starts[number]
             wanted = range(records[0], records[-1] + 1) if _is_range(records) else records.tolist()
-            found = self._pool.shard(number).read(wanted)
+            try:
+                found = self._pool.shard(number).read(wanted)
+            except DataError as error:
+                if error.record is None:
+                    raise
+                row = chosen[places[number][wanted.index(error.record)]]
+                raise BadRow(row, error.problem) from None
             rows[places[number]] = objects(found)
-            report.bytes_read += sum(map(len, found))
+            request.report.bytes_read += sum(map(len, found))
         return rows
 
-    def locate(self, index: int) -> Location:
-        number, record = place_of(self.starts, index)
-        return Location(self.files[number].path, record)
-
     def key(self) -> tuple[Any, ...]:
-        return ("array_record-1",)
+        return "array_record-1", self.counts
 
     def row_key(self) -> Any:
-        return {"counts": self.counts, "sizes": [file.size for file in self.files]}
-
-    def describe(self) -> str:
-        return f"array_record of {counted(len(self.files), 'file')}"
+        return {"counts": self.counts.tolist(), "sizes": self.sizes}
 
 
 def _lengths(rows: Array) -> Indices:

@@ -34,7 +34,7 @@ class Converted(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Column:
+class ArrowColumn:
     """One leaf of an Arrow field. Structs become dicts, also where they lie inside lists.
 
     Attributes:
@@ -57,9 +57,13 @@ class Column:
         return "/".join(self.path)
 
     @property
-    def holds_bytes(self) -> bool:
+    def is_ragged_numbers(self) -> bool:
         """Whether it is a ragged list of numbers, whose rows are kept as `bytes`."""
         return self.shape is None and len(self.sizes) == 1 and self.dtype != _OBJECT
+
+    @property
+    def is_binary(self) -> bool:
+        return self.kind in ("text", "bytes", "file")
 
     def describe(self) -> str:
         return "list of " * len(self.sizes) + self.kind
@@ -94,6 +98,16 @@ class Column:
         """The size of the values in these rows of the field."""
         return int(self._descend(field)[1].nbytes)
 
+    def repeated_bytes(self, field: Any) -> int:
+        """The size of those texts or bytes in these rows of the field that repeat another."""
+        _, leaf = self._descend(field, keep_dictionary=True)
+        coded = (
+            pc.struct_field(leaf, "bytes") if self.kind == "file" else leaf
+        ).dictionary_encode()
+        lengths = pc.binary_length(coded.dictionary.cast(pa.large_binary())).to_numpy()
+        uses = np.bincount(coded.indices.drop_null().to_numpy(), minlength=len(lengths))
+        return int(np.maximum(uses - 1, 0) @ lengths)
+
     def convert(self, field: Any, paths: bool) -> Converted:
         """Rows of the field, for `finish`. With `paths`, a file not embedded comes as its path."""
         levels, leaf = self._descend(field)
@@ -116,7 +130,7 @@ class Column:
 
     def finish(self, rows: Array) -> Array:
         """Converted rows as users get them, sharing no memory with what was converted."""
-        if self.holds_bytes:
+        if self.is_ragged_numbers:
             # One join, since copying row by row would hand the GIL over for each.
             parts = rows.tolist()
             values = np.frombuffer(bytearray().join(parts), self.dtype)
@@ -126,14 +140,14 @@ class Column:
             return owned(rows)
         return _copied(rows, len(self.sizes)) if self.shape is None else rows
 
-    def _descend(self, array: Any) -> tuple[list[Any], Any]:
+    def _descend(self, array: Any, keep_dictionary: bool = False) -> tuple[list[Any], Any]:
         """The lengths of the lists at each level, and the values inside them."""
         levels = []
         names = list(self.path[1:])
         while True:
             if isinstance(array.type, pa.BaseExtensionType):
                 array = array.storage
-            elif pa.types.is_dictionary(array.type):
+            elif pa.types.is_dictionary(array.type) and not keep_dictionary:
                 array = array.dictionary_decode()
             elif pa.types.is_map(array.type):
                 array = array.cast(_as_list(array.type))
@@ -166,7 +180,7 @@ class Column:
         return values, nulls
 
     def _ragged(self, values: Array, lengths: list[Indices]) -> Array:
-        if self.holds_bytes:
+        if self.is_ragged_numbers:
             return cut(values.tobytes(), lengths[0].astype(np.int64) * self.dtype.itemsize)
         for level in reversed(lengths):
             values = cut(values, level)
@@ -189,12 +203,14 @@ class Column:
         return dense, misfits
 
 
-def columns_of(field: Any) -> list[Column]:
+def columns_of(field: Any) -> list[ArrowColumn]:
     """The leaves of an Arrow field, in order."""
     return list(_leaves(field.type, (field.name,), ()))
 
 
-def _leaves(kind: Any, path: tuple[str, ...], sizes: tuple[int | None, ...]) -> Iterator[Column]:
+def _leaves(
+    kind: Any, path: tuple[str, ...], sizes: tuple[int | None, ...]
+) -> Iterator[ArrowColumn]:
     if isinstance(kind, pa.FixedShapeTensorType) and not sizes and _is_row_major(kind):
         for column in _leaves(kind.storage_type, path, sizes):
             yield column if column.shape is None else replace(column, shape=tuple(kind.shape))
@@ -212,11 +228,11 @@ def _leaves(kind: Any, path: tuple[str, ...], sizes: tuple[int | None, ...]) -> 
     elif pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         dtype = np.dtype(kind.to_pandas_dtype())
         fixed = tuple(size for size in sizes if size is not None)
-        yield Column(path, dtype.name, dtype, sizes, fixed if fixed == sizes else None)
+        yield ArrowColumn(path, dtype.name, dtype, sizes, fixed if fixed == sizes else None)
     else:
         name = "text" if kind in _TEXT else "bytes" if kind in _BINARY else str(kind)
         name = "file" if pa.types.is_struct(kind) else name
-        yield Column(path, name, _OBJECT, sizes, None if sizes else ())
+        yield ArrowColumn(path, name, _OBJECT, sizes, None if sizes else ())
 
 
 def _is_row_major(tensor: Any) -> bool:

@@ -17,7 +17,7 @@ from jaxdata.core.request import Request
 from jaxdata.core.row_cache import RowCache
 from jaxdata.core.source import Source
 from jaxdata.formats.arrays.on_disk import Watched
-from jaxdata.formats.arrow.columns import OBJECT_BYTES, Column, columns_of
+from jaxdata.formats.arrow.columns import OBJECT_BYTES, ArrowColumn, columns_of
 from jaxdata.formats.arrow.rows import ArrowRows, chosen_columns, piece_rows
 from jaxdata.formats.content_sample import digest_of_values, sampled_indices
 from jaxdata.indices import Array, Indices, runs_at, starts_of
@@ -40,7 +40,7 @@ def source_for(dataset: Any) -> Source:
     return table if chosen is None else Subset(table, chosen.column(0).to_numpy().astype(np.int64))
 
 
-def _with_shape(column: Column, data: Any) -> Column:
+def _with_shape(column: ArrowColumn, data: Any) -> ArrowColumn:
     """Lists of numbers that are equally long in every row make an array."""
     if column.shape is not None or column.dtype == object:
         return column
@@ -78,14 +78,13 @@ class _Table(ArrowRows):
     null_advice = "Fill or drop such rows with the Hugging Face dataset's own map or filter."
 
     def __init__(
-        self, data: Any, version: str, schema: Any, columns: Sequence[Column], files: _Files
+        self, data: Any, version: str, schema: Any, columns: Sequence[ArrowColumn], files: _Files
     ) -> None:
         super().__init__(schema, columns)
-        self.data, self.version, self.schema = data, version, schema
+        self.data, self.version = data, version
         self._files = files
         self.files = [_file(file) for part in files.files for file in part]
         self.size = data.num_rows
-        self.names = list(dict.fromkeys(column.path[0] for column in columns))
         nbytes = data.table.select(self.names).nbytes
         nbytes += (
             self.size * OBJECT_BYTES * sum(c.dtype == object or c.shape is None for c in columns)
@@ -160,7 +159,7 @@ class _Table(ArrowRows):
         return "from_source(Hugging Face Dataset)"
 
 
-def _embedded(value: Any, row: int, column: Column) -> Any:
+def _embedded(value: Any, row: int, column: ArrowColumn) -> Any:
     """A value of a column of files, with each file's content in place of its path."""
     if isinstance(value, np.ndarray):
         return objects(_embedded(item, row, column) for item in value)

@@ -16,7 +16,8 @@ from jaxdata.core.blame import BadRow
 from jaxdata.core.blocks import BLOCK_BYTES
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
-from jaxdata.formats.arrow.columns import Column, columns_of
+from jaxdata.formats.arrow.columns import ArrowColumn, columns_of
+from jaxdata.formats.records import OBJECT_ROW
 from jaxdata.indices import Array
 
 _BYTES_PER_COLUMN = 32 << 10
@@ -40,7 +41,7 @@ def class_names(schema: Any) -> dict[str, tuple[str, ...]]:
         return {}
 
 
-def chosen_columns(schema: Any, names: Sequence[str]) -> list[Column]:
+def chosen_columns(schema: Any, names: Sequence[str]) -> list[ArrowColumn]:
     """The leaves of these fields. Class labels are int32, as they are in every format."""
     labels = class_names(schema)
     return [
@@ -63,8 +64,9 @@ class ArrowRows(Source):
     keeps_paths = False
     null_advice: str
 
-    def __init__(self, schema: Any, columns: Sequence[Column]) -> None:
-        self.columns = list(columns)
+    def __init__(self, schema: Any, columns: Sequence[ArrowColumn]) -> None:
+        self.schema, self.columns = schema, list(columns)
+        self.names = list(dict.fromkeys(column.path[0] for column in columns))
         labels = class_names(schema)
         only = next(iter(labels.values())) if len(labels) == 1 else None
         self.classes = labels.get("label", only)
@@ -115,13 +117,11 @@ class ArrowRows(Source):
             row = np.flatnonzero(codes)[0]
             problem, column = self._problems[codes[row]]
             raise BadRow(row, problem, column)
-        return self._nested(map(Column.finish, self.columns, arrays))
+        return self._nested(map(ArrowColumn.finish, self.columns, arrays))
 
     def _leaf_specs(self) -> list[jax.ShapeDtypeStruct]:
         return [
-            jax.ShapeDtypeStruct((), np.dtype(object))
-            if column.shape is None
-            else jax.ShapeDtypeStruct(column.shape, column.dtype)
+            OBJECT_ROW if column.shape is None else jax.ShapeDtypeStruct(column.shape, column.dtype)
             for column in self.columns
         ]
 

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from jaxdata import features as F
 from jaxdata.formats.example import codes
-from jaxdata.formats.example.columns import Column
+from jaxdata.formats.example.columns import FeatureColumn
 
 DTYPES = {codes.BYTES: "bytes", codes.FLOATS: "float32", codes.INTS: "int64"}
 
 
-def explain(problem: int, column: Column | None, cause: int) -> str:
+def explain(problem: int, column: FeatureColumn | None, cause: int) -> str:
     """The message for a problem that the kernel has found."""
     if problem == codes.UNKNOWN_KEY:
         return "The record has a feature that was not expected."
@@ -47,7 +47,7 @@ def explain(problem: int, column: Column | None, cause: int) -> str:
     return f"The list has a length of {cause:,}, {_count_advice(column, cause)}"
 
 
-def _count_advice(column: Column, count: int) -> str:
+def _count_advice(column: FeatureColumn, count: int) -> str:
     feature = column.feature
     if column.repeated and not count % column.group:
         if column.repeated.max_len:

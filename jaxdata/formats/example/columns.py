@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxdata import features as F
 from jaxdata.core.batches import cut, objects
+from jaxdata.core.blame import BadRow
 from jaxdata.formats.example.codes import BYTES, CONTEXT, FEATURE_LISTS, FLOATS, INTS, STEPS
 from jaxdata.indices import Array, Indices
 from jaxdata.runtime.buffers import empty
@@ -17,16 +18,6 @@ from jaxdata.runtime.turns import Turns
 
 _INT64 = np.iinfo(np.int64)
 _MOST_ELEMENTS = np.iinfo(np.int32).max
-
-
-class BadRow(Exception):
-    """A row that cannot be read. `disagrees` says that other features could read it."""
-
-    def __init__(self, row: int, problem: str, disagrees: bool = False) -> None:
-        self.row = row
-        self.problem = problem
-        self.disagrees = disagrees
-        self.column: str | None = None
 
 
 @contextmanager
@@ -39,7 +30,7 @@ def elements_of(rows: Indices, counts: Array | None = None) -> Iterator[None]:
         raise
 
 
-class Column:
+class FeatureColumn:
     """A feature with its key. The kernel stores each element as `shape` and `dtype`."""
 
     def __init__(self, key: str, feature: F.Feature) -> None:

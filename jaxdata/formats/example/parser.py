@@ -6,9 +6,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jaxdata import features as F
+from jaxdata.core.blame import BadRow
 from jaxdata.formats.example import codes
 from jaxdata.formats.example.advice import explain
-from jaxdata.formats.example.columns import BadRow, Column, elements_of, rows_of
+from jaxdata.formats.example.columns import FeatureColumn, elements_of, rows_of
 from jaxdata.formats.records import Records
 from jaxdata.indices import Array
 from jaxdata.runtime.buffers import empty
@@ -17,6 +18,10 @@ from jaxdata.runtime.buffers import empty
 Key: TypeAlias = tuple[int, str]
 # What one feature gives, by the ending that each array adds to the column's name.
 Parts: TypeAlias = dict[str, Array]
+
+
+class Mismatch(BadRow):
+    """A well-formed record, which other features could read."""
 
 
 class Parser:
@@ -31,7 +36,7 @@ class Parser:
 
     def __init__(
         self,
-        columns: Mapping[str, Column],
+        columns: Mapping[str, FeatureColumn],
         declared: Collection[Key] = (),
         *,
         strict: bool = False,
@@ -41,7 +46,7 @@ class Parser:
         self.columns = list(columns.values())
         self.strict = strict
         self.step_parsers = {
-            column: Parser({name: Column(column.key, column.element)}, steps=True)
+            column: Parser({name: FeatureColumn(column.key, column.element)}, steps=True)
             for name, column in columns.items()
             if column.kind == codes.STEPS
         }
@@ -136,13 +141,13 @@ class Parser:
         )
         if problem:
             column = None if place < 0 else self.columns[numbers[place]]
-            error = BadRow(row, explain(problem, column, cause), problem != codes.MALFORMED)
-            error.column = None if place < 0 else self.names[numbers[place]]
-            raise error
+            name = None if place < 0 else self.names[numbers[place]]
+            signal = BadRow if problem == codes.MALFORMED else Mismatch
+            raise signal(row, explain(problem, column, cause), name)
         return outputs[:, codes.ABSENCES].tolist() if len(table) else []
 
     def _lists(
-        self, column: Column, feature: F.Repeated, stored: Array, counts: Array, data: Array
+        self, column: FeatureColumn, feature: F.Repeated, stored: Array, counts: Array, data: Array
     ) -> Parts:
         if not column.ragged:
             if any(feature.pad.tobytes()):  # the kernel pads with zeros

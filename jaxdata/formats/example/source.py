@@ -9,14 +9,16 @@ import numpy as np
 
 from jaxdata import features as F
 from jaxdata.core.batches import Batch, nested
+from jaxdata.core.blame import BadRow
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source, source_of
 from jaxdata.core.view import View
 from jaxdata.errors import DataError
-from jaxdata.formats.example.columns import BadRow, Column
+from jaxdata.formats.example.columns import FeatureColumn
 from jaxdata.formats.example.inference import Survey
-from jaxdata.formats.example.parser import Parser
-from jaxdata.formats.records import RecordFiles, Records
+from jaxdata.formats.example.parser import Mismatch, Parser
+from jaxdata.formats.records import Records
+from jaxdata.formats.sharded import ShardedFiles
 from jaxdata.views.dataset import Dataset
 
 FeaturesSetting: TypeAlias = F.Features | Literal["infer"] | None
@@ -25,7 +27,7 @@ Path: TypeAlias = tuple[str, ...]
 _MOST_KEYS_SHOWN = 30
 
 
-def parsed(files: RecordFiles, features: FeaturesSetting) -> Source:
+def parsed(files: ShardedFiles, features: FeaturesSetting) -> Source:
     """Applies a reader's `features` setting."""
     if features is None:
         return files
@@ -59,15 +61,15 @@ def _features_to_use(survey: Survey) -> str:
 class Examples(View):
     """Records, parsed. `survey` is the evidence for features that were inferred."""
 
-    child: RecordFiles
+    child: ShardedFiles
 
     def __init__(
-        self, files: RecordFiles, features: F.Features, survey: Survey | None = None
+        self, files: ShardedFiles, features: F.Features, survey: Survey | None = None
     ) -> None:
         super().__init__([files])
         self.survey = survey
         self.columns = {
-            path: Column("/".join(path) if feature.key is None else feature.key, feature)
+            path: FeatureColumn("/".join(path) if feature.key is None else feature.key, feature)
             for path, feature in _leaves(features, ())
         }
         self.declared = [(column.section, column.key) for column in self.columns.values()]
@@ -100,13 +102,12 @@ class Examples(View):
         with request.report.stage("decode"):
             try:
                 return self._tree(self._parser.parse(records))
-            except BadRow as bad:
-                problem = self._problem(bad, records)
-                raise self.error_at(request, bad.row, problem, bad.column) from None
+            except Mismatch as bad:
+                raise BadRow(bad.row, self._problem(bad, records), bad.column) from None
 
     def _problem(self, bad: BadRow, records: Records) -> str:
         content = records.data[records.starts[bad.row] : records.ends[bad.row]]
-        record = Survey.of_record(content.tobytes()) if bad.disagrees else None
+        record = Survey.of_record(content.tobytes())
         if record is None:
             return bad.problem
         if self.survey:

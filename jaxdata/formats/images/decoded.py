@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -25,7 +25,7 @@ from jaxdata.indices import Array
 from jaxdata.runtime.buffers import empty
 from jaxdata.runtime.turns import Turns
 from jaxdata.views.dataset import Dataset, SourceDataset
-from jaxdata.views.substitute import with_error_policy
+from jaxdata.views.substitute import OnError, with_error_policy
 
 _SCALE, _RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
 
@@ -34,14 +34,14 @@ def decode_images(
     dataset: Dataset,
     size: int | tuple[int, int] | None = None,
     *,
-    crop: str | None = "center",
+    crop: Literal["center", "random"] | None = "center",
     antialias: bool = True,
     column: str = "image",
     cache: bool | int | str | os.PathLike[str] | None = False,
     fraction: float = 1.0,
     scale: tuple[float, float] = _SCALE,
     ratio: tuple[float, float] = _RATIO,
-    on_error: str = "raise",
+    on_error: OnError = "raise",
 ) -> Dataset:
     """The dataset with a column of encoded images turned into upright RGB pixels, as uint8.
 

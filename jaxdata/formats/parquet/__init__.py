@@ -6,8 +6,8 @@ from typing import Any
 from jaxdata.errors import import_extra
 from jaxdata.storage.file import StorageOptions
 from jaxdata.storage.files import Files, expand
-from jaxdata.views.dataset import Dataset, SourceDataset
-from jaxdata.views.substitute import with_error_policy
+from jaxdata.views.dataset import Dataset
+from jaxdata.views.substitute import OnError
 
 
 def parquet(
@@ -16,7 +16,7 @@ def parquet(
     *,
     fill: float | Mapping[str, Any] | None = None,
     shapes: Mapping[str, Sequence[int] | None] | None = None,
-    on_error: str = "raise",
+    on_error: OnError = "raise",
     storage_options: StorageOptions = None,
 ) -> Dataset:
     """The rows of Parquet files, as dicts.
@@ -36,5 +36,4 @@ def parquet(
     import_extra("pyarrow.parquet", "parquet")
     from jaxdata.formats.parquet.source import open_rows
 
-    source = open_rows(expand(files, storage_options), columns, fill, shapes or {})
-    return SourceDataset(with_error_policy(source, on_error))
+    return open_rows(expand(files, storage_options), columns, fill, shapes or {}).dataset(on_error)

@@ -66,21 +66,27 @@ class Cursor:
         names: Sequence[str],
         rows: int,
         remote: RemotePages | None,
+        as_dictionary: bool = False,
     ) -> None:
         self._stream = _Stream(groups, int(groups.file_numbers[group]), remote)
-        self._batches = self._decode(
-            self._stream, read_footer(self._stream.file), int(groups.numbers[group]), names, rows
-        )
+        footer, number = read_footer(self._stream.file), int(groups.numbers[group])
+        self._batches = self._decode(self._stream, footer, number, names, rows, as_dictionary)
 
     @staticmethod
     def _decode(
-        stream: _Stream, footer: Any, number: int, names: Sequence[str], rows: int
+        stream: _Stream,
+        footer: Any,
+        number: int,
+        names: Sequence[str],
+        rows: int,
+        as_dictionary: bool,
     ) -> Iterator[Any]:
         reader = pq.ParquetFile(
             pa.PythonFile(stream, "r"),
             metadata=footer,
             buffer_size=_BUFFER_BYTES,
             pre_buffer=False,
+            read_dictionary=range(footer.num_columns) if as_dictionary else None,
             page_checksum_verification=True,
         )
         yield from reader.iter_batches(rows, [number], list(names), use_threads=False)

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from jaxdata.errors import DataError
-from jaxdata.formats.arrow.columns import Column, columns_of
+from jaxdata.formats.arrow.columns import ArrowColumn, columns_of
 from jaxdata.formats.arrow.rows import class_names
 from jaxdata.indices import Indices
 from jaxdata.storage.file import File
@@ -121,7 +121,9 @@ class RowGroups:
     chunks: Indices
 
     @classmethod
-    def of(cls, files: Sequence[File], indexes: Sequence[Index], columns: Sequence[Column]) -> Self:
+    def of(
+        cls, files: Sequence[File], indexes: Sequence[Index], columns: Sequence[ArrowColumn]
+    ) -> Self:
         @functools.cache
         def described(serialized: bytes) -> tuple[Any, dict[str, tuple[str, ...]]]:
             schema = pa.ipc.read_schema(pa.py_buffer(serialized))
@@ -154,7 +156,7 @@ class RowGroups:
         )
 
 
-def _difference(found: Column | None, first: Column) -> str | None:
+def _difference(found: ArrowColumn | None, first: ArrowColumn) -> str | None:
     kind = found.describe() if found else "missing"
     if kind != first.describe():
         return f"It is {kind} here, and {first.describe()}"
@@ -163,7 +165,7 @@ def _difference(found: Column | None, first: Column) -> str | None:
     return None
 
 
-def _chosen(index: Index, leaves: Sequence[tuple[Column, int]]) -> Indices:
+def _chosen(index: Index, leaves: Sequence[tuple[ArrowColumn, int]]) -> Indices:
     every = index["chunks"][index["rows"] > 0]
     chosen: Indices = every[:, [number for _, number in leaves]]
     for place, (column, number) in enumerate(leaves):
@@ -182,7 +184,7 @@ def read_indexes(files: Sequence[File]) -> tuple[Any, list[Index]]:
     return pa.ipc.read_schema(pa.py_buffer(first["schema"].tobytes())), indexes
 
 
-def _leaves(schema: Any) -> dict[tuple[str, ...], tuple[Column, int]]:
+def _leaves(schema: Any) -> dict[tuple[str, ...], tuple[ArrowColumn, int]]:
     """Each column by its path, with the number of its first Parquet leaf."""
     leaves, number = {}, 0
     for field in schema:

@@ -8,25 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.core.blame import Location
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
 from jaxdata.core.row_cache import RowCache
 from jaxdata.core.source import Source
 from jaxdata.errors import whole_number
-from jaxdata.formats.arrow.columns import OBJECT_BYTES, Column
+from jaxdata.formats.arrow.columns import ArrowColumn
 from jaxdata.formats.arrow.rows import ArrowRows, chosen_columns, piece_rows
 from jaxdata.formats.parquet.cursors import Cursor, Parked, Undecodable
-from jaxdata.formats.parquet.footers import INFLATED, STORED, VALUES, RowGroups, read_indexes
+from jaxdata.formats.parquet.footers import STORED, VALUES, RowGroups, read_indexes
 from jaxdata.formats.parquet.remote import RemotePages
-from jaxdata.indices import Array, place_of, ranges, starts_of
+from jaxdata.formats.parquet.sizes import Size, first_rows, sizes_of
+from jaxdata.formats.sharded import ShardedFiles
+from jaxdata.indices import Array, ranges, starts_of
 from jaxdata.storage.file import File
 
 # Threads ask for pieces a little out of order. A cursor further behind is another lane's.
 _REACH = 16
 # A cursor would take more memory than the rest of a group this small, so it is one piece.
 _PIECES_IN_A_SMALL_GROUP = 3
-_FIRST_ROWS = 256
 
 
 def open_rows(
@@ -34,13 +34,12 @@ def open_rows(
     names: Sequence[str] | None,
     fill: Any,
     shapes: Mapping[str, Sequence[int] | None],
-) -> Source:
+) -> ShardedFiles:
     schema, indexes = read_indexes(files)
     columns = chosen_columns(schema, _checked_names(names, schema.names))
     groups = RowGroups.of(files, indexes, columns)
     columns = _shaped(_filled(columns, fill), shapes, groups)
-    sizes = [_decoded_bytes(column, place, groups) for place, column in enumerate(columns)]
-    return _Rows(schema, columns, sizes, groups)
+    return _Rows(schema, columns, sizes_of(columns, groups), groups)
 
 
 def _checked_names(names: Sequence[str] | None, present: list[str]) -> list[str]:
@@ -55,7 +54,7 @@ def _checked_names(names: Sequence[str] | None, present: list[str]) -> list[str]
     return list(dict.fromkeys(names))
 
 
-def _named(setting: str, name: str, columns: Sequence[Column]) -> list[int]:
+def _named(setting: str, name: str, columns: Sequence[ArrowColumn]) -> list[int]:
     """The places of the column with this name, or of all columns in the struct with it."""
     places = [n for n, column in enumerate(columns) if f"{column.name}/".startswith(f"{name}/")]
     if not places:
@@ -65,7 +64,7 @@ def _named(setting: str, name: str, columns: Sequence[Column]) -> list[int]:
     return places
 
 
-def _filled(columns: list[Column], fill: Any) -> list[Column]:
+def _filled(columns: list[ArrowColumn], fill: Any) -> list[ArrowColumn]:
     if fill is None:
         return columns
     if not isinstance(fill, Mapping):
@@ -85,8 +84,8 @@ def _filled(columns: list[Column], fill: Any) -> list[Column]:
 
 
 def _shaped(
-    columns: list[Column], shapes: Mapping[str, Sequence[int] | None], groups: RowGroups
-) -> list[Column]:
+    columns: list[ArrowColumn], shapes: Mapping[str, Sequence[int] | None], groups: RowGroups
+) -> list[ArrowColumn]:
     given = {place: shapes[name] for name in shapes for place in _named("shapes", name, columns)}
     for place, column in enumerate(columns):
         holds_lists = column.sizes and column.dtype != object
@@ -109,58 +108,31 @@ def _shaped(
     return columns
 
 
-def _common_shape(column: Column, place: int, groups: RowGroups) -> tuple[int, ...] | None:
+def _common_shape(column: ArrowColumn, place: int, groups: RowGroups) -> tuple[int, ...] | None:
     """The shape of the first rows, if it explains the count of values in every row group."""
     values = groups.chunks[:, place, VALUES]
     if not len(values) or np.any(values != groups.rows * (values[0] // groups.rows[0])):
         return None
-    first = _first_rows(column, groups)
+    first = first_rows(column, groups)
     shape = None if first is None else column.common_shape(first)
     return shape if shape and math.prod(shape) * groups.rows[0] == values[0] else None
 
 
-def _decoded_bytes(column: Column, place: int, groups: RowGroups) -> int:
-    """About how much memory all rows of a column take."""
-    rows = int(groups.rows.sum())
-    inflated, values = groups.chunks[:, place, [INFLATED, VALUES]].sum(axis=0).tolist()
-    if column.dtype == object:
-        # A dictionary can shrink repeated text a thousandfold.
-        if inflated < 4 * values and (first := _first_rows(column, groups)) is not None:
-            inflated += column.content_bytes(first) * rows // len(first)
-        return int(inflated + values * OBJECT_BYTES)
-    if column.shape is None:
-        return int(values * column.dtype.itemsize + rows * OBJECT_BYTES)
-    return rows * math.prod(column.shape) * column.dtype.itemsize
-
-
-def _first_rows(column: Column, groups: RowGroups) -> Any:
-    """Some rows of a column's field, or `None` if they are damaged, which a read will report."""
-    rows = min(int(groups.rows[0]), _FIRST_ROWS)
-    try:
-        batch = Cursor(groups, 0, column.path[:1], rows, None).advance(rows, Request.direct([0]))
-    except Undecodable:
-        return None
-    return batch.column(column.path[0])
-
-
-class _Rows(ArrowRows):
+class _Rows(ArrowRows, ShardedFiles):
     """Cuts row groups into pieces, which cursors decode in order and the cache keeps."""
 
     null_advice = "Say what stands in for one, as in fill=0 or fill={column: value}."
 
     def __init__(
-        self, schema: Any, columns: Sequence[Column], sizes: Sequence[int], groups: RowGroups
+        self, schema: Any, columns: Sequence[ArrowColumn], sizes: Sequence[Size], groups: RowGroups
     ) -> None:
-        super().__init__(schema, columns)
-        self.schema, self.sizes, self.groups = schema, sizes, groups
-        self.files = groups.files
-        self.names = list(dict.fromkeys(column.path[0] for column in columns))
+        ArrowRows.__init__(self, schema, columns)
+        self.column_sizes, self.groups = sizes, groups
         self.group_starts = starts_of(groups.rows)
-        self.size = int(self.group_starts[-1])
-        files = np.arange(len(groups.files) + 1)
-        self.file_starts = self.group_starts[groups.file_numbers.searchsorted(files)]
+        first_groups = groups.file_numbers.searchsorted(np.arange(len(groups.files) + 1))
+        ShardedFiles.__init__(self, groups.files, np.diff(self.group_starts[first_groups]))
 
-        nbytes = sum(sizes)
+        nbytes = sum(size.nbytes for size in sizes)
         self.stored_per_row = int(groups.chunks[..., STORED].sum()) / max(self.size, 1)
         self.piece_rows = piece_rows(len(columns), self.size, nbytes)
         usual_group = self.size // max(len(groups.rows), 1) + 1
@@ -222,9 +194,9 @@ class _Rows(ArrowRows):
     def blocks(self) -> Blocks:
         return Blocks(self.group_starts, self.file_starts, self.cache.nbytes, sequential=True)
 
-    def locate(self, index: int) -> Location:
-        number, record = place_of(self.file_starts, index)
-        return Location(self.groups.files[number].path, record)
+    @property
+    def blocks_in_format_1(self) -> Blocks:
+        return replace(self.blocks, nbytes=sum(size.in_format_1 for size in self.column_sizes))
 
     def key(self) -> tuple[Any, ...]:
         return "parquet-1", [column.settings() for column in self.columns]
@@ -235,8 +207,8 @@ class _Rows(ArrowRows):
     def select_columns(self, columns: Sequence[str]) -> Source:
         places = [n for n, column in enumerate(self.columns) if column.path[0] in columns]
         groups = replace(self.groups, chunks=self.groups.chunks[:, places])
-        sizes = [self.sizes[place] for place in places]
+        sizes = [self.column_sizes[place] for place in places]
         return _Rows(self.schema, [self.columns[place] for place in places], sizes, groups)
 
     def describe(self) -> str:
-        return f"parquet of {len(self.groups.files):,} files"
+        return f"parquet of {len(self.files):,} files"

@@ -14,21 +14,22 @@ from jaxdata.errors import DataError, one_of, whole_number
 from jaxdata.formats.array_record import ArrayRecords
 from jaxdata.formats.class_names import checked_names, lines_of
 from jaxdata.formats.example import parsed
-from jaxdata.formats.records import RecordFiles
+from jaxdata.formats.sharded import ShardedFiles
 from jaxdata.formats.tfds.layout import features_of, leaves, rebuilt
 from jaxdata.formats.tfds.schema import Schema, read_schema
-from jaxdata.formats.tfrecord import open_records
+from jaxdata.formats.tfrecord import TFRecordFiles
 from jaxdata.storage.file import File, StorageOptions
 from jaxdata.storage.files import expand
 from jaxdata.storage.urls import shown
 from jaxdata.views.dataset import Dataset, SourceDataset
 from jaxdata.views.splits import Splits
-from jaxdata.views.substitute import with_error_policy
+from jaxdata.views.substitute import OnError, with_error_policy
 
 _INFO = "dataset_info.json"
 _DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 _MOST_SHARDS = 1_000_000
 _MOST_RECORDS = 1 << 48
+_NONSENSE = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 _VERSION = re.compile(r"\d+\.\d+\.\d+")
 
 
@@ -36,7 +37,7 @@ def tfds(
     folder: str | os.PathLike[str],
     *,
     features: F.Features | None = None,
-    on_error: str = "raise",
+    on_error: OnError = "raise",
     storage_options: StorageOptions = None,
 ) -> Splits:
     """The splits of a dataset that TensorFlow Datasets has prepared, each opened on first use.
@@ -81,7 +82,7 @@ class _Prepared:
     folder: str
     storage_options: StorageOptions
     features: F.Features | None
-    on_error: str
+    on_error: OnError
 
     def split(
         self,
@@ -96,25 +97,20 @@ class _Prepared:
                 f"It lists no shard for {name!r}.", file=shown(f"{self.folder}/{_INFO}")
             )
         paths = [f"{self.folder}/{name_of(shard)}" for shard in range(shards)]
-        files: RecordFiles
         try:
-            if file_format == "array_record":
-                files = ArrayRecords(expand(paths, self.storage_options), counts or None)
-            else:
-                files = open_records(
-                    paths,
-                    counts=counts or None,
-                    on_error=self.on_error,
-                    storage_options=self.storage_options,
-                )
+            found = expand(paths, self.storage_options)
         except FileNotFoundError as error:
             raise FileNotFoundError(f"The split {name!r} lacks a shard. {error}") from None
 
-        source, schema = self._parsed(files)
+        source, schema = self._parsed(
+            ArrayRecords(found, counts or None)
+            if file_format == "array_record"
+            else TFRecordFiles(found, counts or None, True, lenient=self.on_error == "substitute")
+        )
         source.classes = self._classes(schema)
         return SourceDataset(with_error_policy(source, self.on_error))
 
-    def _parsed(self, files: RecordFiles) -> tuple[Source, Schema]:
+    def _parsed(self, files: ShardedFiles) -> tuple[Source, Schema]:
         described = self._file("features.json")
         if described is None:
             return parsed(files, "infer" if self.features is None else self.features), {}
@@ -195,13 +191,6 @@ def _reading(file: File) -> Iterator[None]:
         yield
     except DataError:
         raise
-    except (
-        ValueError,
-        KeyError,
-        TypeError,
-        AttributeError,
-        OverflowError,
-        RecursionError,
-    ) as error:
+    except _NONSENSE as error:
         cause = f"It lacks {error}." if isinstance(error, KeyError) else str(error)
         raise DataError(f"It cannot be read as TFDS metadata. {cause}", file=file.path) from error

@@ -16,6 +16,7 @@ from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.core.view import View
 from jaxdata.formats.example.columns import rows_of
+from jaxdata.formats.records import OBJECT_ROW
 from jaxdata.formats.tfds.schema import Leaf, Schema
 from jaxdata.indices import Array
 
@@ -157,7 +158,7 @@ class _Rebuilt(View):
     def spec(self) -> Any:
         spec = jax.tree.map(lambda leaf: leaf, self.child.spec)
         for path in self.steps:
-            _holder(spec, path)[path[-1]] = jax.ShapeDtypeStruct((), np.dtype(object))
+            _holder(spec, path)[path[-1]] = OBJECT_ROW
         return spec
 
     def select_columns(self, columns: Sequence[str]) -> Source:

@@ -7,7 +7,7 @@ from jaxdata.formats.tokens.shards import open_shards
 from jaxdata.formats.tokens.sources import documents_of, windows_of
 from jaxdata.storage.file import StorageOptions
 from jaxdata.storage.files import Files
-from jaxdata.views.dataset import Dataset, SourceDataset
+from jaxdata.views.dataset import Dataset
 
 
 def tokens(
@@ -30,8 +30,8 @@ def tokens(
     if length is None:
         if eod is not None:
             raise ValueError("eod marks documents within rows, so it needs a length.")
-        return SourceDataset(documents_of(open_shards(files, dtype, storage_options, indexed=True)))
+        return documents_of(open_shards(files, dtype, storage_options, indexed=True)).dataset()
     length = whole_number("length", length, 1)
     eod = None if eod is None else whole_number("eod", eod)
     shards = open_shards(files, dtype, storage_options, indexed=False)
-    return SourceDataset(windows_of(shards, length, eod))
+    return windows_of(shards, length, eod).dataset()

@@ -1,4 +1,4 @@
-"""Rows of a token stream: windows of one length, or whole documents."""
+"""The tokens of many shards laid end to end, as windows of one length or as whole documents."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -10,14 +10,13 @@ import jax
 import numpy as np
 
 from jaxdata.core.batches import Batch, cut
-from jaxdata.core.blame import Location
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
-from jaxdata.errors import DataError
+from jaxdata.formats.records import OBJECT_ROW
+from jaxdata.formats.sharded import ShardedFiles
 from jaxdata.formats.tokens.shards import Shard
-from jaxdata.formats.tokens.stream import Stream
-from jaxdata.indices import Array, Indices, place_of, starts_of
+from jaxdata.indices import Array, Indices, place_of, ranges, starts_of
 from jaxdata.runtime.buffers import empty
 
 _INT32 = np.iinfo(np.int32)
@@ -25,113 +24,103 @@ _INT32 = np.iinfo(np.int32)
 _BLOCK_SCALE = 4
 
 
-class _TokenRows(Source):
-    """Rows that are ranges of a stream. A row belongs to the shard in which it starts."""
+class _TokenRows(ShardedFiles):
+    """A row belongs to the shard in which it starts, and may run on into the next ones."""
 
-    def __init__(self, stream: Stream, shard_rows: Indices) -> None:
-        self.stream = stream
-        self.files = [shard.file for shard in stream.shards]
-        self.shard_rows = shard_rows
-        self.size = int(shard_rows.sum())
-        self.lookahead = stream.lookahead(self.size)
+    def __init__(self, shards: Sequence[Shard], counts: Indices) -> None:
+        super().__init__([shard.file for shard in shards], counts)
+        self.shards = [shard._replace(documents=None) for shard in shards]
+        self.dtype = shards[0].dtype
+        self.token_starts = starts_of([shard.tokens for shard in shards])
+        # The byte at which each file would hold the very first token.
+        offsets = np.array([shard.offset for shard in shards])
+        self._origins = offsets - self.token_starts[:-1] * self.dtype.itemsize
 
     @abstractmethod
-    def _ranges(self, indices: Indices) -> tuple[Indices, Indices]:
+    def _token_ranges(self, indices: Indices) -> tuple[Indices, Indices]:
         """Each row's first token, and how many it has."""
 
+    def _ranges(self, indices: Indices) -> Sequence[Indices]:
+        return self._in_files(*self._token_ranges(indices))
+
+    def _in_files(self, firsts: Indices, counts: Indices) -> Sequence[Indices]:
+        """Ranges of tokens as ranges of bytes, which are cut where a file ends."""
+        starts, ends = self.token_starts, firsts + counts
+        numbers = starts[1:-1].searchsorted(firsts, "right")
+        if np.any(ends > starts[1:][numbers]):
+            touched = np.maximum(starts[1:-1].searchsorted(ends - 1, "right") - numbers + 1, 1)
+            numbers = ranges(numbers, touched)
+            firsts = np.maximum(np.repeat(firsts, touched), starts[numbers])
+            counts = np.minimum(np.repeat(ends, touched), starts[numbers + 1]) - firsts
+        width = self.dtype.itemsize
+        return numbers, self._origins[numbers] + firsts * width, counts * width
+
     def _tokens(self, request: Request, firsts: Indices, counts: Indices) -> Array:
-        """The tokens of one range for each row. They fit an int32."""
-        tokens = self.stream.read(firsts, counts, request)
+        """The tokens of one range for each row, end to end. They fit an int32."""
+        tokens = self._read_ranges(self._in_files(firsts, counts), request).data.view(self.dtype)
         if not np.can_cast(tokens.dtype, np.int32) and not (
             _INT32.min <= int(tokens.min(initial=0)) <= int(tokens.max(initial=0)) <= _INT32.max
         ):
             place = np.flatnonzero(tokens != tokens.astype(np.int32))[0]
             row, within = place_of(starts_of(counts), place)
-            token = firsts[row] + within
-            shard = int(self.stream.shard_at(token))
-            raise DataError(
-                f"The token {tokens[place]} does not fit an int32. "
-                f"Is {tokens.dtype} the right dtype?",
-                file=self.stream.shards[shard].file.path,
-                record=self.locate(int(request.indices[row])).record,
-                offset=int(self.stream.byte_of(shard, token)),
-            )
+            problem = f"The token {tokens[place]} does not fit an int32."
+            error = self.error_at(request, row, f"{problem} Is {self.dtype} the right dtype?")
+            [number], [offset], _ = self._in_files(firsts[[row]] + within, np.ones(1, np.int64))
+            error.file, error.offset = self.files[number].path, int(offset)
+            raise error
         return tokens
-
-    def prefetch(self, request: Request) -> None:
-        self.stream.prefetch(*self._ranges(request.indices))
 
     @cached_property
     def blocks(self) -> Blocks:
-        sizes = np.diff(self.stream.starts) * self.stream.dtype.itemsize
-        blocks = Blocks.of_files(self.shard_rows, sizes // _BLOCK_SCALE)
-        return replace(blocks, nbytes=int(sizes.sum()))
-
-    def locate(self, index: int) -> Location:
-        shard, record = place_of(self.blocks.file_starts, index)
-        return Location(self.stream.shards[shard].file.path, record)
+        sizes = np.diff(self.token_starts) * self.dtype.itemsize
+        return replace(Blocks.of_files(self.counts, sizes // _BLOCK_SCALE), nbytes=int(sizes.sum()))
 
     def row_key(self) -> Any:
-        return {"tokens": self.stream.starts, "rows": self.shard_rows}
-
-    def _joined_stream(self, others: Sequence[Self]) -> tuple[Stream, Indices, Indices] | None:
-        """All their shards as one stream, its rows by shard, and where each one's tokens start."""
-        members = [self, *others]
-        if any(member.stream.dtype != self.stream.dtype for member in members):
-            return None
-        return (
-            Stream([shard for member in members for shard in member.stream.shards]),
-            np.concatenate([member.shard_rows for member in members]),
-            starts_of([member.stream.size for member in members])[:-1],
-        )
+        return {"tokens": self.token_starts, "rows": self.counts}
 
     def describe(self) -> str:
         return "tokens"
 
 
-def windows_of(shards: Sequence[Shard], length: int, eod: int | None) -> Source:
-    stream = Stream(shards)
-    rows = (stream.size - 1) // length
+def _joined(members: Sequence[_TokenRows]) -> tuple[list[Shard], Indices, Indices]:
+    """The shards of all these, the rows of each shard, and each member's first token."""
+    shards = [shard for member in members for shard in member.shards]
+    counts = np.concatenate([member.counts for member in members])
+    return shards, counts, starts_of([member.token_starts[-1] for member in members])[:-1]
+
+
+def windows_of(shards: Sequence[Shard], length: int, eod: int | None) -> ShardedFiles:
+    starts, dtype = starts_of([shard.tokens for shard in shards]), shards[0].dtype
+    rows = (int(starts[-1]) - 1) // length
     if rows < 1:
         raise ValueError(
-            f"A row of length={length} needs {length + 1} tokens, and the files hold {stream.size}."
+            f"A row of length={length} needs {length + 1} tokens, and the files hold {starts[-1]}."
         )
-    if eod is not None and eod > min(np.iinfo(stream.dtype).max, _INT32.max):
-        raise ValueError(
-            f"eod={eod} cannot occur in these files, which hold {stream.dtype} tokens."
-        )
-    shard_rows = np.diff(np.minimum(-(-stream.starts // length), rows))
-    return Windows(stream, shard_rows, length, eod, np.zeros(len(shards), np.int64))
+    if eod is not None and eod > min(np.iinfo(dtype).max, _INT32.max):
+        raise ValueError(f"eod={eod} cannot occur in these files, which hold {dtype} tokens.")
+    counts = np.diff(np.minimum(-(-starts // length), rows))
+    return Windows(shards, counts, length, eod, np.zeros(len(shards), np.int64))
 
 
 class Windows(_TokenRows):
     """Row i holds `length` + 1 tokens from token i * `length` on, plus its shard's `shifts`."""
 
     def __init__(
-        self, stream: Stream, shard_rows: Indices, length: int, eod: int | None, shifts: Indices
+        self, shards: Sequence[Shard], counts: Indices, length: int, eod: int | None, shifts: Array
     ) -> None:
-        super().__init__(stream, shard_rows)
-        self.length = length
-        self.eod = eod
-        self.shifts = shifts
-        self._shard_ends = np.cumsum(shard_rows)
+        super().__init__(shards, counts)
+        self.length, self.eod, self.shifts = length, eod, shifts
 
-    def _ranges(self, indices: Indices) -> tuple[Indices, Indices]:
-        shifts = self.shifts[self._shard_ends.searchsorted(indices, "right")]
+    def _token_ranges(self, indices: Indices) -> tuple[Indices, Indices]:
+        shifts = self.shifts[self.file_starts[1:].searchsorted(indices, "right")]
         return indices * self.length + shifts, np.full(len(indices), self.length + 1)
 
     def key(self) -> tuple[Any, ...]:
-        return (
-            "token_windows-1",
-            self.length,
-            self.eod,
-            self.stream.dtype,
-            self.stream.starts,
-            self.shifts,
-        )
+        return "token_windows-1", self.length, self.eod, self.dtype, self.token_starts, self.shifts
 
     def read(self, request: Request) -> Batch:
-        windows = self._tokens(request, *self._ranges(request.indices)).reshape(len(request), -1)
+        tokens = self._tokens(request, *self._token_ranges(request.indices))
+        windows = tokens.reshape(len(request), -1)
         with request.report.stage("decode"):
             batch = {name: empty((len(request), self.length), np.int32) for name in self.spec}
             batch["inputs"][:] = windows[:, :-1]
@@ -151,38 +140,29 @@ class Windows(_TokenRows):
         return super().row_key() | {"length": self.length}
 
     def merged(self, others: Sequence[Self]) -> Source | None:
-        alike = all((other.length, other.eod) == (self.length, self.eod) for other in others)
-        if not alike or not (whole := self._joined_stream(others)):
-            return None
-        stream, shard_rows, first_tokens = whole
         members = [self, *others]
+        if len({(member.length, member.eod, member.dtype) for member in members}) > 1:
+            return None
+        shards, counts, first_tokens = _joined(members)
         first_rows = starts_of([member.size for member in members])[:-1]
         moves = zip(members, first_tokens - first_rows * self.length, strict=True)
         shifts = np.concatenate([member.shifts + move for member, move in moves])
-        return Windows(stream, shard_rows, self.length, self.eod, shifts)
+        return Windows(shards, counts, self.length, self.eod, shifts)
 
 
-def documents_of(shards: Sequence[Shard]) -> Source:
-    stream = Stream(shards)
+def documents_of(shards: Sequence[Shard]) -> ShardedFiles:
     tables = [shard.documents for shard in shards if shard.documents is not None]
-    return _documents(stream, tables, stream.starts[:-1], np.array([len(t) - 1 for t in tables]))
-
-
-def _documents(
-    stream: Stream, tables: Sequence[Indices], first_tokens: Indices, shard_rows: Indices
-) -> Source:
-    starts = [table[:-1] + first for table, first in zip(tables, first_tokens, strict=True)]
-    return Documents(stream, shard_rows, np.concatenate([*starts, [stream.size]]))
+    return Documents(shards, np.array([len(table) - 1 for table in tables]), tables)
 
 
 class Documents(_TokenRows):
-    """Row i holds the tokens from `starts[i]` to `starts[i + 1]`."""
+    """Each of the `tables` has its documents' first tokens, and then its count of tokens."""
 
-    def __init__(self, stream: Stream, shard_rows: Indices, starts: Indices) -> None:
-        super().__init__(stream, shard_rows)
-        self.starts = starts
+    def __init__(self, shards: Sequence[Shard], counts: Indices, tables: Sequence[Indices]) -> None:
+        super().__init__(shards, counts)
+        self.starts = starts_of(np.concatenate(list(map(np.diff, tables))))
 
-    def _ranges(self, indices: Indices) -> tuple[Indices, Indices]:
+    def _token_ranges(self, indices: Indices) -> tuple[Indices, Indices]:
         firsts = self.starts[indices]
         return firsts, self.starts[indices + 1] - firsts
 
@@ -193,22 +173,22 @@ class Documents(_TokenRows):
         return {"tokens": flat}
 
     def read(self, request: Request) -> Batch:
-        _, counts = self._ranges(request.indices)
+        _, counts = self._token_ranges(request.indices)
         flat = self.read_flat(request, np.zeros_like(counts), counts)["tokens"]
         return {"tokens": cut(flat, counts)}
 
     @cached_property
     def spec(self) -> Any:
-        return {"tokens": jax.ShapeDtypeStruct((), np.dtype(object))}
+        return {"tokens": OBJECT_ROW}
 
     def key(self) -> tuple[Any, ...]:
-        return "token_documents-1", self.starts, self.stream.dtype
+        return "token_documents-1", self.starts, self.dtype
 
     def lengths(self) -> Indices:
         return np.diff(self.starts)
 
     def merged(self, others: Sequence[Self]) -> Source | None:
-        if not (whole := self._joined_stream(others)):
+        if any(other.dtype != self.dtype for other in others):
             return None
-        stream, shard_rows, first_tokens = whole
-        return _documents(stream, [m.starts for m in (self, *others)], first_tokens, shard_rows)
+        shards, counts, _ = _joined(members := [self, *others])
+        return Documents(shards, counts, [member.starts for member in members])

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from jaxdata.storage.file import StorageOptions
 from jaxdata.storage.files import Files, expand
-from jaxdata.views.dataset import Dataset, SourceDataset
-from jaxdata.views.substitute import with_error_policy
+from jaxdata.views.dataset import Dataset
+from jaxdata.views.substitute import OnError
 
 
 def webdataset(
@@ -13,7 +13,7 @@ def webdataset(
     *,
     fields: Sequence[str] | Mapping[str, str] | None = None,
     shapes: Mapping[str, Sequence[int] | None] | None = None,
-    on_error: str = "raise",
+    on_error: OnError = "raise",
     storage_options: StorageOptions = None,
 ) -> Dataset:
     """The samples of tar archives, plain or gzipped.
@@ -34,4 +34,4 @@ def webdataset(
     from jaxdata.formats.webdataset.source import Samples
 
     source = Samples(expand(files, storage_options), fields, shapes or {}, on_error != "raise")
-    return SourceDataset(with_error_policy(source, on_error))
+    return source.dataset(on_error)

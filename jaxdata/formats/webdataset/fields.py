@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from jaxdata.core.batches import objects
+from jaxdata.core.blame import BadRow
 from jaxdata.formats.npy import parse_npy
 from jaxdata.formats.records import Records
 from jaxdata.formats.small_files import read_up_to
@@ -36,13 +37,6 @@ _PARSERS: dict[str, Callable[[bytes], Any]] = {
     "array": parse_npy,
 }
 _MOST_INFLATED_BYTES = 1 << 30
-
-
-class BadField(Exception):
-    """A row of a request whose field cannot be decoded."""
-
-    def __init__(self, row: int, problem: str) -> None:
-        self.row, self.problem = row, problem
 
 
 @dataclass(frozen=True)
@@ -152,7 +146,7 @@ def _each(parse: Callable[[Any], Any], rows: Sequence[Any]) -> list[Any]:
     try:
         values.extend(map(parse, rows))
     except (ValueError, RecursionError, EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise BadField(len(values), f"It cannot be decoded: {error}.") from error
+        raise BadRow(len(values), f"It cannot be decoded: {error}.") from error
     return values
 
 
@@ -160,7 +154,7 @@ def _integers(contents: Records) -> Array:
     column = empty((len(contents.starts),), np.int32)
     if (row := kernels.parse_integers(*contents, column)) >= 0:
         text = contents.data[contents.starts[row] : contents.ends[row]][:40].tobytes()
-        raise BadField(row, f"It must be a decimal number that fits int32, not {text!r}.")
+        raise BadRow(row, f"It must be a decimal number that fits int32, not {text!r}.")
     return column
 
 
@@ -183,9 +177,9 @@ def _stacked(contents: Records, like: jax.ShapeDtypeStruct) -> Array:
         try:
             array = parse_npy(contents.data[contents.starts[row] : contents.ends[row]].tobytes())
         except ValueError as error:
-            raise BadField(row, f"It cannot be decoded: {error}.") from error
+            raise BadRow(row, f"It cannot be decoded: {error}.") from error
         if (array.shape, array.dtype) != (like.shape, like.dtype):
-            raise BadField(
+            raise BadRow(
                 row,
                 f"It is {array.dtype}{list(array.shape)}, not {like.dtype}"
                 f"{list(like.shape)}. To keep the column ragged, give it None in shapes=.",

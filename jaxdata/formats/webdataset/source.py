@@ -1,6 +1,5 @@
 """The samples of WebDataset shards."""
 
-import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -11,61 +10,42 @@ import jax
 import numpy as np
 
 from jaxdata.core.batches import Batch, objects
-from jaxdata.core.blame import BadRow, Location
+from jaxdata.core.blame import BadRow
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.errors import DataError, whole_number
+from jaxdata.formats.indexed import IndexedFiles, rows_in
 from jaxdata.formats.records import Records
 from jaxdata.formats.webdataset import kernels
-from jaxdata.formats.webdataset.fields import BadField, Field, chosen_fields, inflated
+from jaxdata.formats.webdataset.fields import Field, chosen_fields, inflated
 from jaxdata.formats.webdataset.scan import INDEXER
-from jaxdata.indices import Array, Indices, place_of, runs_at, starts_of
+from jaxdata.indices import Array, Indices
 from jaxdata.storage.file import File
-from jaxdata.storage.index import MISPLACED
-from jaxdata.storage.range_reader import RangeReader, Spans
 
 _ROWS_TRIED_FOR_A_SHAPE = 100
 
-_log = logging.getLogger("jaxdata")
 
+class Samples(IndexedFiles):
+    """With `lenient`, what is left of a file that breaks counts as one bad row."""
 
-class Samples(Source):
-    """With `tolerant`, what is left of a file that breaks counts as one bad row."""
+    indexer = INDEXER
 
     def __init__(
         self,
         files: Sequence[File],
         fields: Sequence[str] | Mapping[str, str] | None,
         shapes: Mapping[str, Sequence[int] | None],
-        tolerant: bool,
+        lenient: bool,
     ) -> None:
-        self.files = list(files)
-        self.paths = [file.path for file in files]
         indexes = INDEXER.indexes(files)
-        self.problems = {n: index["problem"] for n, index in enumerate(indexes) if index["problem"]}
-        offsets = [index["offsets"] for index in indexes]
-        for number, problem in self.problems.items():
-            whole, end = len(offsets[number]) - 1, int(offsets[number][-1])
-            error = DataError(problem, file=self.paths[number], record=whole, offset=end)
-            if not tolerant:
-                error.problem += ' Get a fresh copy, or pass on_error="substitute" to use the rest.'
-                raise error
-            _log.warning("Only the first %d samples of a file can be read. %s", whole, error)
-            offsets[number] = np.append(offsets[number], end)
-
-        # Each file has one entry more than it has rows, so row i of file n starts at entry i + n.
-        self.offsets = np.concatenate(offsets)
-        self.counts = np.array([len(each) - 1 for each in offsets])
-        self.sizes = [int(each[-1]) for each in offsets]
-        self.file_starts = starts_of(self.counts)
-        self.size = int(self.file_starts[-1])
-        self.compressions = ["gzip" if index["gzip"] else None for index in indexes]
-        self.contents = RangeReader(files, self.compressions, self.sizes)
-        for number, each in enumerate(np.split(self.offsets, np.cumsum(self.counts + 1)[:-1])):
-            self.contents.align(number, each)
-        self.lookahead = self.contents.lookahead(self.size)
-
+        super().__init__(
+            files,
+            [rows_in(file, index, lenient) for file, index in zip(files, indexes, strict=True)],
+            ["gzip" if index["gzip"] else None for index in indexes],
+            [int(index["offsets"][-1]) for index in indexes],
+            dict(enumerate(indexes)),
+        )
         counts: Counter[str] = Counter()
         sizes: dict[str, set[int]] = {}
         for index in indexes:
@@ -98,28 +78,14 @@ class Samples(Source):
                 return replace(field, like=jax.ShapeDtypeStruct(shape, first.dtype))
         return field
 
-    def _ranges(self, indices: Indices) -> tuple[Indices, Indices, Indices]:
-        numbers = runs_at(self.file_starts, indices)
-        offsets = self.offsets[indices + numbers]
-        return numbers, offsets, self.offsets[indices + numbers + 1] - offsets
-
-    def prefetch(self, request: Request) -> None:
-        self.contents.prefetch(*self._ranges(request.indices))
-
-    def read(self, request: Request) -> Batch:
-        numbers, offsets, lengths = self._ranges(request.indices)
-        if self.problems and not lengths.all():
-            row = lengths.argmin()
-            raise BadRow(row, self.problems[numbers[row]])
-        samples = self.contents.read(numbers, offsets, lengths, request.report, request.streaming)
-        with request.report.stage("decode"):
-            starts, ends = self._find_fields(samples, request)
-            batch = {}
-            for column, field in self.fields.items():
-                try:
-                    batch[column] = self._column(field, samples, starts, ends)
-                except BadField as bad:
-                    raise BadRow(bad.row, bad.problem, column) from None
+    def decode(self, records: Records, request: Request) -> Batch:
+        starts, ends = self._find_fields(records, request)
+        batch = {}
+        for column, field in self.fields.items():
+            try:
+                batch[column] = self._column(field, records, starts, ends)
+            except BadRow as bad:
+                raise BadRow(bad.row, bad.problem, column) from None
         return batch
 
     @cached_property
@@ -130,18 +96,17 @@ class Samples(Source):
         table = np.array(encoded, f"S{kernels.MOST_FIELD_BYTES}").view(np.uint8)
         return names, table, np.array([len(name) for name in encoded], np.int64)
 
-    def _find_fields(self, samples: Spans, request: Request) -> tuple[Indices, Indices]:
+    def _find_fields(self, samples: Records, request: Request) -> tuple[Indices, Indices]:
         names, table, lengths = self._wanted
         starts, ends = places = np.full((2, len(names), len(request)), -1)
         row, field = kernels.find_fields(*samples, kernels.name_buffer(), table, lengths, places)
         if field >= 0:
             raise BadRow(row, f"It has two {names[field]!r}.")
         if row >= 0:
-            error = self.error_at(request, row, MISPLACED)
-            raise DataError(MISPLACED, file=error.file, offset=error.offset)
+            self._raise_misplaced(request.indices[row])
         return starts, ends
 
-    def _column(self, field: Field, samples: Spans, starts: Indices, ends: Indices) -> Array:
+    def _column(self, field: Field, samples: Records, starts: Indices, ends: Indices) -> Array:
         if field.kind == "key":
             return objects(_keys(samples))
         choices = np.array([self._wanted[0].index(name) for name in field.names])
@@ -149,17 +114,14 @@ class Samples(Source):
         place = choices[choice], np.arange(len(choice))
         contents = Records(samples.data, starts[place], ends[place])
         if (absent := contents.starts < 0).any():
-            raise BadField(
-                int(absent.argmax()),
+            raise BadRow(
+                absent.argmax(),
                 f"The sample has no {' or '.join(field.names)}. "
                 "To go without this column, name the others in fields=. The files of a sample "
                 "must follow one another, as `tar --sort=name` puts them.",
             )
         gzipped = np.array([name.endswith(".gz") for name in field.names])
         return field.decode(inflated(contents, gzipped[choice]) if gzipped.any() else contents)
-
-    def byte_offset(self, index: int) -> int:
-        return int(self._ranges(np.array([index]))[1][0])
 
     @cached_property
     def spec(self) -> Any:
@@ -169,11 +131,7 @@ class Samples(Source):
     def blocks(self) -> Blocks:
         if any(self.compressions):
             return Blocks(np.unique(self.file_starts), self.file_starts, sum(self.sizes), True)
-        return Blocks.of_files(self.counts, self.sizes)
-
-    def locate(self, index: int) -> Location:
-        number, record = place_of(self.file_starts, index)
-        return Location(self.paths[number], record)
+        return super().blocks
 
     def key(self) -> tuple[Any, ...]:
         return "webdataset-1", [
@@ -190,10 +148,10 @@ class Samples(Source):
         return narrow
 
     def describe(self) -> str:
-        return f"webdataset of {len(self.paths):,} files"
+        return f"webdataset of {len(self.files):,} files"
 
 
-def _keys(samples: Spans) -> list[str]:
+def _keys(samples: Records) -> list[str]:
     name = kernels.name_buffer()
     spans = zip(samples.starts.tolist(), samples.ends.tolist(), strict=True)
     lengths = (kernels.key_of(samples.data, start, end, name) for start, end in spans)
