@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -79,7 +79,7 @@ def _stored(leaf: Leaf) -> Stored:
 def _encoded(leaf: Leaf) -> F.Feature:
     """The feature for a tensor that is stored as one bytes value."""
     if leaf.encoding != "image":
-        compression = "zlib" if leaf.encoding == "zlib" else None
+        compression: Literal["zlib"] | None = "zlib" if leaf.encoding == "zlib" else None
         return F.Raw(leaf.shape, leaf.dtype, _default(leaf), compression=compression)
     known = len(leaf.shape) == 3 and None not in leaf.shape and leaf.shape[2] in (1, 3, 4)
     return F.Image(leaf.shape) if known and leaf.dtype == "uint8" else F.Bytes()
