@@ -34,7 +34,7 @@ def exchange(message: Array, devices: Sequence[Any]) -> dict[int, Array]:
     )
     with jax.set_mesh(mesh):
         gathered = jax.jit(_identity, out_shardings=NamedSharding(mesh, PartitionSpec()))(spread)
-    received = np.asarray(gathered.addressable_data(0)).view(message.dtype)
+    received = jax.device_get(gathered.addressable_data(0)).view(message.dtype)
     return dict(zip(speakers, received.reshape(-1, *message.shape), strict=True))
 
 

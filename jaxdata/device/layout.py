@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 
 from jaxdata.core.batches import column_name
 from jaxdata.indices import Indices
+from jaxdata.runtime.jax_compat import get_mesh, single_device_sharding
 
 
 class Layout:
@@ -26,7 +27,7 @@ class Layout:
         if not entries:
             raise ValueError(f"sharding={sharding!r} holds no sharding.")
         named = [entry.mesh for _, entry in entries if isinstance(entry, NamedSharding)]
-        mesh = named[0] if named else jax.sharding.get_mesh()
+        mesh = named[0] if named else get_mesh()
         if mesh.empty:
             mesh = _default_mesh([entry for _, entry in entries])
         self._shardings = {_keys(path): _resolve(entry, mesh) for path, entry in entries}
@@ -170,7 +171,7 @@ def _resolve(entry: Any, mesh: Any) -> Sharding:
     if isinstance(entry, PartitionSpec):
         return NamedSharding(mesh, entry)
     if isinstance(entry, jax.Device):
-        entry = jax.sharding.make_single_device_sharding(entry)
+        entry = single_device_sharding(entry)
     if isinstance(entry, Sharding):
         return entry
     raise TypeError(

@@ -1,20 +1,19 @@
 """Moves this host's rows onto its devices. Nothing here communicates, so any thread may call it."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
-from jaxlib import xla_client
 
 from jaxdata.core.batches import Batch, column_name
 from jaxdata.device.layout import Layout, check_divisible
 from jaxdata.device.narrowing import device_dtype, narrow, stays_on_host
 from jaxdata.indices import Array, Indices
+from jaxdata.runtime.jax_compat import enable_x64
 
-# The call that device_put ends in. It is three times quicker, but JAX does not promise to keep it.
-_BATCHED_PUT = getattr(xla_client, "batched_device_put", None)
 _MOST_TARGETS = 4096
 
 
@@ -50,22 +49,32 @@ class Target:
         # The ellipsis keeps a piece with no axes an array.
         self._places = [(slice(None), *place, ...) for place in self._places]
         self.spec = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
-        with jax.enable_x64(True):
+        with enable_x64(True):
             self._type = jax.typeof(self.spec)
+        self._quick = bool(self._devices)
 
     def put(self, local: Array) -> list[jax.Array]:
         """An array for each entry along the first axis of `local`, which is handed over."""
-        pieces = zip(*[local[place] for place in self._places], strict=True)
-        if not self._devices:
-            return [self._assemble(()) for _ in local]
-        if _BATCHED_PUT is None:
-            return [self._assemble(group) for group in pieces]
+        pieces = [local[place] for place in self._places]
+        # These transfers are what the caller asked for, but JAX's guard takes them for implicit.
+        with jax.transfer_guard_host_to_device("allow"):
+            if self._quick:
+                try:
+                    return self._put_quickly(pieces)
+                except (LookupError, AttributeError, TypeError, ValueError):
+                    self._quick = False
+            return [self._assemble([piece[n, ...] for piece in pieces]) for n in range(len(local))]
+
+    def _put_quickly(self, pieces: Sequence[Array]) -> list[jax.Array]:
+        """The call that device_put ends in is three times quicker, but may go or change."""
+        put = sys.modules["jaxlib.xla_client"].batched_device_put
         kind, sharding, devices = self._type, self.spec.sharding, self._devices
-        return [_BATCHED_PUT(kind, sharding, group, devices, enable_x64=True) for group in pieces]
+        groups = zip(*pieces, strict=True)
+        return [put(kind, sharding, group, devices, enable_x64=True) for group in groups]
 
     def _assemble(self, pieces: Sequence[Array]) -> jax.Array:
         spec = self.spec
-        with jax.enable_x64(True):
+        with enable_x64(True):
             placed = jax.device_put(list(pieces), self._devices)
             return jax.make_array_from_single_device_arrays(
                 spec.shape, spec.sharding, placed, dtype=spec.dtype

@@ -5,8 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxdata.device.layout import Layout
+from jaxdata.device.placement import Target
+from jaxdata.runtime.jax_compat import set_mesh
 
 
 class Scanner:
@@ -18,6 +21,7 @@ class Scanner:
 
     def __init__(self, layout: Layout, finish: Callable[[int, Any, Any], Any]) -> None:
         self._layout = layout
+        self._count = Target(layout.replicated, (), np.int32)
 
         def run(fn: Any, height: int, carry: Any, stack: Any, count: Any, resident: Any) -> Any:
             @jax.jit
@@ -46,9 +50,9 @@ class Scanner:
     ) -> tuple[Any, Any]:
         """Goes through (height, count, stack)s. Returns the last carry and all the outputs."""
         outputs: list[Any] = []
-        with jax.set_mesh(self._layout.mesh):
+        with set_mesh(self._layout.mesh):
             for height, count, stack in stacks:
-                arguments = (stack, jnp.int32(count), resident)
+                arguments = (stack, *self._count.put(np.array([count], np.int32)), resident)
                 if not outputs:
                     carry = self._settled(fn, height, carry, arguments)
                     jitted = self._compiled(carry)
@@ -68,7 +72,8 @@ class Scanner:
                 leaf if committed else jax.jit(_same, out_shardings=self._layout.replicated)(leaf)
             )
 
-        carry = jax.tree.map(place, carry)
+        with jax.transfer_guard("allow"):
+            carry = jax.tree.map(place, carry)
         if not any(jax.typeof(leaf).weak_type for leaf in jax.tree.leaves(carry)):
             return carry
         after, _ = self._compiled(carry).eval_shape(fn, height, carry, *arguments)
@@ -98,6 +103,7 @@ def _checked(result: Any) -> Any:
     return tuple(result)
 
 
+@jax.transfer_guard("allow")  # Slicing sends its bounds to the devices.
 def _joined(outputs: list[tuple[int, Any]]) -> Any:
     if not outputs:
         return None

@@ -52,10 +52,10 @@ def _on_this_host(column: Any) -> Array:
     if isinstance(column, list) and not all(map(np.isreal, column[:1])):
         return objects(column)
     if not isinstance(column, jax.Array) or column.is_fully_addressable or not column.ndim:
-        return np.asarray(column)
+        return np.asarray(jax.device_get(column))
     whole, held = np.zeros(column.shape, column.dtype), np.zeros(len(column), bool)
     for shard in column.addressable_shards:
-        whole[shard.index], held[shard.index[0]] = shard.data, True
+        whole[shard.index], held[shard.index[0]] = jax.device_get(shard.data), True
     return whole[held]
 
 

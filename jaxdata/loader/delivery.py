@@ -17,6 +17,7 @@ from jaxdata.device.transform import Transform, key_words
 from jaxdata.errors import DataError
 from jaxdata.loader.plan import Plan
 from jaxdata.loader.reader import Run
+from jaxdata.runtime.jax_compat import set_mesh
 
 # JAX 0.10 can deadlock on several CPU devices once 32 programs with collectives are in flight.
 _MOST_LAUNCHES_ON_CPUS = 8
@@ -109,13 +110,15 @@ class Delivery:
             return placed
         assert self.transform is not None and self.layout is not None
         data = self.resident.data if self.resident else None
-        with jax.set_mesh(self.layout.mesh):
-            batch = self.transform(placed.height, placed.inputs, placed.key_words, data)
+        height, inputs, words, mask, host = placed
+        same_rows = mask is not None or host is not None
+        with set_mesh(self.layout.mesh):
+            batch = self.transform(height, inputs, words, data, same_rows=same_rows)
         self._launches += 1
         if self._launches % _MOST_LAUNCHES_ON_CPUS == 0 and self._on_several_cpus:
             jax.block_until_ready(batch)
-        batch = with_mask(rejoin(batch, placed.host_columns), placed.mask)
-        return jax.tree.map(np.array, batch) if self._back_to_host else batch
+        batch = with_mask(rejoin(batch, host), mask)
+        return jax.tree.map(np.array, jax.device_get(batch)) if self._back_to_host else batch
 
     def finish_early(self, ready: deque[Any]) -> None:
         """Launches the next batch's transform, which then runs while the caller uses this one."""
@@ -127,20 +130,23 @@ class Delivery:
         """`finish` inside a compiled loop, which columns that stay on the host cannot enter."""
         batch, words, mask = on_devices
         if self.transform is not None:
-            batch = self.transform(height, batch, words, data)
+            batch = self.transform(height, batch, words, data, same_rows=mask is not None)
         return with_mask(batch, mask)
 
     def spec(self, plan: Plan) -> Any:
         """The shapes, dtypes and shardings of a full batch."""
         height = plan.schedule.height(plan.schedule.epoch_start(1))
+        padded = plan.schedule.remainder == "pad"
         spec = self.placer.spec(plan.source.spec, height, lenient=bool(self.resident))
         if self.transform is not None and self.layout is not None:
             inputs, host = spec if self.resident else separate(spec)
             words = jax.ShapeDtypeStruct((2,), np.uint32, sharding=self.layout.replicated)
-            with jax.set_mesh(self.layout.mesh):
-                data = self.resident.data_spec if self.resident else None
-                spec = rejoin(self.transform.spec(height, inputs, words, data), host)
-        if plan.schedule.remainder == "pad":
+            data = self.resident.data_spec if self.resident else None
+            same_rows = padded or host is not None
+            with set_mesh(self.layout.mesh):
+                spec = self.transform.spec(height, inputs, words, data, same_rows=same_rows)
+            spec = rejoin(spec, host)
+        if padded:
             flag = {MASK: jax.ShapeDtypeStruct((), bool)}
             spec = with_mask(spec, self.placer.spec(flag, height, lenient=True)[MASK])
         if self._back_to_host:

@@ -215,7 +215,7 @@ def _pieces(
     if isinstance(leaf, jax.Array) and len(leaf) == height:
         for shard in leaf.addressable_shards:
             if shard.replica_id == 0:
-                yield [axis.start or 0 for axis in shard.index], np.asarray(shard.data)
+                yield [axis.start or 0 for axis in shard.index], jax.device_get(shard.data)
         return
     # A column on the host has all the rows, or those that this host holds of some other column.
     choices = [] if isinstance(leaf, jax.Array) else [[range(height)], *map(_own_runs, on_devices)]

@@ -1,3 +1,6 @@
+import sys
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +10,7 @@ from jax import NamedSharding, P
 from jax.sharding import AxisType
 
 import jaxdata as jd
-from jaxdata.device import placement
+from jaxdata.runtime.jax_compat import enable_x64, single_device_sharding
 
 
 def columns(size=100):
@@ -33,7 +36,7 @@ def noisy(batch, key):
 SHARDINGS = {
     "default": lambda: None,
     "device": lambda: jax.devices()[3],
-    "single": lambda: jax.sharding.make_single_device_sharding(jax.devices()[1]),
+    "single": lambda: single_device_sharding(jax.devices()[1]),
     "spec": lambda: P("rows"),
     "auto": lambda: NamedSharding(mesh(), P("data", "model")),
     "explicit": lambda: NamedSharding(mesh(AxisType.Explicit), P("data", "model")),
@@ -82,15 +85,77 @@ def test_the_mesh_in_context_is_captured():
             jd.Loader(columns(), 4)
 
 
-def test_public_jax_calls_alone_give_the_same_arrays(monkeypatch):
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda patch, client: patch.delitem(sys.modules, client.__name__),
+        lambda patch, client: patch.setitem(sys.modules, client.__name__, object()),
+        lambda patch, client: patch.setitem(
+            sys.modules, client.__name__, SimpleNamespace(batched_device_put=lambda kind: None)
+        ),
+    ],
+    ids=["no module", "no function", "other arguments"],
+)
+def test_public_jax_calls_alone_give_the_same_arrays(change, monkeypatch):
     def batches():
-        return list(jd.Loader(columns(), 20, sharding=SHARDINGS["explicit"]()))
+        return list(jd.Loader(columns(), 20, sharding=SHARDINGS["explicit"](), transform=noisy))
 
-    quick = batches()
-    monkeypatch.setattr(placement, "_BATCHED_PUT", None)
-    public = batches()
+    with monkeypatch.context() as patch:
+        patch.delattr(jax, "make_array_from_single_device_arrays")
+        quick = batches()
+    change(monkeypatch, sys.modules["jaxlib.xla_client"])
+    with jax.transfer_guard("disallow"):
+        public = batches()
     assert_same(public, quick)
     assert jax.typeof(public[0]["x"]) == jax.typeof(quick[0]["x"])
+
+
+def beside(kind, transform, **settings):
+    """A loader of 8 rows a batch, with something that goes around `transform`."""
+    data = {"x": np.arange(128.0).reshape(16, 8), "y": np.arange(16)}
+    data |= {"name": list("abcdefghijklmnop")} if kind == "text" else {}
+    settings |= {"remainder": "pad" if kind == "mask" else "drop", "sharding": jax.devices()[0]}
+    return jd.Loader(data, 8, transform=lambda batch, key: transform(batch), **settings)
+
+
+@pytest.mark.parametrize("resident", [False, True])
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda b: jax.tree.map(lambda column: column.repeat(4, 0), b),
+        lambda b: {"x": b["x"][:1]},
+        lambda b: b | {"x": b["x"].reshape(-1)},
+        lambda b: {"renamed": b["x"].repeat(2, 0), "mean": b["x"].mean()},
+    ],
+)
+def test_a_transform_changes_the_row_count_only_if_nothing_goes_around_it(transform, resident):
+    for kind in ("text", "mask"):
+        loader = beside(kind, transform, resident=resident)
+        with pytest.raises(ValueError, match=r"given 8 rows.*with shape.*after the loader"):
+            next(iter(loader))
+        with pytest.raises(ValueError, match="given 8 rows"):
+            _ = loader.spec
+    with pytest.raises(ValueError, match="given 8 rows"):
+        loader.scan(lambda carry, batch: (carry, None), None)
+    expected = transform(beside("nothing", lambda b: b).batch_at(0))
+    assert_same(beside("nothing", transform, resident=resident).batch_at(0), expected)
+    _, scanned = beside("text", transform, resident=resident).scan(lambda c, b: (c, b), None)
+    assert_same(jax.tree.map(lambda stack: stack[0], scanned), expected)
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda b: jax.tree.map(lambda column: column.reshape(2, 4, *column.shape[1:]), b),
+        lambda b: b | {"x": jnp.stack([b["x"], -b["x"]])},
+        lambda b: {"x": jnp.tile(b["y"], (3, 1)).T, "y": jnp.tile(b["y"], (3, 1))},
+        lambda b: b | {"counts": jnp.bincount(b["y"], length=16), "x": b["x"].mean()},
+    ],
+    ids=["microbatches", "views", "time-major", "statistics"],
+)
+def test_a_transform_may_move_its_rows_to_other_axes(transform):
+    assert beside("text", transform).batch_at(0)["name"].tolist() == list("abcdefgh")
+    assert beside("mask", transform).batch_at(0)["row_mask"].shape == (8,)
 
 
 @pytest.mark.parametrize("shuffle", [True, jd.ShardShuffle(64)])
@@ -173,7 +238,7 @@ def test_a_value_that_does_not_fit_fails_at_its_own_step(value):
     with pytest.raises(jd.DataError, match=r"column 'id'.*does not fit.*jax_enable_x64"):
         list(loader)
     assert loader.step == 3001 // 8
-    with jax.enable_x64(True):
+    with enable_x64(True):
         assert_same(np.concatenate(list(jd.Loader(column, 1000))), column)
 
 
