@@ -6,6 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+# Outside jit, a function sends its own constants to the devices, which the guard would refuse.
+unguarded = jax.transfer_guard("allow")
+
 
 def image_batch(images: Any) -> jax.Array:
     """`images` as an array of four axes."""

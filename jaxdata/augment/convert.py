@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxdata.augment.checks import floating, image_batch, share
+from jaxdata.augment.checks import floating, image_batch, share, unguarded
 from jaxdata.errors import whole_number
 
 
@@ -23,6 +23,7 @@ def full_scale(dtype: Any) -> int:
     return int(np.iinfo(dtype).max) if dtype in (np.uint8, np.uint16) else 1
 
 
+@unguarded
 def normalize(
     images: ArrayLike, mean: Any = 0.0, std: Any = 1.0, *, dtype: DTypeLike = jnp.float32
 ) -> jax.Array:
@@ -48,6 +49,7 @@ def normalize(
     return result.astype(floating(dtype)).reshape(pixels.shape)
 
 
+@unguarded
 def rescale(
     images: ArrayLike,
     source: tuple[float, float] = (0, 255),
@@ -88,16 +90,19 @@ def _along_row(name: str, values: Any, pixels: jax.Array) -> jax.Array:
     return jnp.tile(jnp.broadcast_to(each, (channels,)), width)
 
 
+@unguarded
 def channels_first(images: ArrayLike) -> jax.Array:
     """The images as (batch, channels, height, width). The other functions go before this one."""
     return image_batch(images).transpose(0, 3, 1, 2)
 
 
+@unguarded
 def reverse_channels(images: ArrayLike) -> jax.Array:
     """RGB as BGR, or the other way round."""
     return image_batch(images)[..., ::-1]
 
 
+@unguarded
 def one_hot(
     labels: ArrayLike, classes: int, *, smoothing: float = 0.0, dtype: DTypeLike = jnp.float32
 ) -> jax.Array:
@@ -107,6 +112,7 @@ def one_hot(
     return smoothed.astype(floating(dtype))
 
 
+@unguarded
 def contrast_normalize(
     images: ArrayLike, norm: float = 55.0, *, dtype: DTypeLike = jnp.float32
 ) -> jax.Array:
@@ -121,6 +127,7 @@ def contrast_normalize(
     return result.astype(floating(dtype)).reshape(pixels.shape)
 
 
+@unguarded
 def whiten(images: ArrayLike, zca: Zca, *, dtype: DTypeLike = jnp.float32) -> jax.Array:
     """Applies ZCA whitening to images that are prepared as those given to `fit_zca` were."""
     pixels = image_batch(images)

@@ -1,6 +1,7 @@
-"""Random numbers for each example, and a way to keep XLA's CPU backend from fusing too much."""
+"""Random numbers and partners for each example, and a way to keep XLA from fusing too much."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import jax
@@ -36,6 +37,30 @@ def beta(key: jax.Array, step: str, count: int, alpha: float) -> jax.Array:
     first, second = jax.random.loggamma(own_key, alpha, (2, count), jnp.float32)
     share: jax.Array = jax.nn.sigmoid(first - second)
     return share
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def partners(rows: jax.Array, key: jax.Array, step: str) -> jax.Array:
+    """The rows in a random order, which depends only on the key, the step and their number.
+
+    To gather by a plain permutation, every device would fetch the whole batch. So groups of rows
+    are shuffled, dealt out among each other and shuffled again, and a device fetches one share.
+    """
+    count, size = len(rows), math.prod(rows.shape[1:])
+    if count < 2:
+        return rows
+    # The largest power of two whose square divides the count.
+    groups = 1 << ((count & -count).bit_length() - 1) // 2
+
+    def shuffled(grouped: jax.Array, stage: int) -> jax.Array:
+        orders = jnp.argsort(uniform(key, f"{step} partners {stage}", groups, count // groups))
+        return jnp.take_along_axis(grouped, orders[..., None], 1, mode="promise_in_bounds")
+
+    first = shuffled(rows.reshape(groups, count // groups, size), 1)
+    dealt = first.reshape(groups, groups, -1).swapaxes(0, 1).reshape(first.shape)
+    # This always gives `dealt`. It makes the compiler split it among the devices as `first` is.
+    dealt = jnp.where(jax.random.key_data(key)[0] * 0 > 0, first, dealt)
+    return shuffled(dealt, 2).reshape(rows.shape)
 
 
 def unfused(

@@ -1,15 +1,17 @@
 """The steps that draw."""
 
 import functools
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxdata.augment.checks import image_batch, share
-from jaxdata.augment.draws import beta, unfused, uniform
+from jaxdata.augment.checks import image_batch, share, unguarded
+from jaxdata.augment.draws import beta, partners, unfused, uniform
 from jaxdata.errors import one_of, sides_of, whole_number
+
+PadMode = Literal["constant", "reflect", "edge"]
 
 
 def _below(draws: jax.Array, limit: int) -> jax.Array:
@@ -17,19 +19,20 @@ def _below(draws: jax.Array, limit: int) -> jax.Array:
     return jnp.minimum((draws * limit).astype(jnp.int32), limit - 1)
 
 
+@unguarded
 def random_crop(
     images: ArrayLike,
     key: jax.Array,
     size: int | tuple[int, int] | None = None,
     *,
     padding: int = 0,
-    mode: str = "constant",
+    mode: PadMode = "constant",
 ) -> jax.Array:
     """Pads each side, and cuts a window of `size`, by default the images' own, at a random place.
 
     `mode` is "constant" for zeros, "reflect" or "edge".
     """
-    one_of("mode", mode, "constant", "reflect", "edge")
+    one_of("mode", mode, *get_args(PadMode))
     pixels = image_batch(images)
     _, height, width, _ = pixels.shape
     margin = whole_number("padding", padding)
@@ -45,7 +48,7 @@ def random_crop(
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
 def _crop(
-    pixels: jax.Array, key: jax.Array, rows: int, columns: int, margin: int, mode: str
+    pixels: jax.Array, key: jax.Array, rows: int, columns: int, margin: int, mode: PadMode
 ) -> jax.Array:
     count, height, width, channels = pixels.shape
     draws = uniform(key, "crop", count, 2)
@@ -65,6 +68,7 @@ def _crop(
     return jax.vmap(window)(padded, tops, lefts).reshape(count, rows, columns, channels)
 
 
+@unguarded
 def random_flip(
     images: ArrayLike, key: jax.Array, *, probability: float = 0.5, vertical: bool = False
 ) -> jax.Array:
@@ -75,6 +79,7 @@ def random_flip(
     return jnp.where(draws < share("probability", probability), jnp.flip(pixels, axis), pixels)
 
 
+@unguarded
 def cutout(
     images: ArrayLike,
     key: jax.Array,
@@ -102,10 +107,11 @@ def _boxes(draws: jax.Array, sides: tuple[Any, Any], shape: tuple[int, ...]) -> 
     return along(0)[:, :, None, None] & along(1)[:, None, :, None]
 
 
+@unguarded
 def mixup(
     images: ArrayLike, labels: ArrayLike, key: jax.Array, *, alpha: float = 0.2
 ) -> tuple[jax.Array, jax.Array]:
-    """Blends each float image and one-hot label with the one before it in the batch.
+    """Blends each float image and one-hot label with those of a random row of the batch.
 
     An example's own weight is drawn from Beta(alpha, alpha).
     """
@@ -113,13 +119,15 @@ def mixup(
     if not jnp.issubdtype(pixels.dtype, jnp.floating):
         raise TypeError(f"mixup needs float images, not {pixels.dtype}. Call normalize first.")
     weights = beta(key, "mixup", len(pixels), alpha)
-    return _blend(pixels, weights), _blend(_soft_labels(labels, len(pixels)), weights)
+    soft = _soft_labels(labels, len(pixels))
+    return _blend(pixels, weights, key, "mixup"), _blend(soft, weights, key, "mixup")
 
 
+@unguarded
 def cutmix(
     images: ArrayLike, labels: ArrayLike, key: jax.Array, *, alpha: float = 1.0
 ) -> tuple[jax.Array, jax.Array]:
-    """Pastes into each image a box of the one before it, and mixes the one-hot labels by area.
+    """Pastes into each image a box of a random partner, and mixes the one-hot labels by area.
 
     The box's share of the area is drawn from Beta(alpha, alpha), before the edges cut it.
     """
@@ -129,14 +137,14 @@ def cutmix(
     sides = jnp.rint(side * height).astype(jnp.int32), jnp.rint(side * width).astype(jnp.int32)
     inside = _boxes(uniform(key, "cutmix", count, 2), sides, pixels.shape)
     kept = 1 - inside.sum((1, 2, 3)) / (height * width)
-    mixed = jnp.where(inside, jnp.roll(pixels, 1, 0), pixels)
-    return mixed, _blend(_soft_labels(labels, count), kept)
+    mixed = jnp.where(inside, partners(pixels, key, "cutmix"), pixels)
+    return mixed, _blend(_soft_labels(labels, count), kept, key, "cutmix")
 
 
-def _blend(rows: jax.Array, weights: jax.Array) -> jax.Array:
-    # Neighbours as partners: one row passes between devices, where a permutation moves them all.
+def _blend(rows: jax.Array, weights: jax.Array, key: jax.Array, step: str) -> jax.Array:
     own = jnp.expand_dims(weights, range(1, rows.ndim))
-    return (own * rows + (1 - own) * jnp.roll(rows, 1, 0)).astype(rows.dtype)
+    others: jax.Array = partners(rows, key, step)
+    return (own * rows + (1 - own) * others).astype(rows.dtype)
 
 
 def _soft_labels(labels: ArrayLike, count: int) -> jax.Array:

@@ -54,7 +54,9 @@ def fit_zca(
     for images in _runs(dataset, column, "ZCA"):
         if images.dtype == object:
             raise ValueError("ZCA needs images of one size. Give decode_images a size.")
-        rows = np.array(prepare(images) if prepare else images, np.float64).reshape(len(images), -1)
+        with jax.transfer_guard("allow"):  # `prepare` gets numpy arrays, and may be jitted.
+            rows = np.array(prepare(images) if prepare else images, np.float64)
+        rows = rows.reshape(len(images), -1)
         if rows.shape[1] > _MOST_WHITENED_VALUES:
             raise ValueError(
                 f"ZCA takes images of at most {_MOST_WHITENED_VALUES:,} values, and these have "

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ from scipy import linalg, stats
 
 import jaxdata as jd
 from jaxdata import augment as A
-from jaxdata.augment.draws import uniform
+from jaxdata.augment.draws import partners, uniform
 
 KEY = jax.random.key(0)
 IMAGES = np.random.default_rng(0).integers(1, 256, (64, 6, 8, 3), np.uint8)
@@ -111,6 +113,32 @@ def test_cutmix_weighs_labels_by_the_pixels_pasted():
     np.testing.assert_allclose(labels, shares, atol=1e-6)
     assert mixed.dtype == np.uint8
     assert len(np.unique(np.diag(labels))) > 25
+
+
+@pytest.mark.parametrize("count", [2, 7, 12, 32])
+def test_any_row_is_as_likely_a_partner_as_any_other(count):
+    keys = jax.random.split(KEY, 1000)
+    orders = np.asarray(jax.vmap(lambda key: partners(jnp.arange(count), key, "step"))(keys))
+    assert (np.sort(orders) == np.arange(count)).all()
+    meetings = np.bincount((orders + count * np.arange(count)).ravel(), minlength=count**2)
+    assert stats.chisquare(meetings).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("blend", [A.mixup, A.cutmix])
+def test_all_classes_meet_when_they_come_in_a_fixed_cycle(blend):
+    def transform(labels, key):
+        return blend(jnp.zeros((32, 4, 4, 1)), A.one_hot(labels, 8), key, alpha=50.0)[1]
+
+    labels = np.concatenate(list(jd.Loader(np.arange(640) % 8, 32, transform=transform)))
+    assert (labels.T @ labels > 0).all()
+
+
+def test_a_device_fetches_only_its_share_of_the_partners():
+    rows = jd.Loader(IMAGES, 64).spec
+    program = jax.jit(lambda x, key: x + partners(x, key, "step"), out_shardings=rows.sharding)
+    text = program.lower(rows, KEY).compile().as_text()
+    moves = re.findall(r"= \(?u8.* (all-[a-z-]+|collective-permute)\S*\(", text)
+    assert moves == ["all-to-all"]
 
 
 def test_contrast_normalize():
