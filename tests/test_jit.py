@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import jaxdata
+from jaxdata.runtime import jit
 
 CALLER = """
 from jaxdata.callee import step
@@ -19,8 +20,9 @@ def run(number):
 print(run(1), sum(run.stats.cache_hits.values()))
 """
 CALLEE = """
-from jaxdata.runtime.jit import inlined
+from jaxdata.runtime.jit import inlined, uncounted
 
+@uncounted
 @inlined
 def step(number):
     return number + {}
@@ -66,3 +68,59 @@ def test_a_save_that_fails_does_not_bring_an_older_kernel_back(package):
     full_disk = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000)); "
     assert result_and_cache_hits(package, full_disk) == ["10", "0"]
     assert result_and_cache_hits(package) == ["10", "0"]
+
+
+# Each makes a private part of numba fail when jaxdata uses it, but not when numba itself does.
+PRIVATE_PARTS = """
+import builtins, sys
+import numba
+from numba.core import caching, dispatcher
+from numba.core.runtime import nrt
+
+def ours():
+    return sys._getframe(2).f_globals.get("__name__", "").startswith("jaxdata")
+
+def hide_modules(plain=builtins.__import__):
+    def guarded(name, *args, **named):
+        if name.startswith("numba.core") and ours():
+            raise ModuleNotFoundError(name)
+        return plain(name, *args, **named)
+    builtins.__import__ = guarded
+
+def hide(kind, *names):
+    def guarded(self, name):
+        if name in names and ours():
+            raise AttributeError(name)
+        return object.__getattribute__(self, name)
+    kind.__getattribute__ = guarded
+
+def add_argument(kind, name):
+    plain = getattr(kind, name)
+    setattr(kind, name, lambda *args: plain(*args[:-1] if ours() else args))
+"""
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "hide_modules()",
+        "hide(dispatcher.Dispatcher, '_cache', 'get_call_template', 'targetoptions')",
+        "hide(caching.Cache, '_load_overload', '_cache_file')",
+        "add_argument(type(nrt.rtsys), 'initialize'); add_argument(numba.types, 'unliteral')",
+    ],
+)
+def test_kernels_run_and_are_cached_without_numbas_private_parts(package, change):
+    def run():
+        return result_and_cache_hits(package, f"{PRIVATE_PARTS}\n{change}\n")
+
+    assert [run(), run()] == [["2", "0"], ["2", "1"]]
+    (package / "callee.py").write_text(CALLEE.format(2))
+    assert run() == ["3", "0"]
+
+
+def test_the_private_parts_serve_while_they_are_there(package):
+    """Loading a kernel is quick because it imports nothing that compiling needs."""
+    check = "import atexit, sys; atexit.register(lambda: print('numba.np.linalg' in sys.modules)); "
+    assert [result_and_cache_hits(package, check)[2] for _ in range(2)] == ["True", "False"]
+    assert jit._known(_nrt=False, no_such_option=True) == {"_nrt": False}
+    assert jit.target()[0]

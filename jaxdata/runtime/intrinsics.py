@@ -8,22 +8,30 @@ from typing import Any
 
 from llvmlite import ir
 from numba import extending, types
-from numba.core import cgutils
 
 from jaxdata.runtime.jit import inlined, uncounted
 
 # Callers leave out an intrinsic's first argument, which numba's own annotations do not know.
 intrinsic: Callable[[Any], Callable[..., Any]] = extending.intrinsic
+_FALSE = ir.IntType(1)(0)
+
+
+def call(builder: Any, name: str, result: Any, arguments: Any, overload: Any = ()) -> Any:
+    """Calls one of LLVM's own functions. `overload` has the types that complete its name."""
+    shape = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(builder.module.declare_intrinsic(name, overload, shape), arguments)
 
 
 def _pointer(context: Any, builder: Any, kind: Any, array: Any, offset: Any, size: Any) -> Any:
     """The pointer to `size` bytes at `offset` in an array of bytes."""
     array = context.make_array(kind)(context, builder, array)
-    if context.enable_boundscheck:
+    if getattr(context, "enable_boundscheck", False):
+        from numba.core.cgutils import do_boundscheck
+
         limit = builder.add(array.nitems, offset.type(1))
         size = offset.type(size) if isinstance(size, int) else size
         for value in (offset, size, builder.add(offset, size)):
-            cgutils.do_boundscheck(context, builder, value, limit)
+            do_boundscheck(context, builder, value, limit)
     return builder.gep(array.data, [offset])
 
 
@@ -76,7 +84,8 @@ def copy(typing: Any, out: Any, at: Any, data: Any, offset: Any, size: Any) -> A
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         target = _pointer(context, builder, out, args[0], args[1], args[4])
         source = _pointer(context, builder, data, args[2], args[3], args[4])
-        cgutils.raw_memcpy(builder, target, source, args[4], 1)
+        overload = [target.type, source.type, args[4].type]
+        call(builder, "llvm.memcpy", ir.VoidType(), [target, source, args[4], _FALSE], overload)
 
     return types.void(out, types.int64, data, types.int64, types.int64), generate
 
@@ -84,7 +93,9 @@ def copy(typing: Any, out: Any, at: Any, data: Any, offset: Any, size: Any) -> A
 @intrinsic
 def clear(typing: Any, out: Any, at: Any, size: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        cgutils.memset(builder, _pointer(context, builder, out, *args), args[2], 0)
+        target, size = _pointer(context, builder, out, *args), args[2]
+        arguments = [target, ir.IntType(8)(0), size, _FALSE]
+        call(builder, "llvm.memset", ir.VoidType(), arguments, [target.type, size.type])
 
     return types.void(out, types.int64, types.int64), generate
 
@@ -110,7 +121,7 @@ def lowest_bit(typing: Any, word: Any) -> Any:
     """The position of the lowest bit that is set, or 64."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.cttz(args[0], ir.IntType(1)(0))
+        return builder.cttz(args[0], _FALSE)
 
     return types.int64(types.uint64), generate
 
@@ -128,9 +139,7 @@ def prefetch(typing: Any, address: Any) -> Any:
         int32, pointer = ir.IntType(32), builder.inttoptr(args[0], ir.IntType(8).as_pointer())
         # For reading, to be kept close, as data.
         arguments = [pointer, int32(0), int32(3), int32(1)]
-        shape = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
-        function = cgutils.get_or_insert_function(builder.module, shape, "llvm.prefetch.p0")
-        builder.call(function, arguments)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), arguments)
 
     return types.void(types.int64), generate
 

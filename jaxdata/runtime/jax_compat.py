@@ -19,9 +19,7 @@ def _first_of(*names: str) -> Any:
     raise ImportError(f"JAX {jax.__version__} has no {names[0]}. Upgrade jaxdata.")
 
 
-enable_x64: Callable[[bool], Any] = _first_of(
-    "jax.enable_x64", "jax.experimental.enable_x64"
-)
+enable_x64: Callable[[bool], Any] = _first_of("jax.enable_x64", "jax.experimental.enable_x64")
 get_mesh: Callable[[], Mesh] = _first_of("jax.sharding.get_mesh", "jax._src.mesh.get_concrete_mesh")
 single_device_sharding: Callable[[Any], Sharding] = _first_of(
     "jax.sharding.make_single_device_sharding", "jax.sharding.SingleDeviceSharding"

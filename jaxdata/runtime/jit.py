@@ -12,14 +12,13 @@ from types import ModuleType
 from typing import Any
 
 import numba
-from numba.core import caching, config
-from numba.core.runtime.nrt import rtsys
-from numba.core.types import unliteral
 
 # Numba's types lack the options and the methods that are used here.
-_njit: Any = numba.njit
-_FunctionCache: Any = caching.FunctionCache
-
+_numba: Any = numba
+# What a private part of numba raises once it is gone or has changed. Each only adds speed or
+# bears a damaged cache, so numba's public behaviour then takes its place.
+_CHANGED = (ImportError, AttributeError, TypeError, LookupError)
+_DAMAGED = (OSError, EOFError, pickle.UnpicklingError)  # unreadable, or cut short by a crash
 _PACKAGE_IMPORT = re.compile(r"^from (jaxdata[\w.]*) import", re.MULTILINE)
 
 
@@ -38,62 +37,102 @@ def with_gil(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
     """A step that only kernels call. It becomes part of each, and is cached with them."""
-    options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    compiled = _njit(error_model="numpy", **options)(function)
-    return _without_literals(compiled)
-
-
-def _without_literals(compiled: Any) -> Callable[..., Any]:
-    """Numba would compile a callee once more for each constant that a caller passes it."""
-    template_for = compiled.get_call_template
-    compiled.get_call_template = lambda args, kws: template_for(tuple(map(unliteral, args)), kws)
-    return compiled  # type: ignore[no-any-return]
+    return _compiled(function, forceinline=True, **_known(no_cpython_wrapper=True))
 
 
 def uncounted(compiled: Any) -> Callable[..., Any]:
     """Spares a kernel the atomic counting of references to its arrays. It cannot allocate."""
-    compiled.targetoptions["_nrt"] = False
+    with contextlib.suppress(*_CHANGED):
+        compiled.targetoptions.update(_known(_nrt=False))
     return compiled  # type: ignore[no-any-return]
 
 
+def target() -> tuple[str, list[str]]:
+    """The triple and the processor features that kernels are compiled for, if numba tells."""
+    try:
+        from numba.core.registry import cpu_target
+
+        triple, _, features = cpu_target.target_context.codegen().magic_tuple()
+        return triple, features.split(",")
+    except (*_CHANGED, ValueError):
+        return "", []
+
+
+def _known(**options: bool) -> dict[str, bool]:
+    """Those of some undocumented options that this numba has."""
+    try:
+        from numba.core.cpu import CPUTargetOptions
+    except ImportError:
+        return {}
+    return {name: value for name, value in options.items() if hasattr(CPUTargetOptions, name)}
+
+
+def _compiled(function: Callable[..., Any], **options: bool) -> Callable[..., Any]:
+    options |= _known(no_cfunc_wrapper=True)
+    compiled: Callable[..., Any] = _numba.njit(error_model="numpy", **options)(function)
+    _override(compiled, "get_call_template", _template_without_literals)
+    return compiled
+
+
 def _cached(function: Callable[..., Any], nogil: bool) -> Callable[..., Any]:
-    compiled = _njit(nogil=nogil, error_model="numpy", no_cfunc_wrapper=True)(function)
-    with contextlib.suppress(RuntimeError):  # no folder is writable: each process compiles
-        compiled._cache = _Cache(function)
-    return _without_literals(compiled)
+    # Numba's cache overlooks callees in other files and bounds checks, but it goes by this name.
+    checked = bool(getattr(_numba.config, "BOUNDSCHECK", False))
+    function.__qualname__ += f"_{_sources_digest(function.__module__)[:16]}{checked:d}"
+    try:
+        compiled = _compiled(function, nogil=nogil, cache=True)
+    except RuntimeError:  # No folder is writable, so each process compiles.
+        return _compiled(function, nogil=nogil)
+    cache = getattr(compiled, "_cache", None)
+    _override(cache, "load_overload", _load)
+    _override(cache, "save_overload", _save)
+    return compiled
 
 
-class _Cache(_FunctionCache):  # type: ignore[misc]
-    """Numba's cache, made to notice callees in other files, load quickly and bear a full disk."""
+def _override(owner: Any, name: str, better: Callable[..., Any]) -> None:
+    """Puts `better(owner, method, ...)` before a private method, for as long as that works."""
 
-    def _index_key(self, sig: Any, codegen: Any) -> Any:
-        sources = _sources_digest(self._py_func.__module__)
-        return *super()._index_key(sig, codegen), sources, vars(config)["BOUNDSCHECK"]
-
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        # Numba would first import all that compiling needs, scipy included, for half a second.
-        # Finished code needs only the allocator, unless it hashes strings, which no kernel does.
-        rtsys.initialize(target_context)
+    def call(*args: Any, **named: Any) -> Any:
         try:
-            return self._load_overload(sig, target_context)
-        except (OSError, EOFError, pickle.UnpicklingError):  # unreadable, or cut short by a crash
-            return None
+            return better(owner, method, *args, **named)
+        except _CHANGED:
+            return method(*args, **named)
 
-    def save_overload(self, sig: Any, data: Any) -> None:
-        import filelock
+    with contextlib.suppress(AttributeError):
+        method = getattr(owner, name)
+        setattr(owner, name, call)
 
-        # Two processes that save at once could give one file name to two signatures.
-        with contextlib.suppress(OSError), filelock.FileLock(Path(self.cache_path, "lock"), 10):
-            try:
-                listed = self._cache_file._load_index().values()
-            except (EOFError, pickle.UnpicklingError):
-                self.flush()
-                listed = ()
-            # Numba lists a file before it writes it, so an older kernel must not be under its name.
-            for path in Path(self.cache_path).glob("*.nbc"):
-                if path.name.startswith(f"{self._impl.filename_base}.") and path.name not in listed:
-                    path.unlink()
-            super().save_overload(sig, data)
+
+def _template_without_literals(_: Any, template: Any, args: Any, named: Any) -> Any:
+    """Numba would compile a callee once more for each constant that a caller passes it."""
+    return template(tuple(map(_numba.types.unliteral, args)), named)
+
+
+def _load(cache: Any, _: Any, signature: Any, context: Any) -> Any:
+    # Numba would first import all that compiling needs, scipy included, for half a second.
+    # Finished code needs only the allocator, unless it hashes strings, which no kernel does.
+    from numba.core.runtime.nrt import rtsys
+
+    rtsys.initialize(context)
+    with contextlib.suppress(*_DAMAGED):
+        return cache._load_overload(signature, context)
+    return None
+
+
+def _save(cache: Any, save: Any, signature: Any, data: Any) -> None:
+    import filelock
+
+    # Two processes that save at once could give one file name to two signatures.
+    with contextlib.suppress(OSError), filelock.FileLock(Path(cache.cache_path, "lock"), 10):
+        try:
+            listed = cache._cache_file._load_index().values()
+        except (EOFError, pickle.UnpicklingError):
+            cache.flush()
+            listed = ()
+        # Numba lists a file before it writes it, so an older kernel must not be under its name.
+        for path in Path(cache.cache_path).glob("*.nbc"):
+            if path.name.startswith(f"{cache._impl.filename_base}.") and path.name not in listed:
+                path.unlink()
+        save(signature, data)
 
 
 @functools.cache
