@@ -1,12 +1,19 @@
-"""Builds the package, installs it in empty environments, and runs the main job in each."""
+"""Builds the package, installs it in empty environments, and runs the main job in each.
 
+It also checks that pip would add it to Colab's packages without replacing any of them.
+"""
+
+import json
+import re
 import subprocess
 import sys
 import tempfile
+import tomllib
 import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+COLAB_VERSIONS = ROOT / "scripts" / "colab-versions.txt"
 JOB = """
 import importlib.resources, sys
 import jax, numpy as np
@@ -39,6 +46,26 @@ def check(requirement, folder):
     print(f"{requirement} works")
 
 
+def check_colab(wheel, folder):
+    venv.create(folder, symlinks=True, with_pip=True)
+    python = folder / "bin" / "python"
+    uv = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", python]
+    subprocess.run([*uv, "--requirements", COLAB_VERSIONS], check=True)
+    present = set(map(canonical, re.findall(r"^(\S+)==", COLAB_VERSIONS.read_text(), re.M)))
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for extra in ["", *(f"[{name}]" for name in project["optional-dependencies"])]:
+        pip = [python, "-m", "pip", "install", "--quiet", "--dry-run", "--report", "-"]
+        report = json.loads(subprocess.check_output([*pip, f"{wheel}{extra}"]))
+        added = {canonical(package["metadata"]["name"]) for package in report["install"]}
+        if replaced := added & present:
+            sys.exit(f"On Colab, jaxdata{extra} would replace {sorted(replaced)}.")
+    print("No extra replaces a package of Colab's")
+
+
+def canonical(name):
+    return name.lower().replace("_", "-")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         # This builds the sdist, and the wheel from the sdist.
@@ -46,4 +73,5 @@ if __name__ == "__main__":
         subprocess.run(build, check=True, stdout=subprocess.DEVNULL)
         [wheel] = Path(temporary).glob("*.whl")
         check(wheel, Path(temporary, "from-wheel"))
+        check_colab(wheel, Path(temporary, "colab"))
         check(f"git+{ROOT.as_uri()}", Path(temporary, "from-git"))

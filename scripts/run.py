@@ -3,12 +3,13 @@
     python3 scripts/run.py example [--help]
     python3 scripts/run.py test [pytest options]
     python3 scripts/run.py test-with-peers [pytest options]
+    python3.13 scripts/run.py test-colab [pytest options]
     python3 scripts/run.py fuzz [--help]
     python3 scripts/run.py lint
     python3 scripts/run.py install
     python3 scripts/run.py bench [--help]
 
-Environments are made under .venvs/ on first use, and again when pyproject.toml changes.
+Environments are made under .venvs/ on first use, and again when their requirements change.
 """
 
 import hashlib
@@ -19,12 +20,14 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+COLAB_VERSIONS = ROOT / "scripts" / "colab-versions.txt"
 PYTEST = ["-m", "pytest", "--rootdir", ROOT]
 # For each task: its dependency group, jaxdata's extras, and the Python commands to run.
 TASKS = {
     "example": ("example", "", [[ROOT / "scripts" / "train.py"]]),
     "test": ("test", "[all]", [PYTEST]),
     "test-with-peers": ("peers", "[all]", [PYTEST]),
+    "test-colab": ("colab", "[all]", [PYTEST]),
     "fuzz": ("test", "[all]", [[ROOT / "scripts" / "fuzz.py"]]),
     "lint": (
         "test",
@@ -51,11 +54,13 @@ def environment(group, extras):
     folder = ROOT / ".venvs" / f"{group}-{sys.version_info.major}.{sys.version_info.minor}"
     python, stamp = folder / "bin" / "python", folder / "installed"
     project = (ROOT / "pyproject.toml").read_text()
-    wanted = hashlib.sha256(f"{ROOT}{project}".encode()).hexdigest()
+    lines = COLAB_VERSIONS.read_text().splitlines() if group == "colab" else []
+    pins = [line for line in lines if not line.startswith("#")]
+    wanted = hashlib.sha256(f"{ROOT}{project}{pins}".encode()).hexdigest()
     if not stamp.exists() or stamp.read_text() != wanted:
         print(f"Installing into {folder}. This takes a minute, once.", flush=True)
         venv.create(folder, clear=True, symlinks=True, with_pip=True)
-        packages = requirements(tomllib.loads(project)["dependency-groups"], group)
+        packages = [*requirements(tomllib.loads(project)["dependency-groups"], group), *pins]
         # pip backtracks for minutes over the pins among the bucket clients.
         subprocess.run([python, "-m", "pip", "install", "--quiet", "uv"], check=True)
         install = [python, "-m", "uv", "pip", "install", "--quiet", "--python", python]

@@ -75,9 +75,11 @@ def _compiled(function: Callable[..., Any], **options: bool) -> Callable[..., An
 
 
 def _cached(function: Callable[..., Any], nogil: bool) -> Callable[..., Any]:
-    # Numba's cache overlooks callees in other files and bounds checks, but it goes by this name.
-    checked = bool(getattr(_numba.config, "BOUNDSCHECK", False))
-    function.__qualname__ += f"_{_sources_digest(function.__module__)[:16]}{checked:d}"
+    # Numba names its cache files after this. By itself it would overlook callees in other files
+    # and bounds checks, and two releases of it would overwrite each other's files.
+    checked = getattr(_numba.config, "BOUNDSCHECK", None)
+    origin = f"{_sources_digest(function.__module__)} {checked} {numba.__version__}"
+    function.__qualname__ += f"_{hashlib.sha256(origin.encode()).hexdigest()[:12]}"
     try:
         compiled = _compiled(function, nogil=nogil, cache=True)
     except RuntimeError:  # No folder is writable, so each process compiles.

@@ -17,6 +17,8 @@ from jaxdata.formats.arrow import rows as arrow_rows
 from jaxdata.formats.parquet.cursors import Cursor
 from jaxdata.order import decision
 
+WRITES_VIEWS = int(pa.__version__.split(".")[0]) >= 21
+
 
 @pytest.fixture
 def write(tmp_path):
@@ -52,7 +54,7 @@ def test_plain_types(write):
     special = {
         "category": pa.array(list("abaab")).dictionary_encode(),
         "large": pa.array(list("vwxyz"), pa.large_string()),
-        "view": pa.array(list("vwxyz"), pa.string_view()),
+        "view": pa.array(list("vwxyz"), pa.string_view() if WRITES_VIEWS else pa.string()),
         "time": pa.array(np.arange(5).astype("M8[ns]")),
         "__index_level_0__": range(5),
     }

@@ -1,6 +1,7 @@
 """One host of a multi-host job. It runs every scenario and pickles what each gave.
 
-There are always 12 devices, so that 1, 2, 3 and 4 hosts can be compared.
+There are always 12 devices, so that 1, 2, 3 and 4 hosts can be compared. Two hosts run under
+JAX's transfer guard.
 """
 
 import itertools
@@ -192,7 +193,7 @@ def asked(folder):
             int(row) // 12
             for b in batches
             for s in b["x"].addressable_shards
-            for row in s.data[:, 0]
+            for row in np.asarray(s.data)[:, 0]
         }
         result[name] = (sorted(seen), sorted(held))
     return result
@@ -275,6 +276,7 @@ if __name__ == "__main__":
         Path(sys.argv[4]),
     )
     jax.config.update("jax_num_cpu_devices", 12 // count)
+    jax.config.update("jax_transfer_guard", "disallow" if count == 2 else "allow")
     if count > 1:
         jax.distributed.initialize(address, count, index, coordinator_bind_address=address)
     results = {name: function(folder) for name, function in SCENARIOS.items()}
