@@ -54,12 +54,12 @@ def make_tokenizer(corpora):
     pieces += [word for word, _ in words.most_common(2000) if len(word) > 1]
     tokenizer = Tokenizer(models.WordPiece({piece: n for n, piece in enumerate(pieces)}))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    return tokenizer.compile()
+    return tokenizer
 
 
 def load_tokenizer(name):
     load = Tokenizer.from_file if Path(name).is_file() else Tokenizer.from_pretrained
-    return load(name).compile()
+    return load(name)
 
 
 def tokenize(tokenizer, rows):
@@ -104,6 +104,8 @@ def loss_of(weights, batch):
 def train(args, folder):
     corpora = [jd.parquet(files, ["text"]) for files in args.parquet or write_corpora(folder)]
     tokenizer = load_tokenizer(args.tokenizer) if args.tokenizer else make_tokenizer(corpora)
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on, only a compiled one encodes.
+        tokenizer = tokenizer.compile()
     encoded = [
         corpus.map_batch(partial(tokenize, tokenizer)).cache(
             Path(args.cache or folder, str(number))

@@ -14,7 +14,7 @@ def run_hosts(script, count, *arguments):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": str(TESTS)}
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": f"{TESTS}:{TESTS.parent}"}
     commands = [[sys.executable, script, address, count, i, *arguments] for i in range(count)]
     hosts = [subprocess.Popen(list(map(str, command)), env=environment) for command in commands]
     try:

@@ -256,6 +256,7 @@ def ran_dry(folder):
 
 
 @scenario
+@jax.transfer_guard("allow")  # Orbax makes implicit transfers of its own.
 def orbax(folder):
     import orbax.checkpoint as ocp
 
