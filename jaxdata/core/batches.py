@@ -66,9 +66,14 @@ def unshared(value: Any) -> Any:
         return value
 
 
+def fetched(value: Any) -> Any:
+    """A JAX array as a numpy one, in a way that JAX's transfer guard allows. Other values pass."""
+    return jax.device_get(value) if isinstance(value, jax.Array) else value
+
+
 def owned(column: Any) -> Array:
     """A copy of a column that shares no memory with it. Text comes out as Python objects."""
-    column = np.asanyarray(column)
+    column = np.asanyarray(fetched(column))
     if column.dtype.kind in "SUT":
         return np.asarray(column, object)
     if column.dtype == object:
@@ -109,7 +114,7 @@ def adopt(batch: Batch, rows: int, origin: str) -> Batch:
     """Copies a batch that a user's code returned, and checks that it has `rows` rows."""
     structure: Any
     columns, structure = jax.tree.flatten(batch, is_leaf=is_plain_list)
-    copies = [owned(_from_list(each) if isinstance(each, list) else each) for each in columns]
+    copies = [owned(from_list(each)) for each in columns]
     for number, column in enumerate(copies):
         if column.shape[:1] != (rows,):
             raise ValueError(
@@ -120,7 +125,10 @@ def adopt(batch: Batch, rows: int, origin: str) -> Batch:
     return structure.unflatten(copies)
 
 
-def _from_list(rows: list[Any]) -> Any:
+def from_list(rows: Any) -> Any:
+    """A list as a column, where numpy would not make the right one. Other values pass."""
+    if not isinstance(rows, list):
+        return rows
     if len({np.shape(row) for row in rows}) > 1:
         return objects(map(np.asarray, rows)).view(Uneven)
     # numpy's own string types drop trailing zero bytes.

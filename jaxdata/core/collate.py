@@ -96,6 +96,8 @@ def _stack(values: Sequence[Any], request: Request) -> Array:
         index = next(i for i, value in zip(request.indices, values, strict=True) if value is None)
         raise ValueError(f"it is None in example {index}. Give it a value there.")
 
+    if any(issubclass(kind, jax.Array) for kind in types):
+        values = jax.device_get(list(values))
     arrays = values if types == {np.ndarray} else list(map(np.asarray, values))
     dtypes = set(map(attrgetter("dtype"), arrays))
     if any(dtype.kind in TEXT_OR_OBJECT_KINDS for dtype in dtypes):

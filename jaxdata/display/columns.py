@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdata.core.batches import Batch, column_name, is_plain_list, objects
+from jaxdata.core.batches import Batch, column_name, fetched, is_plain_list, objects
 from jaxdata.device.host_columns import MASK
 from jaxdata.indices import Array
 from jaxdata.rendering import brief
@@ -52,10 +52,10 @@ def _on_this_host(column: Any) -> Array:
     if isinstance(column, list) and not all(map(np.isreal, column[:1])):
         return objects(column)
     if not isinstance(column, jax.Array) or column.is_fully_addressable or not column.ndim:
-        return np.asarray(jax.device_get(column))
+        return np.asarray(fetched(column))
     whole, held = np.zeros(column.shape, column.dtype), np.zeros(len(column), bool)
     for shard in column.addressable_shards:
-        whole[shard.index], held[shard.index[0]] = jax.device_get(shard.data), True
+        whole[shard.index], held[shard.index[0]] = fetched(shard.data), True
     return whole[held]
 
 

@@ -11,7 +11,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxdata.core.batches import Batch, adopt, blank, examples, plain
+from jaxdata.core.batches import Batch, adopt, blank, examples, fetched, plain
 from jaxdata.core.blame import Location
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.nested_reads import serving
@@ -265,7 +265,7 @@ def _checked_index(index: int, size: int) -> int:
 
 
 def _checked_indices(indices: ArrayLike, size: int) -> Indices:
-    rows = np.asarray(indices)
+    rows = np.asarray(fetched(indices))
     if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
         raise TypeError(
             f"Indices must be a flat list of integers, not {rows.dtype} of shape {rows.shape}. "

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdata.core.batches import column_name, is_plain_list, objects
+from jaxdata.core.batches import column_name, from_list, is_plain_list, objects
 from jaxdata.formats.npy import parse_npy
 from jaxdata.indices import Array
 
@@ -178,9 +178,7 @@ def structure_of(outputs: Any) -> Any:
 
 
 def _host_array(leaf: Any) -> Array:
-    if isinstance(leaf, list) and leaf and isinstance(leaf[0], str | bytes):
-        return objects(leaf)
-    array = np.asarray(leaf)
+    array = np.asarray(from_list(leaf))
     if array.dtype.names:
         raise TypeError(f"ArrayWriter takes no structured dtype. Split {array.dtype} into columns.")
     return array.astype(object) if array.dtype.kind in "SUT" else array

@@ -93,3 +93,9 @@ def test_a_restart_with_another_batch_size_is_refused(tmp_path, batch_size):
         for step in (1, 2):
             writer.write(np.ones(batch_size), step=step)
     assert jd.ArrayWriter(tmp_path).next_step == 1
+
+
+def test_a_list_of_uneven_rows_is_a_ragged_column():
+    writer = jd.ArrayWriter()
+    writer.write({"tokens": [[1], [2, 3]]})
+    assert [row.tolist() for row in writer.result()["tokens"]] == [[1], [2, 3]]

@@ -103,6 +103,22 @@ def test_prefetch_the_writer_and_show(guard, tmp_path, capsys):
     assert_unchanged(guard, job)
 
 
+def test_data_may_come_from_the_devices(guard):
+    def job():
+        def sharded():
+            return jd.Loader(np.arange(16), 16).batch_at(0)
+
+        datasets = [
+            jd.from_arrays(sharded()),
+            jd.from_arrays(np.arange(16)).subset(sharded()),
+            jd.from_arrays(np.arange(2)).map(lambda _: sharded()),
+            jd.from_arrays(np.arange(16)).map_batch(jax.device_put),
+        ]
+        return [each.to_numpy() for each in datasets], list(jd.prefetch([sharded()]))
+
+    assert_unchanged(guard, job)
+
+
 def test_the_guard_holds_in_the_users_functions(guard):
     seen = []
 

@@ -12,6 +12,7 @@ from jaxdata.core.batches import (
     TEXT_OR_OBJECT_KINDS,
     Batch,
     column_name,
+    fetched,
     is_plain_list,
     loaded_class,
     objects,
@@ -158,7 +159,7 @@ def _as_column(path: Sequence[Any], leaf: Any) -> Any:
             f"Column {column_name(path)!r} has masked values, and a batch has no mask for them. "
             "Pass array.filled(value), and array.mask as another column if you need it."
         )
-    column = on_disk(leaf) or np.asarray(leaf)
+    column = on_disk(leaf) or np.asarray(fetched(leaf))
     if not column.shape:
         raise TypeError(
             f"Column {column_name(path)!r} is a {type(leaf).__name__}, which numpy cannot read. "

@@ -5,12 +5,10 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from jaxdata.runtime.intrinsics import byte_at, word_at
-from jaxdata.runtime.jit import inlined, uncounted
+from jaxdata.runtime.intrinsics import byte_at, call, word_at
+from jaxdata.runtime.jit import inlined, target, uncounted
 
 # A state is an int64 that holds 32 bits.
 INITIAL = 0xFFFFFFFF
@@ -22,9 +20,7 @@ def _instruction(name: str, state_bits: int, value_bits: int) -> Any:
     def declare(_: Any, state: Any, value: Any) -> Any:
         def generate(_: Any, builder: Any, __: Any, values: Any) -> Any:
             kinds = [ir.IntType(state_bits), ir.IntType(value_bits)]
-            shape = ir.FunctionType(kinds[0], kinds)
-            function = cgutils.get_or_insert_function(builder.module, shape, name)
-            result = builder.call(function, list(map(builder.trunc, values, kinds)))
+            result = call(builder, name, kinds[0], list(map(builder.trunc, values, kinds)))
             return builder.zext(result, ir.IntType(64))
 
         return types.int64(types.int64, types.int64), generate
@@ -44,11 +40,11 @@ def _tables() -> Any:
 
 
 # LLVM aborts the process on an instruction that the target lacks.
-_triple, _, _features = cpu_target.target_context.codegen().magic_tuple()
-if _triple.startswith("x86_64") and "+crc32" in _features.split(","):
+_triple, _features = target()
+if _triple.startswith("x86_64") and "+crc32" in _features:
     add_word = _instruction("llvm.x86.sse42.crc32.64.64", 64, 64)
     _add_byte = _instruction("llvm.x86.sse42.crc32.32.8", 32, 8)
-elif _triple.startswith(("aarch64", "arm64")) and "+crc" in _features.split(","):
+elif _triple.startswith(("aarch64", "arm64")) and "+crc" in _features:
     add_word = _instruction("llvm.aarch64.crc32cx", 32, 64)
     _add_byte = _instruction("llvm.aarch64.crc32cb", 32, 32)
 else:
