@@ -11,8 +11,8 @@ from jaxdata.cli.bench import bench
 from jaxdata.cli.finding import ROW_TOKENS
 from jaxdata.cli.index import index
 from jaxdata.cli.inspect import inspect
-from jaxdata.cli.targets import FORMATS
 from jaxdata.cli.verify import verify
+from jaxdata.formats.registry import FORMATS
 from jaxdata.storage.urls import scrubbed
 
 
@@ -69,7 +69,7 @@ def _add_shared(command: ArgumentParser) -> None:
     option("--split", help="the one split to use, where there are several")
     option(
         "--format",
-        choices=FORMATS,
+        choices=list(FORMATS),
         metavar="FORMAT",
         help=f"one of {', '.join(FORMATS)} (default: told from the content)",
     )

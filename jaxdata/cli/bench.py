@@ -7,10 +7,8 @@ from typing import Any
 
 import jax
 
-from jaxdata.cli.flags import in_flags
-from jaxdata.cli.report import Report, in_bytes
-from jaxdata.cli.samples import encoded_image_columns, example_features
-from jaxdata.cli.targets import Target, split_names
+from jaxdata.cli.report import Report, in_bytes, in_flags
+from jaxdata.cli.targets import Target, encoded_image_columns, split_names
 from jaxdata.formats.images import decode_images
 from jaxdata.loader.loader import Loader
 from jaxdata.loader.stats import Stats
@@ -35,7 +33,7 @@ def bench(target: Target, arguments: Namespace) -> Report:
         startup = time.perf_counter() - started
         _run(loader, arguments.seconds, arguments.step_ms / 1000)
         stats = loader.stats
-    facts = {"format": target.format, "work": work, "batch_size": arguments.batch_size}
+    facts = {"format": target.format.name, "work": work, "batch_size": arguments.batch_size}
     facts |= _figures(stats, len(dataset), startup)
     if stats.bottleneck == "step" and not arguments.step_ms:
         facts["advice"] = _NO_STEP_ADVICE
@@ -60,7 +58,7 @@ def _dataset(target: Target, arguments: Namespace) -> tuple[Dataset, list[str]]:
     names = split_names(splits, arguments.split)
     name = "train" if "train" in names else names[0]
     dataset, work = splits[name], ["read"]
-    if not arguments.raw and (features := example_features(target, dataset)):
+    if not arguments.raw and (features := target.example_features(dataset)):
         dataset, work = target.open(features=features)[name], [*work, "parse"]
     if arguments.columns:
         dataset = dataset.select(*arguments.columns.split(","))

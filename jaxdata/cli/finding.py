@@ -3,13 +3,13 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from jaxdata.cli.sniffing import format_of
-from jaxdata.cli.targets import SHARDED, WITH_SPLITS, Target
+from jaxdata.cli.targets import Target
 from jaxdata.errors import DataError
+from jaxdata.formats.registry import FORMATS, Format, format_of
 from jaxdata.formats.tokens.shards import index_of, open_shards
 from jaxdata.storage.file import File, StorageOptions
 from jaxdata.storage.files import expand
@@ -18,24 +18,25 @@ from jaxdata.storage.urls import is_url, shown
 
 ROW_TOKENS = 1024
 _FILES_TRIED = 16
+_TOKENS, _TFDS, _PARQUET = FORMATS["tokens"], FORMATS["tfds"], FORMATS["parquet"]
 # A folder's other files all count as data, so that a damaged shard is never passed over.
 _NOT_DATA = re.compile(
     r"^[._]|^(README|LICENSE)|\.(json|txt|md|csv|ya?ml|pkl|py|log|crc|index|sha256|md5)$"
 )
 
 
-def find(paths: Sequence[str], format: str | None, options: StorageOptions) -> Target:
+def find(paths: Sequence[str], format: Format | None, options: StorageOptions) -> Target:
     """Works out what the paths hold, unless `format` says so."""
-    if format in WITH_SPLITS and len(paths) > 1:
-        raise ValueError(f"{format} takes one folder, not {len(paths)} paths.")
-    if format in (*WITH_SPLITS, "image_folder"):
+    if format and format.has_splits and len(paths) > 1:
+        raise ValueError(f"{format.name} takes one folder, not {len(paths)} paths.")
+    if format and format.reads_folder:
         return Target(format, paths, options)
     try:
         files = expand(paths, options)
     except (IsADirectoryError, FileNotFoundError) as error:
         is_folder = isinstance(error, IsADirectoryError)
-        if format in (None, "tokens") and index_of(paths[0], options):
-            return Target("tokens", paths, options)  # Megatron names a corpus by its prefix
+        if format in (None, _TOKENS) and index_of(paths[0], options):
+            return Target(_TOKENS, paths, options)  # Megatron names a corpus by its prefix
         if len(paths) > 1 or not (is_folder or is_url(paths[0])):
             raise
         if target := _in_folder(paths[0].rstrip("/"), format, options):
@@ -57,12 +58,12 @@ def find(paths: Sequence[str], format: str | None, options: StorageOptions) -> T
     return Target(format, paths, options, files)
 
 
-def _common_format(files: Sequence[File]) -> str | None:
+def _common_format(files: Sequence[File]) -> Format | None:
     """That of the first file that tells. A reader then refuses the files of other formats."""
     return next(filter(None, map(format_of, files[:_FILES_TRIED])), None)
 
 
-def _in_folder(folder: str, format: str | None, options: StorageOptions) -> Target | None:
+def _in_folder(folder: str, format: Format | None, options: StorageOptions) -> Target | None:
     everything: list[File] = []
     with contextlib.suppress(FileNotFoundError):
         everything = expand(f"{folder}/*", options, whole=False)
@@ -73,15 +74,15 @@ def _in_folder(folder: str, format: str | None, options: StorageOptions) -> Targ
         loose = Target(found, _paths_for(folder, files, options), options, files)
     is_tfds = any(file.path.endswith("/dataset_info.json") for file in everything)
     # Hugging Face keeps a file of that name beside Parquet.
-    if format or found == "parquet" or (found in SHARDED and not is_tfds):
+    if format or found is _PARQUET or (found and found.is_sharded and not is_tfds):
         return loose
-    for name in _folder_readers(folder):
-        target = Target(name, [folder], options)
+    for candidate in _folder_formats(folder):
+        target = Target(candidate, [folder], options)
         with contextlib.suppress(FileNotFoundError):
             splits = target.open()
-            if name == "image_folder":
-                splits[""]  # it looks for its files only now
-            if name == "tfds" and not is_tfds:
+            if not candidate.has_splits:
+                splits[""]  # Only this opens it.
+            if candidate is _TFDS and not is_tfds:
                 _require_only_tfds(folder, loose)
             return target
     return loose
@@ -105,14 +106,12 @@ def _paths_for(folder: str, files: list[File], options: StorageOptions) -> list[
     return [file.address for file in files]
 
 
-def _folder_readers(folder: str) -> Iterator[str]:
-    if not is_url(folder):
-        # MNIST's relatives differ in nothing but their class names, so the path decides.
-        name = "/".join(os.path.abspath(folder).lower().split(os.sep)[-2:])
-        relatives = {"fashion_mnist": "fashion", "kmnist": "kmnist"}
-        yield from (reader for reader, word in relatives.items() if word in name)
-        yield from ("mnist", *relatives, "cifar10", "cifar100", "canned_images")
-    yield from ("tfds", "image_folder")
+def _folder_formats(folder: str) -> list[Format]:
+    """Those that could read a folder. One whose word is in the folder's path comes first."""
+    name = "/".join(os.path.abspath(folder).lower().split(os.sep)[-2:])
+    formats = [each for each in FORMATS.values() if each.reads_folder]
+    able = [each for each in formats if each.takes("storage_options") or not is_url(folder)]
+    return sorted(able, key=lambda each: not (each.folder_word and each.folder_word in name))
 
 
 def with_token_settings(target: Target, dtype: str | None, length: int | None) -> Target:
@@ -122,4 +121,4 @@ def with_token_settings(target: Target, dtype: str | None, length: int | None) -
         length = max(min(ROW_TOKENS, sum(shard.tokens for shard in shards) - 1), 1)
     given = {"length": length, "dtype": dtype}
     settings = {name: value for name, value in given.items() if value}
-    return replace(target, files=[shard.file for shard in shards], settings=settings)
+    return replace(target, settings=settings)

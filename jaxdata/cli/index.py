@@ -1,54 +1,30 @@
 """`jaxdata index`."""
 
 from argparse import Namespace
-from collections.abc import Sequence
 from typing import Any
 
 from jaxdata.cli.report import Report, attributes_of
-from jaxdata.cli.sniffing import format_of
-from jaxdata.cli.targets import Target, split_names
-from jaxdata.errors import DataError
+from jaxdata.cli.targets import Target, files_of, split_names
+from jaxdata.formats.indexed import break_in
+from jaxdata.formats.registry import format_of
 from jaxdata.rendering import counted
-from jaxdata.storage.file import File
-from jaxdata.storage.index import SIDECAR_SUFFIX, Indexer
+from jaxdata.storage.index import SIDECAR_SUFFIX
 
 
 def index(target: Target, arguments: Namespace) -> Report:
     format, files = target.format, target.files
-    if format == "tfds":
+    if format.has_splits and format.takes("on_error"):  # Its shards are of another format.
         splits = target.open()
-        names = split_names(splits, arguments.split)
-        files = [file for name in names for file in target.files_of(splits[name])]
+        files = [file for n in split_names(splits, arguments.split) for file in files_of(splits[n])]
         format = next(filter(None, map(format_of, files)), format)
-    indexer = _indexer(format)
-    if indexer is None:
-        facts = {"format": target.format, "sidecars": [], "bad": []}
-        return Report(facts, [f"{format} needs no index, so nothing was written."])
-    return _write(target.format, indexer, files)
-
-
-def _indexer(format: str) -> Indexer | None:
-    """Only these formats have no table of contents. Their scans load the compiler."""
-    if format == "tfrecord":
-        from jaxdata.formats.tfrecord.framing import INDEXER
-    elif format == "webdataset":
-        from jaxdata.formats.webdataset.scan import INDEXER
-    else:
-        return None
-    return INDEXER
-
-
-def _write(format: str, indexer: Indexer, files: Sequence[File]) -> Report:
-    sidecars: list[dict[str, Any]] = []
-    bad = []
-    for file, found in zip(files, indexer.write_sidecars(files), strict=True):
-        records, end = len(found["offsets"]) - 1, int(found["offsets"][-1])
-        sidecars.append({"path": file.path + SIDECAR_SUFFIX, "records": records})
-        if found["problem"]:
-            bad.append(DataError(found["problem"], file=file.path, record=records, offset=end))
-    total = sum(sidecar["records"] for sidecar in sidecars)
-    summary = (
-        f"Wrote {counted(len(files), SIDECAR_SUFFIX + ' file')} for {counted(total, 'record')}."
-    )
-    facts = {"format": format, "sidecars": sidecars, "bad": list(map(attributes_of, bad))}
-    return Report(facts, [*map(str, bad), summary], bool(bad))
+    facts: dict[str, Any] = {"format": target.format.name, "sidecars": [], "bad": []}
+    if format.indexer is None:
+        return Report(facts, [f"{format.name} needs no index, so nothing was written."])
+    indexes = format.indexer().write_sidecars(files)
+    counts = [len(each["offsets"]) - 1 for each in indexes]
+    for file, count in zip(files, counts, strict=True):
+        facts["sidecars"].append({"path": file.path + SIDECAR_SUFFIX, "records": count})
+    bad = list(filter(None, map(break_in, files, indexes)))
+    written = counted(len(files), f"{SIDECAR_SUFFIX} file")
+    lines = [*map(str, bad), f"Wrote {written} for {counted(sum(counts), 'record')}."]
+    return Report(facts | {"bad": list(map(attributes_of, bad))}, lines, bool(bad))

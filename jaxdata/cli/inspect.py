@@ -8,8 +8,7 @@ import numpy as np
 
 from jaxdata import features as F
 from jaxdata.cli.report import Report, in_bytes
-from jaxdata.cli.samples import example_features
-from jaxdata.cli.targets import Target, split_names
+from jaxdata.cli.targets import Target, files_of, split_names
 from jaxdata.display.columns import Columns, by_name, cells, label_column
 from jaxdata.errors import DataError
 from jaxdata.rendering import brief, counted, first_few, text_table
@@ -20,18 +19,19 @@ from jaxdata.views.summary import column_types
 def inspect(target: Target, arguments: Namespace) -> Report:
     splits = target.open()
     names = split_names(splits, arguments.split)
-    facts: dict[str, Any] = {"format": target.format, "python": target.python(), "splits": []}
-    lines = [f"format: {target.format}"]
+    format = target.format.name
+    facts: dict[str, Any] = {"format": format, "python": target.python(), "splits": []}
+    lines = [f"format: {format}"]
     failures = []
     for name in names:
         lines += ["", f"[{name}]"] if name else []
         try:
             dataset = splits[name]
-            if features := example_features(target, dataset):
+            if features := target.example_features(dataset):
                 facts["features"] = F.as_source(features)
                 facts["python"] = target.python(features="features")
                 dataset = target.open(features=features)[name]
-            split = _describe(target, dataset, arguments.rows)
+            split = _describe(dataset, arguments.rows)
         except (DataError, FileNotFoundError) as error:
             # People often fetch only some of a dataset's splits.
             failures.append(error)
@@ -47,8 +47,8 @@ def inspect(target: Target, arguments: Namespace) -> Report:
     return Report(facts, [*lines, f"data = {facts['python']}"])
 
 
-def _describe(target: Target, dataset: Dataset, rows: int) -> Report:
-    files, size, classes = target.files_of(dataset), len(dataset), dataset.classes
+def _describe(dataset: Dataset, rows: int) -> Report:
+    files, size, classes = files_of(dataset), len(dataset), dataset.classes
     nbytes = sum(file.size for file in files)
     types = column_types(dataset.spec) if size else {}
     columns = by_name(dataset[:rows].to_numpy()) if size and rows else {}

@@ -10,7 +10,8 @@ from typing import TextIO
 
 from jaxdata.cli.arguments import parser
 from jaxdata.cli.finding import find, with_token_settings
-from jaxdata.cli.flags import in_flags
+from jaxdata.cli.report import in_flags
+from jaxdata.formats.registry import FORMATS
 from jaxdata.rendering import printable
 
 _BAD_DATA, _ERROR, _INTERRUPTED, _BROKEN_PIPE = 1, 2, 130, 141
@@ -38,8 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(argv: Sequence[str] | None) -> int:
     arguments = parser().parse_args(argv)
     format = arguments.format or ("tokens" if arguments.dtype else None)
-    target = find(arguments.paths, format, arguments.storage_options)
-    if target.format == "tokens":
+    target = find(arguments.paths, FORMATS[format] if format else None, arguments.storage_options)
+    if target.format.takes("dtype"):
         target = with_token_settings(target, arguments.dtype, arguments.length)
     report = arguments.run(target, arguments)
     _write(

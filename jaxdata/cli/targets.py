@@ -1,54 +1,33 @@
-"""The data that a command works on: a reader, and what it is given."""
+"""The data that a command works on: a format, and what its reader is given."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Self
 
-from jaxdata.core.source import source_of
-from jaxdata.formats.array_record import array_record
+from jaxdata import features as F
+from jaxdata.core.source import source_of, tree_of
+from jaxdata.display.columns import by_name
+from jaxdata.errors import DataError
 from jaxdata.formats.arrays.source import from_arrays
-from jaxdata.formats.canned import canned_images
-from jaxdata.formats.cifar import cifar10, cifar100
-from jaxdata.formats.idx import read_idx
-from jaxdata.formats.image_folder import ImageFolder, image_folder
-from jaxdata.formats.mnist import fashion_mnist, kmnist, mnist
-from jaxdata.formats.parquet import parquet
-from jaxdata.formats.tfds import tfds
-from jaxdata.formats.tfrecord import tfrecord
-from jaxdata.formats.tokens import tokens
-from jaxdata.formats.webdataset import webdataset
+from jaxdata.formats.example import infer_features
+from jaxdata.formats.images.headers import is_encoded_image
+from jaxdata.formats.registry import Format
 from jaxdata.storage.file import File, StorageOptions
-from jaxdata.storage.files import expand
 from jaxdata.storage.urls import shown
 from jaxdata.views.dataset import Dataset
 from jaxdata.views.splits import Splits
 
-SHARDED = ("tfrecord", "array_record", "webdataset", "parquet")
-_SMALL = ("mnist", "fashion_mnist", "kmnist", "cifar10", "cifar100", "canned_images")
-WITH_SPLITS = (*_SMALL, "tfds")
-_READERS: dict[str, Callable[..., Any]] = {
-    reader.__name__: reader
-    for reader in (
-        *(tfrecord, array_record, webdataset, parquet, tokens, tfds, image_folder),
-        *(mnist, fashion_mnist, kmnist, cifar10, cifar100, canned_images),
-    )
-}
-FORMATS = (*_READERS, "idx")
+_ROWS_TRIED = 16
 
 
 @dataclass(frozen=True)
 class Target:
-    """Data of a known format.
+    """`files` are those of `paths`, unless the reader finds them by itself."""
 
-    Attributes:
-        format: The name of its reader.
-        paths: What the reader is given.
-        files: Its files, unless the reader finds them by itself.
-        settings: What else the reader needs.
-    """
-
-    format: str
+    format: Format
     paths: Sequence[str]
     storage_options: StorageOptions
     files: Sequence[File] = ()
@@ -59,44 +38,34 @@ class Target:
 
     def open(self, **settings: Any) -> Splits:
         """Its datasets, each opened on first use. Where there are no splits, one is named ""."""
-        if self.format == "idx":
-            return Splits({os.path.basename(f.path): _idx_opener(f.path) for f in self.files})
-        reader, settings = _READERS[self.format], self.settings | settings
-        if self.format not in _SMALL:
+        if self.format.takes("storage_options"):
             settings["storage_options"] = self.storage_options
-        if self.format in WITH_SPLITS:
-            splits: Splits = reader(self.paths[0], **settings)
+        read = partial(self.format.reader, **self.settings, **settings)
+        if self.format.gives_array:
+            paths = {os.path.basename(file.path): file.path for file in self.files}
+            return Splits({n: partial(lambda p: from_arrays(read(p)), p) for n, p in paths.items()})
+        if self.format.has_splits:
+            splits: Splits = read(self.paths[0])
             return splits
-        return Splits({"": lambda: reader(_argument(self.paths), **settings)})
+        return Splits({"": partial(read, _argument(self.paths))})
 
     def python(self, **settings: str) -> str:
         """The call that opens it, with `settings` given as source text."""
         words = {name: repr(value) for name, value in self.settings.items()} | settings
-        files = _argument([shown(path) for path in self.paths])
-        arguments = [repr(files), *(f"{name}={text}" for name, text in words.items())]
-        if self.format == "idx":
-            return f"jd.read_idx({self.files[0].path!r})"
-        return f"jd.{self.format}({', '.join(arguments)})"
+        paths = [self.files[0].path] if self.format.gives_array else list(map(shown, self.paths))
+        arguments = [repr(_argument(paths)), *(f"{name}={text}" for name, text in words.items())]
+        return f"jd.{self.format.reader.__name__}({', '.join(arguments)})"
 
-    def files_of(self, dataset: Dataset) -> Sequence[File]:
-        """The files behind one of its datasets. Those of a dataset in memory are not known."""
-        source = source_of(dataset)
-        if isinstance(source, ImageFolder):
-            return source.contents.files
-        if self.format == "tfds":
-            firsts = {int(row) for row in source.blocks.file_starts if row < source.size}
-            names = (str(source.locate(row).file) for row in sorted(firsts))
-            paths = [name.replace(shown(self.paths[0]), self.paths[0], 1) for name in names]
-            return expand(paths, self.storage_options) if paths else ()
-        return self.files if self.format in (*SHARDED, "tokens") else ()
+    def example_features(self, records: Dataset) -> dict[str, F.Feature] | None:
+        """The features of unparsed records, if they are Examples."""
+        if self.format.is_sharded and self.format.takes("features") and records:
+            with suppress(DataError):
+                return infer_features(records)
+        return None
 
 
 def _argument(paths: Sequence[str]) -> str | list[str]:
     return paths[0] if len(paths) == 1 else list(paths)
-
-
-def _idx_opener(path: str) -> Callable[[], Dataset]:
-    return lambda: from_arrays(read_idx(path))
 
 
 def split_names(splits: Splits, chosen: str | None) -> list[str]:
@@ -104,3 +73,16 @@ def split_names(splits: Splits, chosen: str | None) -> list[str]:
         names = f"only {', '.join(splits)}" if any(splits) else "nor any other"
         raise ValueError(f"There is no split {chosen!r}, {names}.")
     return list(splits) if chosen is None else [chosen]
+
+
+def files_of(dataset: Dataset) -> list[File]:
+    return [file for source in tree_of(source_of(dataset)) for file in source.files]
+
+
+def encoded_image_columns(dataset: Dataset) -> list[str]:
+    names = set()
+    for index in range(min(len(dataset), _ROWS_TRIED)):
+        with suppress(DataError):  # It comes again when the row is read in earnest.
+            row = by_name(dataset.get_batch([index]))
+            names |= {name for name, [value] in row.items() if is_encoded_image(value)}
+    return sorted(names)

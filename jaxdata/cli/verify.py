@@ -4,11 +4,11 @@ from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import closing
 
+import numpy as np
+
 from jaxdata import features as F
 from jaxdata.cli.report import Report, attributes_of
-from jaxdata.cli.samples import encoded_image_columns, example_features
-from jaxdata.cli.sniffing import is_gzip
-from jaxdata.cli.targets import SHARDED, Target, split_names
+from jaxdata.cli.targets import Target, encoded_image_columns, split_names
 from jaxdata.core.batches import Batch
 from jaxdata.core.one_pass import one_pass
 from jaxdata.core.request import Request
@@ -17,17 +17,19 @@ from jaxdata.core.view import View
 from jaxdata.display.columns import by_name
 from jaxdata.errors import DataError
 from jaxdata.formats.images import decode_rgb
+from jaxdata.formats.registry import is_gzip
+from jaxdata.indices import Indices
 from jaxdata.progress import progress_bar
 from jaxdata.rendering import counted
 from jaxdata.storage.file import File
 from jaxdata.storage.inflate import BrokenStream, Inflater
 from jaxdata.views.dataset import Dataset, SourceDataset
-from jaxdata.views.substitute import Substituting
+from jaxdata.views.substitute import Substituting, failing_rows
 
 
 def verify(target: Target, arguments: Namespace) -> Report:
     findings = _Findings(arguments.limit)
-    if target.format in SHARDED:
+    if target.format.is_sharded:
         target = target.of(_files_that_open(target, findings))
     checked = 0
     for name in split_names(target.open(), arguments.split) if target.paths else []:
@@ -41,7 +43,7 @@ def verify(target: Target, arguments: Namespace) -> Report:
     summary = f"Checked {counted(checked, 'record')}, and found {counted(len(bad), 'problem')}."
     if findings.full:
         summary += " Stopped there; raise --limit to go on."
-    facts = {"format": target.format, "checked": checked, "complete": not findings.full}
+    facts = {"format": target.format.name, "checked": checked, "complete": not findings.full}
     return Report(
         facts | {"bad": list(map(attributes_of, bad))}, [*map(str, bad), summary], bool(bad)
     )
@@ -67,19 +69,17 @@ class _Findings:
 
 
 def _files_that_open(target: Target, findings: _Findings) -> Sequence[File]:
-    def opens(files: Sequence[File]) -> list[File]:
-        try:
-            _raising(target.of(files), "")
-            if target.format == "webdataset":
-                _inflate_all(files)
-        except DataError as error:
-            if len(files) == 1:
-                findings.add(error)
-                return []
-            return opens(files[: len(files) // 2]) + opens(files[len(files) // 2 :])
-        return list(files)
+    def open_all(numbers: Indices) -> None:
+        files = [target.files[number] for number in numbers]
+        _raising(target.of(files), "")
+        if target.format.needs_inflating:
+            _inflate_all(files)
 
-    return opens(target.files)
+    good = dict(enumerate(target.files))
+    for [number], error in failing_rows(open_all, np.arange(len(good)), lambda *_: False):
+        findings.add(error)
+        del good[number]
+    return list(good.values())
 
 
 def _inflate_all(files: Sequence[File]) -> None:
@@ -99,7 +99,7 @@ def _inflate_all(files: Sequence[File]) -> None:
 
 def _raising(target: Target, split: str, **settings: object) -> Dataset:
     """A dataset that raises on each bad row, yet opens a file that breaks off."""
-    if target.format in (*SHARDED, "tfds"):
+    if target.format.takes("on_error"):
         settings["on_error"] = "substitute"
     source = source_of(target.open(**settings)[split])
     return SourceDataset(source.child if isinstance(source, Substituting) else source)
@@ -108,14 +108,12 @@ def _raising(target: Target, split: str, **settings: object) -> Dataset:
 def _check(target: Target, split: str, raw: bool, findings: _Findings) -> int:
     """Reads a split's rows, and returns how many that were."""
     dataset = _raising(target, split)
-    if not raw and (features := example_features(target, dataset)):
+    if not raw and (features := target.example_features(dataset)):
         # The other features stay unread: records may differ in them, and be sound.
         images = encoded_image_columns(_raising(target, split, features=features))
         if loose := {name: F.Bytes(default=b"") for name in images}:
             dataset = _raising(target, split, features=loose)
-    images = [] if raw else encoded_image_columns(dataset)
-    if target.format == "image_folder" and not raw:
-        images = ["image"]
+    images = [] if raw else [*target.format.image_columns] or encoded_image_columns(dataset)
     checked = 0
     source = _Checked(source_of(dataset), images, findings)
     with closing(one_pass(source, "Verifying")) as reads:
@@ -136,25 +134,25 @@ class _Checked(View):
         return ("verify-1",)
 
     def read(self, request: Request) -> Batch:
-        try:
-            batch = self.child.get(request)
-        except DataError as error:
-            ends = {self.locate(int(index)).file for index in request.indices[[0, -1]]}
-            if len(request) == 1 or (error.record is None and ends == {error.file}):
-                self._findings.add(error)
-                return []
-            half = len(request) // 2
-            halves = request.take(slice(half)), request.take(slice(half, None))
-            return [self.read(each) for each in halves if not self._findings.full]
-        if self._images:
-            self._decode(request, batch)
-        return [batch]
+        batches = []
+
+        def check(rows: Indices) -> None:
+            if not self._findings.full:
+                batches.append(batch := self.child.get(part := request.take(rows)))
+                self._decode(part, batch)
+
+        def spoils_one_file(rows: Indices, error: DataError) -> bool:
+            ends = {self.locate(int(index)).file for index in request.indices[rows[[0, -1]]]}
+            return error.record is None and ends == {error.file}
+
+        for _, error in failing_rows(check, np.arange(len(request)), spoils_one_file):
+            self._findings.add(error)
+        return batches
 
     def _decode(self, request: Request, batch: Batch) -> None:
-        columns = by_name(batch)
         for name in self._images:
-            for index, encoded in enumerate(columns[name]):
+            for row, encoded in enumerate(by_name(batch)[name]):
                 try:
                     decode_rgb(encoded or b"")
                 except ValueError as error:
-                    self._findings.add(self.error_at(request, index, str(error), name))
+                    self._findings.add(self.error_at(request, row, str(error), name))

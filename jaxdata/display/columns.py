@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxdata.core.batches import Batch, column_name, fetched, is_plain_list, objects
 from jaxdata.device.host_columns import MASK
+from jaxdata.formats.images.headers import is_encoded_image
 from jaxdata.indices import Array
 from jaxdata.rendering import brief
 
@@ -19,11 +20,6 @@ CHANNELS = (1, 3, 4)
 # Below this, a matrix is more likely boxes or joints than a picture.
 _LEAST_SIDE = 5
 _IMAGE_NAME = re.compile("image|img|pixel|photo|picture", re.IGNORECASE)
-_IMAGE_START = re.compile(
-    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|P[1-6]\s+[\d#]|II\*\0|MM\0\*"
-    rb"|\0\0\0\x0cjP  |....ftypavi",
-    re.DOTALL,
-)
 
 
 def by_name(batch: Batch) -> Columns:
@@ -57,10 +53,6 @@ def _on_this_host(column: Any) -> Array:
     for shard in column.addressable_shards:
         whole[shard.index], held[shard.index[0]] = fetched(shard.data), True
     return whole[held]
-
-
-def is_encoded_image(value: Any) -> bool:
-    return isinstance(value, bytes) and bool(_IMAGE_START.match(value))
 
 
 def image_column(columns: Columns) -> str | None:

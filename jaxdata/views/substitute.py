@@ -1,14 +1,14 @@
 """`on_error="substitute"`: a fixed good row stands in for each bad one."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from jaxdata.core.batches import Batch
-from jaxdata.core.request import ALL, Request
+from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.core.view import View
 from jaxdata.errors import DataError, one_of
@@ -26,6 +26,23 @@ def with_error_policy(source: Source, on_error: OnError) -> Source:
     """Applies a reader's `on_error` setting to a source that raises `DataError` on bad rows."""
     one_of("on_error", on_error, "raise", "substitute")
     return Substituting(source) if on_error == "substitute" else source
+
+
+def failing_rows(
+    read: Callable[[Indices], None],
+    rows: Indices,
+    is_explained: Callable[[Indices, DataError], bool],
+) -> Iterator[tuple[Indices, DataError]]:
+    """Reads rows, and halves those that fail, until one is left or the error `is_explained`."""
+    try:
+        return read(rows)
+    except DataError as error:
+        failure = error
+    if len(rows) == 1 or is_explained(rows, failure):
+        yield rows, failure
+    else:
+        for half in np.array_split(rows, 2):
+            yield from failing_rows(read, half, is_explained)
 
 
 class Substituting(View):
@@ -51,47 +68,40 @@ class Substituting(View):
         except DataError as error:
             if error.record is None:
                 raise
-        bad = self._bad_rows(request, np.arange(len(request)))
+        bad = []
+        for [row], problem in self._problems(request):
+            bad.append(row)
+            index = int(request.indices[row])
+            if index not in self._logged and len(self._logged) < _MOST_LOGGED:
+                self._logged.add(index)
+                _log.warning("Substituting a good row for a bad one. %s", problem)
         indices = request.indices.copy()
         indices[bad] = self._good_index
         request.mark_substituted(np.array(bad, np.int64))
         return self.child.get(request.inner(indices))
 
-    def _problem(self, request: Request) -> DataError | None:
-        try:
-            self.child.get(request.take(ALL, Report()))
-        except DataError as error:
-            if error.record is None:
-                raise
-            return error
-        return None
+    def _problems(self, request: Request) -> Iterator[tuple[Indices, DataError]]:
+        def read(rows: Indices) -> None:
+            self.child.get(request.take(rows, Report()))
 
-    def _bad_rows(self, request: Request, rows: Indices) -> list[int]:
-        problem = self._problem(request.take(rows))
-        if problem is None:
-            return []
-        if len(rows) > 1:
-            return [
-                row for half in np.array_split(rows, 2) for row in self._bad_rows(request, half)
-            ]
-        index = int(request.indices[rows[0]])
-        if index not in self._logged and len(self._logged) < _MOST_LOGGED:
-            self._logged.add(index)
-            _log.warning("Substituting a good row for a bad one. %s", problem)
-        return [int(rows[0])]
+        every = np.arange(len(request))
+        for rows, error in failing_rows(read, every, lambda _, error: error.record is None):
+            if error.record is None:
+                raise error
+            yield rows, error
 
     @cached_property
     def _good_index(self) -> int:
         # Strides that grow get past a whole bad file quickly.
         index = tried = 0
         while index < self.size and tried < _MOST_TRIED:
-            if self._problem(Request.direct([index])) is None:
+            if not any(self._problems(Request.direct([index]))):
                 return index
             tried += 1
             index += 1 + index // 100
         raise DataError(
             f"None of {tried} rows tried is good, so none can stand in for the bad ones. "
-            f"The first: {self._problem(Request.direct([0]))}"
+            f"The first: {next(self._problems(Request.direct([0])))[1]}"
         )
 
     @cached_property

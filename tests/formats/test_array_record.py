@@ -15,7 +15,8 @@ from protos import Example, example, write_array_record
 import jaxdata as jd
 from jaxdata import features as F
 from jaxdata.core import row_cache
-from jaxdata.formats.array_record import copies, is_array_record
+from jaxdata.formats.array_record import copies
+from jaxdata.formats.registry import format_of
 from jaxdata.storage.file import LocalFile
 
 FEATURES = {"n": F.Fixed((), "int32")}
@@ -42,7 +43,7 @@ def test_every_layout_keeps_the_contract(tmp_path, options):
     raw = jd.array_record(files)
     assert Example.FromString(check_dataset(raw)[12]).features.feature["n"].int64_list.value == [12]
     assert raw.locate(10) == (str(folder / "data-002"), 0)
-    assert is_array_record(LocalFile.at(folder / "data-001"))
+    assert format_of(LocalFile.at(folder / "data-001")).name == "array_record"
 
 
 def test_a_few_rows_of_a_long_file(tmp_path):

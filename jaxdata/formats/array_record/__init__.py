@@ -1,5 +1,5 @@
 """ArrayRecord files, on Google's reader."""
 
-from jaxdata.formats.array_record.source import ArrayRecords, array_record, is_array_record
+from jaxdata.formats.array_record.source import ArrayRecords, array_record
 
-__all__ = ["ArrayRecords", "array_record", "is_array_record"]
+__all__ = ["ArrayRecords", "array_record"]

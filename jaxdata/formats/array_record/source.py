@@ -27,8 +27,6 @@ from jaxdata.views.dataset import Dataset, SourceDataset
 from jaxdata.views.substitute import OnError, with_error_policy
 
 _INDEXER = Indexer("array_record-1", scan)
-# The start of every Riegeli file: its first block header.
-_SIGNATURE = bytes.fromhex("83af70d10d884a3f 0000000000000000 4000000000000000")
 # A file's footer and its postscript are each filled up to 64 KiB.
 _PADDING_BYTES = 128 << 10
 _BYTES_OBJECT_OVERHEAD = 48
@@ -58,10 +56,6 @@ def array_record(
     """
     records = ArrayRecords(expand(files, storage_options))
     return SourceDataset(with_error_policy(parsed(records, features), on_error))
-
-
-def is_array_record(file: File) -> bool:
-    return file.read(0, len(_SIGNATURE)) == _SIGNATURE
 
 
 class ArrayRecords(ShardedFiles):

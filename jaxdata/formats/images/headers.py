@@ -1,5 +1,6 @@
 """What the codecs do not tell cheaply: a JPEG's or PNG's layout, and EXIF's orientation."""
 
+import re
 import struct
 from typing import NamedTuple
 
@@ -17,6 +18,15 @@ _PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\x0dIHDR"
 # The end of the header, for 8-bit gray, RGB and RGBA that is not interlaced.
 _PNG_CHANNELS = {b"\x08\0\0\0\0": 1, b"\x08\x02\0\0\0": 3, b"\x08\x06\0\0\0": 4}
 _IGNORED_CHUNKS = (b"pHYs", b"gAMA", b"sRGB", b"cHRM", b"iCCP", b"tIME", b"bKGD")
+_IMAGE_START = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|P[1-6]\s+[\d#]|II\*\0|MM\0\*"
+    rb"|\0\0\0\x0cjP  |....ftypavi",
+    re.DOTALL,
+)
+
+
+def is_encoded_image(value: object) -> bool:
+    return isinstance(value, bytes) and bool(_IMAGE_START.match(value))
 
 
 class JpegHeader(NamedTuple):
