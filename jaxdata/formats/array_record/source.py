@@ -184,7 +184,7 @@ class ArrayRecords(ShardedFiles):
         return rows
 
     def key(self) -> tuple[Any, ...]:
-        return "array_record-1", self.counts
+        return ("array_record-1",)
 
     def row_key(self) -> Any:
         return {"counts": self.counts.tolist(), "sizes": self.sizes}
