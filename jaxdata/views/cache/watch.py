@@ -35,25 +35,11 @@ Listener: TypeAlias = Callable[[Event, str], None]
 # What these read is code, a compiler's cache, or the settings of a client or a terminal.
 _BYSTANDERS = (
     *("importlib._", "importlib.metadata", "_frozen_importlib", "zipimport", "linecache"),
-    *("inspect", "logging", "warnings", "ssl", "netrc", "urllib", "requests"),
-    *(
-        "aiohttp",
-        "botocore",
-        "aiobotocore",
-        "google.auth",
-        "gcsfs",
-        "s3fs",
-        "tqdm",
-        "numba",
-        "jax.",
-    ),
+    *("inspect", "logging", "warnings", "tqdm", "numba", "jax.", "ssl", "netrc", "urllib"),
+    *("requests", "aiohttp", "botocore", "aiobotocore", "google.auth", "gcsfs", "s3fs"),
     *("jaxdata.runtime", "jaxdata.progress", "jaxdata.views.cache", "jaxdata.storage.cache_folder"),
-    *(
-        "jaxdata.storage.atomic",
-        "jaxdata.storage.index",
-        "jaxdata.formats.images",
-        "jaxdata.formats.array_record",
-    ),
+    *("jaxdata.storage.atomic", "jaxdata.storage.index"),
+    *("jaxdata.formats.images", "jaxdata.formats.array_record"),
 )
 _AUDITED: dict[str, tuple[Event, int]] = {
     "os.listdir": ("listed", 0),
