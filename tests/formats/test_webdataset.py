@@ -85,7 +85,7 @@ def test_several_shards(shard, tmp_path):
 @pytest.mark.parametrize("wrap", [bytes, gzip.compress])
 @pytest.mark.parametrize("size", [0, 700, 70_000])
 def test_members_across_the_scans_reads(shard, monkeypatch, wrap, size):
-    monkeypatch.setattr(scan, "_READ_BYTES", 1300)
+    monkeypatch.setattr("jaxdata.formats.scanner._READ_BYTES", 1300)
     members = [(f"ü{name}", content) for name, content in samples(range(30), size)]
     rows = jd.webdataset(shard(wrap(tar(members)))).to_numpy()
     assert rows["image"].tolist() == [content for _, content in members[::2]]
@@ -218,7 +218,7 @@ def test_over_http_with_faults(shard, tmp_path, wrap):
 def test_sidecars_spare_the_scan(shard, monkeypatch):
     file = shard(samples(range(4)))
     scan.INDEXER.write_sidecars(expand(file))
-    monkeypatch.delattr(scan, "_Window")
+    monkeypatch.delattr(scan, "Scanner")
     assert jd.webdataset(file)[3]["label"] == 3
 
 

@@ -85,7 +85,7 @@ class ArrowColumn:
             return None
         return replace(self, fill=held) if self.dtype.kind == "f" or held == value else None
 
-    def common_shape(self, field: Any) -> tuple[int, ...] | None:
+    def common_shape(self, field: pa.Array) -> tuple[int, ...] | None:
         """The shape of these rows of the field, if they all have the same, and none is null."""
         levels, _ = self._descend(field)
         if any(level.null_count or not len(level) for level in levels):
@@ -94,11 +94,11 @@ class ArrowColumn:
         is_even = all(0 < each.min() == each.max() for each in lengths)
         return tuple(int(each[0]) for each in lengths) if is_even else None
 
-    def content_bytes(self, field: Any) -> int:
+    def content_bytes(self, field: pa.Array) -> int:
         """The size of the values in these rows of the field."""
         return int(self._descend(field)[1].nbytes)
 
-    def repeated_bytes(self, field: Any) -> int:
+    def repeated_bytes(self, field: pa.Array) -> int:
         """The size of those texts or bytes in these rows of the field that repeat another."""
         _, leaf = self._descend(field, keep_dictionary=True)
         coded = (
@@ -108,7 +108,7 @@ class ArrowColumn:
         uses = np.bincount(coded.indices.drop_null().to_numpy(), minlength=len(lengths))
         return int(np.maximum(uses - 1, 0) @ lengths)
 
-    def convert(self, field: Any, paths: bool) -> Converted:
+    def convert(self, field: pa.Array, paths: bool) -> Converted:
         """Rows of the field, for `finish`. With `paths`, a file not embedded comes as its path."""
         levels, leaf = self._descend(field)
         values, null_values = self._values(leaf, paths)
@@ -140,7 +140,7 @@ class ArrowColumn:
             return owned(rows)
         return _copied(rows, len(self.sizes)) if self.shape is None else rows
 
-    def _descend(self, array: Any, keep_dictionary: bool = False) -> tuple[list[Any], Any]:
+    def _descend(self, array: pa.Array, keep_dictionary: bool = False) -> tuple[list[Any], Any]:
         """The lengths of the lists at each level, and the values inside them."""
         levels = []
         names = list(self.path[1:])
@@ -159,7 +159,7 @@ class ArrowColumn:
             else:
                 return levels, array
 
-    def _values(self, leaf: Any, paths: bool) -> tuple[Array, Array | None]:
+    def _values(self, leaf: pa.Array, paths: bool) -> tuple[Array, Array | None]:
         if self.kind == "file":
             values = _to_objects(pc.struct_field(leaf, "bytes"))
             if paths:
@@ -203,13 +203,13 @@ class ArrowColumn:
         return dense, misfits
 
 
-def columns_of(field: Any) -> list[ArrowColumn]:
+def columns_of(field: pa.Field) -> list[ArrowColumn]:
     """The leaves of an Arrow field, in order."""
     return list(_leaves(field.type, (field.name,), ()))
 
 
 def _leaves(
-    kind: Any, path: tuple[str, ...], sizes: tuple[int | None, ...]
+    kind: pa.DataType, path: tuple[str, ...], sizes: tuple[int | None, ...]
 ) -> Iterator[ArrowColumn]:
     if isinstance(kind, pa.FixedShapeTensorType) and not sizes and _is_row_major(kind):
         for column in _leaves(kind.storage_type, path, sizes):
@@ -235,21 +235,21 @@ def _leaves(
         yield ArrowColumn(path, name, _OBJECT, sizes, None if sizes else ())
 
 
-def _is_row_major(tensor: Any) -> bool:
+def _is_row_major(tensor: pa.FixedShapeTensorType) -> bool:
     return not tensor.permutation or tensor.permutation == sorted(tensor.permutation)
 
 
-def _is_file(struct: Any) -> bool:
+def _is_file(struct: pa.StructType) -> bool:
     """Whether this is how Hugging Face stores an image, a sound or another file."""
     members = {member.name: member.type for member in struct}
     return members.keys() == {"bytes", "path"} and members["bytes"] in _BINARY
 
 
-def _as_list(kind: Any) -> Any:
+def _as_list(kind: pa.DataType) -> Any:
     return pa.list_(pa.struct([("key", kind.key_type), ("value", kind.item_type)]))
 
 
-def _to_objects(array: Any) -> Array:
+def _to_objects(array: pa.Array) -> Array:
     if array.type in _TEXT or array.type in _BINARY:
         values: Array = array.to_numpy(zero_copy_only=False, writable=True)
         return values
@@ -258,7 +258,7 @@ def _to_objects(array: Any) -> Array:
     return objects(array.to_pylist())
 
 
-def _null_mask(array: Any) -> Array | None:
+def _null_mask(array: pa.Array) -> Array | None:
     return array.is_null().to_numpy(zero_copy_only=False) if array.null_count else None
 
 

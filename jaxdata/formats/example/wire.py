@@ -20,14 +20,7 @@ from jaxdata.formats.example.codes import (
     STEPS,
     WRONG_SIZE,
 )
-from jaxdata.runtime.intrinsics import (
-    byte_at,
-    copy,
-    lowest_bit,
-    put,
-    top_bits,
-    word_at,
-)
+from jaxdata.runtime.intrinsics import byte_at, copy, lowest_bit, put, top_bits, word_at
 from jaxdata.runtime.jit import inlined, kernel, uncounted
 
 BROKEN = -1

@@ -28,7 +28,7 @@ _SMALL_BYTES = 1 << 20
 
 
 @functools.lru_cache(maxsize=64)
-def read_footer(file: File) -> Any:
+def read_footer(file: File) -> pq.FileMetaData:
     """pyarrow's description of a file."""
     tail = file.read(max(file.size - _TAIL_BYTES, 0))
     size = int.from_bytes(tail[-8:-4], "little") + 8
@@ -46,7 +46,7 @@ def read_footer(file: File) -> Any:
         raise _damaged(file, error) from error
 
 
-def _damaged(file: File, cause: Any) -> DataError:
+def _damaged(file: File, cause: Exception | str) -> DataError:
     return DataError(f"The Parquet footer is damaged: {cause}", file=file.path)
 
 
@@ -67,7 +67,7 @@ class _Unread(io.BytesIO):
         raise _WouldRead
 
 
-def _check_chunks(file: File, footer: Any) -> None:
+def _check_chunks(file: File, footer: pq.FileMetaData) -> None:
     """Asking the footer for a damaged chunk aborts the process. A reader raises an error."""
     reader = pq.ParquetFile(_Unread(file.size), metadata=footer, buffer_size=1, pre_buffer=False)
     for number in range(footer.num_row_groups):
@@ -94,7 +94,7 @@ def _scan(file: File) -> Index:
     return {"rows": rows, "chunks": chunks, "schema": np.frombuffer(schema, np.uint8)}
 
 
-def _note(chunk: Any) -> tuple[int, ...]:
+def _note(chunk: pq.ColumnChunkMetaData) -> tuple[int, ...]:
     # Its statistics are left alone: pyarrow aborts the process if they are damaged.
     offset = min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset)
     return offset, chunk.total_compressed_size, chunk.total_uncompressed_size, chunk.num_values
@@ -184,7 +184,7 @@ def read_indexes(files: Sequence[File]) -> tuple[Any, list[Index]]:
     return pa.ipc.read_schema(pa.py_buffer(first["schema"].tobytes())), indexes
 
 
-def _leaves(schema: Any) -> dict[tuple[str, ...], tuple[ArrowColumn, int]]:
+def _leaves(schema: pa.Schema) -> dict[tuple[str, ...], tuple[ArrowColumn, int]]:
     """Each column by its path, with the number of its first Parquet leaf."""
     leaves, number = {}, 0
     for field in schema:

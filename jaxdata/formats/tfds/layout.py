@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -20,7 +20,7 @@ from jaxdata.formats.records import OBJECT_ROW
 from jaxdata.formats.tfds.schema import Leaf, Schema
 from jaxdata.indices import Array
 
-Path = tuple[str, ...]
+Path: TypeAlias = tuple[str, ...]
 
 
 class Stored(NamedTuple):

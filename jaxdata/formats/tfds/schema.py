@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,7 @@ class Leaf:
 
     dtype: str
     shape: tuple[int | None, ...] = ()
-    encoding: str = "none"  # or "bytes", "zlib" or "image"
+    encoding: Literal["none", "bytes", "zlib", "image"] = "none"
     lengths: tuple[int | None, ...] = ()
     optional: bool = False
     is_label: bool = False
@@ -68,7 +68,7 @@ def read_schema(node: Mapping[str, Any]) -> Schema:
         return Leaf(dtype, shape, "image")
     if kind == "video":
         return Leaf(dtype, shape[1:], "image", shape[:1] or (None,))
-    encoding = (content.get("encoding") or "none").lower()
+    encoding: Any = (content.get("encoding") or "none").lower()
     if encoding not in ("none", "bytes", "zlib"):
         raise ValueError(f"The encoding {encoding!r} is unknown.")
     dtype = "string" if dtype in ("str", "str_", "object", "object_") else dtype

@@ -5,14 +5,13 @@ from numpy.typing import NDArray
 
 from jaxdata.errors import DataError
 from jaxdata.formats.records import Records
+from jaxdata.formats.scanner import Scanner
 from jaxdata.indices import Indices
 from jaxdata.storage.file import File
 from jaxdata.storage.index import Index, Indexer, has_sound_offsets
 from jaxdata.storage.inflate import BrokenStream, Inflater, compression_of
 
 HEAD_BYTES = 32
-_SCAN_BYTES = 1 << 20
-_REMOTE_SCAN_BYTES = 4 << 20
 # Past a record this long on a disk, only the next header is worth reading.
 _SKIPPED_RECORD_BYTES = 128 << 10
 
@@ -95,11 +94,11 @@ def _scan(file: File) -> Index:
     from jaxdata.formats.tfrecord import kernels
 
     compression = compression_in(file, file.read(0, HEAD_BYTES))
-    reader = _Inflated(file, compression) if compression else _Plain(file)
+    reader = Scanner(file, compression, _SKIPPED_RECORD_BYTES, HEAD_BYTES)
     parts = [np.zeros(1, np.int64)]
     at, problem = 0, None
     try:
-        while content := reader.read_from(at):
+        while content := reader.read_from(at, kernels.HEADER_BYTES):
             ends, status = _walk(content)
             if len(ends):
                 parts.append(ends + at)
@@ -117,44 +116,6 @@ def _scan(file: File) -> Index:
     offsets = np.concatenate(parts)
     offsets = offsets[: offsets.searchsorted(reader.reached, "right")]
     return {"compression": compression, "offsets": offsets, "problem": problem}
-
-
-class _Plain:
-    def __init__(self, file: File) -> None:
-        self.reached = file.size
-        self._file = file
-        self._end = 0
-
-    def read_from(self, offset: int) -> bytes:
-        """Some bytes from `offset` on: a header's worth or more, unless the file ends first."""
-        length = _REMOTE_SCAN_BYTES if self._file.remote else _SCAN_BYTES
-        if offset - self._end > (
-            _REMOTE_SCAN_BYTES if self._file.remote else _SKIPPED_RECORD_BYTES
-        ):
-            length = HEAD_BYTES
-        self._end = offset + length
-        return self._file.read(offset, length)
-
-
-class _Inflated:
-    def __init__(self, file: File, compression: str) -> None:
-        self._inflater = Inflater(file, compression)
-        self._held = b""
-
-    @property
-    def reached(self) -> int:
-        return self._inflater.position
-
-    def read_from(self, offset: int) -> bytes:
-        from jaxdata.formats.tfrecord.kernels import HEADER_BYTES
-
-        while True:
-            self._held = self._held[len(self._held) - max(self.reached - offset, 0) :]
-            if len(self._held) >= HEADER_BYTES or not (
-                more := self._inflater.read_some(_SCAN_BYTES)
-            ):
-                return self._held
-            self._held += more
 
 
 def _is_sound(file: File, index: Index) -> bool:

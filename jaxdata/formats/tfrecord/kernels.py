@@ -63,9 +63,8 @@ def unframe(data: Any, starts: Any, ends: Any, check_crc: bool, payloads: Any) -
             return row, OTHER_LENGTH
         # A header that is half right is damaged. One that is all wrong is no header.
         right_length = np.int64(word_at(data, start)) == length
-        right_sum = masked(add_word(INITIAL, length)) == _checksum_before(
-            data, start + HEADER_BYTES
-        )
+        stored_sum = _checksum_before(data, start + HEADER_BYTES)
+        right_sum = masked(add_word(INITIAL, length)) == stored_sum
         if not (right_length and right_sum):
             return row, BAD_HEADER if right_length or right_sum else OTHER_LENGTH
         payloads[0, row], payloads[1, row] = start + HEADER_BYTES, end - 4
@@ -73,12 +72,8 @@ def unframe(data: Any, starts: Any, ends: Any, check_crc: bool, payloads: Any) -
         return -1, GOOD
     # Each step of one checksum waits for the last, so four go side by side as far as they can.
     for first in range(0, rows, 4):
-        group = (
-            first,
-            min(first + 1, rows - 1),
-            min(first + 2, rows - 1),
-            min(first + 3, rows - 1),
-        )
+        last = rows - 1
+        group = first, min(first + 1, last), min(first + 2, last), min(first + 3, last)
         shared = MOST_RECORD_BYTES
         for row in group:
             shared = min(shared, (payloads[1, row] - payloads[0, row]) & -8)
@@ -92,9 +87,8 @@ def unframe(data: Any, starts: Any, ends: Any, check_crc: bool, payloads: Any) -
             d = add_word(d, word_at(data, at_d + step))
         states = (a, b, c, d)
         for row in range(first, min(first + 4, rows)):
-            state = add_bytes(
-                states[row - first], data, payloads[0, row] + shared, payloads[1, row]
-            )
+            rest = payloads[0, row] + shared
+            state = add_bytes(states[row - first], data, rest, payloads[1, row])
             if masked(state) != _checksum_before(data, ends[row]):
                 return row, BAD_PAYLOAD
     return -1, GOOD

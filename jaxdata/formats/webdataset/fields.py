@@ -8,7 +8,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import jax
 import numpy as np
@@ -22,9 +22,11 @@ from jaxdata.formats.webdataset import kernels
 from jaxdata.indices import Array, starts_of
 from jaxdata.runtime.buffers import empty
 
+Kind: TypeAlias = Literal["integer", "text", "json", "array", "key", "bytes"]
+
 KEY = "__key__"
 _IMAGES = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm")
-_KINDS = {
+_KINDS: dict[str, Kind] = {
     **dict.fromkeys(("cls", "cls2", "index", "inx"), "integer"),
     **dict.fromkeys(("txt", "text", "transcript"), "text"),
     **dict.fromkeys(("json", "jsn"), "json"),
@@ -47,7 +49,7 @@ class Field:
     """
 
     names: tuple[str, ...]
-    kind: str
+    kind: Kind
     like: jax.ShapeDtypeStruct | None = None
 
     @property

@@ -1,21 +1,20 @@
 """Finds where the samples of a tar archive start, and which fields they have."""
 
-import io
 import sys
-from typing import Any
 
 import numpy as np
 
 from jaxdata.errors import DataError
+from jaxdata.formats.scanner import Scanner
 from jaxdata.formats.webdataset import kernels
 from jaxdata.formats.webdataset.kernels import BLOCK, MOST_FIELD_BYTES
+from jaxdata.indices import Indices
 from jaxdata.storage.file import File
 from jaxdata.storage.index import Index, Indexer, has_sound_offsets
-from jaxdata.storage.inflate import BrokenStream, compression_of, open_content
+from jaxdata.storage.inflate import BrokenStream, compression_of
 
 _MOST_FIELDS = 256
 _MOST_INFLATED_SAMPLE_BYTES = 4 << 30
-_READ_BYTES = 1 << 20
 # Once members are this large, it is quicker to hop from header to header than to read through.
 _LARGE_MEMBER_BYTES = 64 << 10
 _HOP_BYTES = 32 * BLOCK
@@ -32,29 +31,27 @@ def _scan(file: File) -> Index:
     walk = _Walk(0)
     found = [np.zeros(0, np.int64)]
     problem, last_start = None, 0
-    with open_content(file, "gzip" if is_gzip else None) as stream:
-        window = _Window(stream, hops=not (is_gzip or file.remote), size=file.size)
-        try:
-            while not problem and len(data := window.at(walk.at, walk.needed)) >= walk.needed:
-                found.append(starts := walk.step(data))
-                last_start = starts.max(initial=last_start)
-                if walk.is_stuck:
-                    problem = f"The tar header at byte {walk.at:,} is damaged."
-                elif is_gzip and walk.at - last_start > _MOST_INFLATED_SAMPLE_BYTES:
-                    raise DataError(
-                        "A sample inflates to more than the limit of 4 GiB. Unzip the archive.",
-                        file=file.path,
-                        offset=int(last_start),
-                    )
-            if not (problem or (walk.state[kernels.ENDS_IN_ZEROS] and not data.any())):
-                problem = "It ends before a tar archive's closing zeros, so it is truncated."
-            # gzip's checksum comes last, and says whether to believe what came before.
-            while is_gzip and stream.read(_READ_BYTES):
-                pass
-        except BrokenStream as error:
-            if not error.truncated:
-                raise
-            problem = error.problem
+    scanner = Scanner(file, "gzip" if is_gzip else None, _LARGE_MEMBER_BYTES, _HOP_BYTES)
+    try:
+        while not problem and len(data := scanner.read_from(walk.at, walk.needed)) >= walk.needed:
+            found.append(starts := walk.step(data))
+            last_start = starts.max(initial=last_start)
+            if walk.is_stuck:
+                problem = f"The tar header at byte {walk.at:,} is damaged."
+            elif is_gzip and walk.at - last_start > _MOST_INFLATED_SAMPLE_BYTES:
+                raise DataError(
+                    "A sample inflates to more than the limit of 4 GiB. Unzip the archive.",
+                    file=file.path,
+                    offset=int(last_start),
+                )
+        if not (problem or (walk.state[kernels.ENDS_IN_ZEROS] and not data.strip(b"\0"))):
+            problem = "It ends before a tar archive's closing zeros, so it is truncated."
+        # gzip's checksum comes last, and says whether to believe what came before.
+        scanner.read_from(sys.maxsize, 1)
+    except BrokenStream as error:
+        if not error.truncated:
+            raise
+        problem = error.problem
     if problem and walk.at == 0:
         raise DataError(
             f"This is no tar archive, plain or gzipped. It starts with {file.read(0, 24)!r}.",
@@ -91,7 +88,7 @@ def _may_hold_a_sample(file: File, start: int, end: int) -> bool:
     walk = _Walk(start)
     while walk.at + walk.needed <= end:
         content = file.read(walk.at, min(max(walk.needed, _HOP_BYTES), end - walk.at))
-        if len(walk.step(np.frombuffer(content, np.uint8))) or walk.is_stuck:
+        if len(walk.step(content)) or walk.is_stuck:
             return True
     return False
 
@@ -106,8 +103,9 @@ class _Walk:
         self._names = np.zeros(_MOST_FIELDS * MOST_FIELD_BYTES, np.uint8)
         self._notes = np.zeros((4, _MOST_FIELDS), np.int64)
 
-    def step(self, data: Any) -> Any:
-        """The offsets of the samples that start in `data`."""
+    def step(self, content: bytes) -> Indices:
+        """The offsets of the samples that start in `content`."""
+        data = np.frombuffer(content, np.uint8)
         starts = np.empty(len(data) // BLOCK, np.int64)
         count, why, self.at, self.needed = kernels.scan(
             data, self.at, self.state, *self._buffers, self._names, self._notes, starts
@@ -122,30 +120,6 @@ class _Walk:
             name[:length].tobytes().decode(errors="surrogateescape"): sizes
             for name, (length, *sizes) in zip(names, notes, strict=False)
         }
-
-
-class _Window:
-    """Reads a stream forwards, in stretches that may overlap."""
-
-    def __init__(self, stream: Any, hops: bool, size: int) -> None:
-        self.stream, self.hops, self.size = stream, hops, size
-        self.data = b""
-        self.end = 0
-
-    def at(self, offset: int, needed: int) -> Any:
-        """The bytes from `offset` on: `needed` or more, unless the stream ends."""
-        gap = offset - self.end
-        self.data = self.data[len(self.data) + gap :] if gap < 0 else b""
-        step = _READ_BYTES
-        if self.hops and gap > 0:
-            self.end = self.stream.seek(min(offset, self.size), io.SEEK_SET)
-            step = _HOP_BYTES if gap > _LARGE_MEMBER_BYTES else step
-        while self.end < offset and (skipped := self.stream.read1(min(offset - self.end, step))):
-            self.end += len(skipped)
-        while len(self.data) < needed and (more := self.stream.read1(step)):
-            self.data += more
-            self.end += len(more)
-        return np.frombuffer(self.data, np.uint8)
 
 
 INDEXER = Indexer("webdataset-1", _scan, _is_sound, _misses_nothing)
