@@ -17,7 +17,8 @@ from jaxdata.formats.arrow import rows as arrow_rows
 from jaxdata.formats.parquet.cursors import Cursor
 from jaxdata.order import decision
 
-WRITES_VIEWS = int(pa.__version__.split(".")[0]) >= 21
+# Older releases of pyarrow cannot write views.
+VIEWS = pa.string_view() if int(pa.__version__.split(".")[0]) >= 21 else pa.string()
 
 
 @pytest.fixture
@@ -54,7 +55,7 @@ def test_plain_types(write):
     special = {
         "category": pa.array(list("abaab")).dictionary_encode(),
         "large": pa.array(list("vwxyz"), pa.large_string()),
-        "view": pa.array(list("vwxyz"), pa.string_view() if WRITES_VIEWS else pa.string()),
+        "view": pa.array(list("vwxyz"), VIEWS),
         "time": pa.array(np.arange(5).astype("M8[ns]")),
         "__index_level_0__": range(5),
     }
@@ -226,7 +227,7 @@ REPEATS = {
     "in lists": [PROMPTS[:2]] * 3000,
     "in structs": [{"n": 1, "text": text} for text in PROMPTS * 150],
     "as files": [{"bytes": text.encode(), "path": "a"} for text in PROMPTS * 150],
-    "as views": pa.array(PROMPTS * 150, pa.string_view()),
+    "as views": pa.array(PROMPTS * 150, VIEWS),
 }
 
 
