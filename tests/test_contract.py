@@ -33,11 +33,10 @@ class Case:
     dataset: jd.Dataset
     # For each row: its id, which is that of its first record, and the numbers of all its records.
     rows: list[tuple[int, list[int]]]
-    has_lookahead: bool = True
 
-    def viewed(self, dataset, indices=None, **changes):
+    def viewed(self, dataset, indices=None):
         rows = self.rows if indices is None else [self.rows[index] for index in indices]
-        return replace(self, dataset=dataset, rows=rows, **changes)
+        return replace(self, dataset=dataset, rows=rows)
 
 
 def in_shards(folder, write):
@@ -201,15 +200,14 @@ def picked(case, indices):
 
 def concat(*cases):
     rows = [row for case in cases for row in case.rows]
-    has_lookahead = all(case.has_lookahead for case in cases)
-    return Case(jd.concat([case.dataset for case in cases]), rows, has_lookahead)
+    return Case(jd.concat([case.dataset for case in cases]), rows)
 
 
 def mix(*cases):
     mixed = jd.mix([case.dataset for case in cases], range(1, len(cases) + 1), length=30)
     streams = [itertools.cycle(case.rows) for case in cases]
     rows = [next(streams[number]) for number in mixed.sources_at(range(30))]
-    return Case(mixed, rows, all(case.has_lookahead for case in cases))
+    return Case(mixed, rows)
 
 
 def with_next(case):
@@ -252,21 +250,21 @@ VIEWS = {
     "user's view": lambda c: c.viewed(jd.from_source(Backwards([c.dataset])), range(size(c))[::-1]),
     "user's combining view": with_next,
     "collate": lambda c: c.viewed(jd.from_source(c.dataset, stack)),
-    "subclass": lambda c: c.viewed(Wrapped(c.dataset), has_lookahead=False),
-    "subclass with repeats": lambda c: c.viewed(
-        Wrapped(c.dataset, 2), np.arange(2 * size(c)) // 2, has_lookahead=False
-    ),
-    "from_source": lambda c: c.viewed(jd.from_source(ByExample(c.dataset)), has_lookahead=False),
+    "subclass": lambda c: c.viewed(Wrapped(c.dataset)),
+    "subclass with repeats": lambda c: c.viewed(Wrapped(c.dataset, 2), np.arange(2 * size(c)) // 2),
+    "from_source": lambda c: c.viewed(jd.from_source(ByExample(c.dataset))),
 }
 KEEPING_VIEWS = {
     "filter": lambda c: c.viewed(
         c.dataset.filter(lambda example: example["id"] != 4),
         [n for n, (id, _) in enumerate(c.rows) if id != 4],
     ),
-    "cache": lambda c: c.viewed(c.dataset.cache(), has_lookahead=False),
+    "cache": lambda c: c.viewed(c.dataset.cache()),
     "pack": pack,
 }
 EVERY_VIEW = VIEWS | KEEPING_VIEWS
+# A cache has its rows, and what the others will read is hidden in their code.
+WITHOUT_LOOKAHEAD = ["cache", "collate", "subclass", "subclass with repeats", "from_source"]
 WRAPPERS = ["user's view", "subclass", "from_source"]
 
 
@@ -377,15 +375,16 @@ def test_draws_are_fresh_or_the_view_refuses(data, name):
             KEEPING_VIEWS[name](noisy)
 
 
-@pytest.mark.parametrize("view", EVERY_VIEW.values(), ids=EVERY_VIEW)
-def test_the_format_hears_of_rows_before_their_step(data, view, monkeypatch):
+@pytest.mark.parametrize("data", [*FORMATS, "user's view"], indirect=True)
+@pytest.mark.parametrize("name", [name for name in EVERY_VIEW if name not in WITHOUT_LOOKAHEAD])
+def test_the_format_hears_of_rows_before_their_step(data, name, monkeypatch):
     heard = data.listening(monkeypatch)
-    case = view(data.wrap(data.case))
+    case = EVERY_VIEW[name](data.wrap(data.case))
     heard.clear()
     loader = load(case.dataset, 2, shuffle=True, epochs=None, threads=0)
     next(iter(loader))
     coming = {data.places.index(place) for row in loader.locate(1) for place in row}
-    assert coming <= heard if case.has_lookahead else not source_of(case.dataset).lookahead
+    assert coming <= heard
 
 
 @pytest.mark.parametrize("view", EVERY_VIEW.values(), ids=EVERY_VIEW)

@@ -33,9 +33,9 @@ class BadRow(Exception):
         self.row, self.problem, self.column = int(row), problem, column
 
 
-def blame(error: BaseException, request: Request, row: int, location: Location) -> None:
+def blame(error: BaseException, request: Request, row: int, locations: list[Location]) -> None:
     """Has `error` remember the example of the outermost request that `row` serves."""
-    vars(error)[_CULPRIT] = index_of(request, row), location
+    vars(error)[_CULPRIT] = index_of(request, row), locations
 
 
 def index_of(request: Request, row: int) -> int | None:
@@ -44,10 +44,10 @@ def index_of(request: Request, row: int) -> int | None:
     return None if outermost.ordering else int(outermost.indices[served])
 
 
-def named(index: int | None, location: Location) -> tuple[str, str]:
-    """An example in words, and its location in brackets if that adds anything."""
-    file, record = location
-    place = f" ({file or 'in memory'}, record {record})" if file or record != index else ""
+def named(index: int | None, locations: list[Location]) -> tuple[str, str]:
+    """An example in words, and its records in brackets if they add anything."""
+    records = [f"{file or 'in memory'}, record {record}" for file, record in locations[:4]]
+    place = "" if locations == [(None, index)] else f" ({'; '.join(records)})"
     return "an example" if index is None else f"example {index}", place
 
 

@@ -131,8 +131,6 @@ def as_stacked(example: Any) -> Any:
 
 def scatter(parts: Sequence[tuple[Indices, Batch]], request: Request) -> Batch:
     """Joins batches, each given with the rows of the result that it fills."""
-    if len(parts) == 1:
-        return parts[0][1]
     places, batches = zip(*parts, strict=True)
     size = sum(map(len, places))
 

@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxdata.core import blame
+from jaxdata.core.batches import Batch
+from jaxdata.core.collate import scatter
 from jaxdata.core.request import Request
 from jaxdata.hashing import scramble
 from jaxdata.indices import Array, Indices
@@ -23,8 +25,10 @@ Result = TypeVar("Result")
 class Serving:
     """The request that users' code is at work on, and the reads that it has made for it."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, *, is_traced: bool = False) -> None:
         self.request = request
+        # Whether every read must be noted, so that none may take a shortcut.
+        self.is_traced = is_traced
         self.reads: list[tuple[Any, Request]] = []
         self.drew_blindly = False
         self._drawing_reads = 0
@@ -66,6 +70,8 @@ class Serving:
     def _salt(self, served: Indices, ranks: Indices) -> Array:
         # Other reads are not counted, since one that fills a table happens for the first row only.
         self._drawing_reads += 1
+        # Alone, a row might not have made the reads before this one.
+        self.drew_blindly |= self._drawing_reads > 1 and len(self.request) > 1
         return scramble(scramble(self._drawing_reads, served), ranks)
 
     def _blind_salt(self, indices: Indices) -> Array:
@@ -96,3 +102,10 @@ def serve(
         del request.report.substituted[marks:]
     rows = (request.take(slice(row, row + 1)) for row in range(len(request) * retry))
     return [serve(owner, work, row)[0] for row in rows]
+
+
+def joined(batches: list[Batch], request: Request) -> Batch:
+    """One batch, from those that `serve` gave."""
+    if len(batches) == 1:
+        return batches[0]
+    return scatter([(np.array([row]), batch) for row, batch in enumerate(batches)], request)

@@ -7,6 +7,7 @@ from contextlib import closing
 import numpy as np
 
 from jaxdata.core.batches import Batch, host_bytes
+from jaxdata.core.nested_reads import serving
 from jaxdata.core.request import Request, frozen_draws
 from jaxdata.core.source import ENDLESS, Source
 from jaxdata.progress import progress_bar
@@ -61,6 +62,8 @@ def one_pass(
     # Reads of a compressed file that overtook each other would inflate it again from its start.
     threads = 1 if source.blocks.sequential else min(usable_cores(), _MOST_THREADS)
     results = ordered_map(read, requests(), threads, depth=threads + 1)
+    if serving.get():  # A from_source object is at work, and no other thread would get a turn.
+        results = (read(request) for request in requests())
     with progress_bar(label, source.size, " rows") as bar, closing(results):
         for request, batch, load in results:
             count = len(request)

@@ -14,8 +14,7 @@ from jaxdata.core import blame
 from jaxdata.core.batches import Batch, adopt, examples, spec_of
 from jaxdata.core.blame import BadRow, Location
 from jaxdata.core.blocks import Blocks
-from jaxdata.core.collate import scatter
-from jaxdata.core.nested_reads import serve
+from jaxdata.core.nested_reads import joined, serve, serving
 from jaxdata.core.request import Request
 from jaxdata.errors import DataError
 from jaxdata.indices import Indices
@@ -96,7 +95,7 @@ class Source(ABC):
 
     def example(self, index: int) -> Any:
         """One row of a direct request."""
-        return next(examples(self.get(Request.direct([index]))))
+        return next(examples(self.get_directly(np.array([index]))))
 
     def merged(self, others: Sequence[Self]) -> "Source | None":
         """A source that reads these rows and then those of `others` in one go, if there is one."""
@@ -146,6 +145,11 @@ class Source(ABC):
         """How many random steps the rows are known to have been through."""
         return int(self.random)
 
+    @property
+    def may_draw(self) -> bool:
+        """Whether a random step may lie in it or beneath it, be it one hidden in users' code."""
+        return self.random or self.runs_user_code
+
     def generators(self, request: Request) -> Iterator[np.random.Generator]:
         """A numpy generator for each row, which follows the seed, the epoch and the row."""
         if not self.random:
@@ -165,11 +169,15 @@ class Source(ABC):
             blame.add_note(failure)
         raise failure
 
+    def get_directly(self, indices: Indices) -> Batch:
+        """`get` for a user, whose code may itself be making rows for a loader."""
+        outer = serving.get()
+        return self.get(outer.request_for(self, indices) if outer else Request.direct(indices))
+
     def _get(self, request: Request) -> Batch:
         if not self.runs_user_code:
             return self._read(request)
-        batches = serve(self, self._read, request)
-        return scatter([(np.array([row]), each) for row, each in enumerate(batches)], request)
+        return joined(serve(self, self._read, request), request)
 
     def _read(self, request: Request) -> Batch:
         try:
@@ -187,7 +195,7 @@ class Source(ABC):
             return error
         row, failure = found
         if failure is error or not blame.is_examined(failure):
-            blame.blame(failure, row, 0, self.locations(row)[0][0])
+            blame.blame(failure, row, 0, self.locations(row)[0])
         return failure
 
     def origins(self, request: Request) -> list[list[Origin]]:
@@ -205,7 +213,7 @@ class Source(ABC):
         file, record = location = source.locate(index)
         offset = source.byte_offset(index)
         error = DataError(problem, file=file, record=record, offset=offset, column=column)
-        blame.blame(error, request, row, location)
+        blame.blame(error, request, row, [location])
         return error
 
     def copied(self) -> Self:

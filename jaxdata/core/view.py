@@ -1,7 +1,7 @@
 """The base of every source that is made from others."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -46,17 +46,6 @@ class View(Source):
 
     #: Whether a child's row may serve several times. Each use then gets draws of its own.
     repeats_rows = True
-    # These follow from the methods that a subclass writes.
-    is_rowwise = True
-    passes_rows = True
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        own = vars(cls).keys()
-        if own & {"route", "parts"}:
-            cls.is_rowwise = False
-        if own & {"combine", "read"} and "passes_rows" not in own:
-            cls.passes_rows = False
 
     def __init__(self, children: Iterable[Any], size: int | None = None) -> None:
         if hasattr(children, "_as_source"):
@@ -83,21 +72,35 @@ class View(Source):
 
     # What follows.
 
-    @property
+    @cached_property
     def child(self) -> Source:
         return self.children[0]
+
+    def _writes(self, *methods: str) -> bool:
+        return any(getattr(type(self), name) is not getattr(View, name) for name in methods)
+
+    @cached_property
+    def is_rowwise(self) -> bool:
+        """Whether its row i comes from row i of its children, all of whose rows it has."""
+        is_whole = all(child.size == self.size for child in self.children)
+        return is_whole and not self._writes("route", "parts")
+
+    @cached_property
+    def passes_rows(self) -> bool:
+        """Whether its rows are the children's, unchanged."""
+        return not self._writes("combine", "read")
 
     def parts(self, request: Request) -> Iterable[tuple[Source, Request]]:
         """A child and the request to it, for each route."""
         if self.is_rowwise and len(self.children) == 1:
             return [(self.child, request)]
         routes = list(self._routes(request.indices))
-        parts = []
+        parts, salts = [], cache(partial(_salts, request.indices, routes))
         for number, (indices, rows, child) in enumerate(routes):
             part = request.inner(indices, rows)
             part.streaming = request.streaming and self._streams
             if self.repeats_rows or len(self.children) > 1:
-                part.salt = partial(_salt, request.indices, routes, number)
+                part.salt = partial(_item_of, salts, number)
             parts.append((self.children[child], part))
         return parts
 
@@ -186,15 +189,7 @@ class View(Source):
         return twin
 
     def lengths(self) -> Indices | None:
-        if not self.passes_rows or self.size == ENDLESS:
-            return None
-        known = {child: child.lengths() for child in self.children}
-        if any(each is None for each in known.values()):
-            return None
-        lengths = np.zeros(self.size, np.int64)
-        for child, part in self.parts(whole := Request.direct(np.arange(self.size))):
-            lengths[_rows_served(part, whole)] = known[child][part.indices]  # type: ignore[index]
-        return lengths
+        return _lengths_at(self, np.arange(self.size)) if self.passes_rows else None
 
     def read_flat(self, request: Request, skips: Indices, counts: Indices) -> Batch | None:
         if not self.passes_rows:
@@ -276,15 +271,19 @@ class View(Source):
 
     @cached_property
     def may_draw(self) -> bool:
-        """Whether a random step may lie in it or beneath it, be it one hidden in users' code."""
-        hidden = (
-            each.may_draw if isinstance(each, View) else _draws(each) for each in self.children
-        )
-        return _draws(self) or any(hidden)
+        return super().may_draw or any(child.may_draw for child in self.children)
 
 
-def _draws(source: Source) -> bool:
-    return source.random or source.runs_user_code
+def _lengths_at(source: Source, indices: Indices) -> Indices | None:
+    """Only the rows that are asked for are routed, since a mix may have no end of them."""
+    if not (isinstance(source, View) and source.passes_rows):
+        return None if (known := source.lengths()) is None else known[indices]
+    lengths, request = np.zeros(len(indices), np.int64), Request.direct(indices)
+    for child, part in source.parts(request) if len(indices) else ():
+        if (found := _lengths_at(child, part.indices)) is None:
+            return None
+        lengths[_rows_served(part, request)] = found
+    return lengths
 
 
 def _rows_served(part: Request, request: Request) -> Indices:
@@ -306,15 +305,20 @@ def gather(parts: Iterable[tuple[Source, Request]], request: Request) -> Batch:
     return scatter([(part.outer_rows, batch) for part, batch in batches], request)  # type: ignore[misc]
 
 
-def _salt(indices: Indices, routes: Sequence[Route], number: int) -> Array:
-    """For each index of one route: the row that it serves, and its place among that row's."""
-    served = [np.arange(len(indices))[route.rows] for route in routes]
+def _salts(indices: Indices, routes: Sequence[Route]) -> list[Array]:
+    """For each index of each route: the row that it serves, and its place among that row's."""
+    places = np.arange(len(indices))
+    served = [places[route.rows] for route in routes]
     rows = np.concatenate(served)
     order = np.argsort(rows, kind="stable")
     ranks = np.empty_like(rows)
     ranks[order] = np.arange(len(rows)) - rows[order].searchsorted(rows[order])
-    start, stop = starts_of(list(map(len, served)))[number : number + 2]
-    return scramble(scramble(0, indices[served[number]]), ranks[start:stop])
+    words = scramble(scramble(0, indices[rows]), ranks)
+    return np.split(words, starts_of(list(map(len, served)))[1:-1])
+
+
+def _item_of(make: Callable[[], list[Array]], number: int) -> Array:
+    return make()[number]
 
 
 class Stored(View):
@@ -349,7 +353,10 @@ class Select(View):
         if child.size:
             self._pick(child.spec)
         super().__init__([child.select_columns(columns)])
-        self.passes_rows = not child.size or self.child.spec.keys() == set(columns)
+
+    @cached_property
+    def passes_rows(self) -> bool:
+        return not self.size or self.child.spec.keys() == set(self.columns)
 
     def key(self) -> tuple[Any, ...]:
         return "select-1", sorted(self.columns)

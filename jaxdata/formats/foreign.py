@@ -5,15 +5,13 @@ from contextlib import nullcontext
 from itertools import chain
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxdata.core.batches import Batch, adopt, examples, loaded_class, unshared
+from jaxdata.core.batches import Batch, adopt, loaded_class, unshared
 from jaxdata.core.collate import ROWS_AT_ONCE, collate
 from jaxdata.core.nested_reads import serve
 from jaxdata.core.request import Request
-from jaxdata.core.source import ENDLESS, Source, source_of
-from jaxdata.core.view import View
+from jaxdata.core.source import ENDLESS, Source
 from jaxdata.errors import whole_number
 from jaxdata.formats.arrays.source import from_arrays
 from jaxdata.runtime.locks import RLock
@@ -56,8 +54,6 @@ def from_source(obj: Any, collate: Collate | None = None, *, thread_safe: bool =
             f"from_source needs numbered examples, but this {type(obj).__name__} has the keys "
             f"{list(obj)[:5]}. Pick one split of it, or give columns to jd.from_arrays."
         )
-    if isinstance(obj, Dataset) and type(obj).__getitem__ is Dataset.__getitem__ and collate:
-        return SourceDataset(Collated(obj, collate))
     if collate is None and (columnar := _without_examples(obj, thread_safe)) is not None:
         return columnar
     return SourceDataset(Foreign(obj, collate, thread_safe or _is_known_to_be_thread_safe(obj)))
@@ -100,47 +96,7 @@ def _batched_read_of(kind: type) -> str | None:
 def _is_known_to_be_thread_safe(obj: Any) -> bool:
     """A Hugging Face dataset may hold a user's transform, and grain's a user's source."""
     is_plain_table = _is_exactly(obj, "datasets", "Dataset") and obj.format["type"] != "custom"
-    return is_plain_table or type(obj) in _CONTAINERS
-
-
-def _shares_memory(example: Any, other: Any) -> bool:
-    """Whether two examples lie in one buffer or container, which the next may be written to."""
-    if isinstance(example, dict | list) and example is other:
-        return True
-    ours, theirs = (
-        jax.tree.leaves(each, is_leaf=list.__instancecheck__) for each in (example, other)
-    )
-    tensors = np.ndarray, loaded_class("torch", "Tensor")
-    return any(
-        (a is b and isinstance(a, (list, *tensors)))
-        or (isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.may_share_memory(a, b))
-        for a, b in zip(ours, theirs, strict=False)
-    )
-
-
-def _collated(function: Collate, rows: list[Any], request: Request) -> Batch:
-    request.report.batchwise = True
-    return adopt(function(rows), len(request), "The collate function")
-
-
-class Collated(View):
-    """A dataset's examples, stacked by a user's function."""
-
-    runs_user_code = True
-
-    def __init__(self, dataset: Dataset, function: Collate) -> None:
-        super().__init__([source_of(dataset)], len(dataset))
-        self.function = function
-        self._name = type(dataset).__name__
-
-    def key(self) -> tuple[Any, ...]:
-        return "collate-1", self.function
-
-    def combine(self, batches: list[Batch], request: Request) -> Batch:
-        return _collated(self.function, list(examples(batches[0])), request)
-
-    def describe(self) -> str:
-        return f"from_source({self._name})"
+    return is_plain_table or isinstance(obj, Dataset) or type(obj) in _CONTAINERS
 
 
 class Foreign(Wrapper):
@@ -150,9 +106,6 @@ class Foreign(Wrapper):
         self._thread_safe = thread_safe
         self._turns = Turns()
         self.locates_by_reading = type(obj) not in _CONTAINERS
-        # Whether it writes each example over the last. Two examples tell, and until then it may.
-        self._overwrites = None if self.locates_by_reading else False
-        self._first: tuple[int, Any] | None = None
         self.size = len(obj)
         if self.size >= ENDLESS:
             raise ValueError(
@@ -166,34 +119,19 @@ class Foreign(Wrapper):
         if custom_collate is None and isinstance(obj, loaded_class("datasets", "Dataset")):
             self._batched_read = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_first": None}
-
     def key(self) -> tuple[Any, ...]:
         return "from_source-1", self.obj, self.custom_collate
 
-    def _fetch(self, indices: list[int]) -> list[Any]:
-        obj = self.obj
-        if self._batched_read:
-            return list(getattr(obj, self._batched_read)(indices))
-        return [obj[index] for index in indices]
-
-    def _fetch_copies(self, indices: list[int]) -> list[Any]:
-        rows: list[Any] = []
-        for part in [indices] if self._batched_read else ([index] for index in indices):
-            fetched = self._fetch(part)
-            if self._overwrites is None and fetched:
-                first = self._first = self._first or (part[0], fetched[0])
-                if first[0] != part[0]:
-                    self._overwrites, self._first = _shares_memory(first[1], fetched[0]), None
-            rows += map(unshared, fetched)
-        return rows
-
     def _examples(self, indices: list[int]) -> list[Any]:
+        obj = self.obj
         with nullcontext() if self._thread_safe else _one_call_at_a_time:
-            # A collate function may pad the examples in place.
-            is_safe = self._overwrites is False and self.custom_collate is None
-            rows = self._fetch(indices) if is_safe else self._fetch_copies(indices)
+            if self._batched_read:
+                fetched = getattr(obj, self._batched_read)(indices)
+            else:
+                fetched = (obj[index] for index in indices)
+            # It may write the next example over this one, and a collate function may pad in place.
+            is_safe = self._thread_safe and self.custom_collate is None
+            rows = list(fetched if is_safe else map(unshared, fetched))
         if len(rows) != len(indices):
             raise ValueError(
                 f"{type(self.obj).__name__}'s batched read gave {len(rows)} items for "
@@ -209,15 +147,18 @@ class Foreign(Wrapper):
         return rows
 
     def _get(self, request: Request) -> Batch:
-        return self._read(request) if self.custom_collate else super()._get(request)
+        if self.custom_collate is None:
+            return super()._get(request)
+        with self._turns.over(len(request)):
+            # Even if the examples must be made one at a time, they are collated together.
+            lists = serve(self, lambda part: self._examples(part.indices.tolist()), request)
+            request.report.batchwise = True
+            batch = self.custom_collate(list(chain.from_iterable(lists)))
+            return adopt(batch, len(request), "The collate function")
 
     def read(self, request: Request) -> Batch:
         indices = request.indices.tolist()
         with self._turns.over(len(request)):
-            if self.custom_collate is not None:
-                # Even if the examples must be made one at a time, they are collated together.
-                lists = serve(self, lambda part: self._examples(part.indices.tolist()), request)
-                return _collated(self.custom_collate, list(chain.from_iterable(lists)), request)
             parts = (indices[at : at + ROWS_AT_ONCE] for at in range(0, len(indices), ROWS_AT_ONCE))
             return collate(chain.from_iterable(self._examples(part) for part in parts), request)
 

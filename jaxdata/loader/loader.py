@@ -8,6 +8,7 @@ import jax
 
 from jaxdata.core.batches import Batch
 from jaxdata.core.blame import Location
+from jaxdata.core.nested_reads import serving
 from jaxdata.core.source import ENDLESS, Source, source_of
 from jaxdata.device.layout import Layout, layout_of
 from jaxdata.device.placement import x64_enabled
@@ -114,6 +115,8 @@ class Loader:
         check_split(schedule, layout)
         if layout is not None and "parallelism" in order:
             warn_of_shared_lanes(schedule, layout.rows_by_host(batch_size))
+        if serving.get():  # A from_source object is at work, and no other thread would get a turn.
+            threads = 0
         x64 = x64_enabled()
         held = _resident(source, layout, x64) if resident else None
         self._feed = Feed(
@@ -205,8 +208,8 @@ class Loader:
         step = whole_number("step", step)
         if step < (first := self._schedule.first_step):
             raise ValueError(
-                f"Step {step} had another batch size, which changed at step {first}. "
-                "Replay it on a loader with the earlier batch size."
+                f"Step {step} had another batch size or dataset, which changed at step {first}. "
+                "Replay it on a loader with the earlier one."
             )
         return step
 

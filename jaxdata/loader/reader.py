@@ -129,8 +129,8 @@ class Reader:
         return Run(step, count, batch, real & ~substituted, real & substituted, report)
 
     def _name_of(self, request: Request, row: int) -> str:
-        [[location, *_]] = self.plan.source.locations(request.take(slice(row, row + 1)))
-        return "".join(blame.named(blame.index_of(request, row), location))
+        [locations] = self.plan.source.locations(request.take(slice(row, row + 1)))
+        return "".join(blame.named(blame.index_of(request, row), locations))
 
     def _check_shapes(self, batch: Batch, request: Request) -> None:
         columns = jax.tree.leaves_with_path(batch)

@@ -133,7 +133,7 @@ def _check_data(then: dict[str, Any], now: dict[str, Any]) -> None:
         raise _OtherData("its files, shapes or weights differ")
     contents = {then.get("content"), now.get("content")}
     if len(contents - {None}) > 1:
-        raise _OtherData("its files have the same sizes, but another order or other content")
+        raise _OtherData("it has the same sizes, but another order or other content")
 
 
 def _advice(plan: Plan, consumed: int, epoch: int, was_mix: bool) -> str:

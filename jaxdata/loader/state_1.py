@@ -50,17 +50,13 @@ def _sizes(source: Source, consumed: int) -> Any:
         return digest([*source.row_key(), beneath[0]])
     if isinstance(source, Concat):
         return beneath
-    # A collate function hid the dataset beneath it.
-    return beneath[0] if beneath and source.key()[0] != "collate-1" else source.row_key()
+    return beneath[0] if beneath else source.row_key()
 
 
 def _as_sized_then(source: Source) -> Source:
     """A copy that is good for its blocks alone, which are as those releases had them."""
     if isinstance(source, View):
-        twin = source.with_children(map(_as_sized_then, source.children))
-        if source.key()[0] == "collate-1":
-            twin.blocks = twin.blocks.even(twin.size)
-        return twin
+        return source.with_children(map(_as_sized_then, source.children))
     if (blocks := getattr(source, "blocks_in_format_1", None)) is None:
         return source
     format = source.copied()

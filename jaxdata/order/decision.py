@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxdata.core.blocks import RANDOM_ACCESS_BYTES, Blocks
 from jaxdata.core.source import Source, tree_of
-from jaxdata.hashing import digest, part_seed
+from jaxdata.hashing import derive, digest, part_seed
 from jaxdata.indices import Indices
 from jaxdata.order.orders import GlobalOrder, Order, SequentialOrder
 from jaxdata.order.shard_order import ShardOrder
@@ -95,14 +95,20 @@ def described(blocks: Blocks) -> int | str:
     return digest([blocks.starts, blocks.file_starts])
 
 
+def _joins(decision: Decision) -> int:
+    """How many times a job has gone on in a mix around its dataset."""
+    return sum(1 + _joins(part) for part in decision.get("parts", ()) if part.get("keeps_seed"))
+
+
 class OrderTree:
     """The order that a decision stands for. That of a mix is sequential, and has parts."""
 
     def __init__(self, decision: Decision, source: Source, seed: int) -> None:
         self.decision, self.source, self.seed = decision, source, seed
-        # A dataset that was trained on alone, and has since joined a mix, keeps the loader's seed.
+        # A dataset that joined a mix keeps its seed, from which it may have derived some already.
+        base = derive("joined", seed, joins) if (joins := _joins(decision)) else seed
         self._parts = [
-            OrderTree(part, child, seed if part.get("keeps_seed") else part_seed(seed, number))
+            OrderTree(part, child, seed if part.get("keeps_seed") else part_seed(base, number))
             for number, part in enumerate(decision.get("parts", ()))
             for child in [source.mixture.children[number]]
         ]

@@ -1,6 +1,6 @@
 """What `concat` and `mix` share: checks that datasets fit together, and reading many as one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -80,22 +80,31 @@ def check_same_columns(children: Sequence[Source], *, any_length: bool) -> None:
 
 def common_classes(children: Sequence[Source]) -> tuple[str, ...] | None:
     """The class names of all, if all have them. Raises if one label would have two names."""
-    named = {n: child.classes for n, child in enumerate(children) if child.size and child.classes}
+    named = [(n, names) for n, child in enumerate(children) for names in _class_lists(child)]
     if not named:
         return children[0].classes
-    fullest = max(named, key=lambda number: len(named[number]))
-    for number, names in named.items():
-        for label in (n for n, name in enumerate(names) if name != named[fullest][n]):
+    owner, fullest = max(named, key=lambda pair: len(pair[1]))
+    for number, names in named:
+        for label in (n for n, name in enumerate(names) if name != fullest[n]):
             if not _may_hold_labels(children[number]):
                 return None
             raise ValueError(
-                f"Label {label} is {named[fullest][label]!r} in dataset {fullest} and "
-                f"{names[label]!r} in dataset {number}, whose classes are {first_few(names)}. "
-                "Number them alike: pass both the same classes=, or renumber one in a map and "
-                "name the result with with_classes(names). If the labels are meant to differ, "
-                "drop the names with with_classes(None)."
+                f"Label {label} is {fullest[label]!r} in dataset {owner} and {names[label]!r} in "
+                f"dataset {number}, whose classes are {first_few(names)}. Number them alike: pass "
+                "both the same classes=, or renumber one in a map and name the result with "
+                "with_classes(names). If the labels are meant to differ, drop the names with "
+                "with_classes(None)."
             )
-    return named[fullest] if all(child.classes for child in children if child.size) else None
+    return fullest if all(child.classes for child in children if child.size) else None
+
+
+def _class_lists(source: Source) -> Iterator[tuple[str, ...]]:
+    """Its class names, or if only some of its parts have any, theirs."""
+    if source.size and source.classes:
+        yield source.classes
+    elif source.size and not isinstance(source, Named):
+        for child in source.children:
+            yield from _class_lists(child)
 
 
 def _columns(source: Source) -> dict[str, Any]:
@@ -103,9 +112,9 @@ def _columns(source: Source) -> dict[str, Any]:
 
 
 def _may_hold_labels(source: Source) -> bool:
-    one_hot = (len(source.classes or ()),)
+    """Whether it has more than pictures, encoded or not."""
     return any(
-        "label" in name or leaf.shape == one_hot or (leaf.dtype.kind in "biu" and leaf.ndim < 2)
+        "label" in name or "mask" in name or not (leaf.dtype == object or leaf.ndim == 3)
         for name, leaf in _columns(source).items()
     )
 

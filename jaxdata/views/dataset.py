@@ -80,7 +80,8 @@ class Dataset(ABC):
         if isinstance(key, slice):
             return SourceDataset(Subset(source, range(source.size)[key]))
         index = _checked_index(key, source.size)
-        return next(examples(_read(source, [index]))) if serving.get() else source.example(index)
+        is_traced = (outer := serving.get()) is not None and outer.is_traced
+        return Source.example(source, index) if is_traced else source.example(index)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """Several examples from one read. PyTorch looks for this name."""
@@ -213,42 +214,43 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
 class _Subclass(Wrapper):
     """The source that reads from a user's subclass of `Dataset`."""
 
+    obj: Dataset
+
     def __init__(self, dataset: Dataset) -> None:
-        self.dataset = dataset
+        self.obj = dataset
         self.size = len(dataset)
         self.classes = None if dataset.classes is None else tuple(dataset.classes)
         self.locates_by_reading = type(dataset).locate is Dataset.locate
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Subclass) and other.dataset is self.dataset
+        return isinstance(other, _Subclass) and other.obj is self.obj
 
     def __hash__(self) -> int:
-        return id(vars(self).get("dataset"))
+        return id(vars(self).get("obj"))
 
     def key(self) -> tuple[Any, ...]:
-        return "subclass-1", self.dataset
+        return "subclass-1", self.obj
 
     def read(self, request: Request) -> Batch:
-        batch = self.dataset.get_batch(request.indices.copy())
+        batch = self.obj.get_batch(request.indices.copy())
         return adopt(batch, len(request), f"{self.describe()}.get_batch")
 
     @cached_property
     def blocks(self) -> Blocks:
-        return self.dataset.blocks
+        return self.obj.blocks
 
     def locate(self, index: int) -> Location:
-        return super().locate(index) if self.locates_by_reading else self.dataset.locate(index)
+        return super().locate(index) if self.locates_by_reading else self.obj.locate(index)
 
     def describe(self) -> str:
-        return type(self.dataset).__name__
+        return type(self.obj).__name__
 
 
 def _read(source: Source, indices: ArrayLike) -> Batch:
     rows = _checked_indices(indices, source.size)
     if not len(rows):
         return blank(source.spec, 0)
-    outer = serving.get()
-    return plain(source.get(outer.request_for(source, rows) if outer else Request.direct(rows)))
+    return plain(source.get_directly(rows))
 
 
 def _checked_index(index: int, size: int) -> int:

@@ -1,9 +1,9 @@
 """Views that pass rows through a user's function."""
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxdata.core.batches import Batch, Uneven, adopt, column_name, examples, owned
 from jaxdata.core.collate import as_stacked, collate
-from jaxdata.core.nested_reads import serve
+from jaxdata.core.nested_reads import joined, serve
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.core.view import View
@@ -36,6 +36,17 @@ class _Applying(View):
     def key(self) -> tuple[Any, ...]:
         return f"{self.method}-1", self.function
 
+    def _get(self, request: Request) -> Batch:
+        """Only the function goes row by row. The child may pad its rows to the longest."""
+        afresh = cache(partial(self.child.get, request))
+
+        def work(part: Request) -> Batch:
+            if part is request:
+                return self._read(request)
+            return self.combine([jax.tree.map(itemgetter(part.outer_rows), afresh())], part)
+
+        return joined(serve(self, work, request), request)
+
     def describe(self) -> str:
         return f"{self.child.describe()}.{self.method}"
 
@@ -48,19 +59,27 @@ class MapBatch(_Applying):
     def __init__(self, child: Source, function: Callable[..., Any]) -> None:
         super().__init__(child, function)
         self._passed = 0
+        self._dependent_column: str | None = None
 
     def combine(self, batches: list[Batch], request: Request) -> Batch:
         [batch], rows = batches, len(request)
         few = min(rows // 2, _ROWS_MAPPED_AGAIN)
-        # The first two reads, the third, the fifth, the ninth and so on, and all after a failure.
+        # The first two reads, the third, the fifth, the ninth and so on.
         is_due = few and not self._passed & (self._passed - 1)
-        ends = [slice(few), slice(rows - few, rows)] if is_due else []
+        parts = [slice(1), slice(few, few + 1), slice(rows - few, rows)] if is_due else []
         # Copied first, since the function may work in place.
-        inputs = [jax.tree.map(lambda column: owned(column[end]), batch) for end in ends]  # noqa: B023
+        inputs = [jax.tree.map(lambda column: owned(column[part]), batch) for part in parts]  # noqa: B023
         with request.report.stage("map"):
             result = self._apply(batch, request)
-            for end, given in zip(ends, inputs, strict=True):
-                self._check(given, request.take(end, Report()), result, end)
+            for part, given in zip(parts, inputs, strict=True):
+                self._check(given, request.take(part, Report()), result, part)
+        if self._dependent_column is not None:
+            raise ValueError(
+                f"The map_batch function gives other values in column {self._dependent_column!r} "
+                "when it gets fewer rows, so batches would depend on threads and hosts. Make each "
+                "row from that row alone, and pad to a fixed length. Work across rows belongs in "
+                "the loader's transform, and randomness in random_map."
+            )
         self._passed += bool(few)
         return result
 
@@ -75,30 +94,25 @@ class MapBatch(_Applying):
             if len({jax.tree.structure(alone), jax.tree.structure(whole)}) == 1:
                 pairs = zip(jax.tree.leaves_with_path(whole), jax.tree.leaves(alone), strict=True)
         for (path, column), again in pairs:
-            if not all(itertools.starmap(_agree, zip(column[rows], again, strict=True))):
-                raise ValueError(
-                    f"The map_batch function gives other values in column {column_name(path)!r} "
-                    "when it gets fewer rows, so batches would depend on threads and hosts. Make "
-                    "each row from that row alone, and pad to a fixed length. Work across rows "
-                    "belongs in the loader's transform, and randomness in random_map."
-                )
+            if not _agree(column[rows], again, column[:_ROWS_TO_JUDGE_BY]):
+                self._dependent_column = column_name(path)
 
 
-def _agree(ours: Any, theirs: Any) -> bool:
-    """Whether two values are equal, but for rounding, which may follow the size of a product."""
-    if not isinstance(ours, np.ndarray | np.generic) or not isinstance(
-        theirs, np.ndarray | np.generic
-    ):
+def _agree(ours: Any, theirs: Any, typical: Any = None) -> bool:
+    """Whether two values are equal, but for rounding on the scale of the `typical` ones."""
+    if not all(isinstance(each, np.ndarray | np.generic) for each in (ours, theirs)):
         return not isinstance(ours, str | bytes) or bool(ours == theirs)
-    if ours.shape != theirs.shape or ours.dtype == object:
-        return ours.shape == theirs.shape and all(map(_agree, ours.flat, theirs.flat))
+    if ours.ndim and theirs.ndim and object in (ours.dtype, theirs.dtype):
+        return len(ours) == len(theirs) and all(map(_agree, ours, theirs))
+    if ours.shape != theirs.shape:
+        return False
     if not jax.numpy.issubdtype(ours.dtype, jax.numpy.inexact):
-        return bool(np.asarray(ours).tobytes() == np.asarray(theirs, ours.dtype).tobytes())
-    # Against at least 1, since a product that cancels out keeps the rounding of its terms.
-    precision = _PRECISION_BY_BYTES.get(ours.real.itemsize, 0.5)
-    ours, theirs = np.asarray(ours, complex), np.asarray(theirs, complex)
-    scale = np.abs(ours[np.isfinite(ours)]).max(initial=1)
-    return bool(np.allclose(ours, theirs, 0, precision * scale, equal_nan=True))
+        return np.asarray(ours).tobytes() == np.asarray(theirs, ours.dtype).tobytes()
+    sizes = np.abs(ours if typical is None else typical).astype(float)
+    margin = _PRECISION_BY_BYTES.get(ours.real.itemsize, 0.5) * sizes[np.isfinite(sizes)].max(
+        initial=0
+    )
+    return bool(np.allclose(ours.astype(complex), theirs.astype(complex), 0, margin, True))
 
 
 class Map(_Applying):

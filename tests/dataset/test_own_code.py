@@ -270,7 +270,7 @@ def test_rounding_and_work_in_place_are_no_dependence():
 @pytest.mark.parametrize("join", [jd.concat, lambda both: jd.mix(both, [1, 1])])
 def test_labels_whose_names_disagree_are_never_joined(join):
     def animals(*names):
-        return jd.from_arrays({"image": np.zeros((2, 3, 3)), "y": np.arange(2)}, classes=names)
+        return jd.from_arrays({"image": np.zeros((2, 3, 3, 3)), "y": np.arange(2)}, classes=names)
 
     old, new = animals("cat", "dog"), animals("dog", "fox")
     for first in (old, old.map(dict)[:1], old.cache()):
@@ -328,3 +328,92 @@ def test_devices_are_refused_in_a_forked_child():
     next(iter(loader))
     for work in (lambda: list(loader), lambda: loader.batch_at(0), lambda: list(batches)):
         assert "fork" in in_a_forked_child(work)
+
+
+def test_one_route_may_reorder_its_rows():
+    def route(self, indices):
+        order = np.argsort(indices)
+        return [jd.Route(indices[order], order)]
+
+    assert custom_view(route).get_batch([7, 2, 5])["x"].tolist() == [7, 2, 5]
+
+
+def test_a_view_of_another_size_keeps_within_its_rows():
+    shorter = custom_view(size=1000, dataset=Files())
+    assert sorted(np.concatenate([b["x"] for b in load(shorter, shuffle=True)])) == [*range(1000)]
+    with pytest.raises(IndexError, match="index 64 of 64"):
+        custom_view(size=70).to_numpy()
+
+
+def test_a_route_may_be_inherited():
+    class Backwards:
+        def route(self, indices):
+            return [jd.Route(63 - indices)]
+
+    view = type("Custom", (Backwards, jd.View), {"key": lambda self: ("custom-1",)})
+    assert jd.from_source(view([numbers()]))[0]["x"] == 63
+
+
+def test_a_source_that_reads_blocks_into_one_buffer():
+    class Buffered(Seeking):
+        buffer = np.zeros((8, 1), int)
+
+        def __getitem__(self, index):
+            self.buffer[:, 0] = np.arange(8) + index // 8 * 8
+            return self.buffer[index % 8]
+
+    assert jd.from_source(Buffered()).cache().to_numpy()[:, 0].tolist() == list(range(600))
+
+
+def test_a_refused_map_batch_stays_refused():
+    rare = jd.from_arrays(np.where(np.arange(1000) % 10, 1e-4, 2e-4).astype("f4"))
+    for function in (lambda rows: rows / rows.max(), lambda rows: rows - rows.mean()):
+        loader = load(rare.map_batch(function), 64)
+        for _ in range(6):
+            with pytest.raises(ValueError, match="from that row alone"):
+                loader.batch_at(0)
+
+
+def test_a_source_may_filter_and_load_another_while_it_has_the_turn():
+    class Lazy(Seeking):
+        def __getitem__(self, index):
+            odd = jd.from_source(Seeking()).filter(lambda example: example["index"] % 2)
+            return next(iter(load(odd)))["index"][index]
+
+    assert jd.from_source(Lazy())[3] == 7
+
+
+def test_a_read_that_only_some_rows_need_changes_no_draw():
+    first, second = (numbers().random_map(draw) for _ in range(2))
+
+    class Sometimes(Files):
+        blocks = jd.Blocks.even(4000)
+
+        def get_batch(self, indices):
+            if (indices == 3).any():
+                first.get_batch(indices)
+            return second.get_batch(indices)
+
+    assert_same(load(Sometimes(), 8).batch_at(0)["x"][4:], load(Sometimes(), 4).batch_at(1)["x"])
+
+
+def test_a_map_that_goes_row_by_row_leaves_padding_to_its_batch():
+    def pad(rows):
+        return np.array([row + [0] * (max(map(len, rows)) - len(row)) for row in rows])
+
+    noisy = numbers().random_map(draw)
+    padded = jd.from_source([[1] * n for n in range(1, 17)], pad).map(lambda r: r * noisy[1]["x"])
+    assert [batch.shape for batch in load(padded)] == [(8, 8), (8, 16)]
+
+
+def test_a_slice_of_a_long_mix_is_packed_at_the_cost_of_the_slice(tmp_path):
+    documents = jd.tokens(write_megatron(tmp_path / "x", numbered_documents([4] * 5)))
+    assert len(jd.pack(jd.mix([documents] * 2, [1, 1], length=10**13)[:100], 16)) == 25
+
+
+def test_class_names_are_compared_through_datasets_that_have_none():
+    def masks(*names):
+        return jd.from_arrays(np.zeros((2, 3, 3), np.int32), classes=names or None)
+
+    with pytest.raises(ValueError, match="Label 0"):
+        jd.concat([jd.concat([masks("cat", "dog"), masks()]), masks("dog", "cat")])

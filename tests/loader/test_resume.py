@@ -210,3 +210,26 @@ def test_the_datasets_of_a_large_mix_share_one_shard_shuffle():
     assert [each["parallelism"] for each in large] == [8] * 8 and small["kind"] == "global"
     shared = Huge(10)
     assert {each["kind"] for each in orders([shared[n::4] for n in range(4)])} == {"global"}
+
+
+def test_a_dataset_that_joins_a_mix_of_mixes_has_an_order_of_its_own():
+    old = jd.mix([numbers(), numbers(100, 100)], [1, 1])
+    joined = load(jd.mix([old, numbers(100, 200)], {0: [1, 0], 10: [0, 1]}))
+    joined.set_state(state_at(alone := load(old), 1))
+    theirs = np.concatenate([alone.batch_at(step)["id"] for step in range(2)])
+    assert set(theirs[theirs >= 100] - 100) != set(joined.batch_at(1)["id"] - 200)
+
+
+def test_a_wrapper_of_other_rows_is_refused():
+    class Wrapper(jd.Dataset):
+        def __init__(self, seed):
+            self.inner = numbers().split([0.5, 0.5], seed)[0]
+
+        def __len__(self):
+            return 50
+
+        def get_batch(self, indices):
+            return self.inner.get_batch(indices)
+
+    assert_goes_on(load(Wrapper(0)), load(Wrapper(0)))
+    refusal(load(Wrapper(1)), load(Wrapper(0)).get_state())

@@ -120,8 +120,8 @@ class Mix(View):
     def mixture(self) -> Self:
         return self
 
-    @property
-    def passes_rows(self) -> bool:  # type: ignore[override]
+    @cached_property
+    def passes_rows(self) -> bool:
         return self.source_column is None
 
     @cached_property
