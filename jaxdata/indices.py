@@ -10,6 +10,14 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 Indices: TypeAlias = NDArray[np.int64]
 
+# Orders, and so saved states, depend on it.
+BLOCK_BYTES = 256 << 10
+
+
+def block_rows(rows: int, nbytes: int) -> int:
+    """How many of a file's rows make a block. Orders and storage must cut a file alike."""
+    return max(-(-int(rows) * BLOCK_BYTES // max(int(nbytes), 1)), 1)
+
 
 def starts_of(lengths: Sequence[int] | Indices) -> Indices:
     """Where each of consecutive runs starts, and then where the last one ends."""

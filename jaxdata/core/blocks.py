@@ -6,9 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from jaxdata.indices import Indices, starts_of
+from jaxdata.indices import Indices, block_rows, starts_of
 
-BLOCK_BYTES = 256 << 10
 # Data up to this size can be read in any order, since readers can keep all of it.
 RANDOM_ACCESS_BYTES = 1 << 30
 _MOST_EVEN_BLOCKS = 1 << 16
@@ -37,7 +36,7 @@ class Blocks:
         """Cuts files of `counts` rows and `sizes` bytes into blocks of about 256 KiB."""
         file_starts = starts_of(counts)
         cuts = [
-            np.arange(start, start + count, -(-int(count) * BLOCK_BYTES // max(int(size), 1)))
+            np.arange(start, start + count, block_rows(count, size))
             for start, count, size in zip(file_starts[:-1], counts, sizes, strict=True)
             if count
         ]

@@ -1,20 +1,27 @@
 """Decoded rows in memory, for data that can only be decoded many rows at a time."""
 
 import logging
-import threading
-from collections.abc import Callable, Iterable, Sequence
+import sys
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import closing, suppress
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from jaxdata.core.batches import take_rows
-from jaxdata.core.blocks import BLOCK_BYTES, RANDOM_ACCESS_BYTES, Blocks
+from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
-from jaxdata.indices import Array, Indices, runs_at
-from jaxdata.runtime.buffers import empty
+from jaxdata.indices import BLOCK_BYTES, Array, Indices, runs_at
+from jaxdata.runtime import budget
+from jaxdata.runtime.buffers import empty, release, reserve
+from jaxdata.runtime.locks import Lock
 
-_FEWEST_SLOTS = 2
-_LOCKS = 64
+_MOST_LOCKS = 64
+# What the allocator adds to an object, on average.
+_ALLOCATOR_BYTES = 8
+# In place of the time of a piece's last use, once a streaming order has had all its rows.
+_SPENT = -1
 
 _log = logging.getLogger("jaxdata")
 
@@ -23,35 +30,34 @@ _log = logging.getLogger("jaxdata")
 Load: TypeAlias = Callable[[int, int], Iterable[tuple[int, Sequence[Array]]]]
 
 
-class RowCache:
+class RowCache(budget.Holder):
     """Keeps pieces, which are consecutive rows, side by side in one array a column.
 
     So a read costs one `take` a column, however many pieces it touches. Data that fits lies in its
-    own order. Other data shares slots of one piece each, and the longest unused piece gives way.
+    own order. Other data lies in slots of one piece each, which are added as they are needed.
 
     Args:
         starts: Each piece's first row, and then the row count.
         runs: A rising number for each piece. One thread at a time loads pieces of the same run.
-        nbytes: The size of all rows.
+        nbytes: An estimate of the size of all rows. Memory goes by the size of those loaded.
     """
 
     def __init__(self, starts: Indices, runs: Indices, nbytes: int) -> None:
         self.starts, self.runs, self.nbytes = starts, runs, nbytes
-        self.holds_all = nbytes <= RANDOM_ACCESS_BYTES
         self._slot_rows = int(np.diff(starts).max(initial=1))
-        slots = len(runs)
-        if not self.holds_all:
-            fitting = RANDOM_ACCESS_BYTES * int(starts[-1]) // (nbytes * self._slot_rows)
-            slots = min(max(fitting, _FEWEST_SLOTS), slots)
-        self._slot_of = np.full(len(runs), -1)
-        self._piece_in = np.full(slots, -1)
-        self._last_used = np.zeros(slots, np.int64)
-        self._untaken = np.zeros(slots, np.int64)
-        self._clock = self._rows_loaded = self._rows_taken = 0
-        self._complete = self._warned = False
+        # By piece: its first row in the columns or -1, its bytes, and its rows not yet taken.
+        self._places = np.full(len(runs), -1)
+        self._sizes, self._untaken, self._last_used = np.zeros((3, len(runs)), np.int64)
         self._columns: list[Array] = []
-        self._lock = threading.Lock()
-        self._run_locks = [threading.Lock() for _ in range(_LOCKS)]
+        self._pieces: set[int] = set()
+        self._spent: list[int] = []
+        self._free_slots: list[int] = []
+        # The columns, if they are in the data's order. A new list whenever a piece leaves.
+        self._ordered: list[Array] | None = None
+        self._clock = self._rows_loaded = self._bytes_loaded = self._rows_taken = 0
+        self._warned = False
+        self._run_locks = [Lock() for _ in range(min(runs.max(initial=0) + 1, _MOST_LOCKS))]
+        super().__init__(nbytes)
 
     def __reduce__(self) -> Any:
         return RowCache, (self.starts, self.runs, self.nbytes)
@@ -67,113 +73,233 @@ class RowCache:
 
     def missing(self, pieces: Indices) -> Indices:
         """Those of the pieces that are not here, in rising order."""
-        return np.unique(pieces[self._slot_of[pieces] < 0])
+        return np.unique(pieces[self._places[pieces] < 0])
+
+    def pays(self, request: Request) -> bool:
+        """Whether to read through the cache, for a source that can also read single rows."""
+        if request.streaming or self.fits or len(self._pieces) == len(self.runs):
+            return True
+        self.use()
+        return False
+
+    def keeps_all(self, request: Request) -> bool:
+        """Whether a load should yield every piece that it decodes on its way."""
+        return self.fits_alone and not request.streaming
 
     def take(self, request: Request, load: Load) -> list[Array]:
         """The requested rows of each column. Objects in them are shared with the cache."""
-        indices = request.indices
-        if not self._complete:
-            pieces = self.pieces_of(indices)
-            if not self.holds_all:
-                return self._take_from_slots(request, pieces, load)
-            self._load(self.missing(pieces), load)
-        return [take_rows(column, indices) for column in self._columns]
+        self.use()
+        indices, columns = request.indices, self._ordered
+        if columns and (
+            len(self._pieces) == len(self.runs)
+            or (self.fits and self._places[self.pieces_of(indices)].min(initial=0) >= 0)
+        ):
+            # Without the lock, so that threads copy at the same time.
+            taken = [take_rows(column, indices) for column in columns]
+            if self._ordered is columns:
+                self._rows_taken += len(indices)
+                return taken
+        return self._take_slowly(request, load)
 
-    def _take_from_slots(self, request: Request, pieces: Indices, load: Load) -> list[Array]:
+    def _take_slowly(self, request: Request, load: Load) -> list[Array]:
+        pieces = self.pieces_of(request.indices)
         within = request.indices - self.starts[pieces]
-        # A round loads few enough pieces that other threads are unlikely to push them out again.
-        most = len(self._piece_in) // 8 + 1
         waiting = np.arange(len(pieces))
         taken: list[Array] = []
-        while len(waiting):
-            with self._lock:
-                self._touch(self._slot_of[pieces[waiting]])
-            self._load(self.missing(pieces[waiting])[:most], load)
-            with self._lock:
-                slots = self._slot_of[pieces[waiting]]
-                here = slots >= 0
-                places = slots[here] * self._slot_rows + within[waiting[here]]
-                found = [take_rows(column, places) for column in self._columns]
-                self._rows_taken += len(places)
-                if request.streaming:
-                    # A piece that is used up gives way first, which keeps little memory in use.
-                    self._untaken -= np.bincount(slots[here], minlength=len(self._untaken))
-                    self._last_used[slots[here & (self._untaken[slots] <= 0)]] = -1
-            if len(places) == len(pieces):
+
+        def collect() -> None:
+            nonlocal waiting, taken
+            here = self._places[pieces[waiting]] >= 0
+            rows, waiting = waiting[here], waiting[~here]
+            found = self._take_here(pieces[rows], within[rows], request.streaming)
+            if len(rows) == len(pieces):
                 taken = found
-            else:
+            elif len(rows):
                 taken = taken or [empty((len(pieces), *c.shape[1:]), c.dtype) for c in found]
-                for column, rows in zip(taken, found, strict=True):
-                    column[waiting[here]] = rows
-            waiting = waiting[~here]
-        self._warn_of_waste()
-        return taken
+                for column, values in zip(taken, found, strict=True):
+                    column[rows] = values
 
-    def _touch(self, slots: Any) -> None:
-        self._clock += 1
-        self._last_used[slots[slots >= 0]] = self._clock
+        again = False
+        while True:
+            with budget.lock:
+                self._clock += 1
+                self._last_used[pieces[waiting]] = self._clock
+            with closing(self._loaded(self.missing(pieces[waiting]), load)) as loaded:
+                for first, columns in loaded:
+                    sizes = self._measure(first, columns)
+                    with budget.lock:
+                        self._put(first, columns, sizes)
+                        # Rows that may go before the end are taken at once, so a read always ends.
+                        if again or budget.is_exceeded():
+                            collect()
+                            budget.enforce()
+            with budget.lock:
+                collect()
+            if not len(waiting):
+                self._warn_of_waste()
+                return taken
+            again = True
 
-    def _load(self, pieces: Indices, load: Load) -> None:
+    def _take_here(self, pieces: Indices, within: Indices, streaming: bool) -> list[Array]:
+        places = self._places[pieces] + within
+        self._rows_taken += len(places)
+        if streaming and not self.fits:
+            # A piece that is used up gives way to the next, which keeps little memory in use.
+            np.subtract.at(self._untaken, pieces, 1)
+            spent = np.unique(pieces[self._untaken[pieces] <= 0])
+            self._spent += spent[self._last_used[spent] != _SPENT].tolist()
+            self._last_used[spent] = _SPENT
+        return [take_rows(column, places) for column in self._columns]
+
+    def _loaded(
+        self, pieces: Indices, load: Load
+    ) -> Generator[tuple[int, Sequence[Array]], None, None]:
         if not len(pieces):
             return
         runs = np.split(pieces, np.flatnonzero(np.diff(self.runs[pieces])) + 1)
-        # Runs that another thread is busy with come last, so that threads share the work.
-        busy = [run for run in runs if not self._load_run(run, load, wait=False)]
-        for run in busy:
-            self._load_run(run, load, wait=True)
+        turns = [(run, False) for run in runs]
+        for run, wait in turns:
+            lock = self._run_locks[self.runs[run[0]] % _MOST_LOCKS]
+            if lock.locked() and not wait:
+                # Runs that another thread is busy with come last, so that threads share the work.
+                turns.append((run, True))
+                continue
+            with lock:
+                for first, stop in _spans(self.missing(run).tolist()):
+                    yield from load(first, stop)
 
-    def _load_run(self, pieces: Indices, load: Load, wait: bool) -> bool:
-        lock = self._run_locks[self.runs[pieces[0]] % _LOCKS]
-        if not lock.acquire(blocking=wait):
-            return False
-        try:
-            for first, stop in _spans(self.missing(pieces).tolist()):
-                for piece, columns in load(first, stop):
-                    self._put(piece, columns)
-        finally:
-            lock.release()
-        return True
+    def _measure(self, first: int, columns: Sequence[Array]) -> list[int]:
+        """The bytes of each piece in these columns, less those of the references to objects."""
+        stop = int(self.starts.searchsorted(self.starts[first] + len(columns[0])))
+        borders = (self.starts[first : stop + 1] - self.starts[first]).tolist()
+        return [
+            sum(_content_bytes(column[begin:end]) for column in columns)
+            for begin, end in pairwise(borders)
+        ]
 
-    def _put(self, first: int, columns: Sequence[Array]) -> None:
-        start, count = self.starts[first], len(columns[0])
-        stop = int(self.starts.searchsorted(start + count))
-        with self._lock:
-            if not self._columns:
-                rows = self.starts[-1] if self.holds_all else len(self._piece_in) * self._slot_rows
-                self._columns = [np.empty((rows, *c.shape[1:]), c.dtype) for c in columns]
-            self._rows_loaded += count
-            for piece in range(first, stop):
-                if self._slot_of[piece] >= 0:
-                    continue
-                begin, end = self.starts[piece : piece + 2].tolist()
-                slot = piece if self.holds_all else self._free_slot()
-                at = begin if self.holds_all else slot * self._slot_rows
-                for kept, column in zip(self._columns, columns, strict=True):
-                    kept[at : at + end - begin] = column[begin - start : end - start]
-                self._piece_in[slot], self._slot_of[piece] = piece, slot
-                self._untaken[slot] = end - begin
-            self._complete = self.holds_all and bool(self._slot_of.min() >= 0)
+    def _put(self, first: int, columns: Sequence[Array], sizes: list[int]) -> None:
+        start, rows = self.starts[first], int(self.starts[-1])
+        self._rows_loaded += len(columns[0])
+        self._bytes_loaded += sum(sizes) + _reference_bytes(columns)
+        self.wanted = self._bytes_loaded * rows // self._rows_loaded
+        if self._ordered is None and self.fits:
+            self._move(columns, None)
+        for piece, size in enumerate(sizes, first):
+            if self._places[piece] >= 0:
+                continue
+            begin, end = self.starts[piece : piece + 2].tolist()
+            self._drop_a_spent_piece(reused=not self._ordered)
+            if not (self._ordered or self._free_slots):
+                self._move(columns, min(2 * len(self._pieces) + 1, len(self.runs)))
+            place = begin if self._ordered else self._free_slots.pop()
+            for kept, column in zip(self._columns, columns, strict=True):
+                kept[place : place + end - begin] = column[begin - start : end - start]
+            self._clock += 1
+            self._sizes[piece], self._untaken[piece] = size, end - begin
+            self._places[piece], self._last_used[piece] = place, self._clock
+            self._pieces.add(piece)
+            self.charge(size)
 
-    def _free_slot(self) -> int:
-        slot = int(self._last_used.argmin())
-        if self._piece_in[slot] >= 0:
-            self._slot_of[self._piece_in[slot]] = -1
-            self._piece_in[slot] = -1
-        self._touch(np.array([slot]))
-        return slot
+    def _move(self, like: Sequence[Array], slots: int | None) -> None:
+        """Moves the pieces to new columns, of so many slots, or else in the data's order."""
+        rows = int(self.starts[-1]) if slots is None else slots * self._slot_rows
+        columns = [reserve((rows, *column.shape[1:]), column.dtype) for column in like]
+        # Until the end the cache counts as empty, which is what Ctrl-C then leaves.
+        old, places, pieces = self._columns, self._places.copy(), self._pieces
+        self._clear()
+        free = list(reversed(range(0, rows, self._slot_rows)))
+        for piece in pieces:
+            begin, end = self.starts[piece : piece + 2].tolist()
+            source, places[piece] = places[piece], begin if slots is None else free.pop()
+            for column, kept in zip(columns, old, strict=True):
+                column[places[piece] :][: end - begin] = kept[source : source + end - begin]
+                release(kept, source, source + end - begin)
+        self.charge(_reference_bytes(columns) + int(self._sizes[places >= 0].sum()))
+        self._columns, self._places, self._pieces = columns, places, pieces
+        self._ordered, self._free_slots = (columns, []) if slots is None else (None, free)
+
+    def _clear(self) -> None:
+        self._ordered = None
+        self._places[:] = -1
+        self._columns, self._pieces, self._free_slots = [], set(), []
+        self.charge(-self.held)
+
+    def _drop(self, piece: int, reused: bool = False) -> None:
+        self._pieces.discard(piece)
+        place, self._places[piece] = int(self._places[piece]), -1
+        if self._ordered:
+            self._ordered = list(self._columns)
+        else:
+            self._free_slots.append(place)
+        self.charge(-int(self._sizes[piece]))
+        rows = int(self.starts[piece + 1] - self.starts[piece])
+        for column in self._columns:
+            if column.dtype.hasobject or not reused:
+                release(column, place, place + (rows if self._ordered else self._slot_rows))
+
+    def _drop_a_spent_piece(self, reused: bool) -> None:
+        while self._spent:
+            piece = self._spent.pop()
+            if self._last_used[piece] == _SPENT and piece in self._pieces:
+                return self._drop(piece, reused)
+        return None
+
+    def tidy(self) -> None:
+        while self._spent:
+            self._drop_a_spent_piece(reused=False)
+
+    def shrink(self, nbytes: int) -> None:
+        goal = self.held - nbytes
+        pieces = np.flatnonzero(self._places >= 0)
+        if self._sizes[pieces].sum() <= nbytes:
+            return self._clear()
+        for piece in pieces[self._last_used[pieces].argsort()].tolist():
+            if self.held > goal:
+                self._drop(piece)
+        return None
+
+    def after_fork(self) -> None:
+        if not self._ordered:  # which is whole at every moment
+            self._clear()
 
     def _warn_of_waste(self) -> None:
-        held = len(self._piece_in) * self._slot_rows
+        held = (len(self._pieces) + 2) * self._slot_rows
         if not self._warned and self._rows_loaded > 2 * held + 10 * self._rows_taken:
             self._warned = True
             _log.warning(
                 "%d rows were decoded to deliver %d: this data is decoded %d rows at a time, and "
                 "the order jumps between more of those pieces than memory holds. Use a "
-                "ShardShuffle, with a smaller parallelism or buffer_size if it is one already.",
-                self._rows_loaded,
-                self._rows_taken,
-                self._slot_rows,
+                "ShardShuffle, with a smaller parallelism or buffer_size if it is one already, or "
+                "raise JAXDATA_READ_CACHE_MIB from %d. This data takes about %d MiB.",
+                *(self._rows_loaded, self._rows_taken, self._slot_rows),
+                *(budget.limit() >> 20, self.wanted >> 20),
             )
+
+
+def _reference_bytes(columns: Sequence[Array]) -> int:
+    return sum(column.nbytes for column in columns if column.dtype.hasobject)
+
+
+def _content_bytes(column: Array) -> int:
+    """The size of a column's numbers, or of the objects that it refers to."""
+    if column.dtype != object:
+        return column.nbytes
+    values = column.ravel().tolist()
+    extra = len(values) * _ALLOCATOR_BYTES
+    with suppress(TypeError, IndexError):  # Text and bytes need no Python for each row.
+        if isinstance(values[0], str):
+            return extra + sum(map(str.__sizeof__, values))
+        if isinstance(values[0], bytes):
+            return extra + sum(map(len, values)) + len(values) * sys.getsizeof(b"")
+    return extra + sum(map(_object_bytes, values))
+
+
+def _object_bytes(value: object) -> int:
+    size = 0 if value is None else sys.getsizeof(value)
+    if isinstance(value, np.ndarray):
+        size += 0 if value.flags.owndata else value.nbytes
+        size += _content_bytes(value) if value.dtype == object else 0
+    return size
 
 
 def _spans(numbers: list[int]) -> list[list[int]]:

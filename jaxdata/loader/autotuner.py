@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxdata.runtime.limits import usable_cores
+from jaxdata.runtime.limits import usable_cores, usable_memory
 from jaxdata.runtime.report import Report
 
 # (bytes, seconds) that a chunk stays within, for one pair at least. A small chunk stays in the
@@ -11,7 +11,7 @@ from jaxdata.runtime.report import Report
 _CHUNK_LIMITS = ((8 << 20, 0.01), (16 << 20, 0.003))
 _SLOW_STEP_SECONDS = 0.02
 _MEMORY = 0.85
-_AHEAD_BYTES = 1 << 30
+_MOST_AHEAD_BYTES = 1 << 30
 _MOST_THREADS = 32
 # A caller whose step takes less than this many placements has no time to hide them in.
 _HURRIED = 3
@@ -56,6 +56,7 @@ class Autotuner:
         self.threads = min(self._most_threads, 2) if threads is None else threads
         self.background = self.threads > 0 and prefetch != 0
         self._prefetch = prefetch
+        self._ahead_bytes = min(usable_memory() // 8, _MOST_AHEAD_BYTES)
         self._counts = counts
         self._placing_holds_gil = placing_holds_gil
         self._place_seconds = self._seconds = self._steps = 0.0
@@ -88,7 +89,7 @@ class Autotuner:
         if self._prefetch is not None:
             count = min(count, self._prefetch / slots)
         self.count = max(min(int(count), self._counts[1]), self._counts[0])
-        room = max(int(_AHEAD_BYTES / step_bytes), 2)
+        room = max(int(self._ahead_bytes / step_bytes), 2)
         self.ahead = max(self._prefetch or min(self.count * slots, room), self.count)
         slow = self.count == 1 and step_seconds > _SLOW_STEP_SECONDS
         self.sharing = -(-self.threads // self.ahead) if slow else 1

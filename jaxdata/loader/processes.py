@@ -22,6 +22,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from jaxdata.loader.reader import Reader, Run
+from jaxdata.runtime.budget import worker_environment
 from jaxdata.runtime.locks import Lock, watch_forks
 
 _ROWS_A_TASK = 128
@@ -47,7 +48,7 @@ class Processes:
         # Registered last, this runs before multiprocessing's own wait, which has no time limit.
         atexit.register(self._close_at_exit)
         try:
-            with _as_children_need():
+            with _as_children_need(processes):
                 for first in range(step, step + processes * count, count):
                     self._workers.append(_Worker(first, count, processes * count))
             for worker in self._workers:
@@ -178,12 +179,12 @@ def _is_picklable(value: Any) -> bool:
 
 
 @contextmanager
-def _as_children_need() -> Iterator[None]:
+def _as_children_need(processes: int) -> Iterator[None]:
     """Keeps spawned processes off the accelerator, and from running the user's script again.
 
     They do not need the script, since cloudpickle sends its functions by value.
     """
-    hidden = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+    hidden = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", **worker_environment(processes)}
     main = sys.modules["__main__"]
     origin = {name: getattr(main, name, None) for name in ("__spec__", "__file__")}
     with _starting:

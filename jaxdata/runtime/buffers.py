@@ -1,9 +1,8 @@
-"""Memory for batches."""
+"""Memory for batches, and for caches that give it back in parts."""
 
 import ctypes
 import math
 import mmap
-import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -21,9 +20,6 @@ _MOST_SPARE_BYTES = 128 << 20
 # operations that are atomic.
 _spare: dict[int, mmap.mmap] = {}
 _reusers: set[object] = set()
-
-# Freeing one large block makes glibc keep that much spare too, which helps columns of `bytes`.
-np.empty(31 << 20, np.uint8)
 
 
 def empty(shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
@@ -46,15 +42,30 @@ def reusing() -> Iterator[None]:
         yield
     finally:
         _reusers.discard(entry)
-        if not _reusers and _spare:
+        if not _reusers:
             _spare.clear()
-            trim_heaps()
 
 
-def trim_heaps() -> None:
-    """Returns freed memory to the system. glibc would keep it in the heaps of finished threads."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).malloc_trim(0)
+def reserve(shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """`np.empty`, in which numbers take memory only from when they are written until `release`."""
+    if dtype.hasobject:
+        return np.empty(shape, dtype)
+    return np.ndarray(shape, dtype, _mapped(max(math.prod(shape) * dtype.itemsize, 1)))
+
+
+def release(array: NDArray[Any], start: int, stop: int) -> None:
+    """Frees these rows of a reserved array. They hold anything afterwards."""
+    if not isinstance(block := array.base, mmap.mmap):
+        array[start:stop] = np.empty((), array.dtype)
+        return
+    first, last = (
+        -(-start * array.strides[0] // mmap.PAGESIZE),
+        stop * array.strides[0] // mmap.PAGESIZE,
+    )
+    if first < last:
+        with suppress(AttributeError, OSError):
+            block.madvise(mmap.MADV_NOHUGEPAGE)  # or Linux would fill the gap again
+        block.madvise(mmap.MADV_DONTNEED, first * mmap.PAGESIZE, (last - first) * mmap.PAGESIZE)
 
 
 def _lease(nbytes: int) -> NDArray[np.uint8]:

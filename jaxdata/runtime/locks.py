@@ -39,8 +39,8 @@ def _forwarded(name: str) -> Any:
 class Lock:
     """A `threading.Lock` that is free in a forked child, and that pickles as a new one."""
 
-    __enter__: Callable[[], bool] = _forwarded("__enter__")
-    __exit__: Callable[..., None] = _forwarded("__exit__")
+    __enter__ = _forwarded("__enter__")
+    __exit__ = _forwarded("__exit__")
     acquire: Callable[..., bool] = _forwarded("acquire")
     release: Callable[[], None] = _forwarded("release")
     locked: Callable[[], bool] = _forwarded("locked")

@@ -1,4 +1,4 @@
-"""The cache: chunks of files in this process's memory, under one budget.
+"""Chunks of files in this process's memory.
 
 Mapping a file would be simpler, but a mapped file that shrinks kills the process.
 """
@@ -6,22 +6,19 @@ Mapping a file would be simpler, but a mapped file that shrinks kills the proces
 import ctypes
 import itertools
 import os
-import threading
+import sys
 import weakref
-from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxdata.indices import Array, Indices, starts_of
-from jaxdata.runtime.buffers import trim_heaps
+from jaxdata.runtime import budget
 from jaxdata.storage.file import File
 
-_DEFAULT_BUDGET_MIB = 1280
 # Room for most chunks of a disk, which end where a row does.
 _SPARE_BYTES = 80 << 10
-_MOST_SPARES = 2048
 # Fewer are not worth a pass over the heap.
 _LEAST_CHUNKS_GIVEN_BACK = 64
 
@@ -47,31 +44,14 @@ _CHUNK_FIELDS = [
     ("coming", "?"),
 ]
 
-# Guards every table. Nothing that waits runs under it.
-lock = threading.RLock()
-_tables: weakref.WeakSet["ChunkTable"] = weakref.WeakSet()
 _arrivals = itertools.count()
-
-
-def budget() -> int:
-    """The most bytes that the cache holds, beyond those of the reads in progress."""
-    setting = os.environ.get("JAXDATA_READ_CACHE_MIB") or str(_DEFAULT_BUDGET_MIB)
-    if not setting.isdecimal():
-        raise ValueError(f"JAXDATA_READ_CACHE_MIB must be a whole number, not {setting!r}.")
-    return int(setting) << 20
-
-
-def held_bytes() -> int:
-    """How many bytes the cache holds."""
-    with lock:
-        return sum(table.nbytes for table in _tables)
 
 
 def _address_of(content: bytes) -> int:
     return ctypes.c_size_t.from_buffer(ctypes.c_char_p(content)).value
 
 
-class Layout(NamedTuple):
+class ChunkedFile(NamedTuple):
     """A file, and the `borders` of its chunks, which rise strictly from 0."""
 
     number: int
@@ -87,27 +67,25 @@ class Chunk(NamedTuple):
     end: int
 
 
-class ChunkTable:
-    """The chunks of some files, and which of them are in memory. Changes need `lock`."""
+class ChunkTable(budget.Holder):
+    """The chunks of some files, and which of them are in memory. Changes need `budget.lock`."""
 
-    def __init__(self, files: Sequence[File]) -> None:
+    def __init__(self, files: Sequence[File], wanted: int, owner: budget.Holder | None) -> None:
         self.files = np.zeros(len(files), np.dtype(_FILE_FIELDS, align=True))
         self.files["first"] = -1
         self.chunks = np.zeros(0, np.dtype(_CHUNK_FIELDS, align=True))
-        self.nbytes = 0
         self._count = 0
         self._paths: list[bytes] = []
         self._owners: dict[int, bytes | Array] = {}
         # Freed buffers would pile up in the heap of each thread that had made some.
-        self._spares: deque[Array] = deque(maxlen=_MOST_SPARES)
-        self._budget = budget()
-        _tables.add(self)
+        self._spares: list[Array] = []
+        super().__init__(wanted, owner)
         # Not at exit, when a thread may still be reading.
         weakref.finalize(self, _give_back, self._owners, self._spares).atexit = False
 
-    def lay_out(self, layouts: Sequence[Layout]) -> None:
+    def lay_out(self, new: Sequence[ChunkedFile]) -> None:
         """Makes the chunks of some files."""
-        numbers, files, borders, on_disk = zip(*layouts, strict=True)
+        numbers, files, borders, on_disk = zip(*new, strict=True)
         counts = np.array([len(each) - 1 for each in borders])
         firsts = self._count + starts_of(counts)
         self._count = int(firsts[-1])
@@ -148,7 +126,7 @@ class ChunkTable:
         entry = self.chunks[chunk]
         entry["address"] = _address_of(content) + offset
         entry["arrival"], entry["coming"] = next(_arrivals), False
-        self.nbytes += int(entry["end"] - entry["start"])
+        self.charge(int(entry["end"] - entry["start"]))
 
     def make_room(self, loads: Array, together: bool) -> list[Array]:
         """Memory for each chunk in the first column of `loads`, whose second gets the addresses.
@@ -169,7 +147,10 @@ class ChunkTable:
     def _buffer(self, size: int) -> Array:
         if not _SPARE_BYTES // 2 < size <= _SPARE_BYTES:
             return np.empty(size, np.uint8)
-        return self._spares.pop() if self._spares else np.empty(_SPARE_BYTES, np.uint8)
+        if not self._spares:
+            return np.empty(_SPARE_BYTES, np.uint8)
+        self.charge(-_SPARE_BYTES)
+        return self._spares.pop()
 
     def adopt(self, loads: Array, owners: list[Array]) -> None:
         """Takes in the chunks that a read was to load. There are no `owners` if it did not."""
@@ -180,50 +161,49 @@ class ChunkTable:
             # The read noted the addresses itself, but the table may have moved since.
             self.chunks["address"][numbers] = loads[:, 1]
             self.chunks["arrival"][numbers] = next(_arrivals)
-            self.nbytes += int(self._sizes(numbers).sum())
+            self.charge(
+                int(self._sizes(numbers).sum()) if owners[0].ndim > 1 else sum(map(len, owners))
+            )
 
     def drop(self, numbers: Indices) -> None:
-        """Frees chunks that are in memory and not pinned."""
+        """Frees chunks that are in memory and not pinned, or makes spares of them."""
         self.chunks["address"][numbers] = 0
-        for number in numbers.tolist():
+        for number, size in zip(numbers.tolist(), self._sizes(numbers).tolist(), strict=True):
             owner = self._owners.pop(number)
             if isinstance(owner, np.ndarray) and len(owner) == _SPARE_BYTES:
                 self._spares.append(owner)
-        self.nbytes -= int(self._sizes(numbers).sum())
+            else:
+                self.charge(-size)
 
     def _sizes(self, numbers: Indices) -> Indices:
         sizes: Indices = self.chunks["end"][numbers] - self.chunks["start"][numbers]
         return sizes
 
-    def trim(self) -> None:
-        """Brings the cache, with all its tables, back within the budget."""
-        excess = held_bytes() - self._budget
-        if excess > 0:
-            # More than is needed, since finding the oldest takes a pass over every table.
-            _evict(excess + self._budget // 16)
+    def tidy(self) -> None:
+        self.charge(-len(self._spares) * _SPARE_BYTES)
+        self._spares.clear()
+
+    def shrink(self, nbytes: int) -> None:
+        """Frees the chunks that came first."""
+        idle = np.flatnonzero((self.chunks["address"] != 0) & (self.chunks["pins"] == 0))
+        idle = idle[self.chunks["arrival"][idle].argsort()]
+        oldest = idle[: self._sizes(idle).cumsum().searchsorted(nbytes) + 1]
+        self.drop(oldest)
+        self.chunks["expected"][oldest] = 0
+        self.tidy()
+
+    def after_fork(self) -> None:
+        for field in ("address", "used", "pins", "expected", "coming"):
+            self.chunks[field] = 0
+        self._owners.clear()
+        self._spares.clear()
+        self.held = 0
 
 
-def _give_back(owners: dict[int, bytes | Array], spares: deque[Array]) -> None:
-    """Frees a dead table's memory."""
+def _give_back(owners: dict[int, bytes | Array], spares: list[Array]) -> None:
+    """Frees a dead table's memory, which glibc would keep in the heaps of its threads."""
     count = len(owners) + len(spares)
     owners.clear()
     spares.clear()
-    if count >= _LEAST_CHUNKS_GIVEN_BACK:
-        trim_heaps()
-
-
-def _evict(nbytes: int) -> None:
-    """Frees about `nbytes` of the chunks that came first, in whichever tables they are."""
-    idle = {
-        table: np.flatnonzero((table.chunks["address"] != 0) & (table.chunks["pins"] == 0))
-        for table in _tables
-    }
-    arrivals = np.concatenate([table.chunks["arrival"][numbers] for table, numbers in idle.items()])
-    sizes = np.concatenate([table._sizes(numbers) for table, numbers in idle.items()])
-    order = np.argsort(arrivals)
-    doomed = np.zeros(len(order), bool)
-    doomed[order[: np.cumsum(sizes[order]).searchsorted(nbytes) + 1]] = True
-    for table, numbers in idle.items():
-        ours, doomed = numbers[doomed[: len(numbers)]], doomed[len(numbers) :]
-        table.drop(ours)
-        table.chunks["expected"][ours] = 0
+    if count >= _LEAST_CHUNKS_GIVEN_BACK and sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)

@@ -4,15 +4,16 @@ A *cursor* is an inflater that waits where the last read of a stretch stopped. A
 copy of one, left on the way, from which a later read can start in the middle of the file.
 """
 
-import threading
 from collections import defaultdict
 from collections.abc import Iterator
 
+from jaxdata.runtime import budget
+from jaxdata.runtime.locks import Lock
 from jaxdata.storage.file import File
 from jaxdata.storage.inflate import Inflater
 
 CHUNK_BYTES = 256 << 10
-_MOST_CURSORS = 512
+# For all the data in use, which may be that of several datasets.
 _CHECKPOINTS = 512
 # A cursor this close before a chunk belongs to the same reader, who shuffles within a window.
 _NEAR_BYTES = 2 << 20
@@ -20,47 +21,57 @@ _STREAMING_PIECES_AHEAD = 3
 
 
 class Cursors:
-    """The inflaters of some files that hold about `nbytes` once inflated."""
+    """The inflaters of the files whose chunks `table` holds."""
 
-    def __init__(self, nbytes: int, keep_all: bool) -> None:
+    def __init__(self, table: budget.Holder) -> None:
         self.inflated_bytes = 0
-        self._keep_all = keep_all
-        self._spacing = max(nbytes // _CHECKPOINTS // CHUNK_BYTES, 4) * CHUNK_BYTES
-        self._lock = threading.Lock()
-        self._file_locks: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
-        # By file number and position, oldest first.
-        self._cursors: dict[tuple[int, int], Inflater] = {}
-        self._checkpoints: dict[tuple[int, int], Inflater] = {}
+        self._table = table
+        self._file_locks: defaultdict[int, Lock] = defaultdict(Lock)
+        # By file number and position.
+        self._cursors = budget.Decoders[tuple[int, int], Inflater](table)
+        self._checkpoints = budget.Shelf[tuple[int, int], Inflater](budget.Kind.DECODERS, table)
 
-    def lock_of(self, number: int) -> threading.Lock:
+    def lock_of(self, number: int) -> Lock:
         """The lock to hold around `inflate`, so that no two threads inflate the same bytes."""
-        with self._lock:
+        with budget.lock:
             return self._file_locks[number]
 
     def prepare(self, number: int, file: File, compression: str, start: int) -> None:
         """Starts to fetch a file, if the chunk at `start` will be reached from its beginning."""
-        with self._lock:
-            is_new = start == 0 or (self._keep_all and number not in self._file_locks)
-            if is_new and (number, 0) not in self._cursors and len(self._cursors) < _MOST_CURSORS:
-                self._cursors[number, 0] = cursor = Inflater(file, compression)
+        with budget.lock:
+            parked = self._cursors.values
+            is_new = start == 0 or (self._table.fits and number not in self._file_locks)
+            if is_new and (number, 0) not in parked and len(parked) < self._cursors.MOST:
+                cursor = Inflater(file, compression)
                 cursor.pieces_ahead = _STREAMING_PIECES_AHEAD
                 cursor.fetch_ahead()
+                self._cursors.park((number, 0), cursor, cursor.nbytes)
 
     def inflate(
-        self, number: int, file: File, compression: str, start: int, size: int
+        self, number: int, file: File, compression: str, start: int, size: int, streaming: bool
     ) -> Iterator[tuple[int, bytes]]:
         """The chunk at `start` of a file of `size` inflated bytes, after those on the way to it
         that are worth keeping. Each comes with its offset.
         """
-        cursor, keep = self._start_for(number, start)
+        cursor, keep = self._start_for(number, start, self._table.fits_alone and not streaming)
+        # A power of two, so that the places stay the same while the data in use varies.
+        spacing = (
+            CHUNK_BYTES
+            << max(self._table.all_wanted // _CHECKPOINTS // CHUNK_BYTES, 3).bit_length()
+        )
+        marking = not (keep and self._table.fits)
         cursor = cursor or Inflater(file, compression)
         while (position := cursor.position) <= start:
             far = start - position > _NEAR_BYTES
             cursor.pieces_ahead = 16 if far else _STREAMING_PIECES_AHEAD
-            if position and position % self._spacing == 0 and not self._keep_all:
-                with self._lock:
-                    if (number, position) not in self._checkpoints:
-                        self._checkpoints[number, position] = cursor.copy()
+            if (
+                marking
+                and position
+                and position % spacing == 0
+                and (number, position) not in self._checkpoints.values
+            ):
+                copy = cursor.copy()
+                self._checkpoints.put((number, position), copy, copy.nbytes)
             length = min(CHUNK_BYTES, size - position)
             content = cursor.read(length)
             if len(content) != length:
@@ -69,23 +80,21 @@ class Cursors:
             if keep or position == start:
                 yield position, content
         if cursor.position < size:
-            with self._lock:
-                self._cursors[number, cursor.position] = cursor
-                if len(self._cursors) > _MOST_CURSORS:
-                    del self._cursors[next(iter(self._cursors))]
+            self._cursors.park((number, cursor.position), cursor, cursor.nbytes)
 
-    def _start_for(self, number: int, start: int) -> tuple[Inflater | None, bool]:
+    def _start_for(self, number: int, start: int, keep_all: bool) -> tuple[Inflater | None, bool]:
         """The nearest inflater before `start`, and whether to keep the chunks in between."""
-        with self._lock:
-            if cursor := self._cursors.pop((number, start), None):
+        with budget.lock:
+            if cursor := self._cursors.pop((number, start)):
                 return cursor, True
             cursor_at, checkpoint_at = (
-                max((at for file, at in places if file == number and at <= start), default=0)
-                for places in (self._cursors, self._checkpoints)
+                max((at for file, at in shelf.values if file == number and at <= start), default=0)
+                for shelf in (self._cursors, self._checkpoints)
             )
-            if self._keep_all or start - cursor_at <= _NEAR_BYTES:
-                return self._cursors.pop((number, cursor_at), None), True
-            if checkpoint_at > cursor_at:
-                return self._checkpoints[number, checkpoint_at].copy(), False
-            cursor = self._cursors.get((number, cursor_at))
+            near = start - cursor_at <= _NEAR_BYTES
+            if checkpoint_at > cursor_at and not near:
+                return self._checkpoints.values[number, checkpoint_at].copy(), keep_all
+            if near or keep_all:
+                return self._cursors.pop((number, cursor_at)), True
+            cursor = self._cursors.values.get((number, cursor_at))
             return cursor and cursor.copy(), False

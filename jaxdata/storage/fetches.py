@@ -5,7 +5,8 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
-from jaxdata.storage import chunks
+from jaxdata.runtime import budget
+from jaxdata.runtime.locks import watch_forks
 from jaxdata.storage.chunks import Chunk, ChunkTable
 from jaxdata.storage.file import File
 
@@ -24,13 +25,18 @@ class Fetches:
         self._files = files
         # By chunk: its request, and a future that ends once the reply is in the table.
         self._pending: dict[int, tuple[Future[bytes], Future[None]]] = {}
+        watch_forks(self)
+
+    def after_fork(self) -> None:
+        """The replies go to the parent."""
+        self._pending, self.pending_bytes = {}, 0
 
     def start(self, wanted: list[Chunk]) -> list[Future[None]]:
         """Fetches those of these sorted chunks that are neither in memory nor on their way.
 
         Returns what to wait for. A failure that nobody waits for is forgotten.
         """
-        with chunks.lock:
+        with budget.lock:
             absent = [chunk for chunk in wanted if not self._table.holds(chunk.number)]
             pending = self._pending
             waits = [pending[chunk.number][1] for chunk in absent if chunk.number in pending]
@@ -57,7 +63,7 @@ class Fetches:
             if request.cancelled()
             else request.exception()
         )
-        with chunks.lock:
+        with budget.lock:
             self.pending_bytes -= _length(run)
             for chunk in run:
                 self._pending.pop(chunk.number, None)
@@ -66,7 +72,7 @@ class Fetches:
             if error is None:
                 self.fetched_bytes += _length(run)
                 if not self._table.chunks["pins"][run[0].number]:  # or the read that waits will
-                    self._table.trim()
+                    budget.enforce()
         if error is None:
             stored.set_result(None)
         else:

@@ -15,6 +15,8 @@ _WINDOW_BITS = {"gzip": 31, "zlib": 15}
 _PIECE_BYTES = 128 << 10
 _REMOTE_PIECE_BYTES = 256 << 10
 _REMOTE_SCAN_BYTES = 4 << 20
+# zlib's window and tables.
+_STATE_BYTES = 44 << 10
 
 
 class BrokenStream(DataError):
@@ -57,6 +59,12 @@ class Inflater:
         self._input = self._fetched = b""
         self._offset = 0
         self._coming: deque[Callable[[], bytes]] = deque()
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it holds, with the pieces on their way."""
+        coming = len(self._coming) * _REMOTE_PIECE_BYTES * self._file.remote
+        return _STATE_BYTES + len(self._input) + len(self._fetched) + coming
 
     def copy(self) -> Self:
         """An inflater that goes on from here by itself."""

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxdata.core.blocks import BLOCK_BYTES, Blocks
 from jaxdata.errors import DataError
-from jaxdata.indices import Array, Indices
+from jaxdata.indices import BLOCK_BYTES, Array, Indices, block_rows
+from jaxdata.runtime import budget
 from jaxdata.runtime.buffers import empty
 from jaxdata.runtime.report import Report
 from jaxdata.storage import chunks, cursors
@@ -44,7 +44,8 @@ class RangeReader:
     """The bytes of some files. Offsets and `sizes` count a compressed file's inflated bytes.
 
     Ranges are given as three arrays: each one's file number, offset and length. A compressed
-    file's size may be an estimate, if `align` is called before the file is read.
+    file's size may be an estimate, if `align` is called before the file is read. With `owner`, a
+    cache of what these bytes decode to, a streaming read keeps none of them.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class RangeReader:
         files: Sequence[File],
         compressions: Sequence[str | None] | None = None,
         sizes: Sequence[int] | None = None,
+        owner: budget.Holder | None = None,
     ) -> None:
         self.files = list(files)
         self._compressions = list(compressions or [None] * len(files))
@@ -59,14 +61,13 @@ class RangeReader:
         self._nbytes = sum(self._sizes)
         self._borders: dict[int, Indices] = {}
         self._any_remote = any(file.remote for file in files)
+        self._all_on_disk = not (self._any_remote or any(self._compressions))
+        self._owner = owner
         self._start_cache()
 
     def _start_cache(self) -> None:
-        # Data that fits is kept for the next epoch, in whatever order it is read.
-        self._fits = self._nbytes <= chunks.budget()
-        with chunks.lock:
-            self._table = chunks.ChunkTable(self.files)
-        self._cursors = cursors.Cursors(self._nbytes, self._fits)
+        self._table = chunks.ChunkTable(self.files, self._nbytes, self._owner)
+        self._cursors = cursors.Cursors(self._table)
         self._fetches = Fetches(self._table, self.files)
         self._reported_bytes = 0
         self._blocks_read = _blocks_read()
@@ -83,15 +84,16 @@ class RangeReader:
     def align(self, number: int, offsets: Indices) -> None:
         """Says where a file's rows start, and then where the last one ends.
 
-        Its chunks then match its `Blocks.of_files`, so that no byte is fetched twice.
+        Its chunks then match the dataset's blocks, so that no byte is fetched twice.
         """
         from jaxdata.storage.chunk_kernels import DIRECT_BYTES
 
         file, rows = self.files[number], len(offsets) - 1
         if self._compressions[number]:
+            self._nbytes += int(offsets[-1]) - self._sizes[number]
             self._sizes[number] = int(offsets[-1])
             return
-        cuts = Blocks.of_files([rows], [file.size]).starts
+        cuts = np.append(np.arange(0, rows, block_rows(rows, file.size)), rows)
         if not file.remote:
             parts = np.arange(_DISK_CHUNKS_A_BLOCK if file.size < rows * DIRECT_BYTES else 0)
             cuts = cuts[:-1, None] + np.diff(cuts)[:, None] * parts // _DISK_CHUNKS_A_BLOCK
@@ -102,7 +104,7 @@ class RangeReader:
         """The `Source.lookahead` for a source that makes `rows` rows of these files."""
         if not (self._any_remote and rows):
             return 0
-        nbytes = min(_LOOKAHEAD_BYTES, chunks.budget() // 4)
+        nbytes = min(_LOOKAHEAD_BYTES, budget.limit() // 4)
         return max(min(rows * nbytes // max(self._nbytes, 1), rows, _MOST_LOOKAHEAD_ROWS), 1)
 
     def prefetch(self, numbers: Indices, offsets: Indices, lengths: Indices) -> None:
@@ -111,9 +113,10 @@ class RangeReader:
 
         if not self._any_remote:
             return
+        fits = self._use(0)
         found, total = self._find(*_as_indices(numbers, offsets, lengths))
         absent = np.empty(total, np.int64)
-        with chunks.lock:
+        with budget.lock:
             count = kernels.mark_expected(self._table.chunks, found, absent)
         wanted = self._table.described(absent[:count])
         for _, number, start, _ in wanted:
@@ -121,8 +124,8 @@ class RangeReader:
                 self._cursors.prepare(number, self.files[number], compression, start)
         plain = [each for each in wanted if not self._compressions[each.file]]
         # Rows that are scattered over large data would need more blocks than the cache holds.
-        room = chunks.budget() // 2 - self._fetches.pending_bytes
-        if self._fits or sum(each.end - each.start for each in plain) <= room:
+        room = budget.limit() // 2 - self._fetches.pending_bytes
+        if fits or sum(each.end - each.start for each in plain) <= room:
             self._fetches.start(plain)
 
     def read(
@@ -138,33 +141,34 @@ class RangeReader:
         found, total = self._find(numbers, offsets, lengths)
         data = empty((found[2, -1],), np.uint8)
         cold = self._disks_are_busy()
-        allowance = _LOAD_RATIO * len(data) if self._fits or streaming else 0
+        # Data that fits is kept for the next epoch, in whatever order it is read.
+        fits = self._use(1, self._all_on_disk and len(data) >= kernels.DIRECT_BYTES * len(numbers))
+        allowance = _LOAD_RATIO * len(data) if fits or streaming else 0
         if not (cold or streaming):
             allowance = min(allowance, _WARM_LOAD_BYTES_A_RANGE * len(numbers))
         loads, listed = np.empty((total, 2), np.int64), np.empty(total, np.int64)
-        with chunks.lock:
+        with budget.lock:
             load_count, absent_count = kernels.pin(table.chunks, found, allowance, loads, listed)
         loads, owners, disk_bytes, entries = loads[:load_count], [], 0, table.chunks
         try:
             if absent_count:
-                self._bring(listed[:absent_count], report)
+                self._bring(listed[:absent_count], report, streaming)
             if load_count:
-                with chunks.lock:
-                    owners = table.make_room(loads, together=self._fits)
+                with budget.lock:
+                    owners = table.make_room(loads, together=fits)
             work = numbers, offsets, found, loads, cold
             entries = table.chunks  # the table may move while the kernel runs
             disk_bytes, failed = kernels.gather(table.files, entries, *work, data)
         finally:
-            with chunks.lock:
+            with budget.lock:
                 if load_count:
                     # Once loaded, other reads may use them, even if this one was interrupted.
                     loaded = disk_bytes > 0 or entries["address"][loads[0, 0]]
                     table.adopt(loads, owners if loaded else [])
-                dropping = streaming and not self._fits
+                dropping = streaming and not fits
                 if spent := kernels.unpin(table.chunks, offsets, found, dropping, listed):
                     table.drop(listed[:spent])
-                if load_count or absent_count:
-                    table.trim()
+                budget.enforce()
                 brought = self._fetches.fetched_bytes + self._cursors.inflated_bytes
                 report.bytes_read += brought - self._reported_bytes
                 self._reported_bytes = brought
@@ -176,6 +180,15 @@ class RangeReader:
         report.bytes_read += disk_bytes
         report.bytes_used += len(data)
         return Spans(data, found[2, :-1], found[2, 1:])
+
+    def _use(self, reads: int, directly: bool = False) -> bool:
+        """Tells the budget that the files are in use, and returns whether all can be kept."""
+        if self._owner:
+            return False
+        # Long ranges on a disk pass the cache by, so they must leave the room to other datasets.
+        self._table.wanted = self._table.held if directly else self._nbytes
+        self._table.use(reads)
+        return self._table.fits and not directly
 
     def _read_one(self, file: File, offset: int, length: int, report: Report) -> Spans:
         """One system call is quicker than the way through the cache."""
@@ -199,37 +212,37 @@ class RangeReader:
 
         table = self._table
         found = np.empty((3, len(numbers) + 1), np.int64)
-        with chunks.lock:
+        with budget.lock:
             total = kernels.find(table.files, table.chunks, numbers, offsets, lengths, found)
             if total >= 0:
                 return found, total
             for row in np.flatnonzero(found[0, :-1] == kernels.OUTSIDE):
                 raise _past_the_end(self.files[numbers[row]], offsets[row], lengths[row])
             new = np.unique(numbers[found[0, :-1] == kernels.NOT_LAID_OUT]).tolist()
-            table.lay_out([self._layout(number) for number in new])
+            table.lay_out([self._chunked(number) for number in new])
         return self._find(numbers, offsets, lengths)
 
-    def _layout(self, number: int) -> chunks.Layout:
+    def _chunked(self, number: int) -> chunks.ChunkedFile:
         file, size = self.files[number], self._sizes[number]
         on_disk = self._is_on_disk(number)
         if number in self._borders:
-            return chunks.Layout(number, file, self._borders[number], on_disk)
+            return chunks.ChunkedFile(number, file, self._borders[number], on_disk)
         step = cursors.CHUNK_BYTES // (
             _DISK_CHUNKS_A_BLOCK if on_disk and size > BLOCK_BYTES else 1
         )
-        return chunks.Layout(number, file, np.array([*range(0, size, step), size]), on_disk)
+        return chunks.ChunkedFile(number, file, np.array([*range(0, size, step), size]), on_disk)
 
-    def _bring(self, absent: Indices, report: Report) -> None:
+    def _bring(self, absent: Indices, report: Report, streaming: bool) -> None:
         """Waits until these pinned chunks are in memory."""
         wanted = self._table.described(absent)
         waits = self._fetches.start([each for each in wanted if not self._compressions[each.file]])
         if compressed := [each for each in wanted if self._compressions[each.file]]:
             with report.stage("decode"):
-                self._inflate(compressed)
+                self._inflate(compressed, streaming)
         for stored in waits:
             stored.result()
 
-    def _inflate(self, compressed: list[chunks.Chunk]) -> None:
+    def _inflate(self, compressed: list[chunks.Chunk], streaming: bool) -> None:
         table = self._table
         wanted = {file: list(run) for file, run in groupby(compressed, attrgetter("file"))}
         locks = {number: self._cursors.lock_of(number) for number in wanted}
@@ -240,9 +253,12 @@ class RangeReader:
             inflate = partial(self._cursors.inflate, number, file, str(self._compressions[number]))
             with locks[number]:
                 for chunk, _, start, _ in wanted.pop(number):
-                    for offset, content in () if table.holds(chunk) else inflate(start, size):
-                        with chunks.lock:
+                    for offset, content in (
+                        () if table.holds(chunk) else inflate(start, size, streaming)
+                    ):
+                        with budget.lock:
                             table.store(chunk + (offset - start) // cursors.CHUNK_BYTES, content)
+                            budget.enforce()
 
 
 def _past_the_end(file: File, offset: int, length: int) -> DataError:

@@ -8,7 +8,6 @@ import scipy.sparse
 from contract import assert_same, check_dataset
 
 import jaxdata as jd
-from jaxdata.core import row_cache
 
 X = np.arange(120, dtype=np.float32).reshape(40, 3)
 
@@ -121,7 +120,7 @@ def table(datasets, tmp_path):
 @pytest.mark.parametrize("fits", [True, False])
 def test_hugging_face(table, monkeypatch, fits):
     if not fits:
-        monkeypatch.setattr(row_cache, "RANDOM_ACCESS_BYTES", 0)
+        monkeypatch.setenv("JAXDATA_READ_CACHE_MIB", "0")
     dataset = jd.from_source(table)
     rows = check_dataset(dataset)
     assert dataset.classes == ("cat", "dog")
@@ -216,9 +215,9 @@ def test_values_that_numpy_would_change():
 
 
 @pytest.mark.parametrize("shards", [1, 2])
-@pytest.mark.parametrize("room", [0, 1 << 30])
+@pytest.mark.parametrize("room", ["0", "1024"])
 def test_an_arrow_file_that_shrinks(datasets, tmp_path, monkeypatch, shards, room):
-    monkeypatch.setattr(row_cache, "RANDOM_ACCESS_BYTES", room)
+    monkeypatch.setenv("JAXDATA_READ_CACHE_MIB", room)
     datasets.Dataset.from_dict({"n": range(9000)}).save_to_disk(tmp_path / "a", num_shards=shards)
     dataset = jd.from_source(datasets.load_from_disk(tmp_path / "a")).select("n")
     max((tmp_path / "a").glob("*.arrow")).write_bytes(b"")

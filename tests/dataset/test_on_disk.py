@@ -1,6 +1,5 @@
 import os
 import pickle
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import h5py
@@ -10,8 +9,8 @@ import zarr
 from contract import assert_same, check_dataset
 
 import jaxdata as jd
-from jaxdata.core import row_cache
-from jaxdata.formats.arrays import mapped_rows, on_disk
+from jaxdata.formats.arrays import on_disk
+from jaxdata.runtime import budget
 
 ROWS = np.random.default_rng(0).normal(size=(3000, 6, 5)).astype(np.float32)
 
@@ -19,7 +18,7 @@ ROWS = np.random.default_rng(0).normal(size=(3000, 6, 5)).astype(np.float32)
 @pytest.fixture
 def small_cache(monkeypatch):
     monkeypatch.setattr(on_disk, "BLOCK_BYTES", 2000)
-    monkeypatch.setattr(row_cache, "RANDOM_ACCESS_BYTES", ROWS.nbytes // 5)
+    monkeypatch.setattr(budget, "limit", lambda: ROWS.nbytes // 5)
 
 
 def assert_stays_on_disk(dataset, expected):
@@ -196,27 +195,23 @@ def test_an_order_that_wastes_decoding_is_logged_once(small_cache, caplog):
     assert caplog.text.count("Use a ShardShuffle") == 1
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere this is a bus error")
-@pytest.mark.parametrize("refilled", [False, True])
-def test_a_mapped_file_that_is_rewritten_during_a_read(tmp_path, monkeypatch, refilled):
+def test_a_mapped_file_that_is_rewritten_during_a_read(tmp_path, monkeypatch):
     file = tmp_path / "rows.npy"
     np.save(file, ROWS)
     os.utime(file, (1, 1))
     dataset = jd.from_arrays(np.load(file, mmap_mode="r"))
 
     def after_the_check(*arguments):
-        np.save(file, -ROWS if refilled else ROWS[:0])
-        return mapped_rows.copied_rows(*arguments)
+        np.save(file, -ROWS)
+        return gather_rows(*arguments)
 
-    monkeypatch.setattr(on_disk, "copied_rows", after_the_check)
+    gather_rows = on_disk.gather_rows
+    monkeypatch.setattr(on_disk, "gather_rows", after_the_check)
     with pytest.raises(jd.DataError, match="has changed"):
         dataset.to_numpy()
 
 
-@pytest.mark.parametrize("system_copies", [True, False])
-def test_mapped_columns_of_text_and_in_fortran_order(tmp_path, monkeypatch, system_copies):
-    if not system_copies:
-        monkeypatch.setattr(mapped_rows, "_system_copies", lambda: False)
+def test_mapped_columns_of_text_and_in_fortran_order(tmp_path):
     columns = {"x": np.asfortranarray(ROWS[:50]), "text": np.array(["a", "bc"] * 25)}
     for name, column in columns.items():
         np.save(tmp_path / name, column)

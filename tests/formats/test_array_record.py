@@ -14,9 +14,9 @@ from protos import Example, example, write_array_record
 
 import jaxdata as jd
 from jaxdata import features as F
-from jaxdata.core import row_cache
 from jaxdata.formats.array_record import copies
 from jaxdata.formats.registry import format_of
+from jaxdata.runtime import budget
 from jaxdata.storage.file import LocalFile
 
 FEATURES = {"n": F.Fixed((), "int32")}
@@ -121,7 +121,7 @@ def test_files_close_with_their_dataset(tmp_path):
 def test_shuffled_epochs_with_and_without_room_for_all_blocks(
     tmp_path, monkeypatch, options, memory
 ):
-    monkeypatch.setattr(row_cache, "RANDOM_ACCESS_BYTES", memory)
+    monkeypatch.setattr(budget, "limit", lambda: memory)
     records = [b"%d" % n * (n % 600) for n in range(1500)]
     write_array_record(tmp_path / "x", records, options)
     loader = jd.Loader(jd.array_record(tmp_path / "x"), 100, shuffle=True, sharding="host")

@@ -12,7 +12,6 @@ from mutations import fuzz, mutated, rewrite
 from web_server import WebServer
 
 import jaxdata as jd
-from jaxdata.core import row_cache
 from jaxdata.formats.arrow import rows as arrow_rows
 from jaxdata.formats.parquet.cursors import Cursor
 from jaxdata.order import decision
@@ -265,14 +264,14 @@ def test_unchosen_columns_are_not_read(write, monkeypatch):
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_data_beyond_the_cache_is_decoded_about_once(write, small_pieces, monkeypatch, shuffle):
     size = 60_000
-    for module in (row_cache, decision):
-        monkeypatch.setattr(module, "RANDOM_ACCESS_BYTES", 1_500_000)
+    monkeypatch.setattr(decision, "RANDOM_ACCESS_BYTES", 1_500_000)
+    monkeypatch.setenv("JAXDATA_READ_CACHE_MIB", "4")
     decoded, advance = [], Cursor.advance
     monkeypatch.setattr(Cursor, "advance", lambda *args: decoded.append(args[1]) or advance(*args))
     dataset = jd.parquet(
         write({"n": range(size), "text": list(map(str, range(size)))}, row_group_size=2500)
     )
-    assert not dataset.source.cache.holds_all
+    assert not dataset.source.cache.fits
     decoded.clear()  # Opening it decodes a sample.
     order = shuffle and jd.ShardShuffle(500, 2)
     loader = jd.Loader(dataset, 100, shuffle=order, sharding="host")

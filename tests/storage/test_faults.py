@@ -20,6 +20,7 @@ from web_server import Handler, WebServer
 
 import jaxdata as jd
 from jaxdata.formats.tfrecord.framing import INDEXER
+from jaxdata.runtime import budget
 from jaxdata.storage import chunks
 from jaxdata.storage.file import warn_if_slow
 from jaxdata.storage.files import expand
@@ -224,7 +225,7 @@ def test_the_cache_folder_may_start_with_a_tilde(folder, monkeypatch):
 def test_abandoned_loops_leave_nothing_in_the_cache(folder, compression):
     write_shards(folder, [300] * 3, 1000, compression)
     gc.collect()
-    others = set(chunks._tables)
+    others = set(budget._holders)
     dataset = jd.tfrecord(folder / "x-*", counts=300)
     for seed in range(30):
         copy = pickle.loads(pickle.dumps(dataset))
@@ -235,7 +236,7 @@ def test_abandoned_loops_leave_nothing_in_the_cache(folder, compression):
         if thread.name.startswith("jaxdata"):
             thread.join(5)
     gc.collect()
-    assert set(chunks._tables) <= others
+    assert set(budget._holders) <= others
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -246,10 +247,10 @@ def test_a_dropped_dataset_gives_its_memory_back(folder):
     (folder / "x").write_bytes(COMPRESS["gzip"](framed([bytes(100_000)]) * 1000))
     dataset = jd.tfrecord(folder / "x")
     assert len(dataset[999]) == 100_000
-    full, held = resident_bytes(), chunks.held_bytes()
+    full, held = resident_bytes(), budget.held_bytes()
     del dataset
     gc.collect()
-    assert chunks.held_bytes() <= held - 100_000_000
+    assert budget.held_bytes() <= held - 100_000_000
     assert resident_bytes() < full - 80_000_000
 
 

@@ -10,8 +10,9 @@ from tfrecord_files import COMPRESS, write_shards
 
 import jaxdata as jd
 from jaxdata.order import decision
+from jaxdata.runtime.budget import enforce, held_bytes
 from jaxdata.runtime.report import Report
-from jaxdata.storage import chunks, cursors
+from jaxdata.storage import chunks, cursors, inflate
 from jaxdata.storage.file import LocalFile
 from jaxdata.storage.range_reader import RangeReader
 
@@ -53,8 +54,8 @@ def test_any_ranges_from_many_threads(tmp_path, monkeypatch, compression, budget
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(check, range(80)))
     assert not contents._table.chunks["pins"].any()
-    contents._table.trim()
-    assert contents._table.nbytes <= budget << 20
+    enforce()
+    assert contents._table.held <= budget << 20
 
 
 def test_a_range_past_the_end_is_refused(tmp_path):
@@ -68,15 +69,15 @@ def test_a_range_past_the_end_is_refused(tmp_path):
 def test_streaming_drops_what_it_has_read_unless_all_fits(tmp_path, monkeypatch, budget):
     monkeypatch.setenv("JAXDATA_READ_CACHE_MIB", str(budget))
     gc.collect()
-    before = chunks.held_bytes()
+    before = held_bytes()
     contents, _ = make_contents(tmp_path, None, [2_000_000])
     held = []
     for start in range(0, 2_000_000, 50_000):
         read(contents, [(0, at, 500) for at in range(start, start + 50_000, 500)], streaming=True)
-        held.append(contents._table.nbytes)
-    assert max(held) <= 1 << 16 if budget == 1 else held[-1] == 2_000_000
+        held.append(contents._table.held)
+    assert max(held) <= 2 * chunks._SPARE_BYTES if budget == 1 else held[-1] == 2_000_000
     del contents
-    assert chunks.held_bytes() <= before
+    assert held_bytes() <= before
 
 
 def test_datasets_share_one_budget(tmp_path, monkeypatch):
@@ -85,7 +86,7 @@ def test_datasets_share_one_budget(tmp_path, monkeypatch):
     copies = [pickle.loads(pickle.dumps(contents)) for _ in range(3)]
     for each in copies * 2:
         assert read(each, [(0, 0, 3_000_000)])[0] == plain
-        assert chunks.held_bytes() <= 4 << 20
+        assert held_bytes() <= 4 << 20
 
 
 def test_a_bad_budget_is_named(monkeypatch):
@@ -101,6 +102,8 @@ def test_compressed_files_are_inflated_about_once_an_epoch(tmp_path, monkeypatch
     monkeypatch.setattr(decision, "RANDOM_ACCESS_BYTES", 0)
     monkeypatch.setattr(cursors, "CHUNK_BYTES", 16 << 10)
     monkeypatch.setattr(cursors, "_NEAR_BYTES", 64 << 10)
+    monkeypatch.setattr(inflate, "_PIECE_BYTES", 2 << 10)
+    monkeypatch.setattr(inflate, "_STATE_BYTES", 1 << 10)
     records = write_shards(tmp_path, counts, 2000, "gzip")
     dataset = jd.tfrecord(tmp_path / "x-*")
     loader = jd.Loader(dataset, 200, shuffle=jd.ShardShuffle(200, 8), sharding="host", threads=0)

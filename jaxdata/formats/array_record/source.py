@@ -144,9 +144,9 @@ class ArrayRecords(ShardedFiles):
             return True
         return (
             len(request) >= _FEW_ROWS
-            and (self._cache.holds_all or request.streaming)
             and self.blocks.nbytes < self.size * _LARGE_RECORD_BYTES
             and not _is_range(request.indices)
+            and self._cache.pays(request)
         )
 
     def _load(self, report: Report, first: int, stop: int) -> Iterator[tuple[int, list[Array]]]:

@@ -9,50 +9,48 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.core.batches import owned
-from jaxdata.core.blocks import BLOCK_BYTES
+from jaxdata.core.batches import TEXT_OR_OBJECT_KINDS, owned, take_rows
 from jaxdata.core.request import Request
 from jaxdata.core.row_cache import RowCache
 from jaxdata.errors import DataError
-from jaxdata.formats.arrays.mapped_rows import copied_rows
-from jaxdata.indices import Array, Indices
+from jaxdata.indices import BLOCK_BYTES, Array, Indices
+from jaxdata.runtime.buffers import empty
+from jaxdata.storage.file import LocalFile
 
 _BYTES_PER_LOAD = 16 << 20
 _SAMPLED_ROWS = 16
 
 
-class Watched:
-    """A file that must stay as it is."""
+def is_plain(column: Any) -> bool:
+    """Whether a column holds native numbers in one stretch of memory."""
+    dtype = column.dtype
+    is_array = isinstance(column, np.ndarray) and column.flags.c_contiguous
+    return (
+        is_array and dtype.isnative and dtype.kind not in TEXT_OR_OBJECT_KINDS and not dtype.names
+    )
 
-    def __init__(self, path: Any, writable: bool) -> None:
-        self.path = os.path.abspath(path)
-        # The system writes a writable file's pages back when it likes, and may then set its time.
-        self.writable = writable
-        status = os.stat(self.path)
-        self.size, self.time, self._inode = status.st_size, status.st_mtime_ns, status.st_ino
 
-    def check(self, *, is_open: bool) -> None:
-        """Raises if it has changed. Who has it open still reads it once it has lost its name."""
-        try:
-            now = os.stat(self.path)
-        except FileNotFoundError:
-            now = None
-        if now is None or now.st_ino != self._inode:
-            intact = is_open
-        else:
-            same_time = self.writable or now.st_mtime_ns == self.time
-            intact = same_time and now.st_size >= self.size
-        if not intact:
-            raise DataError(
-                "The file has changed or gone since the dataset was made. Open it again.",
-                file=self.path,
-            )
+def gather_rows(column: Array, indices: Indices) -> Array:
+    """A copy of these rows. `take` alone would first copy all of a misaligned or strided array."""
+    if not is_plain(column):
+        return owned(column[indices])
+    if column.flags.aligned:
+        return take_rows(column, indices)
+    rows = empty((len(indices), *column.shape[1:]), column.dtype)
+    _bytes_of(column).take(indices, axis=0, out=_bytes_of(rows), mode="clip")
+    return rows
+
+
+def _bytes_of(column: Array) -> Array:
+    return column.reshape(len(column), -1).view(np.uint8)
 
 
 class Mapped:
     """An array in a memory-mapped file. It pickles as the place where it lies."""
 
-    def __init__(self, file: Watched, offset: int, like: Any, mapped: Array | None = None) -> None:
+    def __init__(
+        self, file: LocalFile, offset: int, like: Any, mapped: Array | None = None
+    ) -> None:
         self.file = file
         self.offset = offset
         self.shape: tuple[int, ...] = like.shape
@@ -72,20 +70,16 @@ class Mapped:
         return self._mapped
 
     def take(self, indices: Indices) -> Array:
-        rows = copied_rows(self.array(), indices)
+        rows = gather_rows(self.array(), indices)
         self.file.check(is_open=True)  # again, for a write during the read
-        if rows is None:
-            raise DataError(
-                "The file was cut short during a read, or its disk has failed.", file=self.file.path
-            )
         return rows
 
 
 class Chunked:
     """An array that its library decodes a chunk at a time."""
 
-    def __init__(self, array: Any) -> None:
-        self.array = array
+    def __init__(self, array: Any, file: LocalFile | None = None) -> None:
+        self.array, self.file = array, file
         self.shape: tuple[int, ...] = tuple(array.shape)
         self.dtype = np.dtype(array.dtype)
         size = self.shape[0]
@@ -117,7 +111,7 @@ class Chunked:
 class _Hdf5:
     """An h5py dataset that outlives its `File`, and that pickles as its names."""
 
-    def __init__(self, dataset: Any, file: Watched) -> None:
+    def __init__(self, dataset: Any, file: LocalFile) -> None:
         self.file = file
         self.name = dataset.name
         self.shape, self.dtype, self.chunks = dataset.shape, dataset.dtype, dataset.chunks
@@ -163,7 +157,7 @@ def _from_memmap(array: Array) -> Mapped | None:
     if not (is_mapped and array.size and root.mode != "c" and os.path.isfile(root.filename or "")):
         return None
     offset = root.offset + array.ctypes.data - root.ctypes.data
-    file = Watched(root.filename, root.mode != "r")
+    file = LocalFile.held(root.filename, root.mode != "r")
     if file.size < root.offset + root.nbytes:
         raise DataError("The file has shrunk since it was mapped. Open it again.", file=file.path)
     return Mapped(file, offset, array, np.asarray(array))
@@ -173,7 +167,7 @@ def _from_hdf5(dataset: Any, h5py: Any) -> Mapped | Chunked:
     writable = dataset.file.mode != "r"
     if writable:
         dataset.file.flush()
-    file = Watched(dataset.file.filename, writable)
+    file = LocalFile.held(dataset.file.filename, writable)
     # A dataset that is one stretch of plain numbers is read without HDF5 and its global lock.
     is_plain = dataset.dtype.kind in "biufc" and (
         dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype, logical=True)
@@ -183,4 +177,4 @@ def _from_hdf5(dataset: Any, h5py: Any) -> Mapped | Chunked:
         column = Mapped(file, offset, dataset)
         column.array()
         return column
-    return Chunked(_Hdf5(dataset, file))
+    return Chunked(_Hdf5(dataset, file), file)

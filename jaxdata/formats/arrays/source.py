@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from jaxdata.core.batches import (
-    TEXT_OR_OBJECT_KINDS,
     Batch,
     column_name,
     fetched,
@@ -17,16 +16,13 @@ from jaxdata.core.batches import (
     loaded_class,
     objects,
     owned,
-    take_rows,
 )
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
-from jaxdata.formats.arrays.on_disk import Chunked, Mapped, _Hdf5, on_disk
+from jaxdata.formats.arrays.on_disk import Chunked, Mapped, _Hdf5, gather_rows, is_plain, on_disk
 from jaxdata.formats.content_sample import digest_of_values, sampled_indices
 from jaxdata.indices import Array
-from jaxdata.runtime.buffers import empty
-from jaxdata.storage.file import File, LocalFile
 from jaxdata.views.dataset import Dataset, SourceDataset
 
 # Joining copies the arrays.
@@ -70,7 +66,9 @@ class Arrays(Source):
             )
         self.size = next(iter(lengths.values()))
         self.classes = None if classes is None else tuple(classes)
-        self.files = list(filter(None, map(_file_of, jax.tree.leaves(self.tree))))
+        self.files = [
+            c.file for c in jax.tree.leaves(self.tree) if isinstance(c, Mapped | Chunked) and c.file
+        ]
 
     @cached_property
     def _flat(self) -> tuple[list[Any], Any]:
@@ -78,7 +76,7 @@ class Arrays(Source):
 
     @cached_property
     def _all_plain(self) -> bool:
-        return all(map(_is_plain, self._flat[0]))
+        return all(map(is_plain, self._flat[0]))
 
     def read(self, request: Request) -> Batch:
         columns, structure = self._flat
@@ -168,14 +166,6 @@ def _as_column(path: Sequence[Any], leaf: Any) -> Any:
     return column
 
 
-def _file_of(column: Array | Mapped | Chunked) -> File | None:
-    holder = column.array if isinstance(column, Chunked) else column
-    if not isinstance(holder, Mapped | _Hdf5):
-        return None
-    file: Any = holder.file
-    return file if isinstance(file, File) else LocalFile(file.path, file.size, str(file.time))
-
-
 def _key_of(column: Array | Mapped | Chunked) -> object:
     """Where a column lies in its file, or else the array itself."""
     if isinstance(column, Mapped):
@@ -192,28 +182,8 @@ def _sample_of(column: Mapped | Chunked) -> object:
     return [owned(column.array[index : index + 1]) for index in indices]
 
 
-def _is_plain(column: Any) -> bool:
-    """Whether a column holds native numbers in one stretch of memory."""
-    dtype = column.dtype
-    is_array = isinstance(column, np.ndarray) and column.flags.c_contiguous
-    return (
-        is_array and dtype.isnative and dtype.kind not in TEXT_OR_OBJECT_KINDS and not dtype.names
-    )
-
-
 def _gather(column: Any, request: Request) -> Array:
-    indices = request.indices
-    if _is_plain(column):
-        if column.flags.aligned:
-            return take_rows(column, indices)
-        # take() would first copy the whole of an array that is misaligned or strided.
-        rows = empty((len(indices), *column.shape[1:]), column.dtype)
-        _bytes_of(column).take(indices, axis=0, out=_bytes_of(rows), mode="clip")
-        return rows
-    if isinstance(column, Chunked):
-        return column.take(request)
-    return column.take(indices) if isinstance(column, Mapped) else owned(column[indices])
-
-
-def _bytes_of(column: Array) -> Array:
-    return column.reshape(len(column), -1).view(np.uint8)
+    if isinstance(column, np.ndarray):
+        return gather_rows(column, request.indices)
+    rows: Array = column.take(request if isinstance(column, Chunked) else request.indices)
+    return rows

@@ -16,12 +16,11 @@ from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
 from jaxdata.core.row_cache import RowCache
 from jaxdata.core.source import Source
-from jaxdata.formats.arrays.on_disk import Watched
 from jaxdata.formats.arrow.columns import OBJECT_BYTES, ArrowColumn, columns_of
 from jaxdata.formats.arrow.rows import ArrowRows, chosen_columns, piece_rows
 from jaxdata.formats.content_sample import digest_of_values, sampled_indices
 from jaxdata.indices import Array, Indices, runs_at, starts_of
-from jaxdata.storage.file import File, LocalFile
+from jaxdata.storage.file import LocalFile
 from jaxdata.views.subset import Subset
 
 _PIECES_PER_LOAD = 16
@@ -50,10 +49,6 @@ def _with_shape(column: ArrowColumn, data: Any) -> ArrowColumn:
     return replace(column, shape=first) if first and all(s == first for s in shapes) else column
 
 
-def _file(file: Any) -> File:
-    return file if isinstance(file, File) else LocalFile(file.path, file.size, str(file.time))
-
-
 class _Files:
     """The files that a table has mapped. Reading one that has shrunk would kill the process."""
 
@@ -61,7 +56,9 @@ class _Files:
         parts = getattr(data, "blocks", [[data]])  # by rows, and then by columns
         self.starts = starts_of([tables[0].num_rows for tables in parts])
         paths = [[table.path for table in tables if hasattr(table, "path")] for tables in parts]
-        self.files = [[Watched(p, False) for p in each if Path(p).exists()] for each in paths]
+        self.files = [
+            [LocalFile.held(p, False) for p in each if Path(p).exists()] for each in paths
+        ]
 
     def check(self, indices: Indices, *, between: bool = False) -> None:
         """Checks the files of these rows, or of all rows `between` the first and the last."""
@@ -83,7 +80,7 @@ class _Table(ArrowRows):
         super().__init__(schema, columns)
         self.data, self.version = data, version
         self._files = files
-        self.files = [_file(file) for part in files.files for file in part]
+        self.files = [file for part in files.files for file in part]
         self.size = data.num_rows
         nbytes = data.table.select(self.names).nbytes
         nbytes += (
@@ -100,7 +97,7 @@ class _Table(ArrowRows):
             yield first, self._from_table(self.data.fast_slice(start, end - start), request)
 
         indices = request.indices
-        if self.cache.holds_all or request.streaming:
+        if self.cache.pays(request):
             return self.cache.take(request, load)
         # A mapped table can be read anywhere, at the cost of a slice for each row.
         self._files.check(indices)

@@ -13,12 +13,11 @@ import pyarrow as pa
 
 from jaxdata.core.batches import Batch, nested
 from jaxdata.core.blame import BadRow
-from jaxdata.core.blocks import BLOCK_BYTES
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.formats.arrow.columns import ArrowColumn, columns_of
 from jaxdata.formats.records import OBJECT_ROW
-from jaxdata.indices import Array
+from jaxdata.indices import BLOCK_BYTES, Array
 
 _BYTES_PER_COLUMN = 32 << 10
 

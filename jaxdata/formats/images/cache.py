@@ -6,7 +6,6 @@ With such a key, an entry cannot be served for other data, whatever the dataset 
 import logging
 import os
 import struct
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
@@ -17,16 +16,18 @@ import numpy as np
 from jaxdata.errors import import_extra, whole_number
 from jaxdata.formats.images.pixels import Pixels
 from jaxdata.hashing import derive
+from jaxdata.runtime import budget
 from jaxdata.storage.atomic import atomic_write
 from jaxdata.storage.urls import is_url, shown
 
-DEFAULT_BUDGET = 4 << 30
 # Raise it whenever the layout changes, or the pixels that the same settings give.
 _FORMAT_VERSION = 1
 # Height, width and a checksum of the pixels, which follow.
 _HEADER = struct.Struct("<IIQ")
 # What Python spends on an entry in memory, besides its pixels.
-_ENTRY_BYTES = 300
+_ENTRY_BYTES = 400
+# The budget counts reads, and this many images make a large one.
+_IMAGES_A_READ = 1024
 
 _log = logging.getLogger("jaxdata")
 
@@ -34,7 +35,7 @@ _log = logging.getLogger("jaxdata")
 def pixel_cache(cache: bool | int | str | os.PathLike[str], settings: str) -> "PixelCache | None":
     """The cache that a `cache=` argument asks for. `settings` spells out what shapes the pixels."""
     if isinstance(cache, bool):
-        return _InMemory(DEFAULT_BUDGET) if cache else None
+        return _InMemory(None) if cache else None
     if not isinstance(cache, str | os.PathLike):
         return _InMemory(whole_number("cache, if it is neither a bool nor a folder,", cache))
     if is_url(cache) or os.path.isfile(cache):
@@ -66,36 +67,44 @@ class PixelCache(ABC):
 
 
 class _InMemory(PixelCache):
-    """Keeps what comes first. Each image comes once an epoch, so evicting could only lose hits."""
+    """Keeps what comes first. Each image comes once an epoch, so evicting could only lose hits.
 
-    def __init__(self, budget: int) -> None:
+    Args:
+        nbytes: Memory of its own, or `None` for what the other caches leave of the budget.
+    """
+
+    def __init__(self, nbytes: int | None) -> None:
         super().__init__()
-        self._budget = self._room = budget
-        self._entries: dict[str, Pixels] = {}
-        self._lock = threading.Lock()
+        self._nbytes = nbytes
+        self._entries = budget.Shelf[str, Pixels](budget.Kind.OPTIONAL)
+        self._used = 0
         self._reported = False
 
     def __reduce__(self) -> Any:
-        return _InMemory, (self._budget,)
+        return _InMemory, (self._nbytes,)
 
     def _load(self, key: str) -> Pixels | None:
-        return self._entries.get(key)
+        if self._nbytes is None:
+            self._entries.use(1 / _IMAGES_A_READ)
+        return self._entries.values.get(key)
 
     def _store(self, key: str, pixels: Pixels) -> None:
         cost = pixels.nbytes + _ENTRY_BYTES
-        with self._lock:
-            if key in self._entries:
+        with budget.lock:
+            if key in self._entries.values:
                 return
-            if cost <= self._room:
-                self._room -= cost
-                self._entries[key] = pixels
+            if self._nbytes is None and budget.make_room(cost):
+                self._entries.put(key, pixels, cost)
+            elif self._nbytes is not None and self._used + cost <= self._nbytes:
+                self._used += cost
+                self._entries.put(key, pixels, 0)
             elif not self._reported:
                 self._reported = True
                 _log.warning(
                     "The image cache is full, with %d images in %d bytes. The rest are decoded "
                     "each time. To keep more, pass cache= more bytes or a folder.",
-                    len(self._entries),
-                    self._budget,
+                    len(self._entries.values),
+                    self._used + self._entries.held,
                 )
 
 

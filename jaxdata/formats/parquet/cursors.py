@@ -1,7 +1,6 @@
 """Decodes row groups a piece at a time, and remembers how far it has come in each."""
 
 import io
-import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,12 +8,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from jaxdata.core.request import Request
-from jaxdata.formats.parquet.footers import RowGroups, read_footer
+from jaxdata.formats.parquet.footers import INFLATED, RowGroups, read_footer
 from jaxdata.formats.parquet.remote import RemotePages
+from jaxdata.runtime import budget
 
-# Twice as many as a default shard shuffle has under way.
-_MOST_PARKED = 512
 _BUFFER_BYTES = 128 << 10
+_LEAST_CURSOR_BYTES = 32 << 10
 
 
 class Undecodable(Exception):
@@ -56,8 +55,24 @@ class _Stream(io.RawIOBase):
         return self.file.read(self.position, size)
 
 
+class _ArrowMemory:
+    """Tells what cursors hold. Pages can have any size, and pyarrow counts only its total.
+
+    So a change in that total while a cursor is decoding goes to the next one that finishes.
+    """
+
+    decoding = 0
+    explained = 0
+
+    @classmethod
+    def change(cls) -> int:
+        return int(pa.total_allocated_bytes()) - cls.explained
+
+
 class Cursor:
     """A way through one row group. It holds a page and a dictionary of each column."""
+
+    nbytes = 0
 
     def __init__(
         self,
@@ -71,6 +86,11 @@ class Cursor:
         self._stream = _Stream(groups, int(groups.file_numbers[group]), remote)
         footer, number = read_footer(self._stream.file), int(groups.numbers[group])
         self._batches = self._decode(self._stream, footer, number, names, rows, as_dictionary)
+        # Other users of pyarrow may be at work too, but no cursor needs more than this.
+        self._most_bytes = 4 * int(groups.chunks[group, :, INFLATED].sum()) + (_BUFFER_BYTES << 3)
+
+    def __del__(self, memory: type[_ArrowMemory] = _ArrowMemory) -> None:
+        memory.explained -= self.nbytes
 
     @staticmethod
     def _decode(
@@ -94,6 +114,10 @@ class Cursor:
     def advance(self, rows: int, request: Request) -> Any:
         """The next record batch, which must have this many rows."""
         self._stream.request = request
+        with budget.lock:
+            if not _ArrowMemory.decoding:
+                _ArrowMemory.explained += _ArrowMemory.change()
+            _ArrowMemory.decoding += 1
         try:
             batch = next(self._batches, None)
         except (pa.ArrowException, OSError, ValueError) as error:
@@ -102,29 +126,23 @@ class Cursor:
             raise Undecodable(str(error).strip()) from error
         finally:
             del self._stream.request
+            with budget.lock:
+                _ArrowMemory.decoding -= 1
         if batch is None or batch.num_rows != rows:
             raise Undecodable("its pages do not hold the rows that the footer promises.")
+        with budget.lock:
+            nbytes = self.nbytes + _ArrowMemory.change()
+            nbytes = min(max(nbytes, _LEAST_CURSOR_BYTES), self._most_bytes)
+            _ArrowMemory.explained += nbytes - self.nbytes
+            self.nbytes = nbytes
         return batch
 
 
-class Parked:
-    """Cursors that nobody is using, by the piece that each gives next. It pickles as empty."""
+class Parked(budget.Decoders[int, Cursor]):
+    """Cursors that nobody is using, by the piece that each gives next."""
 
-    def __init__(self) -> None:
-        self._cursors: dict[int, Cursor] = {}
-        self._lock = threading.Lock()
-
-    def __reduce__(self) -> Any:
-        return Parked, ()
-
-    def take_nearest(self, pieces: range) -> tuple[int, Cursor] | None:
+    def take_nearest(self, pieces: range) -> tuple[int, Cursor | None] | None:
         """The cursor before the last of these pieces that has one."""
-        with self._lock:
-            piece = next(filter(self._cursors.__contains__, reversed(pieces)), None)
-            return None if piece is None else (piece, self._cursors.pop(piece))
-
-    def put(self, piece: int, cursor: Cursor) -> None:
-        with self._lock:
-            self._cursors[piece] = cursor
-            if len(self._cursors) > _MOST_PARKED:
-                del self._cursors[next(iter(self._cursors))]
+        with budget.lock:
+            piece = next(filter(self.values.__contains__, reversed(pieces)), None)
+            return None if piece is None else (piece, self.pop(piece))

@@ -5,6 +5,7 @@ import numpy as np
 from jaxdata.core.request import Request
 from jaxdata.formats.parquet.footers import OFFSET, STORED, RowGroups
 from jaxdata.indices import Indices, ranges, runs_at
+from jaxdata.runtime.budget import Holder
 from jaxdata.runtime.report import Report
 from jaxdata.storage.range_reader import RangeReader
 
@@ -20,11 +21,12 @@ class RemotePages:
 
     Args:
         first_pieces: Each row group's first piece, and then the count of pieces.
+        decoded: The cache of the rows.
     """
 
-    def __init__(self, groups: RowGroups, first_pieces: Indices) -> None:
+    def __init__(self, groups: RowGroups, first_pieces: Indices, decoded: Holder) -> None:
         self.groups, self.first_pieces = groups, first_pieces
-        self.contents = RangeReader(groups.files)
+        self.contents = RangeReader(groups.files, owner=decoded)
         self._is_expected = np.zeros(first_pieces[-1], bool)
         rows, stored = int(groups.rows.sum()), int(groups.chunks[..., STORED].sum())
         self.lookahead = min(

@@ -143,13 +143,13 @@ class _Rows(ArrowRows, ShardedFiles):
         owners = np.arange(len(counts)).repeat(counts)
         starts = self.group_starts[owners] + ranges(0 * counts, counts) * self.piece_rows
         self.cache = RowCache(np.append(starts, self.size), owners, nbytes)
-        self.parked = Parked()
+        self.parked = Parked(self.cache)
         # For each damaged group, its first piece that cannot be decoded, and why.
         self._broken: dict[int, tuple[int, str]] = {}
 
         self.remote = None
         if any(file.remote for file in groups.files):
-            self.remote = RemotePages(groups, self.first_pieces)
+            self.remote = RemotePages(groups, self.first_pieces, self.cache)
             self.lookahead = self.remote.lookahead
 
     def converted(self, request: Request) -> list[Array]:
@@ -159,7 +159,7 @@ class _Rows(ArrowRows, ShardedFiles):
     def _load(self, request: Request, first: int, stop: int) -> Iterator[tuple[int, list[Array]]]:
         group = int(self.cache.runs[first])
         start, end = self.first_pieces[group : group + 2].tolist()
-        near = start if self.cache.holds_all else max(start, first - _REACH)
+        near = start if self.cache.keeps_all(request) else max(start, first - _REACH)
         at, cursor = self.parked.take_nearest(range(near, first + 1)) or (start, None)
         broken_at, problem = self._broken.get(group, (end, ""))
         pieces = range(first if first >= broken_at else at, stop)
@@ -184,7 +184,7 @@ class _Rows(ArrowRows, ShardedFiles):
                 )
             yield piece, columns
         if cursor and stop < broken_at:
-            self.parked.put(stop, cursor)
+            self.parked.park(stop, cursor, cursor.nbytes)
 
     def prefetch(self, request: Request) -> None:
         if self.remote:
