@@ -50,7 +50,7 @@ class RowCache(budget.Holder):
         self._sizes, self._untaken, self._last_used = np.zeros((3, len(runs)), np.int64)
         self._columns: list[Array] = []
         self._pieces: set[int] = set()
-        self._spent: list[int] = []
+        self._spent: set[int] = set()
         self._free_slots: list[int] = []
         # The columns, if they are in the data's order. A new list whenever a piece leaves.
         self._ordered: list[Array] | None = None
@@ -90,9 +90,15 @@ class RowCache(budget.Holder):
         """The requested rows of each column. Objects in them are shared with the cache."""
         self.use()
         indices, columns = request.indices, self._ordered
-        if columns and (
-            len(self._pieces) == len(self.runs)
-            or (self.fits and self._places[self.pieces_of(indices)].min(initial=0) >= 0)
+        # A stream counts off the rows of new pieces, to tell when each is spent.
+        counting = request.streaming and self._rows_taken < self._rows_loaded
+        if (
+            columns
+            and not counting
+            and (
+                len(self._pieces) == len(self.runs)
+                or (self.fits and self._places[self.pieces_of(indices)].min(initial=0) >= 0)
+            )
         ):
             # Without the lock, so that threads copy at the same time.
             taken = [take_rows(column, indices) for column in columns]
@@ -143,11 +149,10 @@ class RowCache(budget.Holder):
     def _take_here(self, pieces: Indices, within: Indices, streaming: bool) -> list[Array]:
         places = self._places[pieces] + within
         self._rows_taken += len(places)
-        if streaming and not self.fits:
-            # A piece that is used up gives way to the next, which keeps little memory in use.
+        if streaming:
             np.subtract.at(self._untaken, pieces, 1)
             spent = np.unique(pieces[self._untaken[pieces] <= 0])
-            self._spent += spent[self._last_used[spent] != _SPENT].tolist()
+            self._spent.update(spent.tolist())
             self._last_used[spent] = _SPENT
         return [take_rows(column, places) for column in self._columns]
 
@@ -188,7 +193,8 @@ class RowCache(budget.Holder):
             if self._places[piece] >= 0:
                 continue
             begin, end = self.starts[piece : piece + 2].tolist()
-            self._drop_a_spent_piece(reused=not self._ordered)
+            if not self.fits:  # This keeps little memory in use.
+                self._drop_a_spent_piece(reused=not self._ordered)
             if not (self._ordered or self._free_slots):
                 self._move(columns, min(2 * len(self._pieces) + 1, len(self.runs)))
             place = begin if self._ordered else self._free_slots.pop()

@@ -50,13 +50,9 @@ def held_bytes() -> int:
 
 
 class Kind(Enum):
-    OPTIONAL = auto()  # What is missing costs no more than it would without a cache.
+    OPTIONAL = auto()
     DATA = auto()
-    DECODERS = auto()  # Without its decoder, a reader starts again from far back.
-
-
-# Who gives way among the caches in use, in turn, and down to what share of the budget.
-_GIVING_WAY = ((Kind.OPTIONAL, 0), (Kind.DATA, 1 / 4), (Kind.DECODERS, 0), (Kind.DATA, 0))
+    DECODERS = auto()
 
 
 class _Totals:
@@ -160,15 +156,24 @@ def enforce() -> None:
     with lock:
         if held_bytes() <= _Totals.limit:
             return
-        for holder in list(_holders):
-            holder.tidy()
         _shrink_idle(0)
-        for kind, share in _GIVING_WAY:
-            holders = [holder for holder in _holders if holder.kind is kind and holder.held]
-            held = sum(holder.held for holder in holders)
-            if (due := min(_excess(), held - int(share * _Totals.limit))) > 0:
-                for holder in holders:
-                    holder.shrink(-(-due * holder.held // held))
+        # What is missing of these costs no more than it would without a cache.
+        _shrink_evenly(Kind.OPTIONAL)
+        for holder in list(_holders):
+            if _excess() > 0:
+                holder.tidy()
+        # Without its decoder, a reader starts again from far back.
+        _shrink_evenly(Kind.DATA, down_to=_Totals.limit // 4)
+        _shrink_evenly(Kind.DECODERS)
+        _shrink_evenly(Kind.DATA)
+
+
+def _shrink_evenly(kind: Kind, down_to: int = 0) -> None:
+    holders = [holder for holder in _holders if holder.kind is kind and holder.held]
+    held = sum(holder.held for holder in holders)
+    if (due := min(_excess(), held - down_to)) > 0:
+        for holder in holders:
+            holder.shrink(-(-due * holder.held // held))
 
 
 def make_room(nbytes: int) -> bool:
