@@ -54,7 +54,9 @@ class IndexedFiles(ShardedFiles):
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
-            state = vars(self) | {"_offsets": dict(self._offsets)}
+            state = vars(self) | {
+                name: dict(vars(self)[name]) for name in ("_offsets", "_problems")
+            }
         return {k: v for k, v in state.items() if k not in ("_known", "_addresses", "blocks")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -4,13 +4,16 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata.indices import Array
 from jaxdata.runtime.intrinsics import bytes_at, word_at
 from jaxdata.runtime.jit import kernel, uncounted
 
 
 @uncounted
 @kernel
-def ranges_of(indices: Any, file_starts: Any, known: Any, tables: Any, ranges: Any) -> Any:
+def ranges_of(
+    indices: Array, file_starts: Array, known: Array, tables: Array, ranges: Array
+) -> Any:
     """Fills `ranges` with each row's file, offset and length, and counts the rows that have none.
 
     A file has `known` rows, whose offsets lie at its address in `tables`. The rest get length 0.

@@ -240,6 +240,15 @@ def test_the_decoded_size_counts_values_that_repeat(write, kind):
         assert source.blocks_in_format_1.nbytes < 0.2 * content or kind == "in lists"
 
 
+def test_states_of_format_1_get_the_size_that_they_were_saved_with(write):
+    file = write({"x": PROMPTS * 150, "k": ["ab"] * 3000, "n": range(3000)})
+    source = jd.parquet(file).source
+    sources = source, source.select_columns(["x"]), source.select_columns(["k"])
+    # What release 0.2.0 gives. Writers differ by a few bytes of page headers.
+    sizes = [each.blocks_in_format_1.nbytes for each in sources]
+    assert sizes == pytest.approx([450_085, 216_020, 210_065], abs=100)
+
+
 def test_the_decoded_size_looks_past_the_first_file_and_at_delta_encodings(write):
     distinct = write({"x": [f"{row:01000}" for row in range(3000)]}, "distinct")
     source = jd.parquet(distinct).source

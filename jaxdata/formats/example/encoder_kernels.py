@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata.indices import Array
 from jaxdata.runtime.intrinsics import copy
 from jaxdata.runtime.jit import inlined, kernel
 
@@ -11,7 +12,7 @@ _LONGEST_VARINT = 10
 
 
 @inlined
-def _put_varint(out: Any, at: int, value: int) -> int:
+def _put_varint(out: Array, at: int, value: int) -> int:
     rest = np.uint64(value)
     while rest >= np.uint64(0x80):
         out[at] = rest | np.uint64(0x80)
@@ -22,7 +23,7 @@ def _put_varint(out: Any, at: int, value: int) -> int:
 
 
 @kernel
-def varints(values: Any, bounds: Any) -> Any:
+def varints(values: Array, bounds: Array) -> Any:
     """Each run of integers as packed varints."""
     out = np.empty(_LONGEST_VARINT * len(values), np.uint8)
     new_bounds = np.zeros_like(bounds)
@@ -35,7 +36,7 @@ def varints(values: Any, bounds: Any) -> Any:
 
 
 @kernel
-def delimit(prefix: Any, data: Any, bounds: Any) -> Any:
+def delimit(prefix: Array, data: Array, bounds: Array) -> Any:
     """Puts `prefix` and its own length before each piece."""
     out = np.empty(len(data) + len(bounds) * (len(prefix) + _LONGEST_VARINT), np.uint8)
     new_bounds = np.zeros_like(bounds)
@@ -51,7 +52,7 @@ def delimit(prefix: Any, data: Any, bounds: Any) -> Any:
 
 
 @kernel
-def interleave(data: Any, bounds: Any, out: Any, cursors: Any) -> None:
+def interleave(data: Array, bounds: Array, out: Array, cursors: Array) -> None:
     """Copies each piece to its row's cursor, and moves the cursor on."""
     for row in range(len(cursors)):
         size = bounds[row + 1] - bounds[row]

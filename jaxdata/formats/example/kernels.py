@@ -31,6 +31,7 @@ from jaxdata.formats.example.wire import (
     read_feature,
     word_before,
 )
+from jaxdata.indices import Array
 from jaxdata.runtime.intrinsics import bytes_at, clear, put
 from jaxdata.runtime.jit import inlined, kernel, uncounted
 
@@ -41,7 +42,7 @@ _ROW, _START, _STOP, _ENTRY_END = range(4)
 
 @uncounted
 @inlined
-def _hash(data: Any, start: int, stop: int) -> Any:
+def _hash(data: Array, start: int, stop: int) -> Any:
     word = uint64(0)
     while start < stop:
         word = (word ^ word_before(data, start, stop)) * _GOLDEN
@@ -52,7 +53,7 @@ def _hash(data: Any, start: int, stop: int) -> Any:
 
 @uncounted
 @inlined
-def _is_key(key: Any, names: Any, section: int, data: Any, start: int, stop: int) -> Any:
+def _is_key(key: Any, names: Array, section: int, data: Array, start: int, stop: int) -> Any:
     if key.section != section or key.stop - key.start != stop - start:
         return False
     at = key.start
@@ -66,15 +67,15 @@ def _is_key(key: Any, names: Any, section: int, data: Any, start: int, stop: int
 def parse(
     address: int,
     size: int,
-    starts: Any,
-    ends: Any,
-    names: Any,
-    keys: Any,
-    columns: Any,
-    outputs: Any,
+    starts: Array,
+    ends: Array,
+    names: Array,
+    keys: Array,
+    columns: Array,
+    outputs: Array,
     sections: int,
     strict: bool,
-    scratch: Any,
+    scratch: Array,
 ) -> Any:
     """Fills `outputs` from the records in the buffer at `address`.
 
@@ -168,7 +169,7 @@ def parse(
 @uncounted
 @kernel
 def _kind_and_count(
-    data: Any, start: int, stop: int, entry_end: int, column: Any, scratch: Any
+    data: Array, start: int, stop: int, entry_end: int, column: Any, scratch: Array
 ) -> Any:
     kind, count, problem, _ = read_feature(
         data, start, stop, entry_end, column, scratch, 0, scratch
@@ -177,7 +178,7 @@ def _kind_and_count(
 
 
 @kernel
-def survey(address: int, size: int, blank: Any, scratch: Any) -> Any:
+def survey(address: int, size: int, blank: Array, scratch: Array) -> Any:
     """Whether a record is sound, and a tuple for each of its entries.
 
     A tuple holds the section, the key's span, a bit for each kind of list, and the least and the

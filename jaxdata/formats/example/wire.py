@@ -20,6 +20,7 @@ from jaxdata.formats.example.codes import (
     STEPS,
     WRONG_SIZE,
 )
+from jaxdata.indices import Array
 from jaxdata.runtime.intrinsics import byte_at, copy, lowest_bit, put, top_bits, word_at
 from jaxdata.runtime.jit import inlined, kernel, uncounted
 
@@ -34,7 +35,7 @@ _SCRATCH_WORDS = SCRATCH_BYTES // 8
 
 @uncounted
 @inlined
-def word_before(data: Any, at: int, end: int) -> Any:
+def word_before(data: Array, at: int, end: int) -> Any:
     """Up to 8 bytes as a word, with zeros from `end` on."""
     if at + 8 <= len(data):
         word = word_at(data, at)
@@ -58,7 +59,7 @@ def _squeeze(word: Any) -> Any:
 
 @uncounted
 @inlined
-def _varint(data: Any, at: int, end: int) -> Any:
+def _varint(data: Array, at: int, end: int) -> Any:
     """A varint, and where it stops: past `end` if it is broken."""
     word = word_before(data, at, end)
     value = np.int64(_squeeze(word))
@@ -74,7 +75,7 @@ def _varint(data: Any, at: int, end: int) -> Any:
 
 @uncounted
 @kernel
-def _any_field(data: Any, at: int, end: int) -> Any:
+def _any_field(data: Array, at: int, end: int) -> Any:
     depth = 0
     while at < end:
         tag, start = _varint(data, at, end)
@@ -101,7 +102,7 @@ def _any_field(data: Any, at: int, end: int) -> Any:
 
 @uncounted
 @inlined
-def field(data: Any, at: int, end: int) -> Any:
+def field(data: Array, at: int, end: int) -> Any:
     """The next field's tag, or BROKEN, and its value's start and stop. A group is one field."""
     if at + 3 <= end:
         tag, size, start = byte_at(data, at), byte_at(data, at + 1), at + 2
@@ -115,7 +116,7 @@ def field(data: Any, at: int, end: int) -> Any:
 
 @uncounted
 @inlined
-def map_entry(data: Any, at: int, end: int) -> Any:
+def map_entry(data: Array, at: int, end: int) -> Any:
     """Whether a map's entry is sound, the span of its key, and that of its first value."""
     key_start = key_stop = value_start = value_stop = end
     has_value = False
@@ -132,7 +133,7 @@ def map_entry(data: Any, at: int, end: int) -> Any:
 
 @uncounted
 @inlined
-def _short_varints(data: Any, at: int, end: int, scratch: Any) -> Any:
+def _short_varints(data: Array, at: int, end: int, scratch: Array) -> Any:
     """Decodes varints of up to 8 bytes into `scratch`. Returns how many, and where they stop.
 
     One mask shows where all the varints of 64 bytes stop, so none waits for the one before it.
@@ -160,7 +161,7 @@ def _short_varints(data: Any, at: int, end: int, scratch: Any) -> Any:
 
 @uncounted
 @inlined
-def _put_integer(out: Any, index: int, itemsize: int, value: int) -> None:
+def _put_integer(out: Array, index: int, itemsize: int, value: int) -> None:
     if itemsize == 4:
         put(out, 4 * index, np.int32(value))
     elif itemsize == 8:
@@ -173,7 +174,7 @@ def _put_integer(out: Any, index: int, itemsize: int, value: int) -> None:
 
 @uncounted
 @inlined
-def _put_integers(out: Any, first: int, itemsize: int, scratch: Any, count: int) -> Any:
+def _put_integers(out: Array, first: int, itemsize: int, scratch: Array, count: int) -> Any:
     lowest = highest = np.int64(0)
     for i in range(count):
         value = np.int64(word_at(scratch, 8 * i))
@@ -185,7 +186,7 @@ def _put_integers(out: Any, first: int, itemsize: int, scratch: Any, count: int)
 @uncounted
 @kernel
 def _packed_integers(
-    data: Any, at: int, end: int, itemsize: int, out: Any, first: int, room: int, scratch: Any
+    data: Array, at: int, end: int, itemsize: int, out: Array, first: int, room: int, scratch: Array
 ) -> Any:
     """Stores up to `room` varints. Returns their count, or BROKEN, and the range stored."""
     total = lowest = highest = 0
@@ -209,15 +210,15 @@ def _packed_integers(
 @uncounted
 @inlined
 def _values(
-    data: Any,
+    data: Array,
     at: int,
     end: int,
     kind: int,
     count: int,
     column: Any,
-    out: Any,
+    out: Array,
     room: int,
-    scratch: Any,
+    scratch: Array,
 ) -> Any:
     """Reads a list that follows `count` values. Returns the new count, a problem and its cause."""
     problem, cause = FINE, 0
@@ -268,7 +269,14 @@ def _values(
 @uncounted
 @inlined
 def read_feature(
-    data: Any, at: int, end: int, entry_end: int, column: Any, out: Any, room: int, scratch: Any
+    data: Array,
+    at: int,
+    end: int,
+    entry_end: int,
+    column: Any,
+    out: Array,
+    room: int,
+    scratch: Array,
 ) -> Any:
     """Reads a Feature or a FeatureList, and stores up to `room` values of the column's kind.
 

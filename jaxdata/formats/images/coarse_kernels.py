@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numba.extending import intrinsic
 
+from jaxdata.indices import Array
 from jaxdata.runtime.intrinsics import lowest_bit, put, word_at
 from jaxdata.runtime.jit import inlined, kernel, uncounted
 
@@ -27,7 +28,7 @@ _HIGH_BITS = np.uint64(0x8080808080808080)
 
 @uncounted
 @kernel
-def unstuff(data: Any, at: int, stream: Any, starts: Any) -> int:
+def unstuff(data: Array, at: int, stream: Array, starts: Array) -> int:
     """Copies the scan at `at` without its markers, and notes where each restart interval starts.
 
     Returns the length, or -1 unless it finds just those intervals and then the image's end.
@@ -74,7 +75,7 @@ def empty_tables(count: int) -> tuple[Any, Any, Any]:
 
 @uncounted
 @kernel
-def fill_tables(dc: Any, ac: Any, whole: Any, short: Any, runs: Any) -> bool:
+def fill_tables(dc: Array, ac: Array, whole: Array, short: Array, runs: Array) -> bool:
     """Makes the tables that the next bits index. Returns whether the codes are valid.
 
     `whole` has every code, and `short`, which stays in the CPU's cache, has 0 for the long ones.
@@ -117,7 +118,7 @@ def _swapped(typing: Any, word: Any) -> Any:
 
 
 @inlined
-def _refill(stream: Any, at: int, bits: Any, count: int) -> Any:
+def _refill(stream: Array, at: int, bits: Any, count: int) -> Any:
     """Tops `bits` up to 56 or more, without a branch. `count` says how many are there."""
     word: Any = _swapped(word_at(stream, at))  # type: ignore[call-arg]
     bits |= np.int64(word >> np.uint64(count & 63))
@@ -137,18 +138,18 @@ def _byte(value: int) -> int:
 @uncounted
 @kernel
 def decode_scan(
-    stream: Any,
-    starts: Any,
+    stream: Array,
+    starts: Array,
     interval: int,
-    whole: Any,
-    short: Any,
-    runs: Any,
-    blocks: Any,
-    steps: Any,
+    whole: Array,
+    short: Array,
+    runs: Array,
+    blocks: Array,
+    steps: Array,
     columns: int,
     window: Any,
-    planes: Any,
-    scratch: Any,
+    planes: Array,
+    scratch: Array,
 ) -> None:
     """Writes 2 x 2 samples of each block in a window of units to its component's plane.
 
@@ -210,7 +211,7 @@ def decode_scan(
 
 
 @inlined
-def _sample_row(plane: Any, y: int, down: int, across: int, halve: bool, row: Any) -> None:
+def _sample_row(plane: Array, y: int, down: int, across: int, halve: bool, row: Any) -> None:
     """Row `y` of the result, from a plane that is coarser by the shifts `down` and `across`."""
     if halve:
         upper, lower = plane[2 * y >> down], plane[2 * y + 1 >> down]
@@ -229,7 +230,7 @@ def _sample_row(plane: Any, y: int, down: int, across: int, halve: bool, row: An
 
 
 @kernel
-def to_rgb(planes: Any, down: int, across: int, halve: bool, top: int, pixels: Any) -> None:
+def to_rgb(planes: Array, down: int, across: int, halve: bool, top: int, pixels: Array) -> None:
     """Fills `pixels` from row `top` on. The chroma is coarser by the shifts `down` and `across`."""
     height, width, _ = pixels.shape
     rows = np.empty((3, width), np.uint8)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from zlib_ng import zlib_ng
 
 from jaxdata.formats.images.headers import PngHeader, png_header
+from jaxdata.indices import Array
 from jaxdata.runtime.intrinsics import byte_at, put
 from jaxdata.runtime.jit import inlined, kernel, uncounted
 from jaxdata.runtime.turns import Turns
@@ -65,7 +66,7 @@ def _paeth(left: Any, above: Any, corner: Any) -> Any:
 
 @uncounted
 @kernel
-def _unfilter(lines: Any, rows: Any, height: int, width: int, channels: int, out: Any) -> int:
+def _unfilter(lines: Array, rows: Array, height: int, width: int, channels: int, out: Array) -> int:
     """Adds each line's predictions back. Moves the rows that fail to the front, and counts them."""
     length, at, failures = width * channels, 0, 0
     for number in range(len(rows)):

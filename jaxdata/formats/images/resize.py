@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from jaxdata.indices import Array
 from jaxdata.runtime.jit import kernel, uncounted
 
 # Weights add up to 256, so that a weighted sum of bytes fits in 16 bits.
@@ -47,7 +48,7 @@ def _taps(start: float, length: float, count: int, limit: int, antialias: bool) 
 
 @uncounted
 @kernel
-def _blend_rows(rows: Any, first: int, weights: Any, start: int, line: Any) -> None:
+def _blend_rows(rows: Array, first: int, weights: Array, start: int, line: Array) -> None:
     """Sets `line` to the weighted mean of the rows from `first` on, from value `start` on."""
     last = len(rows) - 1
     for tap in range(0, len(weights), 2):
@@ -65,7 +66,7 @@ def _blend_rows(rows: Any, first: int, weights: Any, start: int, line: Any) -> N
 
 @uncounted
 @kernel
-def _blend_columns(source: Any, firsts: Any, weights: Any, sums: Any) -> None:
+def _blend_columns(source: Any, firsts: Array, weights: Array, sums: Array) -> None:
     """Sets `sums` to weighted sums of the pixels in `source`. A pixel is one 64-bit word."""
     one, two, three = np.uint64(1), np.uint64(2), np.uint64(3)
     half = np.uint64(_HALF_IN_EACH_CHANNEL)
@@ -95,7 +96,7 @@ def _blend_columns(source: Any, firsts: Any, weights: Any, sums: Any) -> None:
 
 @uncounted
 @kernel
-def _blend(rows: Any, start: int, down: Any, across: Any, sums: Any, out_rows: Any) -> None:
+def _blend(rows: Array, start: int, down: Any, across: Any, sums: Array, out_rows: Array) -> None:
     """Makes each row of the result, apart from `resize` so that no references are counted."""
     firsts, weights, line = down
     for y in range(len(out_rows)):
@@ -107,14 +108,14 @@ def _blend(rows: Any, start: int, down: Any, across: Any, sums: Any, out_rows: A
 
 
 @kernel
-def _as_words(values: Any, count: int) -> Any:
+def _as_words(values: Array, count: int) -> Any:
     """RGB in 16-bit values as overlapping 64-bit words, so that one product weighs a pixel."""
     return as_strided(values[: len(values) // 4 * 4].view(np.uint64), (count,), (6,))
 
 
 @kernel
 def resize(
-    pixels: Any, top: float, left: float, height: float, width: float, antialias: bool, out: Any
+    pixels: Array, top: float, left: float, height: float, width: float, antialias: bool, out: Array
 ) -> None:
     """Fills `out` from a box of `pixels`. The filter also sees pixels just outside the box."""
     out_height, out_width, _ = out.shape

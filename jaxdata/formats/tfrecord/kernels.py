@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata.formats.tfrecord.crc import INITIAL, add_bytes, add_word, masked
+from jaxdata.indices import Array
 from jaxdata.runtime.intrinsics import copy, put, word_at
 from jaxdata.runtime.jit import inlined, kernel, uncounted
 
@@ -16,20 +17,20 @@ GOOD, BAD_HEADER, TOO_LONG, OTHER_LENGTH, BAD_PAYLOAD = range(5)
 
 @uncounted
 @inlined
-def _checksum_before(data: Any, end: int) -> Any:
+def _checksum_before(data: Array, end: int) -> Any:
     return (np.int64(word_at(data, end - 8)) >> 32) & 0xFFFFFFFF
 
 
 @uncounted
 @inlined
-def _has_good_header(data: Any, at: int) -> Any:
+def _has_good_header(data: Array, at: int) -> Any:
     expected = masked(add_word(INITIAL, word_at(data, at)))
     return expected == _checksum_before(data, at + HEADER_BYTES)
 
 
 @uncounted
 @kernel
-def walk(data: Any, ends: Any) -> Any:
+def walk(data: Array, ends: Array) -> Any:
     """Follows the frames from the start of `data`, until a header is bad or does not fit.
 
     Notes where each frame ends, which for the last may be past `data`. Returns their count, and
@@ -50,7 +51,7 @@ def walk(data: Any, ends: Any) -> Any:
 
 @uncounted
 @kernel
-def unframe(data: Any, starts: Any, ends: Any, check_crc: bool, payloads: Any) -> Any:
+def unframe(data: Array, starts: Array, ends: Array, check_crc: bool, payloads: Array) -> Any:
     """Checks frames, and fills `payloads` with their payloads' starts and ends.
 
     Returns a bad row, or -1, and what is wrong with it.
@@ -96,7 +97,7 @@ def unframe(data: Any, starts: Any, ends: Any, check_crc: bool, payloads: Any) -
 
 @uncounted
 @kernel
-def write_frames(data: Any, starts: Any, ends: Any, out: Any) -> None:
+def write_frames(data: Array, starts: Array, ends: Array, out: Array) -> None:
     at = 0
     for row in range(len(starts)):
         start, end = starts[row], ends[row]

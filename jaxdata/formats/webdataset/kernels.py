@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata.indices import Array
 from jaxdata.runtime.jit import inlined, kernel, uncounted, with_gil
 
 BLOCK = 512
@@ -30,7 +31,7 @@ def name_buffer() -> Any:
 
 
 @inlined
-def _same(one: Any, at: int, other: Any, other_at: int, length: int) -> bool:
+def _same(one: Array, at: int, other: Array, other_at: int, length: int) -> bool:
     i = 0
     while i < length and one[at + i] == other[other_at + i]:
         i += 1
@@ -38,7 +39,7 @@ def _same(one: Any, at: int, other: Any, other_at: int, length: int) -> bool:
 
 
 @inlined
-def _digits(data: Any, at: int, end: int, base: int) -> tuple[int, int]:
+def _digits(data: Array, at: int, end: int, base: int) -> tuple[int, int]:
     """The number that starts here, and where it stops. It is -1 if absent or absurd."""
     value: Any = 0
     start = at
@@ -51,7 +52,7 @@ def _digits(data: Any, at: int, end: int, base: int) -> tuple[int, int]:
 
 
 @inlined
-def _header_number(data: Any, at: int, end: int) -> Any:
+def _header_number(data: Array, at: int, end: int) -> Any:
     if data[at] == 0x80:  # GNU's form for sizes from 8 GiB on
         value: Any = 0
         for i in range(at + 1, end):
@@ -65,7 +66,7 @@ def _header_number(data: Any, at: int, end: int) -> Any:
 
 
 @inlined
-def _sum(data: Any, at: int, length: int) -> Any:
+def _sum(data: Array, at: int, length: int) -> Any:
     total = np.uint32(0)
     for i in range(length):
         total = np.uint32(total + data[np.uint64(at + i)])  # unsigned, so that it vectorises
@@ -73,7 +74,7 @@ def _sum(data: Any, at: int, length: int) -> Any:
 
 
 @inlined
-def _copy_name(data: Any, at: int, end: int, name: Any, length: int) -> int:
+def _copy_name(data: Array, at: int, end: int, name: Array, length: int) -> int:
     while at < end and data[at] and length < len(name):
         name[length] = data[at]
         length += 1
@@ -82,7 +83,9 @@ def _copy_name(data: Any, at: int, end: int, name: Any, length: int) -> int:
 
 
 @inlined
-def _pax(data: Any, at: int, end: int, name: Any, length: int, size: int) -> tuple[int, int, bool]:
+def _pax(
+    data: Array, at: int, end: int, name: Array, length: int, size: int
+) -> tuple[int, int, bool]:
     """Applies records of the form "length key=value\\n" to a name's length and a size."""
     while at < end and data[at]:
         count, key = _digits(data, at, end, 10)
@@ -105,7 +108,7 @@ def _padded(size: int) -> int:
 
 
 @inlined
-def _member(data: Any, at: int, end: int, name: Any) -> tuple[int, int, int, int]:
+def _member(data: Array, at: int, end: int, name: Array) -> tuple[int, int, int, int]:
     """What starts here, the length of its name, where its content starts, and that one's size."""
     length = given_size = -1
     limit = at + BLOCK + _MOST_EXTENSION_BYTES
@@ -149,7 +152,7 @@ def _member(data: Any, at: int, end: int, name: Any) -> tuple[int, int, int, int
 
 
 @inlined
-def _split_name(name: Any, length: int) -> int:
+def _split_name(name: Array, length: int) -> int:
     """The length of the key, or -1 for a file that is no field. Puts the field in lower case."""
     base = length
     while base and name[base - 1] != _SLASH:
@@ -172,7 +175,7 @@ def _split_name(name: Any, length: int) -> int:
 
 
 @inlined
-def _hash(name: Any, length: int) -> int:
+def _hash(name: Array, length: int) -> int:
     """FNV-1a."""
     value: Any = -0x340D631B7BDDDCDB
     for i in range(length):
@@ -181,7 +184,7 @@ def _hash(name: Any, length: int) -> int:
 
 
 @inlined
-def _find(names: Any, lengths: Any, count: int, name: Any, at: int, length: int) -> int:
+def _find(names: Array, lengths: Array, count: int, name: Array, at: int, length: int) -> int:
     for number in range(count):
         if lengths[number] == length and _same(names, number * MOST_FIELD_BYTES, name, at, length):
             return number
@@ -191,7 +194,14 @@ def _find(names: Any, lengths: Any, count: int, name: Any, at: int, length: int)
 @uncounted
 @kernel
 def scan(
-    data: Any, base: int, state: Any, name: Any, key: Any, names: Any, notes: Any, starts: Any
+    data: Array,
+    base: int,
+    state: Array,
+    name: Array,
+    key: Array,
+    names: Array,
+    notes: Array,
+    starts: Array,
 ) -> tuple[int, int, int, int]:
     """Notes where samples start in `data`, which lies at `base` and starts with a header.
 
@@ -227,7 +237,13 @@ def scan(
 @uncounted
 @kernel
 def find_fields(
-    data: Any, starts: Any, ends: Any, name: Any, names: Any, lengths: Any, places: Any
+    data: Array,
+    starts: Array,
+    ends: Array,
+    name: Array,
+    names: Array,
+    lengths: Array,
+    places: Array,
 ) -> tuple[int, int]:
     """Fills in where each named field starts and ends. What it lacks is left as it is.
 
@@ -260,14 +276,14 @@ def find_fields(
 
 @uncounted
 @with_gil
-def key_of(data: Any, at: int, end: int, name: Any) -> int:
+def key_of(data: Array, at: int, end: int, name: Array) -> int:
     """Puts the key of the sample that starts here into `name`, and returns its length."""
     return max(_split_name(name, _member(data, at, end, name)[1]), 0)
 
 
 @uncounted
 @with_gil
-def parse_integers(data: Any, starts: Any, ends: Any, out: Any) -> int:
+def parse_integers(data: Array, starts: Array, ends: Array, out: Array) -> int:
     """Parses decimal text as int32. Returns the first row that is none, or else -1."""
     for row in range(len(starts)):
         at, end = starts[row], ends[row]
@@ -287,7 +303,9 @@ def parse_integers(data: Any, starts: Any, ends: Any, out: Any) -> int:
 
 @uncounted
 @kernel
-def copy_arrays(data: Any, starts: Any, ends: Any, header: Any, out: Any, copied: Any) -> None:
+def copy_arrays(
+    data: Array, starts: Array, ends: Array, header: Array, out: Array, copied: Array
+) -> None:
     """Copies the values of those .npy files that have this very header."""
     skip, width = len(header), out.shape[1]
     for row in range(len(starts)):
