@@ -22,7 +22,6 @@ from jaxdata.formats.image_folder import image_folder
 from jaxdata.formats.images import decode_images
 from jaxdata.formats.mnist import fashion_mnist, kmnist, mnist
 from jaxdata.formats.parquet import parquet
-from jaxdata.formats.records import Records
 from jaxdata.formats.sharded import ShardedFiles
 from jaxdata.formats.tfds import tfds
 from jaxdata.formats.tfrecord import tfrecord
@@ -32,6 +31,7 @@ from jaxdata.loader.loader import Loader
 from jaxdata.loader.prefetch import host_shard, prefetch
 from jaxdata.loader.record_input import RecordInput
 from jaxdata.order.shuffles import GlobalShuffle, ShardShuffle
+from jaxdata.storage.range_reader import Records
 from jaxdata.views.dataset import Dataset, concat
 from jaxdata.views.mix.source import mix
 from jaxdata.views.pack.source import pack

@@ -8,10 +8,10 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 from PIL import Image
 
 from jaxdata.formats.example import parsed
-from jaxdata.formats.records import Records
 from jaxdata.formats.sharded import ShardedFiles
 from jaxdata.indices import starts_of
 from jaxdata.storage.file import LocalFile
+from jaxdata.storage.range_reader import Records
 from jaxdata.views.dataset import SourceDataset
 
 

@@ -14,8 +14,7 @@ from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.core.view import View
-from jaxdata.formats.records import OBJECT_ROW
-from jaxdata.formats.sharded import ShardedFiles
+from jaxdata.formats.sharded import OBJECT_ROW, ShardedFiles
 from jaxdata.indices import Array, Indices
 from jaxdata.storage.file import File, LocalFile, StorageOptions
 from jaxdata.storage.files import Files, expand, is_remote_folder

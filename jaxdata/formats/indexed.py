@@ -9,12 +9,12 @@ import numpy as np
 from jaxdata.core.blame import BadRow
 from jaxdata.core.request import Request
 from jaxdata.errors import DataError
-from jaxdata.formats.records import Records
 from jaxdata.formats.sharded import ShardedFiles
 from jaxdata.indices import Array, Indices, place_of
 from jaxdata.runtime.locks import Lock
 from jaxdata.storage.file import File
 from jaxdata.storage.index import MISPLACED, Index, Indexer
+from jaxdata.storage.range_reader import Records
 
 _log = logging.getLogger("jaxdata")
 
@@ -54,9 +54,8 @@ class IndexedFiles(ShardedFiles):
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
-            state = vars(self) | {
-                name: dict(vars(self)[name]) for name in ("_offsets", "_problems")
-            }
+            copies = {"_offsets": dict(self._offsets), "_problems": dict(self._problems)}
+        state = vars(self) | copies
         return {k: v for k, v in state.items() if k not in ("_known", "_addresses", "blocks")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

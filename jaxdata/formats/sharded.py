@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
+import jax
 import numpy as np
 
 from jaxdata.core.batches import Batch, objects
@@ -13,14 +14,16 @@ from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.errors import whole_number
-from jaxdata.formats.records import OBJECT_ROW, Records
 from jaxdata.indices import Indices, place_of, runs_at, starts_of
 from jaxdata.rendering import counted
 from jaxdata.storage.file import File
 from jaxdata.storage.files import expand
-from jaxdata.storage.range_reader import RangeReader
+from jaxdata.storage.range_reader import RangeReader, Records
 from jaxdata.views.dataset import Dataset, SourceDataset
 from jaxdata.views.substitute import OnError, with_error_policy
+
+# The spec of a column with one Python object a row.
+OBJECT_ROW = jax.ShapeDtypeStruct((), np.dtype(object))
 
 
 class ShardedFiles(Source):
@@ -86,8 +89,7 @@ class ShardedFiles(Source):
 
     def _read_ranges(self, ranges: Iterable[Indices], request: Request) -> Records:
         numbers, offsets, lengths = ranges
-        spans = self.reader.read(numbers, offsets, lengths, request.report, request.streaming)
-        return Records(*spans)
+        return self.reader.read(numbers, offsets, lengths, request.report, request.streaming)
 
     def records(self, request: Request) -> Records:
         """The bytes of the requested rows, end to end."""

@@ -1,10 +1,9 @@
 """Reading gzip and zlib files from their start."""
 
 import copy
-import io
 from collections import deque
 from collections.abc import Callable
-from typing import Any, BinaryIO, Literal, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 from jaxdata.errors import DataError
 from jaxdata.storage.file import File
@@ -14,7 +13,6 @@ Compression: TypeAlias = Literal["gzip", "zlib"]
 _WINDOW_BITS = {"gzip": 31, "zlib": 15}
 _PIECE_BYTES = 128 << 10
 _REMOTE_PIECE_BYTES = 256 << 10
-_REMOTE_SCAN_BYTES = 4 << 20
 # zlib's window and tables.
 _STATE_BYTES = 44 << 10
 
@@ -33,13 +31,6 @@ def compression_of(head: bytes) -> Compression | None:
     if len(head) >= 2 and head[0] & 0x8F == 8 and int.from_bytes(head[:2]) % 31 == 0:
         return "zlib"
     return None
-
-
-def open_content(file: File, compression: str | None) -> BinaryIO:
-    """A stream of a file's bytes, inflated if it is compressed. It seeks only if it is not."""
-    if compression is None:
-        return file.open(_REMOTE_SCAN_BYTES if file.remote else 1 << 16)
-    return io.BufferedReader(_Stream(Inflater(file, compression)))
 
 
 class Inflater:
@@ -128,19 +119,3 @@ class Inflater:
         error = BrokenStream(f"The {self._compression} stream {what}.", file=self._file.path)
         error.truncated = truncated
         return error
-
-
-class _Stream(io.RawIOBase):
-    def __init__(self, inflater: Inflater) -> None:
-        self._inflater = inflater
-
-    def readable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._inflater.position
-
-    def readinto(self, buffer: Any) -> int:
-        content = self._inflater.read_some(len(buffer))
-        buffer[: len(content)] = content
-        return len(content)

@@ -32,12 +32,17 @@ _LOOKAHEAD_BYTES = 256 << 20
 _MOST_LOOKAHEAD_ROWS = 1 << 19
 
 
-class Spans(NamedTuple):
-    """Range i is `data[starts[i]:ends[i]]`. The caller owns the buffer."""
+class Records(NamedTuple):
+    """The bytes of some rows, in one buffer: row i is `data[starts[i]:ends[i]]`."""
 
     data: NDArray[np.uint8]
     starts: Indices
     ends: Indices
+
+    def as_bytes(self) -> list[bytes]:
+        view = self.data.data
+        spans = zip(self.starts.tolist(), self.ends.tolist(), strict=True)
+        return [view[start:end].tobytes() for start, end in spans]
 
 
 class RangeReader:
@@ -130,7 +135,7 @@ class RangeReader:
 
     def read(
         self, numbers: Indices, offsets: Indices, lengths: Indices, report: Report, streaming: bool
-    ) -> Spans:
+    ) -> Records:
         """These ranges, one after another in a new buffer. Fills the report's byte counts."""
         if len(numbers) == 1 and self._is_on_disk(number := numbers.item()):
             return self._read_one(self.files[number], offsets.item(), lengths.item(), report)
@@ -179,7 +184,7 @@ class RangeReader:
         warn_if_slow(started, (self.files[number].path for number in numbers))
         report.bytes_read += disk_bytes
         report.bytes_used += len(data)
-        return Spans(data, found[2, :-1], found[2, 1:])
+        return Records(data, found[2, :-1], found[2, 1:])
 
     def _use(self, reads: int, directly: bool = False) -> bool:
         """Tells the budget that the files are in use, and returns whether all can be kept."""
@@ -190,14 +195,14 @@ class RangeReader:
         self._table.use(reads)
         return self._table.fits and not directly
 
-    def _read_one(self, file: File, offset: int, length: int, report: Report) -> Spans:
+    def _read_one(self, file: File, offset: int, length: int, report: Report) -> Records:
         """One system call is quicker than the way through the cache."""
         if not 0 <= offset <= offset + length <= file.size:
             raise _past_the_end(file, offset, length)
         report.bytes_read += length
         report.bytes_used += length
         data = np.frombuffer(bytearray(file.read(offset, length)), np.uint8)
-        return Spans(data, np.zeros(1, np.int64), np.array([length]))
+        return Records(data, np.zeros(1, np.int64), np.array([length]))
 
     def _is_on_disk(self, number: int) -> bool:
         return not (self.files[number].remote or self._compressions[number])

@@ -15,7 +15,6 @@ from jaxdata.core.source import Source, source_of
 from jaxdata.errors import whole_number
 from jaxdata.formats.example.codes import ABSENT, LIST_NAMES
 from jaxdata.formats.example.encoder import are_strings, encode, pieces_of
-from jaxdata.formats.records import Records
 from jaxdata.formats.tfrecord import frame
 from jaxdata.indices import Array
 from jaxdata.progress import progress_bar
@@ -23,6 +22,7 @@ from jaxdata.runtime.limits import usable_cores
 from jaxdata.runtime.threads import ordered_map
 from jaxdata.storage.atomic import atomic_write, staging
 from jaxdata.storage.index import SIDECAR_SUFFIX
+from jaxdata.storage.range_reader import Records
 from jaxdata.storage.urls import is_url, shown
 from jaxdata.views.dataset import Dataset
 

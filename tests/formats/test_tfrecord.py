@@ -12,12 +12,12 @@ from tfrecord_files import COMPRESS, framed, random_records, write_shards
 
 import jaxdata as jd
 from jaxdata import features as F
-from jaxdata.formats.records import Records
 from jaxdata.formats.tfrecord import frame, is_tfrecord
 from jaxdata.formats.tfrecord.framing import INDEXER
 from jaxdata.indices import starts_of
 from jaxdata.storage.file import LocalFile
 from jaxdata.storage.files import expand
+from jaxdata.storage.range_reader import Records
 
 each_compression = pytest.mark.parametrize("compression", list(COMPRESS))
 

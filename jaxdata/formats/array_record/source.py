@@ -16,13 +16,13 @@ from jaxdata.errors import DataError
 from jaxdata.formats.array_record.pool import Pool
 from jaxdata.formats.array_record.shard import scan
 from jaxdata.formats.example import FeaturesSetting, parsed
-from jaxdata.formats.records import OBJECT_ROW, Records
-from jaxdata.formats.sharded import ShardedFiles
+from jaxdata.formats.sharded import OBJECT_ROW, ShardedFiles
 from jaxdata.indices import Array, Indices, group_rows, place_of, runs_at, starts_of
 from jaxdata.runtime.report import Report
 from jaxdata.storage.file import File, StorageOptions
 from jaxdata.storage.files import Files, expand
 from jaxdata.storage.index import Indexer
+from jaxdata.storage.range_reader import Records
 from jaxdata.views.dataset import Dataset, SourceDataset
 from jaxdata.views.substitute import OnError, with_error_policy
 

@@ -108,7 +108,7 @@ class Chunked:
         return owned(rows) if rows.dtype == object else rows
 
 
-class _Hdf5:
+class Hdf5:
     """An h5py dataset that outlives its `File`, and that pickles as its names."""
 
     def __init__(self, dataset: Any, file: LocalFile) -> None:
@@ -177,4 +177,4 @@ def _from_hdf5(dataset: Any, h5py: Any) -> Mapped | Chunked:
         column = Mapped(file, offset, dataset)
         column.array()
         return column
-    return Chunked(_Hdf5(dataset, file), file)
+    return Chunked(Hdf5(dataset, file), file)

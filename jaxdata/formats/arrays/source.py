@@ -20,7 +20,7 @@ from jaxdata.core.batches import (
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
-from jaxdata.formats.arrays.on_disk import Chunked, Mapped, _Hdf5, gather_rows, is_plain, on_disk
+from jaxdata.formats.arrays.on_disk import Chunked, Hdf5, Mapped, gather_rows, is_plain, on_disk
 from jaxdata.formats.content_sample import digest_of_values, sampled_indices
 from jaxdata.indices import Array
 from jaxdata.views.dataset import Dataset, SourceDataset
@@ -170,7 +170,7 @@ def _key_of(column: Array | Mapped | Chunked) -> object:
     """Where a column lies in its file, or else the array itself."""
     if isinstance(column, Mapped):
         return "mapped", column.offset, column.shape, column.strides, column.dtype
-    if isinstance(column, Chunked) and isinstance(column.array, _Hdf5):
+    if isinstance(column, Chunked) and isinstance(column.array, Hdf5):
         return "hdf5", column.array.name, column.shape, column.dtype
     return column.array if isinstance(column, Chunked) else column
 

@@ -16,7 +16,7 @@ from jaxdata.core.blame import BadRow
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.formats.arrow.columns import ArrowColumn, columns_of
-from jaxdata.formats.records import OBJECT_ROW
+from jaxdata.formats.sharded import OBJECT_ROW
 from jaxdata.indices import BLOCK_BYTES, Array
 
 _BYTES_PER_COLUMN = 32 << 10

@@ -10,9 +10,9 @@ from jaxdata.core.blame import BadRow
 from jaxdata.formats.example import codes
 from jaxdata.formats.example.advice import explain
 from jaxdata.formats.example.columns import FeatureColumn, elements_of, rows_of
-from jaxdata.formats.records import Records
 from jaxdata.indices import Array
 from jaxdata.runtime.buffers import empty
+from jaxdata.storage.range_reader import Records
 
 # A section of a record, and a name in it.
 Key: TypeAlias = tuple[int, str]

@@ -17,8 +17,8 @@ from jaxdata.errors import DataError
 from jaxdata.formats.example.columns import FeatureColumn
 from jaxdata.formats.example.inference import Survey
 from jaxdata.formats.example.parser import Mismatch, Parser
-from jaxdata.formats.records import Records
 from jaxdata.formats.sharded import ShardedFiles
+from jaxdata.storage.range_reader import Records
 from jaxdata.views.dataset import Dataset
 
 FeaturesSetting: TypeAlias = F.Features | Literal["infer"] | None

@@ -16,7 +16,7 @@ from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.core.view import View
 from jaxdata.formats.example.columns import rows_of
-from jaxdata.formats.records import OBJECT_ROW
+from jaxdata.formats.sharded import OBJECT_ROW
 from jaxdata.formats.tfds.schema import Leaf, Schema
 from jaxdata.indices import Array
 

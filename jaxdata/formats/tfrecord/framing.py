@@ -4,12 +4,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxdata.errors import DataError
-from jaxdata.formats.records import Records
 from jaxdata.formats.scanner import Scanner
 from jaxdata.indices import Indices
 from jaxdata.storage.file import File
 from jaxdata.storage.index import Index, Indexer, has_sound_offsets
 from jaxdata.storage.inflate import BrokenStream, Inflater, compression_of
+from jaxdata.storage.range_reader import Records
 
 HEAD_BYTES = 32
 # Past a record this long on a disk, only the next header is worth reading.

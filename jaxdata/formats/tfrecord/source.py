@@ -8,11 +8,11 @@ import numpy as np
 from jaxdata.core.blame import BadRow
 from jaxdata.core.request import Request
 from jaxdata.formats.indexed import IndexedFiles, rows_in
-from jaxdata.formats.records import Records
 from jaxdata.formats.sharded import count_of_each
 from jaxdata.formats.tfrecord.framing import HEAD_BYTES, INDEXER, compression_in, problem_of
 from jaxdata.storage.file import File
 from jaxdata.storage.index import Index
+from jaxdata.storage.range_reader import Records
 
 
 class TFRecordFiles(IndexedFiles):

@@ -13,8 +13,7 @@ from jaxdata.core.batches import Batch, cut
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
-from jaxdata.formats.records import OBJECT_ROW
-from jaxdata.formats.sharded import ShardedFiles
+from jaxdata.formats.sharded import OBJECT_ROW, ShardedFiles
 from jaxdata.formats.tokens.shards import Shard
 from jaxdata.indices import Array, Indices, place_of, ranges, starts_of
 from jaxdata.runtime.buffers import empty

@@ -16,11 +16,11 @@ import numpy as np
 from jaxdata.core.batches import objects
 from jaxdata.core.blame import BadRow
 from jaxdata.formats.npy import parse_npy
-from jaxdata.formats.records import Records
 from jaxdata.formats.small_files import read_up_to
 from jaxdata.formats.webdataset import kernels
 from jaxdata.indices import Array, starts_of
 from jaxdata.runtime.buffers import empty
+from jaxdata.storage.range_reader import Records
 
 Kind: TypeAlias = Literal["integer", "text", "json", "array", "key", "bytes"]
 

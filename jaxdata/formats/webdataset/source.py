@@ -16,12 +16,12 @@ from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.errors import DataError, whole_number
 from jaxdata.formats.indexed import IndexedFiles, rows_in
-from jaxdata.formats.records import Records
 from jaxdata.formats.webdataset import kernels
 from jaxdata.formats.webdataset.fields import Field, chosen_fields, inflated
 from jaxdata.formats.webdataset.scan import INDEXER
 from jaxdata.indices import Array, Indices
 from jaxdata.storage.file import File
+from jaxdata.storage.range_reader import Records
 
 _ROWS_TRIED_FOR_A_SHAPE = 100
 
