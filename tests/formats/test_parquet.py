@@ -345,6 +345,24 @@ def test_over_http_with_faults(write, tmp_path):
         assert tolerant[5]["n"] == numbers[0, 5]
 
 
+def test_looking_ahead_at_rows_that_are_being_decoded_fetches_nothing_again(write, monkeypatch):
+    numbers = np.random.default_rng(0).integers(2**62, size=100_000)
+    columns = dict.fromkeys(["before", "n", "after"], numbers)
+    file, advance = write(columns, "rows", use_dictionary=False), Cursor.advance
+
+    def advance_and_look_ahead(*arguments):
+        batch = advance(*arguments)
+        source.prefetch(jd.Request.direct([0]))
+        return batch
+
+    with WebServer(file.parent) as server:
+        source = jd.parquet(f"{server.url}/rows", ["n"]).source
+        monkeypatch.setattr(Cursor, "advance", advance_and_look_ahead)
+        source.get(jd.Request.direct([0]))
+        fetches = source.remote.contents._fetches
+        assert fetches.fetched_bytes + fetches.pending_bytes < 1.1 * numbers.nbytes
+
+
 def test_fuzz_parquet_footers(write):
     columns = {
         "n": range(6),

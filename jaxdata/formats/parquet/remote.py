@@ -6,6 +6,7 @@ from jaxdata.core.request import Request
 from jaxdata.formats.parquet.footers import OFFSET, STORED, RowGroups
 from jaxdata.indices import Indices, ranges, runs_at
 from jaxdata.runtime.budget import Holder
+from jaxdata.runtime.locks import Lock
 from jaxdata.runtime.report import Report
 from jaxdata.storage.range_reader import RangeReader
 
@@ -27,6 +28,7 @@ class RemotePages:
     def __init__(self, groups: RowGroups, first_pieces: Indices, decoded: Holder) -> None:
         self.groups, self.first_pieces = groups, first_pieces
         self.contents = RangeReader(groups.files, owner=decoded)
+        self._lock = Lock()
         self._is_expected = np.zeros(first_pieces[-1], bool)
         rows, stored = int(groups.rows.sum()), int(groups.chunks[..., STORED].sum())
         self.lookahead = min(
@@ -44,7 +46,11 @@ class RemotePages:
 
     def prefetch(self, pieces: Indices) -> None:
         """Starts to fetch these pieces, and does not wait."""
-        pieces = pieces[~self._is_expected[pieces]]
+        # Or a decoder could overtake this thread, which would then fetch what is used up.
+        with self._lock:
+            self._fetch(pieces[~self._is_expected[pieces]])
+
+    def _fetch(self, pieces: Indices) -> None:
         self._is_expected[pieces] = True
         owners = runs_at(self.first_pieces, pieces)
         before = (pieces - self.first_pieces[owners])[:, None]
@@ -58,9 +64,8 @@ class RemotePages:
             offsets = chunks[..., OFFSET] + starts
             self.contents.prefetch(numbers[due], offsets[due], (ends - starts)[due])
 
-    def begin(self, pieces: Indices) -> None:
-        """Says that these pieces are being decoded now, so the next epoch must fetch them again."""
-        self.prefetch(pieces)
+    def finish(self, pieces: range) -> None:
+        """Says that these pieces are decoded, so the next epoch must fetch them again."""
         self._is_expected[pieces] = False
 
     def read(self, number: int, offset: int, size: int, request: Request) -> bytes:

@@ -164,7 +164,7 @@ class _Rows(ArrowRows, ShardedFiles):
         broken_at, problem = self._broken.get(group, (end, ""))
         pieces = range(first if first >= broken_at else at, stop)
         if self.remote:
-            self.remote.begin(np.array(pieces))
+            self.remote.prefetch(np.array(pieces))
         for piece in pieces:
             rows = int(self.cache.starts[piece + 1] - self.cache.starts[piece])
             with request.report.stage("decode"):
@@ -183,6 +183,8 @@ class _Rows(ArrowRows, ShardedFiles):
                     self.convert(batch) if piece < broken_at else self.unreadable(rows, problem)
                 )
             yield piece, columns
+        if self.remote:
+            self.remote.finish(pieces)
         if cursor and stop < broken_at:
             self.parked.park(stop, cursor, cursor.nbytes)
 
