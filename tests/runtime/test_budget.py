@@ -23,7 +23,6 @@ from token_files import write_llmc
 from web_server import Handler, WebServer
 
 import jaxdata as jd
-from jaxdata.formats.parquet import cursors
 from jaxdata.order import decision
 from jaxdata.runtime import budget, buffers
 from jaxdata.runtime.turns import Turns
@@ -172,7 +171,19 @@ def test_a_parquet_decoder_counts_its_pages(tmp_path, set_budget):
     assert (
         MIB < dataset.source.parked.held == pytest.approx(pa.total_allocated_bytes() - before, 0.1)
     )
-    assert cursors._ArrowMemory.decoding == 0
+
+
+def test_decoders_on_threads_count_what_they_hold_and_no_other_table(tmp_path, set_budget):
+    set_budget(1000)
+    parquet(tmp_path / "x")
+    dataset, before = jd.parquet([tmp_path / "x"] * 16), pa.total_allocated_bytes()
+    with ThreadPoolExecutor(4) as pool:
+        for row in range(0, 1200, 300):
+            list(pool.map(dataset.__getitem__, range(row, len(dataset), len(ROWS))))
+            if row == 0:
+                table = pa.allocate_buffer(100 * MIB)
+    real = pa.total_allocated_bytes() - before - table.size
+    assert 16 * MIB < dataset.source.parked.held == pytest.approx(real, 0.25)
 
 
 @pytest.mark.parametrize("make", [gzipped, parquet, array_record, zarr_array])

@@ -1,6 +1,7 @@
 """Decodes row groups a piece at a time, and remembers how far it has come in each."""
 
 import io
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from jaxdata.runtime import budget
 
 _BUFFER_BYTES = 128 << 10
 _LEAST_CURSOR_BYTES = 32 << 10
+# More than converting a piece takes, so it is the program's own table.
+_JUMP_BYTES = 32 << 20
 
 
 class Undecodable(Exception):
@@ -58,21 +61,41 @@ class _Stream(io.RawIOBase):
 class _ArrowMemory:
     """Tells what cursors hold. Pages can have any size, and pyarrow counts only its total.
 
-    So a change in that total while a cursor is decoding goes to the next one that finishes.
+    Threads allocate at the same time, so each cursor is given the average.
     """
 
-    decoding = 0
-    explained = 0
+    def __init__(self) -> None:
+        self._cursors: weakref.WeakSet[Cursor] = weakref.WeakSet()
+        # What the rest of the program holds, and the total when it was last seen.
+        self._others = self._total = 0
 
-    @classmethod
-    def change(cls) -> int:
-        return int(pa.total_allocated_bytes()) - cls.explained
+    def before_decoding(self, cursor: "Cursor") -> None:
+        with budget.lock:
+            total = pa.total_allocated_bytes()
+            if not self._cursors:
+                self._others = total
+            elif total > self._total + _JUMP_BYTES and not any(c.decoding for c in self._cursors):
+                self._others += total - self._total
+            self._total = total
+            self._cursors.add(cursor)
+            cursor.decoding = True
+
+    def after_decoding(self, cursor: "Cursor") -> int:
+        with budget.lock:
+            cursor.decoding = False
+            self._total = int(pa.total_allocated_bytes())
+            self._others = min(self._others, self._total)
+            return (self._total - self._others) // len(self._cursors)
+
+
+_memory = _ArrowMemory()
 
 
 class Cursor:
     """A way through one row group. It holds a page and a dictionary of each column."""
 
     nbytes = 0
+    decoding = False
 
     def __init__(
         self,
@@ -88,9 +111,6 @@ class Cursor:
         self._batches = self._decode(self._stream, footer, number, names, rows, as_dictionary)
         # Other users of pyarrow may be at work too, but no cursor needs more than this.
         self._most_bytes = 4 * int(groups.chunks[group, :, INFLATED].sum()) + (_BUFFER_BYTES << 3)
-
-    def __del__(self, memory: type[_ArrowMemory] = _ArrowMemory) -> None:
-        memory.explained -= self.nbytes
 
     @staticmethod
     def _decode(
@@ -114,10 +134,7 @@ class Cursor:
     def advance(self, rows: int, request: Request) -> Any:
         """The next record batch, which must have this many rows."""
         self._stream.request = request
-        with budget.lock:
-            if not _ArrowMemory.decoding:
-                _ArrowMemory.explained += _ArrowMemory.change()
-            _ArrowMemory.decoding += 1
+        _memory.before_decoding(self)
         try:
             batch = next(self._batches, None)
         except (pa.ArrowException, OSError, ValueError) as error:
@@ -126,15 +143,10 @@ class Cursor:
             raise Undecodable(str(error).strip()) from error
         finally:
             del self._stream.request
-            with budget.lock:
-                _ArrowMemory.decoding -= 1
+            nbytes = max(_memory.after_decoding(self), _LEAST_CURSOR_BYTES)
+            self.nbytes = min(nbytes, self._most_bytes)
         if batch is None or batch.num_rows != rows:
             raise Undecodable("its pages do not hold the rows that the footer promises.")
-        with budget.lock:
-            nbytes = self.nbytes + _ArrowMemory.change()
-            nbytes = min(max(nbytes, _LEAST_CURSOR_BYTES), self._most_bytes)
-            _ArrowMemory.explained += nbytes - self.nbytes
-            self.nbytes = nbytes
         return batch
 
 
