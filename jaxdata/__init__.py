@@ -39,7 +39,7 @@ from jaxdata.views.splits import Splits
 from jaxdata.writers.array_writer import ArrayWriter
 from jaxdata.writers.tfrecord import write_tfrecord
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ArrayWriter",

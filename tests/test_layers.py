@@ -6,17 +6,21 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 # What each package may import, besides itself and the modules at the top.
+CORE = {"runtime", "storage", "core"}
+DATA = CORE | {"views", "formats"}
 MAY_IMPORT = {
-    "compiled": set(),
-    "dataset": {"compiled"},
-    "order": {"dataset"},
-    "device": {"dataset"},
-    "storage": {"compiled", "dataset"},
-    "formats": {"compiled", "dataset", "storage"},
-    "loader": {"dataset", "order", "device", "storage", "formats"},
-    "augment": {"dataset"},
-    "display": {"dataset", "device", "formats", "loader"},
-    "cli": {"dataset", "storage", "formats", "loader", "display"},
+    "runtime": set(),
+    "storage": {"runtime"},
+    "core": CORE,
+    "views": CORE,
+    "order": CORE,
+    "device": CORE,
+    "formats": DATA,
+    "augment": DATA,
+    "writers": DATA | {"device"},
+    "loader": DATA | {"device", "order"},
+    "display": DATA | {"device", "loader"},
+    "cli": DATA | {"loader", "display"},
 }
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
