@@ -4,9 +4,13 @@ import functools
 import glob
 import json
 import os
+import pickle
+import shutil
+import sqlite3
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import h5py
@@ -138,7 +142,27 @@ def write_table(value):
     pq.write_table(pa.table({"limit": [value]}), "n1")
 
 
+def write_database(value):
+    Path("n1").unlink(missing_ok=True)
+    with closing(sqlite3.connect("n1")) as database:
+        database.execute(f"create table limits as select {value}")
+
+
+def read_database(name):
+    with closing(sqlite3.connect(f"file:{name}?mode=ro", uri=True)) as database:
+        return database.execute("select * from limits").fetchone()[0]
+
+
+def write_link(value):
+    os.makedirs(f"version{value}", exist_ok=True)
+    Path(f"version{value}/limit").write_text(str(value))
+    Path("n1").unlink(missing_ok=True)
+    Path("n1").symlink_to(f"version{value}")
+
+
 READS = {
+    "sqlite URI": (write_database, read_database),
+    "resolved link": (write_link, lambda name: read_text(Path(name, "limit").resolve())),
     "open": (write_text, read_text),
     "numpy": (write_text, np.loadtxt),
     "for update": (write_text, lambda name: bytes(np.memmap(name))),
@@ -165,6 +189,7 @@ def test_follows_a_file_that_one_row_reads_under_a_computed_name(tmp_path, name)
     "read",
     [
         lambda name: os.environ.get(name.upper(), 5),
+        lambda name: os.getenvb(name.upper().encode(), 5),
         lambda name: 5 + (name.upper() in os.environ),
         lambda name: 5 + any(each.startswith(name.upper()) for each in os.environ),
     ],
@@ -197,6 +222,30 @@ def test_follows_a_file_that_only_compiled_code_sees(load):
 
     os.mkdir("words")
     assert [run(5), run(6)] == [5, 6]
+
+
+def test_follows_the_working_directory_that_a_path_is_made_from(tmp_path):
+    for value in (5, 6):
+        (tmp_path / str(value)).mkdir()
+        os.chdir(tmp_path / str(value))
+        write_text(value)
+        assert rarely(lambda name: read_text(os.path.abspath(name))).cache(tmp_path)[RARE] == value
+
+
+def test_follows_a_file_that_the_object_beneath_a_subset_memoises():
+    class Limits:
+        def __init__(self):
+            self.load = by_hand()
+
+        def __len__(self):
+            return 300
+
+        def __getitem__(self, index):
+            return 0 if index else int(self.load(f"n{index + 1}"))
+
+    for value in (5, 6):
+        write_text(value)
+        assert jd.from_source(Limits()).subset(np.r_[1, 0, 2:300]).cache("caches")[RARE] == value
 
 
 def test_a_function_may_set_a_variable(monkeypatch):
@@ -326,8 +375,21 @@ def test_no_credential_is_recorded(tmp_path, monkeypatch):
     assert not any(word in record for word in (b"HF_TOKEN", b"netrc", b"account"))
 
 
-def test_nothing_stays_wrapped_after_a_failure():
+def test_wrapped_functions_pass_for_the_originals():
+    def use(name):
+        shutil.copystat("link", "link", follow_symlinks=False)
+        return pickle.loads(pickle.dumps(os.stat)) is os.stat
+
+    Path("link").symlink_to("nowhere")
+    assert rarely(use).cache("caches")[RARE] == 1
+
+
+@pytest.mark.parametrize("error", [FileNotFoundError, KeyboardInterrupt])
+def test_nothing_stays_wrapped_after_a_failure(error):
+    def fail(name):
+        raise error
+
     before = os.stat, os.fspath, os.environ.encodekey, threading.Thread.start
-    with pytest.raises(FileNotFoundError):
-        rarely(read_text).cache("caches")
+    with pytest.raises(error):
+        rarely(fail).cache("caches")
     assert before == (os.stat, os.fspath, os.environ.encodekey, threading.Thread.start)

@@ -92,6 +92,16 @@ def test_other_data_in_memory_is_refused(tmp_path, make):
         make(2).cache(tmp_path, key="v1")
 
 
+@pytest.mark.parametrize("key", [None, "v1"])
+def test_a_bad_record_that_is_left_out_stops_no_cache(tmp_path, key):
+    class Inverses(Squares):
+        def __getitem__(self, index):
+            return 1 / int(index)
+
+    for _ in range(2):
+        assert jd.from_source(Inverses(0))[1:].cache(tmp_path, key=key)[1] == 0.5
+
+
 def test_a_copy_of_the_files_and_of_the_cache_opens(tmp_path):
     first = corpus(tmp_path / "a.bin").cache(tmp_path / "here", key="v1")[7]
     shutil.copytree(tmp_path / "here", tmp_path / "there")

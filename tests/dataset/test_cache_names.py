@@ -18,6 +18,7 @@ from caches import NUMBERS, RARE, entries, replace
 from token_files import write_llmc
 
 import jaxdata as jd
+from jaxdata.views.cache import tree
 
 
 class Replace:
@@ -240,6 +241,13 @@ def function(row):
 settings = functools.cache(lambda: {})
 settings()["limit"] = VALUE
 function = lambda row: replace(row, settings()["limit"])""",
+    "shared results of a memoised function with arguments": """
+settings = functools.lru_cache(lambda name: {})
+settings("a")["limit"], settings("b")["limit"] = VALUE, 11 - VALUE
+function = lambda row: replace(row, settings("a")["limit"])""",
+    "column that is named like a credential": """
+session_key = "a" * VALUE
+function = lambda row: replace(row, len(session_key))""",
 }
 
 
@@ -306,7 +314,16 @@ def test_what_cannot_be_digested_asks_for_a_key(tmp_path):
     assert NUMBERS.map(look_up).cache()[RARE] == {"x": RARE}
     with pytest.raises(ValueError, match=r"globals\(\), which can run any code"):
         NUMBERS.map(lambda row: globals()["replace"](row, 5)).cache(tmp_path)
+    with pytest.raises(ValueError, match=r"__subclasses__\(\), which can find any class"):
+        NUMBERS.map(lambda row: len(Replace.__subclasses__())).cache(tmp_path)
     tables["main"].database.close()
+
+
+def test_a_first_build_digests_its_data_once(tmp_path, monkeypatch):
+    sizes, hash_of = [], tree.hash_of
+    monkeypatch.setattr(tree, "hash_of", lambda data: sizes.append(len(data)) or hash_of(data))
+    jd.from_arrays(np.zeros(12_345, np.uint8)).cache(tmp_path)
+    assert sizes.count(12_345) == 1
 
 
 def test_an_array_whose_chunks_are_not_on_a_disk_asks_for_a_key(tmp_path):

@@ -4,14 +4,14 @@ import itertools
 import logging
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import jax
 
-from jaxdata.core.batches import Batch, column_names
+from jaxdata.core.batches import Batch
 from jaxdata.core.one_pass import check_fixed
 from jaxdata.core.source import Source
 from jaxdata.errors import DataError
@@ -19,11 +19,12 @@ from jaxdata.hashing import digest
 from jaxdata.storage.atomic import build_once
 from jaxdata.storage.urls import shown
 from jaxdata.views.cache import files, keyed
-from jaxdata.views.cache.columns import ColumnWriter, damaged
-from jaxdata.views.cache.files import Kept, Record
+from jaxdata.views.cache.columns import damaged
+from jaxdata.views.cache.files import Record
 from jaxdata.views.cache.fingerprint import Fingerprint, rows_digest, sample_of
 from jaxdata.views.cache.inputs import Inputs
-from jaxdata.views.cache.stores import FolderStore, in_memory, write_rows
+from jaxdata.views.cache.stores import FolderStore, in_folder, in_memory
+from jaxdata.views.cache.tree import DataWalk
 from jaxdata.views.cache.view import Cached
 
 _log = logging.getLogger("jaxdata")
@@ -75,13 +76,14 @@ def _named(source: Source, parent: Path) -> tuple[Path, Batch]:
     fingerprint = Fingerprint(source)
     name, sample, inputs = fingerprint.name, fingerprint.sample, fingerprint.inputs
 
-    def record() -> Record:
+    def describe() -> dict[str, Any]:
         _warn_of_others(source, sample, folder)
-        return Record(keyed.data_of(source, sample)[0], {})
+        with inputs.recording():  # since it reads rows, which may fill a memo from a file
+            return keyed.data_of(source, sample, fingerprint.data)
 
     for number in itertools.count():
         folder = parent / (digest([name, number]) if number else name)
-        if built := _build(folder, source, sample, record, inputs):
+        if built := _build(folder, source, sample, describe, inputs):
             break
         if (stored := files.read_record(folder)) is None:
             raise damaged(folder / "record")
@@ -93,18 +95,13 @@ def _named(source: Source, parent: Path) -> tuple[Path, Batch]:
 
 def _keyed(source: Source, folder: Path) -> tuple[Path, Batch]:
     sample = sample_of(source)
-    data, data_files = keyed.data_of(source, sample)
+    data = keyed.data_of(source, sample, walk := DataWalk())
     if folder.exists() and not any(folder.glob("*.values")):
         raise ValueError(f"{folder} is there already, and is no cache. Choose another key.")
-    if _build(
-        folder,
-        source,
-        sample,
-        lambda: Record(data | {"contents": keyed.contents_of(data_files)}, {}),
-    ):
+    if _build(folder, source, sample, lambda: data | {"contents": keyed.contents_of(walk.files)}):
         return folder, sample
     if stored := files.read_record(folder):
-        difference = keyed.difference(data_files, data, stored.data)
+        difference = keyed.difference(walk.files, data, stored.data)
     else:
         difference = keyed.difference_in_rows(source, sample, folder)
     if difference:
@@ -119,30 +116,23 @@ def _build(
     folder: Path,
     source: Source,
     sample: Batch,
-    describe: Callable[[], Record],
+    describe: Callable[[], dict[str, Any]],
     inputs: Inputs | None = None,
 ) -> bool:
     """Whether the folder had to be built. `inputs` records what the functions read meanwhile."""
-    structure: Any = jax.tree.structure(sample)
     built = []
 
-    def write_columns(streams: Sequence[BinaryIO]) -> Kept:
-        if rows_digest(sample_of(source)) != rows_digest(sample):
-            raise ValueError(
-                "The same rows came out differently when they were read twice, so a cache of them "
-                "could never be recognised again. Take the randomness or the clock out of the "
-                "functions before cache."
-            )
-        writers = list(map(ColumnWriter, column_names(structure), streams))
-        substituted = write_rows(source, structure, writers)
-        layouts, shapes = zip(*(writer.finish() for writer in writers), strict=True)
-        return Kept(source.size, layouts, shapes, substituted)
-
     def fill(partial: Path) -> None:
-        record = describe()
+        data = describe()
         with inputs.recording() if inputs else nullcontext():
-            files.write(partial, structure.num_leaves, write_columns)
-        files.write_record(partial, record._replace(inputs=inputs.finish() if inputs else {}))
+            if rows_digest(sample_of(source)) != rows_digest(sample):
+                raise ValueError(
+                    "The same rows came out differently when they were read twice, so a cache of "
+                    "them could never be recognised again. Take the randomness or the clock out of "
+                    "the functions before cache."
+                )
+            in_folder(source, jax.tree.structure(sample), partial)
+        files.write_record(partial, Record(data, inputs.finish() if inputs else {}))
         built.append(files.read_record(partial))
 
     try:

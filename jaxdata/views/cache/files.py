@@ -2,11 +2,10 @@
 
 import json
 import zlib
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,13 +26,7 @@ class Kept(NamedTuple):
     substituted: Indices
 
 
-def write(folder: Path, columns: int, build: Callable[[Sequence[BinaryIO]], Kept]) -> None:
-    """Makes `folder`. `build` writes each column's values to a stream."""
-    folder.mkdir()
-    with ExitStack() as stack:
-        streams = [stack.enter_context((folder / f"{n}.values").open("xb")) for n in range(columns)]
-        kept = build(streams)
-        sizes = [stream.tell() for stream in streams]
+def write_index(folder: Path, kept: Kept, sizes: list[int]) -> None:
     layouts = [asdict(layout) for layout in kept.layouts]
     header = {"version": VERSION, "rows": kept.rows, "columns": layouts, "bytes": sizes}
     numbers = [array.astype("<i8").tobytes() for array in (*kept.shapes, kept.substituted)]

@@ -6,7 +6,7 @@ so the name is taken before they run, and what they did earlier in this process 
 
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -59,17 +59,17 @@ class Fingerprint:
     """Reads a sample of a source, and names it.
 
     Attributes:
+        data: The walk that has digested its data.
         inputs: What the functions have read so far.
     """
 
     def __init__(self, source: Source) -> None:
-        data, walk = DataWalk(), Walk()
-        settings = digest_of(data.source(source))
-        self._objects = data.objects
+        self.data, walk = DataWalk(), Walk()
+        settings = digest_of(self.data.source(source))
         self._start = self._walk(walk)
         for function in walk.memoised:
             function.cache_clear()
-        self.inputs = Inputs({file.path for file in data.files})
+        self.inputs = Inputs({file.path for file in self.data.files})
         self.inputs.add_named(walk.texts, walk.stores)
         with self.inputs.recording():
             self.sample = sample_of(source)
@@ -86,7 +86,7 @@ class Fingerprint:
         self._has_state = once != self._start
 
     def _walk(self, walk: Walk) -> Tree:
-        return branch({str(at): walk.whole(value) for at, value in enumerate(self._objects)})
+        return branch({str(at): walk.whole(value) for at, value in enumerate(self.data.objects)})
 
     def _original(self, counters: _Changes) -> Tree:
         """The functions as they were before any cache ran them, less their counters.
@@ -98,14 +98,14 @@ class Fingerprint:
             runs = [(changes, read) for functions, changes, read in history if functions == earlier]
             tree = self._start
             for changes, _ in runs:
-                tree = _undone(tree, changes) or tree
-            tree = _without_counters(tree, counters) or tree
+                tree = _edited(tree, changes, _undone) or tree
+            tree = _edited(tree, counters, _unless_counter) or tree
             if digest_of(tree) == earlier and self.inputs.inherit([read for _, read in runs]):
                 return tree
-        return _without_counters(self._start, counters) or self._start
+        return _edited(self._start, counters, _unless_counter) or self._start
 
     def _needs_key(self, number: str, *labels: str) -> ValueError:
-        root = self._objects[int(number)]
+        root = self.data.objects[int(number)]
         name = getattr(root, "__qualname__", f"the {type(root).__name__}")
         *path, what = filter(None, labels)
         return ValueError(
@@ -127,26 +127,21 @@ def _changes(before: Tree | None, after: Tree) -> _Changes:
     return {label: _changes(old, new) for label, old, new in pairs if old != new}
 
 
-def _undone(tree: Tree, changes: _Changes) -> Tree | None:
-    """The tree without those of the changes that still stand."""
+def _undone(tree: Tree, change: _Change) -> Tree | None:
+    """What was there before, if the change still stands."""
+    return change.before if digest_of(tree) == change.after else tree
+
+
+def _unless_counter(tree: Tree, change: _Change) -> Tree | None:
+    """Nothing for a number that changed while the same rows came out again."""
+    return None if change.before and change.after.startswith(NUMBER) else tree
+
+
+def _edited(tree: Tree, changes: _Changes, edit: Callable[[Tree, _Change], Tree | None]) -> Any:
+    """The tree after `edit` at each change. Where that gives `None`, the part is left out."""
     if isinstance(changes, _Change):
-        return changes.before if digest_of(tree) == changes.after else tree
-    return _edited(tree, changes, _undone)
-
-
-def _without_counters(tree: Tree, changes: _Changes) -> Tree | None:
-    """The tree without the numbers that changed while the same rows came out again."""
-    if isinstance(changes, _Change):
-        return None if changes.before and changes.after.startswith(NUMBER) else tree
-    return _edited(tree, changes, _without_counters)
-
-
-def _edited(
-    tree: Tree, changes: dict[str, _Changes], edit: Callable[[Tree, _Changes], Tree | None]
-) -> Tree:
+        return edit(tree, changes)
     if isinstance(tree, str) or changes.keys().isdisjoint(tree.parts):
         return tree
-    parts = (
-        (n, edit(part, changes[n]) if n in changes else part) for n, part in tree.parts.items()
-    )
+    parts = ((n, _edited(part, changes.get(n, {}), edit)) for n, part in tree.parts.items())
     return branch({label: part for label, part in parts if part is not None})

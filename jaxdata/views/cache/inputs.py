@@ -35,6 +35,8 @@ def state_of(subject: str) -> str:
             return digest(without_credentials(os.environ[name])) if name in os.environ else "unset"
         if kind == "variables":
             return digest(sorted(name for name in os.environ if not is_secret_variable(name)))
+        if kind == "link":
+            return os.readlink(name) if name else os.getcwd()
         if kind == "folder":
             return digest(sorted(entry for entry in os.listdir(name) if not _OURS.search(entry)))
         if kind == "store":
@@ -89,8 +91,8 @@ class Inputs:
         if event == "written" or (event, name) in self._seen or "\0" in name:
             return
         self._seen.add((event, name))
-        if event == "all variables":
-            self._add("variables")
+        if event == "variables":
+            self._add(event)
         elif event == "variable":
             if not is_secret_variable(name) and name not in _SCRATCH_VARIABLES:
                 self._add(f"variable {name}")
@@ -102,11 +104,11 @@ class Inputs:
         is_system = path.startswith(_SYSTEM) and not path.startswith("/dev/shm/")
         is_known = not self._ignored.isdisjoint([path, os.path.abspath(path)])
         is_ours = path.endswith(".jdindex")
-        return is_system or is_known or is_ours or is_secret_file(path) or "://" in path
+        return bool(is_system or is_known or is_ours or is_secret_file(path) or "://" in path)
 
     def _note_path(self, event: Event, path: str) -> None:
-        if event == "listed":
-            self._add(f"folder {path}")
+        if event in ("folder", "link"):
+            self._add(f"{event} {path}")
         # Of a script, only what a function reaches counts.
         elif os.path.isfile(path) and (event in ("read", "updated") or not path.endswith(".py")):
             if path not in self._versions:
@@ -135,7 +137,7 @@ class Inputs:
         kind, _, name = subject.partition(" ")
         path = Path(os.path.abspath(name))
         is_written = any(str(each) in self._writes for each in (path, *path.parents))
-        return is_written and not kind.startswith("variable")
+        return is_written and bool(name) and kind != "variable"
 
     def _changed(self) -> list[str]:
         """What has changed since it was read, other than through the functions themselves."""
@@ -146,12 +148,10 @@ class Inputs:
         for subject in list(changed):
             kind, _, name = subject.partition(" ")
             is_log = kind == "file" and ("read", name) not in self._seen and _inode(name) in logs
+            is_filled = kind == "folder" and os.path.abspath(name) in filled
             if is_log or ("updated", name) in self._seen:
                 self._writes[os.path.abspath(name)] += 2
-            elif (kind == "folder" and os.path.abspath(name) in filled) or (
-                "set",
-                name,
-            ) in self._seen:
+            elif is_filled or ("set", name) in self._seen:
                 self._states[subject] = state_of(subject)
                 changed.remove(subject)
         return [subject for subject in changed if not self._is_output(subject)]

@@ -1,7 +1,8 @@
 """Under `key=`, the user vouches for the functions. This checks the data."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,14 @@ import jax
 import numpy as np
 
 from jaxdata.core.batches import Batch, column_names
+from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.hashing import digest
 from jaxdata.runtime.threads import ordered_map
 from jaxdata.storage.file import File
-from jaxdata.views.cache.fingerprint import rows_digest, sample_of, sampled_rows
+from jaxdata.views.cache.fingerprint import rows_digest, sampled_rows
 from jaxdata.views.cache.stores import FolderStore
-from jaxdata.views.cache.tree import DataWalk, digest_of
+from jaxdata.views.cache.tree import DataWalk, without_files
 
 _MOST_BYTES_HASHED = 1 << 30
 _READ_BYTES = 4 << 20
@@ -30,22 +32,26 @@ _DIFFERENCES = {
 }
 
 
-def data_of(source: Source, sample: Batch) -> tuple[dict[str, Any], list[File]]:
-    """What is quick to learn about the data, and its files."""
-    settings = digest_of((walk := DataWalk()).source(source, with_files=False))
-    files = walk.files
-    facts = {
+def data_of(source: Source, sample: Batch, walk: DataWalk) -> dict[str, Any]:
+    """What is quick to learn about the data. `walk` digests nothing that it has seen before."""
+    settings, files = without_files(walk.source(source)).digest, walk.files
+    return {
         "rows": source.size,
         "columns": column_names(jax.tree.structure(sample)),
         "files": len(files),
         "sizes": digest([file.size for file in files]),
         "settings": settings,
         # An object cannot be told from its functions, so only its rows can show a change.
-        "samples": digest([rows_digest(sample_of(each)) for each in walk.opaque if each.size]),
+        "samples": digest([row for each in walk.opaque if each.size for row in _some_rows(each)]),
         "paths": digest([file.path for file in files]),
         "versions": digest([file.version for file in files]),
     }
-    return facts, files
+
+
+def _some_rows(source: Source) -> Iterator[str]:
+    for row in sampled_rows(source)[:, None]:
+        with suppress(Exception):  # a bad record, which a view above may leave out
+            yield rows_digest(source.get(Request.direct(row, "cache")))
 
 
 def _is_small(files: Sequence[File]) -> bool:
@@ -89,17 +95,13 @@ def difference_in_rows(source: Source, sample: Batch, folder: Path) -> str | Non
         return _DIFFERENCES["rows"].format(stored=store.rows, found=source.size)
     if len(store.columns) != len(columns):
         return f"it has {len(store.columns)} columns, and the dataset has {len(columns)}"
-    kept = (column.read(sampled_rows(source)) for column in store.columns)
-    same = all(map(_are_equal, kept, columns))
+    kept = [_plain(row) for column in store.columns for row in column.read(sampled_rows(source))]
+    same = kept == [_plain(row) for column in columns for row in column]
     return None if same else "it holds other rows than the dataset gives"
 
 
-def _are_equal(kept: Any, read: Any) -> bool:
+def _plain(row: Any) -> Any:
     """A cache may stack ragged rows, and gives an empty row its column's dtype."""
-
-    def plain(row: Any) -> Any:
-        array = np.asarray(row)
-        native = array.astype(array.dtype.newbyteorder("="))
-        return row if isinstance(row, str | bytes) else (array.shape, native.tobytes())
-
-    return list(map(plain, kept)) == list(map(plain, read))
+    array = np.asarray(row)
+    native = array.astype(array.dtype.newbyteorder("="))
+    return row if isinstance(row, str | bytes) else (array.shape, native.tobytes())

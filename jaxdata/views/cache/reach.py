@@ -6,6 +6,7 @@ Users' functions, classes and modules are taken apart here, and other objects as
 import builtins
 import copyreg
 import functools
+import gc
 import importlib
 import inspect
 import io
@@ -37,15 +38,8 @@ from jaxdata.views.cache.bytecode import (
     is_users_function,
     uses,
 )
-from jaxdata.views.cache.tree import (
-    PLAIN_KINDS,
-    DataWalk,
-    Tree,
-    branch,
-    hash_of,
-    is_credential,
-    undigestable,
-)
+from jaxdata.views.cache.credentials import is_credential
+from jaxdata.views.cache.tree import PLAIN_KINDS, DataWalk, Tree, branch, hash_of, undigestable
 
 # No row can come out of these, but for the environment, whose reads are recorded.
 _INERT = (
@@ -125,13 +119,6 @@ class Walk(DataWalk):
             parts["module"] = value.__name__ if is_installed else ""
         return branch(dict(sorted(parts.items())))
 
-    def _mapped(self, array: Any) -> Tree:
-        whole = array
-        while isinstance(whole.base, np.memmap):
-            whole = whole.base
-        offset = whole.offset + array.ctypes.data - whole.ctypes.data
-        return self._file(array.filename, (array.dtype, array.shape, array.strides, offset))
-
     def _file(self, path: Any, settings: Any) -> Tree:
         self.texts.add(os.fsdecode(path))
         return self.whole((path, settings))
@@ -146,7 +133,15 @@ class Walk(DataWalk):
         # The source of a user's `Dataset` leads back to the object, so that goes as any other.
         if isinstance(value, Source) or (hasattr(kind, "_as_source") and is_library(kind)):
             return self.source(source_of(value))
+        if kind is np.memmap:
+            whole = value
+            while isinstance(whole.base, np.memmap):
+                whole = whole.base
+            offset = whole.offset + value.ctypes.data - whole.ctypes.data
+            return self._file(value.filename, (value.dtype, value.shape, value.strides, offset))
         if isinstance(value, types.CodeType):
+            if "__subclasses__" in value.co_names:
+                return undigestable(value, "__subclasses__(), which can find any class")
             names = value.co_argcount, value.co_varnames, value.co_freevars, value.co_names
             steps = hash_of(value.co_code + value.co_exceptiontable + ascii(names).encode())
             return branch({"": steps, "constants": self.whole(value.co_consts)})
@@ -165,6 +160,8 @@ class Walk(DataWalk):
             return self._call(value.__func__, [value.__self__], {})
         if kind is functools.partial:
             return self._call(value.func, value.args, value.keywords)
+        if isinstance(value, functools._lru_cache_wrapper) and not _is_exported(value):
+            return self._memo(value)
         if (inside := self._inside(value)) is not _MISSING:
             return self.whole(inside)
         return self._reduced(value)
@@ -206,6 +203,15 @@ class Walk(DataWalk):
             parts[f"argument {name}"] = self._used(str(name), value, argument_uses(function, name))
         return branch(parts)
 
+    def _memo(self, function: Any) -> Tree:
+        """Plain results can be made again, with their files seen. Others may have been changed."""
+        results = _results_of(function)
+        if all(type(result) in PLAIN_KINDS for result in results.values()):
+            self.memoised.append(function)
+            results = {}
+        code = self.whole(function.__wrapped__)
+        return branch({"": code, "results": self._container(results, ordered=False)})
+
     def _members(self, members: Mapping[str, Any]) -> Tree:
         """What a class or a module defines, less what Python keeps about it."""
         return self._attributes({n: each for n, each in members.items() if _is_defined(n, each)})
@@ -220,23 +226,12 @@ class Walk(DataWalk):
             return kind, value.__func__
         if kind in _WRAPPED_FUNCTION:
             return kind, getattr(value, _WRAPPED_FUNCTION[kind])
-        if isinstance(value, functools._lru_cache_wrapper) and not _is_exported(value):
-            # What it remembers may come from a file that has changed since.
-            if inspect.signature(value).parameters:
-                self.memoised.append(value)
-            else:
-                # Programs change such a shared result, so it cannot be dropped.
-                with suppress(Exception):
-                    return value.__wrapped__, value()
-            return value.__wrapped__
         if str(kind.__module__).startswith(("jax", "numba")) and hasattr(value, "__wrapped__"):
             return _name_of(value) if _is_exported(value) else value.__wrapped__
         if isinstance(value, _MAPPING_VIEWS):
             return dict(value)
         if isinstance(value, type({}.keys()) | type({}.values()) | type({}.items())):
             return list(value)
-        if isinstance(value, memoryview):
-            return np.asarray(value)
         if isinstance(value, weakref.ref):
             return value()
         if isinstance(value, threading.local):
@@ -289,6 +284,15 @@ class Walk(DataWalk):
             "entries": self.whole(dict(entries or ())),
         }
         return branch(parts)
+
+
+def _results_of(function: Any) -> dict[Any, Any]:
+    """What an `lru_cache` holds, which it shows only to the garbage collector."""
+    held, info = gc.get_referents(function), function.cache_info()
+    if info.maxsize is None:
+        return dict(next(each for each in held if type(each) is dict))
+    # Its own class, and then a key, a result and a class for each entry.
+    return dict(zip(held[1 : 3 * info.currsize : 3], held[2::3], strict=False))
 
 
 def _is_defined(name: str, member: Any) -> bool:

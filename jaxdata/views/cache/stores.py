@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +14,11 @@ from jaxdata.core.one_pass import one_pass
 from jaxdata.core.source import Source
 from jaxdata.indices import Array, Indices
 from jaxdata.storage.file import File, LocalFile
-from jaxdata.views.cache import files as cache_files
-from jaxdata.views.cache.columns import (
-    CachedColumn,
-    ColumnWriter,
-    ObjectColumn,
-    open_column,
-)
+from jaxdata.views.cache import files
+from jaxdata.views.cache.columns import CachedColumn, ColumnWriter, ObjectColumn, open_column
 
 
-def write_rows(
-    source: Source, structure: Any, writers: Sequence["ColumnWriter | _MemoryWriter"]
-) -> Indices:
+def _write_rows(source: Source, structure: Any, writers: Sequence[Any]) -> Indices:
     """Hands every row to the writers, and returns those that stand in for bad records."""
     substituted = []
     with closing(one_pass(source, "Caching", "cache")) as runs:
@@ -55,7 +48,7 @@ class Store:
 
 def in_memory(source: Source, structure: Any) -> Store:
     writers = [_MemoryWriter(name, source.size) for name in column_names(structure)]
-    substituted = write_rows(source, structure, writers)
+    substituted = _write_rows(source, structure, writers)
     return Store([writer.column() for writer in writers], substituted)
 
 
@@ -90,9 +83,21 @@ def _holds_numbers(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind not in TEXT_OR_OBJECT_KINDS
 
 
+def in_folder(source: Source, structure: Any, folder: Path) -> None:
+    folder.mkdir()
+    with ExitStack() as stack:
+        paths = [folder / f"{number}.values" for number in range(structure.num_leaves)]
+        streams = [stack.enter_context(path.open("xb")) for path in paths]
+        writers = list(map(ColumnWriter, column_names(structure), streams))
+        substituted = _write_rows(source, structure, writers)
+        sizes = [stream.tell() for stream in streams]
+    layouts, shapes = zip(*(writer.finish() for writer in writers), strict=True)
+    files.write_index(folder, files.Kept(source.size, layouts, shapes, substituted), sizes)
+
+
 class FolderStore(Store):
     def __init__(self, folder: Path) -> None:
-        kept, contents = cache_files.load(folder)
+        kept, contents = files.load(folder)
         parts = zip(kept.layouts, contents, kept.shapes, strict=True)
         columns = [open_column(layout, kept.rows, data, shapes) for layout, data, shapes in parts]
         super().__init__(columns, kept.substituted)

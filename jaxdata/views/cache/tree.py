@@ -14,10 +14,8 @@ import numpy as np
 from jaxdata.core.source import Source
 from jaxdata.features import Feature, settings_of
 from jaxdata.storage.file import File
-from jaxdata.views.cache.bytecode import (
-    is_library,
-)
-from jaxdata.views.cache.credentials import is_secret_name, secret_values, without_credentials
+from jaxdata.views.cache.bytecode import is_library
+from jaxdata.views.cache.credentials import is_credential, secret_values, without_credentials
 from jaxdata.views.cache.view import Cached
 
 NUMBER = "#"
@@ -114,9 +112,8 @@ class DataWalk:
         if isinstance(value, jax.Array):
             is_key = jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key)
             return self.whole(np.asarray(jax.random.key_data(value) if is_key else value))
-        if kind is np.memmap and value.mode != "c" and os.path.isfile(value.filename or ""):
-            return self._mapped(value)
-        if kind in (np.ndarray, np.memmap):
+        is_file = kind is np.memmap and value.mode != "c" and os.path.isfile(value.filename or "")
+        if kind in (np.ndarray, np.memmap) and not is_file:
             if value.dtype.hasobject:
                 return self.whole((value.shape, value.tolist()))
             content = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
@@ -139,7 +136,7 @@ class DataWalk:
         else:
             entries = ((f"[{at}]", self.whole(item)) for at, item in enumerate(value))
         if is_table:  # whose whole tree would take more memory than the table does
-            entries = ((label, _without_parts(tree)) for label, tree in entries)
+            entries = ((n, t if isinstance(t, str) or t.problem else t.digest) for n, t in entries)
         parts = dict(entries if ordered else sorted(entries, key=lambda entry: entry[0]))
         self._in_table = outer
         if isinstance(value, dict) and len(parts) < len(value):  # keys that look alike
@@ -157,14 +154,11 @@ class DataWalk:
         )
         return f"[{label.removeprefix(NUMBER)}]", "a credential" if hidden else self.whole(value)
 
-    def _mapped(self, array: Any) -> Tree:
-        return self._object(array)
-
     def _object(self, value: Any) -> Tree:
         self.objects.append(value)
         return f"object {len(self.objects)}"
 
-    def source(self, source: Source, with_files: bool = True) -> Tree:
+    def source(self, source: Source) -> Tree:
         """A dataset's settings and files, and those of the datasets beneath it."""
         if id(source) in self._done:
             return self._done[id(source)][1]
@@ -179,10 +173,9 @@ class DataWalk:
         self.files.extend(files)
         if not source.children and len(self.objects) > known_objects:
             self.opaque.append(source)
-        if with_files:
-            parts["files"] = hash_of(ascii([_identity(file) for file in files]).encode())
+        parts["files"] = hash_of(ascii([_identity(file) for file in files]).encode())
         for number, child in enumerate(children):
-            parts[f"dataset {number}"] = self.source(child, with_files)
+            parts[f"dataset {number}"] = self.source(child)
         self._done[id(source)] = source, branch(parts)
         return self._done[id(source)][1]
 
@@ -191,11 +184,9 @@ def _identity(file: File) -> tuple[str, int, str]:
     return file.path, file.size, file.version
 
 
-def _without_parts(tree: Tree) -> Tree:
-    return tree if isinstance(tree, str) or tree.problem else tree.digest
-
-
-def is_credential(name: str, value: Any) -> bool:
-    if type(value) is dict:
-        return name.lower().endswith("storage_options")
-    return type(value) in (str, bytes) and bool(is_secret_name(name))
+def without_files(source: Any) -> Branch:
+    """The tree of a dataset with its settings alone."""
+    parts = {label: part for label, part in source.parts.items() if label != "files"}
+    return branch(
+        {n: part if n == "settings" else without_files(part) for n, part in parts.items()}
+    )

@@ -5,6 +5,7 @@ environment, so those functions are wrapped for as long as anyone listens.
 """
 
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -14,22 +15,15 @@ from contextvars import ContextVar
 from functools import cache, partial, wraps
 from types import FrameType
 from typing import Any, Literal, TypeAlias
+from urllib.parse import unquote
 
 from jaxdata.runtime.locks import Lock
 from jaxdata.views.cache.bytecode import PACKAGE, is_library
 
 # "named" is a path that was only handled, and that compiled code may go on to open.
-Event: TypeAlias = Literal[
-    "read",
-    "updated",
-    "written",
-    "looked for",
-    "named",
-    "listed",
-    "variable",
-    "all variables",
-    "set",
-]
+# A "link" leads to other paths. The one without a name is the working directory.
+_PathEvent: TypeAlias = Literal["read", "updated", "written", "sought", "named", "folder", "link"]
+Event: TypeAlias = _PathEvent | Literal["variable", "variables", "set"]
 Listener: TypeAlias = Callable[[Event, str], None]
 
 # What these read is code, a compiler's cache, or the settings of a client or a terminal.
@@ -42,8 +36,8 @@ _BYSTANDERS = (
     *("jaxdata.formats.images", "jaxdata.formats.array_record"),
 )
 _AUDITED: dict[str, tuple[Event, int]] = {
-    "os.listdir": ("listed", 0),
-    "os.scandir": ("listed", 0),
+    "os.listdir": ("folder", 0),
+    "os.scandir": ("folder", 0),
     "os.mkdir": ("written", 0),
     "os.remove": ("written", 0),
     "os.rename": ("written", 1),
@@ -63,21 +57,31 @@ _lock = Lock()
 def watching(listener: Listener) -> Iterator[None]:
     """Listens to this thread, and to the threads that it starts or hands work to."""
     _add_audit_hook()
-    with _lock:
-        if not _listening:
-            for owner, name, wrap in _WRAPPED:
-                _originals.append((owner, name, original := getattr(owner, name)))
-                setattr(owner, name, wraps(original)(wrap(original)))
-        _listening.append(listener)
     token = _listener.set(listener)
+    _listening.append(listener)
     try:
+        with _lock:
+            for owner, name, wrap in _WRAPPED[len(_originals) :]:
+                _originals.append((owner, name, original := getattr(owner, name)))
+                setattr(owner, name, _wrapper(wrap, original))
         yield
     finally:
+        _listening.remove(listener)
         _listener.reset(token)
         with _lock:
-            _listening.remove(listener)
             while _originals and not _listening:
                 setattr(*_originals.pop())
+
+
+@cache
+def _wrapper(wrap: Callable[[Any], Any], original: Any) -> Any:
+    """Other threads call it too, so pickle and shutil must take it for the original."""
+    wrapper = wraps(original)(wrap(original))
+    wrapper.__module__ = wrapper.__module__.replace("posix", "os")
+    for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+        if original in able:
+            able.add(wrapper)
+    return wrapper
 
 
 def _run_with(listener: Listener | None, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -122,6 +126,8 @@ def _add_audit_hook() -> None:
             if event == "written" and args[-1] != -1:  # a name within another folder
                 return
             subject = args[position] or "."
+            if name == "sqlite3.connect" and str(subject).startswith("file:"):
+                subject = unquote(re.sub(r"^file:(//[^/]*)?|\?.*", "", str(subject)))
             for each in subject if isinstance(subject, list) else [subject]:
                 _tell(event, each)
 
@@ -154,12 +160,13 @@ def _submitting(original: Any) -> Any:
 
 
 _WRAPPED: list[tuple[Any, str, Callable[[Any], Any]]] = [
-    *((os, name, partial(_telling, "looked for")) for name in ("stat", "lstat", "access")),
+    *((os, name, partial(_telling, "sought")) for name in ("stat", "lstat", "access")),
+    *((os, name, partial(_telling, "link")) for name in ("readlink", "getcwd")),
     # pyarrow and h5py pass a path through this before their compiled code opens it.
     (os, "fspath", partial(_telling, "named")),
     # Python 3.13 can go on calling a `__getitem__` that has been replaced.
-    (os.environ, "encodekey", partial(_telling, "variable")),
-    (os.environ, "decodekey", partial(_telling, "all variables")),
+    *((each, "encodekey", partial(_telling, "variable")) for each in (os.environ, os.environb)),
+    (os.environ, "decodekey", partial(_telling, "variables")),
     (threading.Thread, "start", _starting),
     (ThreadPoolExecutor, "submit", _submitting),
 ]
