@@ -1,17 +1,15 @@
 """The ArrayRecord files that a process keeps open, within one bound for all its datasets."""
 
-import os
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxdata.errors import DataError
 from jaxdata.formats.array_record.copies import Downloads
+from jaxdata.formats.array_record.reader import most_open_files
 from jaxdata.formats.array_record.shard import Shard
 from jaxdata.runtime.locks import RLock
 from jaxdata.storage.file import File
-
-_MOST_OPEN_FILES = 4096
 
 # By pool and file number, the longest unused first.
 _open: dict[tuple[object, int], Shard] = {}
@@ -54,8 +52,7 @@ class Pool:
             )
         with _lock:
             _open[self._key, number] = shard
-            limit = min(os.sysconf("SC_OPEN_MAX") // 4, _MOST_OPEN_FILES)
-            for key in list(_open)[:-limit]:
+            for key in list(_open)[: -most_open_files()]:
                 _open.pop(key, None)
         return shard
 

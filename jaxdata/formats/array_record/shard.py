@@ -1,63 +1,49 @@
 """One open ArrayRecord file."""
 
-import functools
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from jaxdata.errors import DataError
 from jaxdata.formats.array_record.copies import local_copy
+from jaxdata.formats.array_record.reader import Helper, open_reader
 from jaxdata.storage.file import File, LocalFile
 from jaxdata.storage.index import Index
 
-_OPTIONS = "readahead_buffer_size:256K,max_parallelism:0"
 _FIRST_TAIL_BYTES = 256 << 10
 # A batched read first goes over all of the file's groups. This many cost as much as another call.
 _GROUPS_PER_CALL = 256
 # Batched reads of records this large gain nothing from a second thread, and single reads do.
 _LARGE_RECORD_BYTES = 16 << 10
 
-_first_process = functools.cache(os.getpid)
+_helper: Helper | None = None
 
 
-def _refuse_fork() -> None:
-    """Google's reader has a thread, and crashes a child in which another one takes its stack."""
-    if _first_process() != os.getpid():
-        raise RuntimeError(
-            "ArrayRecord files cannot be read in a process that was forked after one was opened: "
-            "Google's reader would crash. Start processes with the 'spawn' method."
-        )
+def _leave_the_parents_reader() -> None:
+    global _helper
+    if "array_record.python.array_record_module" in sys.modules:
+        _helper = Helper()
+
+
+os.register_at_fork(after_in_child=_leave_the_parents_reader)
 
 
 class Shard:
     """Google's reader on one file. It closes when nobody holds it any more."""
 
-    def __init__(self, file: File, path: str | os.PathLike[str] | None = None) -> None:
-        _refuse_fork()
+    def __init__(self, file: File, path: str | None = None) -> None:
         self.file = file
-        self._copy: os.PathLike[str] | None = None
-        if path is None and file.remote:
-            with local_copy(file) as self._copy:
-                self._reader = self._open(self._copy)
-        else:
-            self._reader = self._open(path or file.path)
-        self.count: int = self._reader.num_records()
-        options = re.search(r"group_size:(\d+)", self._reader.writer_options_string() or "")
-        self.group_size = int(options[1]) if options else 1
-
-    def holds_removed_copy(self) -> bool:
-        """A copy that was removed to make room frees none while it is open."""
-        return self._copy is not None and not os.path.exists(self._copy)
-
-    def _open(self, path: str | os.PathLike[str]) -> Any:
-        from array_record.python.array_record_module import ArrayRecordReader
-
-        reader = ArrayRecordReader(os.fsencode(path), _OPTIONS, file_reader_buffer_size=4096)
+        self._is_copy = file.remote and path is None
+        self._path: str | os.PathLike[str] = path or file.path
         try:
-            if not reader.ok():
-                reader.close()  # only this tells why
+            with self._on_disk() as self._path:
+                self._reader: Any = None if _helper else open_reader(self._path)
+            self.count: int = self._call("num_records")
+            written = self._call("writer_options_string")
         except RuntimeError as error:
             self._check_file(error)
             raise DataError(
@@ -65,18 +51,32 @@ class Shard:
                 f"Google's reader says: {error}",
                 file=self.file.path,
             ) from None
-        return reader
+        options = re.search(r"group_size:(\d+)", written or "")
+        self.group_size = int(options[1]) if options else 1
+
+    def holds_removed_copy(self) -> bool:
+        """A copy that was removed to make room frees none while it is open."""
+        return self._is_copy and not os.path.exists(self._path)
+
+    def _on_disk(self) -> AbstractContextManager[str | os.PathLike[str]]:
+        return local_copy(self.file) if self._is_copy else nullcontext(self._path)
+
+    def _call(self, method: str, *args: Any) -> Any:
+        if not _helper:
+            return getattr(self._reader, method)(*args)
+        with self._on_disk() as path:
+            return _helper.call(path, repr(self.file), method, *args)
 
     def read(self, records: Sequence[int]) -> list[bytes]:
-        _refuse_fork()
         try:
             rows: list[bytes]
             if isinstance(records, range):
-                rows = self._reader.read(records.start, records.stop)
-            elif self._singly_is_quicker(len(records)):
-                rows = [self._reader.read(record, record + 1)[0] for record in records]
+                rows = self._call("read", records.start, records.stop)
+            elif not _helper and self._singly_is_quicker(len(records)):
+                read = self._reader.read
+                rows = [read(record, record + 1)[0] for record in records]
             else:
-                rows = self._reader.read(records)
+                rows = self._call("read", records)
         except RuntimeError as error:
             self._check_file(error)
             if len(records) == 1:
