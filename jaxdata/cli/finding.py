@@ -40,7 +40,7 @@ def find(paths: Sequence[str], format: Format | None, options: StorageOptions) -
         if len(paths) > 1 or not (is_folder or is_url(paths[0])):
             raise
         if target := _in_folder(paths[0].rstrip("/"), format, options):
-            require_whole_sets(target.files, f"{paths[0].rstrip('/')}/*")
+            require_whole_sets([(file, f"{paths[0].rstrip('/')}/*") for file in target.files])
             return target
         if not is_folder:
             raise

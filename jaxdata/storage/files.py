@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias
 from jaxdata.storage.atomic import PARTIAL_SUFFIX
 from jaxdata.storage.file import File, LocalFile, StorageOptions
 from jaxdata.storage.index import SIDECAR_SUFFIX
-from jaxdata.storage.shard_sets import MOST_SHARDS, require_whole_sets
+from jaxdata.storage.shard_sets import MOST_SHARDS, Match, require_whole_sets
 from jaxdata.storage.urls import URL, is_url, scrubbed, shown, split_query
 
 Files: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -17,7 +17,8 @@ Files: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _SHARDED = re.compile(r"(.*)@(\d+)((?:\.\w+)*)", re.DOTALL)
 _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _COMMA_OUTSIDE_BRACES = re.compile(r",\s*(?![^{}]*\})")
-_COMMA_BEFORE_ROOT = re.compile(rf",\s*(?=/|{URL.pattern})(?![^{{}}]*\}})")
+_COMMA_BEFORE_URL = re.compile(rf",\s*(?={URL.pattern})(?![^{{}}]*\}})")
+_COMMA_BEFORE_ROOT = re.compile(r",\s*(?=/)(?![^{}]*\})")
 _SYNTAX = re.compile(r"[*?\[{]")
 
 
@@ -51,12 +52,17 @@ def expand(files: Files, options: StorageOptions = None, *, whole: bool = True) 
         entries.sort(key=str)
     if not entries:
         raise ValueError("The list of files is empty.")
-    texts = [text for entry in entries for text in _texts_of(entry)]
-    found = _look_up(texts, options)
+    matches = _expand_all([text for entry in entries for text in _texts_of(entry)], options)
+    if whole:
+        require_whole_sets(matches)
+    return [file for file, _ in matches]
+
+
+def _expand_all(texts: list[str], options: StorageOptions) -> list[Match]:
     return [
-        each
-        for text, file in zip(texts, found, strict=True)
-        for each in ([file] if file else _expand_pattern(text, options, whole))
+        match
+        for text, file in zip(texts, _look_up(texts, options), strict=True)
+        for match in ([(file, "")] if file else _expand_pattern(text, options))
     ]
 
 
@@ -75,7 +81,12 @@ def _texts_of(entry: Any) -> list[str]:
         given = scrubbed(repr(entry))
         raise TypeError(f"files must be a path, a URL, a glob or a list of these, not {given}.")
     text = os.fsdecode(entry)
-    parts = [text] if os.path.isfile(text) else _cut(text, _COMMA_BEFORE_ROOT)
+    if os.path.isfile(text):
+        return [text]
+    parts: list[str] = []
+    for start, query in map(split_query, _cut(text, _COMMA_BEFORE_URL)):
+        parts += _cut(start, _COMMA_BEFORE_ROOT)
+        parts[-1] += query  # A token may list the paths that it opens.
     return [os.path.expanduser(part.removeprefix("file://")) for part in parts]
 
 
@@ -98,16 +109,16 @@ def _look_up(paths: list[str], options: StorageOptions) -> list[File | None]:
     return [found[path] for path in paths]
 
 
-def _expand_pattern(text: str, options: StorageOptions, whole: bool) -> list[File]:
+def _expand_pattern(text: str, options: StorageOptions) -> list[Match]:
     try:
-        return _expand_one(text, options, whole)
+        return _expand_one(text, options)
     except _NoMatch:
         # Only now, since a comma may as well be part of a folder's name. A secret is never cut.
         parts = _cut(text, _COMMA_OUTSIDE_BRACES)
         if len(parts) < 2 or shown(text).count(",") < text.count(","):
             raise
     try:
-        return expand(parts, options, whole=whole)
+        return _expand_all([each for part in parts for each in _texts_of(part)], options)
     except _NoMatch as error:
         raise FileNotFoundError(f"{error} It is a part of {shown(text)!r}.") from None
 
@@ -116,20 +127,18 @@ def _cut(text: str, comma: re.Pattern[str]) -> list[str]:
     return [part for part in comma.split(text) if part] or [text]
 
 
-def _expand_one(text: str, options: StorageOptions, whole: bool) -> list[File]:
+def _expand_one(text: str, options: StorageOptions) -> list[Match]:
     place = _place_of(text, options)
     folder = _existing_folder(place, text)
     names = [folder + rest for rest in _spelt_out(text[len(folder) :])]
     literal = place.look_up(names) if names != [text] else [None]
-    files: list[File] = []
+    matches: list[Match] = []
     for name, file in zip(names, literal, strict=True):
         found = [file] if file else _matches(place, name)
         if not found:
             raise _no_match(shown(name), shown(text))
-        if whole and not file:
-            require_whole_sets(found, name)
-        files += found
-    return files
+        matches += [(each, "" if file else name) for each in found]
+    return matches
 
 
 def _matches(place: Place, name: str) -> list[File]:

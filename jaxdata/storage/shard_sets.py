@@ -2,19 +2,25 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from operator import attrgetter
+from typing import NamedTuple, TypeAlias
 
 from jaxdata.storage.file import File
 from jaxdata.storage.urls import shown
 
 MOST_SHARDS = 1_000_000
 _NAME = re.compile(r"(.*(?<!\d))(\d+)-of-(\d+)([-_][^.]*|)(.*)", re.DOTALL)
+_HASH = re.compile(r"[-_][0-9a-f]{6,}")
 _MOST_NAMED = 5
+
+# A file, and the glob that matched it, or "" if it was named.
+Match: TypeAlias = tuple[File, str]
 
 
 class _Shard(NamedTuple):
+    pattern: str
     folder: str
     stem: str
     number: str
@@ -26,44 +32,68 @@ class _Shard(NamedTuple):
         return f"{self.stem}{number}-of-{self.total}{tag}{self.suffix}"
 
 
-def require_whole_sets(files: Sequence[File], pattern: str) -> None:
-    """Raises if the matches of `pattern` lack a shard, or hold two sets of shards of one name."""
-    sets: dict[tuple[str, ...], list[_Shard]] = {}
-    firsts: dict[tuple[str, ...], _Shard] = {}
-    for folder, name in (os.path.split(f.plain_path) for f in files if "-of-" in f.path):
-        if not (match := _NAME.fullmatch(name)):
-            continue
-        shard = _Shard(folder, *match.groups())
-        sets.setdefault((shard.stem, shard.total, shard.suffix), []).append(shard)
-        first = firsts.setdefault((folder, shard.stem, shard.suffix), shard)
-        if first.total != shard.total:  # written again in more or fewer shards
-            one, two = sorted(each.name("*", each.tag and "*") for each in (first, shard))
-            raise ValueError(
-                f"{shown(pattern)!r} matches two sets of shards of one name, {one!r} and {two!r}. "
-                "Delete the older set, or name the one that you mean, or both in a list."
-            )
-    for shards in sets.values():
-        # Folders share one set between them, unless a number comes twice.
-        is_one = len({shard.number for shard in shards}) == len(shards)
-        by_folder: dict[str, list[_Shard]] = {}
-        for shard in shards:
-            by_folder.setdefault("" if is_one else shard.folder, []).append(shard)
-        for each in by_folder.values():
-            _require_all(each, pattern)
+def require_whole_sets(matches: Sequence[Match]) -> None:
+    """Raises if a glob matches two sets of one name, or lacks a shard that no other entry gives."""
+    shards = []
+    for file, pattern in matches:
+        if "-of-" in file.path:
+            folder, name = os.path.split(file.plain_path)
+            if parts := _NAME.fullmatch(name):
+                shards.append(_Shard(pattern, folder, *parts.groups()))
+    for namesakes in _grouped((shard for shard in shards if shard.pattern), _set_name):
+        _require_one_total(namesakes)
+    for alike in _grouped(shards, attrgetter("total")):
+        if _each_once(alike) and len(alike) == int(alike[0].total):
+            continue  # One set, though each name may hold its writer's rank or time.
+        for named in _grouped(alike, attrgetter("stem", "suffix")):
+            # Folders share one set between them, unless a number comes twice.
+            for each in [named] if _each_once(named) else _grouped(named, attrgetter("folder")):
+                present = {int(shard.number) for shard in each}
+                for of_one_glob in _grouped(each, attrgetter("pattern")):
+                    _require_all(of_one_glob, present)
 
 
-def _require_all(shards: list[_Shard], pattern: str) -> None:
-    one, present = shards[0], {int(shard.number) for shard in shards}
-    total, width = int(one.total), min(len(shard.number) for shard in shards)
+def _grouped(shards: Iterable[_Shard], key: Callable[[_Shard], object]) -> list[list[_Shard]]:
+    groups: dict[object, list[_Shard]] = {}
+    for shard in shards:
+        groups.setdefault(key(shard), []).append(shard)
+    return list(groups.values())
+
+
+def _each_once(shards: list[_Shard]) -> bool:
+    return len({shard.number for shard in shards}) == len(shards)
+
+
+def _set_name(shard: _Shard) -> tuple[str, ...]:
+    return shard.pattern, shard.folder, shard.stem, _HASH.sub("", shard.tag), shard.suffix
+
+
+def _require_one_total(shards: list[_Shard]) -> None:
+    """A set that was written again, in more or fewer shards, would give each row twice."""
+    names = sorted({shard.total: shard.name("*", shard.tag and "*") for shard in shards}.values())
+    if len(names) > 1:
+        raise ValueError(
+            f"{shown(shards[0].pattern)!r} matches two sets of shards of one name, {names[0]!r} "
+            f"and {names[1]!r}. Delete the older set, or name the one that you mean, or both in a "
+            "list."
+        )
+
+
+def _require_all(shards: list[_Shard], present: set[int]) -> None:
+    one, width = shards[0], min(len(shard.number) for shard in shards)
+    total, wanted = int(one.total), os.path.basename(one.pattern)
     if len(present) >= total or not max(present) <= total <= MOST_SHARDS:
         return
     first = int(total in present and 0 not in present)  # some tools count from 1
-    numbers, wanted = range(first, first + total), os.path.basename(pattern)
-    # A pattern that cannot match every shard is meant to pick some.
-    if all(fnmatchcase(one.name(f"{n:0{width}}", one.tag), wanted) for n in numbers):
+    numbers, tags = range(first, first + total), [one.tag]
+    if _HASH.fullmatch(one.tag) and sum(shard.tag == one.tag for shard in shards) == 1:
+        tags = [one.tag[0].ljust(len(one.tag), digit) for digit in "0f"]
+    # A pattern that cannot match every shard, whatever its hash, is meant to pick some.
+    if all(fnmatchcase(one.name(f"{n:0{width}}", tag), wanted) for n in numbers for tag in tags):
         missing = [one.name(f"{n:0{width}}", one.tag and "*") for n in numbers if n not in present]
         names = ", ".join(missing[:_MOST_NAMED] + ["..."] * (len(missing) > _MOST_NAMED))
         raise FileNotFoundError(
-            f"{one.folder} lacks {len(missing):,} of the {total:,} shards that {shown(pattern)!r} "
-            f"stands for: {names}. Finish the copy, or name the files that you mean one by one."
+            f"{one.folder} lacks {len(missing):,} of the {total:,} shards that "
+            f"{shown(one.pattern)!r} stands for: {names}. Finish the copy, or name the files that "
+            "you mean one by one."
         )

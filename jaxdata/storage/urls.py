@@ -10,17 +10,22 @@ from jaxdata.hashing import digest
 URL = re.compile(r"[A-Za-z][\w+.-]+://")
 # In a bucket "?" is a wildcard, unless a parameter follows.
 _QUERY = re.compile(r"(?is)(.*?https?://[^?#]*(?=\?)|.*?://.*?(?=[?#][\w-]+=)|.*)(.*)")
-# A password may hold any sign. Off the web, a bare name before "@" can be a container's.
-_LOGIN = re.compile(r"(?i)(https?://)[^/?]*@|(://[^/:@\[]*):(?!\d*(?:/|$))[^@]*(?:@[^/@]*)*(?=@)")
+# A password may hold any sign. Off the web, a bare name before "@" can be a container's, and
+# GitHub's "owner:repository@commit" is no login.
+_LOGIN = re.compile(
+    r"(?i)(https?://)[^/?]*@|(?<!github)(://[^/:@\[]*):(?!\d*(?:/|\?\w+=|$))[^@]*(?:@[^/@]*)*(?=@)"
+)
 _HARMLESS = re.compile(
     r"(?i)(id|file|filename|name|path|part|shard|download|raw|alt|generation|versionId)=[\w./-]*"
 )
 # These only grant access. A "token" or a "key" may as well be what picks the file.
 _SIGNING = re.compile(
-    r"(?i)(x-amz-.*|x-goog-.*|signature|sig|expires|policy|key-pair-id|awsaccesskeyid"
-    r"|googleaccessid|access_token|api_?key)(=|$)"
+    r"(?i)(x-amz-.*|x-goog-.*|signature|sig|key-pair-id|awsaccesskeyid|googleaccessid"
+    r"|access_token|api_?key)(=|$)"
 )
-_AZURE_SIGNING = re.compile(r"s(v|s|r|rt|p|t|e|i|ip|pr|dd|k[a-z]+)=")
+# So do these beside a signature. Alone, they too may pick the file.
+_SIGNATURE = re.compile(r"(?i)(signature|sig)=")
+_TERMS = re.compile(r"(?i)(expires|policy|s(v|s|r|rt|p|t|e|i|ip|pr|dd|k[a-z]+))=")
 _SHORTEST_SECRET = 4
 
 
@@ -50,8 +55,8 @@ def shown(url: str | os.PathLike[str]) -> str:
     if not query:
         return start
     parts = query[1:].split("&")
-    if any(part.startswith("sig=") for part in parts):
-        parts = [part for part in parts if not _AZURE_SIGNING.match(part)]
+    if any(map(_SIGNATURE.match, parts)):
+        parts = [part for part in parts if not _TERMS.match(part)]
     kept = list(filter(_HARMLESS.fullmatch, parts))
     if unknown := [part for part in parts if part not in kept and not _SIGNING.match(part)]:
         kept.append(f"...{digest(unknown)}")

@@ -58,6 +58,41 @@ def test_folders_may_share_a_set_but_hide_no_gap(tmp_path):
         expand(tmp_path / "*/*")
 
 
+def test_entries_may_share_a_set_but_hide_no_gap(tmp_path):
+    a, b = tmp_path / "a", tmp_path / "b"
+    touch(a, FORMS[0], range(6))
+    touch(b, FORMS[0], range(6, 12))
+    ways = [[a / "*", b / "*"], f"{a}/*,{b}/*", tmp_path / "{a,b}/*", [a / "*", *b.iterdir()]]
+    assert [len(expand(files)) for files in ways] == [12] * 4
+    (a / FORMS[0].format(2)).unlink()
+    for files in ways:
+        with pytest.raises(FileNotFoundError, match=r"1 of the 12 .*: train-00002-of-00012\."):
+            expand(files)
+
+
+def test_a_pattern_may_pick_by_hash(tmp_path):
+    touch(tmp_path, FORMS[3], range(12))
+    assert len(expand(tmp_path / "*-3f3a9c.parquet")) == 1
+    assert len(expand(tmp_path / "*-of-00012-[0-4]f*")) == 5
+
+
+def test_a_word_after_the_total_names_another_set(tmp_path):
+    touch(tmp_path, "train-{}-of-2-en.parquet", range(2))
+    touch(tmp_path, "train-{}-of-3-fr.parquet", range(3))
+    assert len(expand(tmp_path / "*")) == 5
+    (tmp_path / "train-1-of-3-fr.parquet").unlink()
+    with pytest.raises(FileNotFoundError, match="1 of the 3"):
+        expand(tmp_path / "*-fr.parquet")
+
+
+def test_each_shard_may_bear_its_writers_name(tmp_path):
+    touch(tmp_path, "rank{0}-{0:05}-of-00004", range(4))
+    assert len(expand(tmp_path / "*")) == 4
+    (tmp_path / "rank2-00002-of-00004").unlink()
+    with pytest.raises(FileNotFoundError, match="Finish the copy"):
+        expand(tmp_path / "*")
+
+
 def test_pictures_are_no_shards(tmp_path):
     touch(tmp_path / "cat", "page-{}-of-3.png", [1])
     assert len(jd.image_folder(tmp_path / "*/*.png")) == 1

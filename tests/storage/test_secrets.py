@@ -23,6 +23,7 @@ WAYS = {
     "login": (f"http://me:{SECRET}@{{}}", None),
     "signature": (f"http://{{}}?Expires=1&Signature={SECRET}", None),
     "unknown": (f"http://{{}}?a=b,c/d&ticket={SECRET}", None),
+    "paths": (f"http://{{}}?acl=/a,/b~hmac={SECRET}", None),
     "header": ("http://{}", {"headers": {"Authorization": f"Bearer {SECRET}"}}),
 }
 
@@ -128,6 +129,10 @@ def test_a_clients_complaint_about_its_options(server):
     assert_fails_cleanly(ValueError, lambda: expand(f"nothing://me:{SECRET}@127.0.0.1/x"))
 
 
+def test_a_query_may_hold_an_at_sign():
+    assert shown(f"http://host:80?user=me@here&ticket={SECRET}").startswith("http://host:80?...")
+
+
 def test_s3(s3_options):
     options = s3_options | {"secret": SECRET, "token": SECRET}
     assert_fails_cleanly(FileNotFoundError, lambda: expand("s3://absent/x", options))
@@ -142,7 +147,7 @@ def test_a_renewed_signature_keeps_the_index(server):
     assert server.bytes_sent == sent
 
 
-@pytest.mark.parametrize("key", ["id", "token", "other"])
+@pytest.mark.parametrize("key", ["id", "token", "policy", "other"])
 def test_a_query_tells_files_apart(tmp_path, key):
     class ByQuery(Handler):
         def serve(self, name):
@@ -168,6 +173,8 @@ def test_a_query_tells_files_apart(tmp_path, key):
         ("sftp://me:word@host/x", "sftp://me@host/x"),
         ("https://host/x?id=7&X-Goog-Signature=a", "https://host/x?id=7"),
         ("az://box/x?sv=1&se=2&sp=r&sig=a", "az://box/x"),
+        ("https://host/x?Policy=a&Signature=b&Key-Pair-Id=c", "https://host/x"),
+        ("github://owner:repository@main/x", None),
         ("abfs://box@account/x", None),
         ("http://host:80/x@4", None),
         ("s3://bucket/year=20??/x-?", None),
