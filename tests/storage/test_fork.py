@@ -1,5 +1,6 @@
 """A remote dataset works in a forked child, and goes on working in the parent."""
 
+import os
 import subprocess
 import sys
 import threading
@@ -115,5 +116,6 @@ def test_array_record_in_a_child_outlasts_failures(tmp_path):
     (tmp_path / "bad").write_bytes(bytes(99))
     write_array_record(tmp_path / "x", [b"a", b"b"])
     write_array_record(tmp_path / "newer", [b"c", b"d", b"e"])
+    os.utime(tmp_path / "x", (0, 0))  # Both files are padded to one size.
     opened = shard.Shard(expand(tmp_path / "x")[0])
     assert_in_child(recovers)
