@@ -162,7 +162,7 @@ def write_link(value):
 
 READS = {
     "sqlite URI": (write_database, read_database),
-    "resolved link": (write_link, lambda name: read_text(Path(name, "limit").resolve())),
+    "resolved link": (write_link, lambda name: read_text(Path(name).resolve() / "limit")),
     "open": (write_text, read_text),
     "numpy": (write_text, np.loadtxt),
     "for update": (write_text, lambda name: bytes(np.memmap(name))),
@@ -229,7 +229,7 @@ def test_follows_the_working_directory_that_a_path_is_made_from(tmp_path):
         (tmp_path / str(value)).mkdir()
         os.chdir(tmp_path / str(value))
         write_text(value)
-        assert rarely(lambda name: read_text(os.path.abspath(name))).cache(tmp_path)[RARE] == value
+        assert rarely(lambda name: read_text(Path.cwd() / name)).cache(tmp_path)[RARE] == value
 
 
 def test_follows_a_file_that_the_object_beneath_a_subset_memoises():
