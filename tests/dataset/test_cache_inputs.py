@@ -229,7 +229,9 @@ def test_follows_the_working_directory_that_a_path_is_made_from(tmp_path):
         (tmp_path / str(value)).mkdir()
         os.chdir(tmp_path / str(value))
         write_text(value)
-        assert rarely(lambda name: read_text(Path.cwd() / name)).cache(tmp_path)[RARE] == value
+        assert (
+            rarely(lambda name: read_text(f"{os.getcwd()}/{name}")).cache(tmp_path)[RARE] == value
+        )
 
 
 def test_follows_a_file_that_the_object_beneath_a_subset_memoises():
