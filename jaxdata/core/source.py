@@ -5,7 +5,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from functools import cached_property
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -18,6 +17,7 @@ from jaxdata.core.nested_reads import joined, serve, serving
 from jaxdata.core.request import Request
 from jaxdata.errors import DataError
 from jaxdata.indices import Indices
+from jaxdata.runtime.lazy import cached_property
 from jaxdata.storage.file import File
 
 # The size of a source that never ends. No job reaches it, so arithmetic needs no special case.

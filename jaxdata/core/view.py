@@ -1,7 +1,7 @@
 """The base of every source that is made from others."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -15,6 +15,7 @@ from jaxdata.core.source import ENDLESS, Origin, Source, source_of
 from jaxdata.errors import whole_number
 from jaxdata.hashing import scramble
 from jaxdata.indices import Array, Indices, ranges, starts_of
+from jaxdata.runtime.lazy import cached_property
 
 _ROWS_PROBED = 1024
 

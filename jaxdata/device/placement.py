@@ -91,9 +91,9 @@ def _among(rows: Indices | None, place: Any, shape: tuple[int, ...]) -> tuple[sl
 
 
 class Placer:
-    """Places runs of batches under a layout, or with no layout leaves them as numpy arrays.
+    """Places several batches at once under a layout, or with no layout leaves them as numpy arrays.
 
-    With `stack`, a run becomes one batch of stacks, filled up to that length with zeros.
+    With `stack`, they become one batch of stacks, filled up to that length with zeros.
     """
 
     def __init__(self, layout: Layout | None, x64: bool, stack: int | None = None) -> None:
@@ -117,10 +117,10 @@ class Placer:
 
         return jax.tree.map_with_path(column_spec, row_spec)
 
-    def place(self, run: Batch, count: int, height: int, *, lenient: bool = False) -> list[Batch]:
-        """Splits this host's rows of `count` batches into global batches. Takes `run` over."""
+    def place(self, local: Batch, count: int, height: int, *, lenient: bool = False) -> list[Batch]:
+        """Splits this host's rows of `count` batches into global batches. Takes them over."""
         structure: Any
-        columns, structure = jax.tree.flatten_with_path(run)
+        columns, structure = jax.tree.flatten_with_path(local)
         placed: list[Any] = []
         for path, column in columns:
             row_shape = column.shape[1:]

@@ -2,7 +2,7 @@
 
 import math
 import os
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,6 +19,7 @@ from jaxdata.device.narrowing import device_dtype, narrow
 from jaxdata.device.placement import Target
 from jaxdata.indices import Indices
 from jaxdata.runtime.buffers import empty
+from jaxdata.runtime.lazy import cached_property
 
 # The model and its activations need the rest.
 _SHARE_OF_FREE_MEMORY = 0.8

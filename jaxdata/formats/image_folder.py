@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 import jax
@@ -16,6 +15,7 @@ from jaxdata.core.source import Source
 from jaxdata.core.view import View
 from jaxdata.formats.sharded import OBJECT_ROW, ShardedFiles
 from jaxdata.indices import Array, Indices
+from jaxdata.runtime.lazy import cached_property
 from jaxdata.storage.file import File, LocalFile, StorageOptions
 from jaxdata.storage.files import Files, expand, is_remote_folder
 from jaxdata.storage.urls import is_url, scrubbed

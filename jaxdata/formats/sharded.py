@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, ClassVar
 
 import jax
@@ -16,6 +15,7 @@ from jaxdata.core.source import Source
 from jaxdata.errors import whole_number
 from jaxdata.indices import Indices, place_of, runs_at, starts_of
 from jaxdata.rendering import counted
+from jaxdata.runtime.lazy import cached_property
 from jaxdata.storage.file import File
 from jaxdata.storage.files import expand
 from jaxdata.storage.range_reader import RangeReader, Records

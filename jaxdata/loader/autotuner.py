@@ -25,7 +25,7 @@ class Chunk:
     count: int
     threads: int = 1
     # What was read, until it has been placed as one item a step.
-    runs: list[Any] = field(default_factory=list)
+    unplaced: list[Any] = field(default_factory=list)
     items: list[Any] = field(default_factory=list)
     nbytes: int = 0
     report: Report = field(default_factory=Report)

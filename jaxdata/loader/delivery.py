@@ -16,7 +16,7 @@ from jaxdata.device.resident import Resident
 from jaxdata.device.transform import Transform, key_words
 from jaxdata.errors import DataError
 from jaxdata.loader.plan import Plan
-from jaxdata.loader.reader import Run
+from jaxdata.loader.reader import StepRows
 from jaxdata.runtime.jax_compat import set_mesh
 
 # JAX 0.10 can deadlock on several CPU devices once 32 programs with collectives are in flight.
@@ -37,7 +37,7 @@ class Staged(NamedTuple):
 
 
 class Delivery:
-    """Places runs on any thread, and finishes them on the caller's.
+    """Places rows on any thread, and finishes them on the caller's.
 
     Args:
         layout: `None` for numpy batches.
@@ -67,41 +67,41 @@ class Delivery:
         alone = jax.process_count() == 1 if self.transform else False
         self.may_finish_early = alone and not self._back_to_host
 
-    def place(self, plan: Plan, run: Run, items: list[Any]) -> None:
-        """Appends (what `finish` takes, examples, substituted rows) for each step of a run."""
+    def place(self, plan: Plan, rows: StepRows, items: list[Any]) -> None:
+        """Appends (what `finish` takes, examples, substituted rows) for each step."""
         try:
-            batches = self._batches(plan, run)
+            batches = self._batches(plan, rows)
         except DataError as error:
-            if run.steps == 1:
-                error.add_note(f"jaxdata was placing step {run.step}.")
+            if rows.steps == 1:
+                error.add_note(f"jaxdata was placing step {rows.step}.")
                 raise
         else:
-            items += zip(batches, *run.counts(plan.schedule), strict=True)
+            items += zip(batches, *rows.counts(plan.schedule), strict=True)
             return
         # A value that does not fit must not cost the steps before its own.
-        for single in run.single_steps():
+        for single in rows.single_steps():
             self.place(plan, single, items)
 
-    def _batches(self, plan: Plan, run: Run) -> list[Any]:
+    def _batches(self, plan: Plan, rows: StepRows) -> list[Any]:
         if self.transform is not None:
-            return self.stage(self.placer, plan, run)
-        batches = self.placer.place(run.batch, run.steps, plan.schedule.height(run.step))
+            return self.stage(self.placer, plan, rows)
+        batches = self.placer.place(rows.batch, rows.steps, plan.schedule.height(rows.step))
         if plan.schedule.remainder == "pad":
-            return list(map(with_mask, batches, self._masks(self.placer, plan, run)))
+            return list(map(with_mask, batches, self._masks(self.placer, plan, rows)))
         return batches
 
-    def _masks(self, placer: Placer, plan: Plan, run: Run) -> list[Any]:
-        placed = placer.place({MASK: run.mask}, run.steps, plan.schedule.batch_size, lenient=True)
+    def _masks(self, placer: Placer, plan: Plan, rows: StepRows) -> list[Any]:
+        placed = placer.place({MASK: rows.mask}, rows.steps, plan.schedule.batch_size, lenient=True)
         return [each[MASK] for each in placed]
 
-    def stage(self, placer: Placer, plan: Plan, run: Run) -> list[Staged]:
-        height = plan.schedule.height(run.step)
-        inputs, host = run.batch if self.resident else separate(run.batch)
-        words = placer.replicate(key_words(plan.seed, run.step, run.steps))
+    def stage(self, placer: Placer, plan: Plan, rows: StepRows) -> list[Staged]:
+        height = plan.schedule.height(rows.step)
+        inputs, host = rows.batch if self.resident else separate(rows.batch)
+        words = placer.replicate(key_words(plan.seed, rows.step, rows.steps))
         nothing = [None] * len(words)
-        placed = placer.place(inputs, run.steps, height, lenient=bool(self.resident))
-        masks = self._masks(placer, plan, run) if plan.schedule.remainder == "pad" else nothing
-        kept = self.placer.place(host, run.steps, height)
+        placed = placer.place(inputs, rows.steps, height, lenient=bool(self.resident))
+        masks = self._masks(placer, plan, rows) if plan.schedule.remainder == "pad" else nothing
+        kept = self.placer.place(host, rows.steps, height)
         parts = zip(placed or nothing, words, masks, kept or nothing, strict=False)
         return [Staged(height, *each) for each in parts]
 

@@ -18,7 +18,7 @@ from jaxdata.loader.delivery import Delivery
 from jaxdata.loader.pipeline import Pipeline, Work
 from jaxdata.loader.plan import Plan
 from jaxdata.loader.processes import Processes
-from jaxdata.loader.reader import Reader, Run
+from jaxdata.loader.reader import Reader, StepRows
 from jaxdata.loader.stats import Meter
 from jaxdata.runtime.locks import Lock
 
@@ -26,8 +26,8 @@ _log = logging.getLogger("jaxdata")
 _STACK_BYTES = 4 << 20
 _LONGEST_STACK = 256
 
-# Appends an item for each step of a run to a list.
-Place = Callable[[Run, list[Any]], None]
+# Appends an item for each step to a list.
+Place = Callable[[StepRows, list[Any]], None]
 
 
 class _Steps(Work):
@@ -51,15 +51,15 @@ class _Steps(Work):
                 end = min(chunk.step + chunk.count + self._steps_ahead, self._stop)
                 self._announced = max(start, end)
             self._reader.prefetch(start, end - start)
-        for run in (self._processes or self._reader).runs(chunk.step, chunk.count, chunk.threads):
-            chunk.runs.append(run)
-            chunk.nbytes += host_bytes(run.batch)
-            chunk.report.add(run.report)
+        for rows in (self._processes or self._reader).read(chunk.step, chunk.count, chunk.threads):
+            chunk.unplaced.append(rows)
+            chunk.nbytes += host_bytes(rows.batch)
+            chunk.report.add(rows.report)
 
     def place(self, chunk: Chunk) -> None:
         with chunk.report.stage("transfer"):
-            for run in chunk.runs:
-                self._place(run, chunk.items)
+            for rows in chunk.unplaced:
+                self._place(rows, chunk.items)
 
     def stalled(self, step: int, seconds: float) -> None:
         _log.warning("Waited %.0f s for step %d%s.", seconds, step, self._reader.files_of(step))
@@ -145,9 +145,9 @@ class Feed:
 
     def batch_at(self, step: int) -> Batch:
         self._prepare_devices()
-        [run] = self._reader.runs(step, 1)
+        [rows] = self._reader.read(step, 1)
         items: list[Any] = []
-        self.delivery.place(self.plan, run, items)
+        self.delivery.place(self.plan, rows, items)
         return self.delivery.finish(items[0][0])
 
     def scan(self, fn: Any, carry: Any, loop: range, longest_loop: int) -> tuple[Any, Any]:
@@ -163,10 +163,10 @@ class Feed:
         length = max(min(fitting, _LONGEST_STACK, longest_loop), 1)
         placer = Placer(delivery.layout, delivery.x64, stack=length)
 
-        def place(run: Run, items: list[Any]) -> None:
-            [staged] = delivery.stage(placer, plan, run)
-            counts = zip(*run.counts(plan.schedule), strict=True)
-            items += [(staged, run.steps, each) for each in counts]
+        def place(rows: StepRows, items: list[Any]) -> None:
+            [staged] = delivery.stage(placer, plan, rows)
+            counts = zip(*rows.counts(plan.schedule), strict=True)
+            items += [(staged, rows.steps, each) for each in counts]
 
         def stacks(pipeline: Pipeline) -> Iterator[tuple[int, int, Any]]:
             while (first := pipeline.step) < end:

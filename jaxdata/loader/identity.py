@@ -1,7 +1,6 @@
 """What a saved state, or another host, must find of the data. It never holds a path."""
 
 import logging
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from jaxdata.core.source import ENDLESS, Source, tree_of
 from jaxdata.core.view import View
 from jaxdata.errors import DataError
 from jaxdata.hashing import digest
+from jaxdata.runtime.lazy import cached_property
 from jaxdata.runtime.threads import ordered_map
 from jaxdata.storage.file import File
 

@@ -28,11 +28,11 @@ class Work(ABC):
 
     @abstractmethod
     def read(self, chunk: Chunk) -> None:
-        """Appends to `chunk.runs`, up to the first step that fails."""
+        """Appends to `chunk.unplaced`, up to the first step that fails."""
 
     @abstractmethod
     def place(self, chunk: Chunk) -> None:
-        """Turns `chunk.runs` into `chunk.items`, up to the first step that fails."""
+        """Turns `chunk.unplaced` into `chunk.items`, up to the first step that fails."""
 
     @abstractmethod
     def stalled(self, step: int, seconds: float) -> None:
@@ -181,9 +181,9 @@ class Pipeline:
         chunk.read_seconds = _attempt(self._work.read, chunk)
 
     def _place(self, chunk: Chunk) -> None:
-        if chunk.runs:
+        if chunk.unplaced:
             seconds = _attempt(self._work.place, chunk)
-            chunk.runs = []
+            chunk.unplaced = []
             if chunk.error is None:
                 self._tuner.learn(chunk, seconds)
 
@@ -205,7 +205,7 @@ def _attempt(stage: Callable[[Chunk], None], chunk: Chunk) -> float:
     except BaseException as error:
         chunk.error = error
         if isinstance(error, KeyboardInterrupt):
-            chunk.runs, chunk.items = [], []  # Ctrl-C does not wait for its step.
+            chunk.unplaced, chunk.items = [], []  # Ctrl-C does not wait for its step.
     return time.perf_counter() - start
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from jaxdata.indices import Array, Indices
 from jaxdata.loader.identity import Identity
 from jaxdata.order.decision import Decision, OrderTree
 from jaxdata.order.schedule import Schedule
+from jaxdata.runtime.lazy import cached_property
 
 
 @dataclass(frozen=True, eq=False)

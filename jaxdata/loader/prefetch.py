@@ -160,17 +160,17 @@ class _Pulling(Work):
 
     def read(self, chunk: Chunk) -> None:
         with self.pulling, chunk.report.stage("read"):
-            while len(chunk.runs) < chunk.count and not self._over:
+            while len(chunk.unplaced) < chunk.count and not self._over:
                 try:
                     batch = next(self._batches, _RAN_DRY)
                     # The copy lets the iterator reuse its buffers.
-                    run = (None, -1, None) if batch is _RAN_DRY else self._copied(batch)
+                    entry = (None, -1, None) if batch is _RAN_DRY else self._copied(batch)
                 except BaseException:
                     self._over = True
                     raise
                 self._over |= batch is _RAN_DRY
-                chunk.runs.append(run)
-                chunk.nbytes += host_bytes(run[0])
+                chunk.unplaced.append(entry)
+                chunk.nbytes += host_bytes(entry[0])
         if self._over:
             chunk.error = RuntimeError("The iterator has ended.")
 
@@ -186,7 +186,7 @@ class _Pulling(Work):
 
     def place(self, chunk: Chunk) -> None:
         with chunk.report.stage("transfer"):
-            for batch, height, state in chunk.runs:
+            for batch, height, state in chunk.unplaced:
                 placed = None if height < 0 else self._placed(batch, height)
                 chunk.items.append((placed, height, state))
 

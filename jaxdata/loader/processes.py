@@ -21,7 +21,7 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from jaxdata.loader.reader import Reader, Run
+from jaxdata.loader.reader import Reader, StepRows
 from jaxdata.runtime.budget import worker_environment
 from jaxdata.runtime.locks import Lock, watch_forks
 
@@ -58,10 +58,10 @@ class Processes:
             raise
         self._turns = itertools.cycle(self._workers)
 
-    def runs(self, step: int, count: int, threads: int) -> Iterator[Run]:
-        """The next task's runs. One thread must ask for the tasks, in order."""
-        runs, error, remote_traceback = pickle.loads(next(self._turns).reply(step))
-        yield from runs
+    def read(self, step: int, count: int, threads: int) -> Iterator[StepRows]:
+        """The next task's rows. One thread must ask for the tasks, in order."""
+        rows, error, remote_traceback = pickle.loads(next(self._turns).reply(step))
+        yield from rows
         if error is not None:
             raise error from _WorkerTraceback(remote_traceback)
 
@@ -154,18 +154,18 @@ def _serve(pipe: Connection, first: int, count: int, stride: int) -> None:
 
 
 def _reply(load: Callable[[], Reader], step: int, count: int) -> bytes:
-    """A pickled (runs, error, traceback). The error may be that the reader cannot be loaded."""
+    """A pickled (rows, error, traceback). The error may be that the reader cannot be loaded."""
     import cloudpickle
 
-    runs: list[Run] = []
+    rows: list[StepRows] = []
     try:
-        runs.extend(load().runs(step, count))
-        return bytes(cloudpickle.dumps((runs, None, "")))
+        rows.extend(load().read(step, count))
+        return bytes(cloudpickle.dumps((rows, None, "")))
     except Exception as error:
         text = "\n" + traceback.format_exc()
-        runs = runs if _is_picklable(runs) else []
+        rows = rows if _is_picklable(rows) else []
         sendable = error if _is_picklable(error) else RuntimeError(repr(error))
-        return bytes(cloudpickle.dumps((runs, sendable, text)))
+        return bytes(cloudpickle.dumps((rows, sendable, text)))
 
 
 def _is_picklable(value: Any) -> bool:

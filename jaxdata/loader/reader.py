@@ -24,7 +24,7 @@ from jaxdata.runtime.threads import ordered_map
 _probing = Lock()
 
 
-class Run(NamedTuple):
+class StepRows(NamedTuple):
     """This host's rows of consecutive steps of one height."""
 
     step: int
@@ -40,11 +40,11 @@ class Run(NamedTuple):
         by_step = self.substituted.reshape(self.steps, len(self.substituted) // self.steps)
         return schedule.real_rows(self.step, self.steps), by_step.sum(axis=1).tolist()
 
-    def single_steps(self) -> Iterator["Run"]:
+    def single_steps(self) -> Iterator["StepRows"]:
         arrays = (self.batch, self.mask, self.substituted)
         for number, rows in enumerate(np.split(np.arange(len(self.mask)), self.steps)):
             parts = jax.tree.map(itemgetter(rows), arrays)
-            yield Run(self.step + number, 1, parts[0], parts[1], parts[2], self.report)
+            yield StepRows(self.step + number, 1, parts[0], parts[1], parts[2], self.report)
 
 
 class Reader:
@@ -90,34 +90,34 @@ class Reader:
         for steps in self.plan.alike_steps(step, count):
             self.plan.source.prefetch(self.request(*steps)[0])
 
-    def runs(self, step: int, count: int, threads: int = 1) -> Iterator[Run]:
+    def read(self, step: int, count: int, threads: int = 1) -> Iterator[StepRows]:
         """Reads `count` steps. An error comes only after the steps before its own."""
         for first, steps in self.plan.alike_steps(step, count):
             if (steps > 1 or threads > 1) and not self._batchwise:
                 start = time.perf_counter()
                 try:
-                    run = self._read(first, steps, threads)
+                    rows = self._read(first, steps, threads)
                 except Exception as error:
                     if is_slow_io(error, start):
                         raise
                 else:
                     if not self._batchwise:
-                        yield run
+                        yield rows
                         continue
             for single in range(first, first + steps):
                 try:
-                    run = self._read(single, 1)
+                    rows = self._read(single, 1)
                 except Exception as error:
                     blame.add_note(error, single)
                     raise
-                yield run
+                yield rows
 
-    def _read(self, step: int, count: int, threads: int = 1) -> Run:
+    def _read(self, step: int, count: int, threads: int = 1) -> StepRows:
         source, report = self.plan.source, Report()
         if not self.rows_a_step:
             nothing = np.zeros(0, bool)
             with _probing:
-                return Run(step, count, blank(source.spec, 0), nothing, nothing, report)
+                return StepRows(step, count, blank(source.spec, 0), nothing, nothing, report)
         with report.stage("read"):
             request, real = self.request(step, count)
             request.report = report
@@ -126,7 +126,7 @@ class Reader:
         self._check_shapes(batch, request)
         substituted = np.zeros(len(real), bool)
         substituted[report.substituted] = True
-        return Run(step, count, batch, real & ~substituted, real & substituted, report)
+        return StepRows(step, count, batch, real & ~substituted, real & substituted, report)
 
     def _name_of(self, request: Request, row: int) -> str:
         [locations] = self.plan.source.locations(request.take(slice(row, row + 1)))

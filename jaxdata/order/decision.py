@@ -7,7 +7,6 @@ every number that the order follows. That of a mix has a decision for each of it
 import math
 from collections.abc import Iterator
 from fractions import Fraction
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,6 +18,7 @@ from jaxdata.indices import Indices
 from jaxdata.order.orders import GlobalOrder, Order, SequentialOrder
 from jaxdata.order.shard_order import ShardOrder
 from jaxdata.order.shuffles import Choices
+from jaxdata.runtime.lazy import cached_property
 
 Decision: TypeAlias = dict[str, Any]
 

@@ -1,7 +1,6 @@
 """One version of one file, on a disk or in a bucket."""
 
 import hashlib
-import io
 import logging
 import os
 import time
@@ -10,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, BinaryIO, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 from jaxdata.errors import DataError
 from jaxdata.storage.atomic import atomic_write
@@ -83,10 +82,6 @@ class File(ABC):
     def read_later(self, offset: int, length: int) -> Callable[[], bytes]:
         """Starts a `read`, if starting early helps. The function returned waits for it."""
         return partial(self.read, offset, length)
-
-    def open(self, buffer_size: int = 1 << 16) -> BinaryIO:
-        """A seekable stream over `read`."""
-        return io.BufferedReader(_Stream(self), buffer_size)
 
     def sample(self) -> str:
         """A digest of both ends, by which sidecars and states know a copy of the file."""
@@ -181,34 +176,3 @@ class LocalFile(File):
     def write_beside(self, suffix: str, content: bytes) -> None:
         with atomic_write(self.path + suffix) as stream:
             stream.write(content)
-
-
-class _Stream(io.RawIOBase):
-    def __init__(self, file: File) -> None:
-        self._file = file
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._file.size)[whence]
-        if position < 0:
-            raise OSError(f"Cannot seek to byte {position} of {self._file.path}.")
-        self._position = position
-        return position
-
-    def readall(self) -> bytes:
-        content = self._file.read(self._position)
-        self._position += len(content)
-        return content
-
-    def readinto(self, buffer: Any) -> int:
-        view = memoryview(buffer).cast("B")
-        content = self._file.read(self._position, len(view))
-        view[: len(content)] = content
-        self._position += len(content)
-        return len(content)

@@ -1,7 +1,6 @@
 """Datasets that follow one another."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 from jaxdata.core.batches import Batch
@@ -9,6 +8,7 @@ from jaxdata.core.request import Request
 from jaxdata.core.source import ENDLESS, Source
 from jaxdata.core.view import Route, View
 from jaxdata.indices import Indices, group_rows, place_of, runs_at, starts_of
+from jaxdata.runtime.lazy import cached_property
 from jaxdata.views.combined import Merged, merge
 
 _FEWEST_MERGED = 8

@@ -5,7 +5,6 @@ import operator
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
 from typing import Any, overload
 
 import numpy as np
@@ -22,6 +21,7 @@ from jaxdata.errors import whole_number
 from jaxdata.hashing import derive, permutation
 from jaxdata.indices import Indices
 from jaxdata.rendering import html_facts
+from jaxdata.runtime.lazy import cached_property
 from jaxdata.views.cache.build import cached
 from jaxdata.views.combined import Named, check_same_columns, common_classes
 from jaxdata.views.concat import Concat

@@ -1,6 +1,5 @@
 """Some rows of a dataset."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from jaxdata.core.source import Source
 from jaxdata.core.view import Route, View
 from jaxdata.indices import Indices
+from jaxdata.runtime.lazy import cached_property
 
 
 class Subset(View):

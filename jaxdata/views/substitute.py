@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -13,6 +12,7 @@ from jaxdata.core.source import Source
 from jaxdata.core.view import View
 from jaxdata.errors import DataError, one_of
 from jaxdata.indices import Indices
+from jaxdata.runtime.lazy import cached_property
 from jaxdata.runtime.report import Report
 
 OnError: TypeAlias = Literal["raise", "substitute"]

@@ -6,7 +6,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ import numpy as np
 from jaxdata.device.hosts import exchange_bytes
 from jaxdata.errors import DataError, whole_number
 from jaxdata.indices import Array
+from jaxdata.runtime.lazy import cached_property
 from jaxdata.storage.atomic import atomic_write, staging
 from jaxdata.storage.urls import is_url, shown
 from jaxdata.writers import step_records

@@ -88,10 +88,10 @@ def simulated_hosts():
             own = {hosts * rows: np.arange(rows) + rows * (hosts // 2)}
             reader = Reader(Plan(source, schedule, shuffle, 0), own, same_shapes=True)
             steps = schedule.epoch_start(1)
-            list(reader.runs(0, 1))
+            list(reader.read(0, 1))
             start = time.perf_counter()
             used = [
-                r.batch for s in range(0, steps, 64) for r in reader.runs(s, min(64, steps - s))
+                r.batch for s in range(0, steps, 64) for r in reader.read(s, min(64, steps - s))
             ]
             cost = costs[shuffle["kind"], hosts] = (time.perf_counter() - start) / steps * 1e6
             name = f"{shuffle['kind']} shuffle, a step on {hosts} hosts ({cost:.1f} us) / on 16"

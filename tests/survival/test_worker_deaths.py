@@ -24,7 +24,7 @@ def test_a_kill_half_way_through_a_reply():
             seen += batch[:, -1].tolist()
             if loader.step == 1:
                 # A reply is far larger than a pipe, so one that has begun cannot have ended.
-                [worker] = loader._feed._pipeline._work._supply._workers
+                [worker] = loader._feed._pipeline._work._processes._workers
                 select.select([worker._pipe], [], [], 60)
                 os.kill(worker.process.pid, signal.SIGKILL)
     seen += [row for batch in loader for row in batch[:, -1].tolist()]

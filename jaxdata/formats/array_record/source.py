@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from jaxdata.formats.array_record.shard import scan
 from jaxdata.formats.example import FeaturesSetting, parsed
 from jaxdata.formats.sharded import OBJECT_ROW, ShardedFiles
 from jaxdata.indices import Array, Indices, group_rows, place_of, runs_at, starts_of
+from jaxdata.runtime.lazy import cached_property
 from jaxdata.runtime.report import Report
 from jaxdata.storage.file import File, StorageOptions
 from jaxdata.storage.files import Files, expand

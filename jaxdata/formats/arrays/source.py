@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any, Self
 
 import jax
@@ -23,6 +22,7 @@ from jaxdata.core.source import Source
 from jaxdata.formats.arrays.on_disk import Chunked, Hdf5, Mapped, gather_rows, is_plain, on_disk
 from jaxdata.formats.content_sample import digest_of_values, sampled_indices
 from jaxdata.indices import Array
+from jaxdata.runtime.lazy import cached_property
 from jaxdata.views.dataset import Dataset, SourceDataset
 
 # Joining copies the arrays.

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from jaxdata.formats.arrow.columns import OBJECT_BYTES, ArrowColumn, columns_of
 from jaxdata.formats.arrow.rows import ArrowRows, chosen_columns, piece_rows
 from jaxdata.formats.content_sample import digest_of_values, sampled_indices
 from jaxdata.indices import Array, Indices, runs_at, starts_of
+from jaxdata.runtime.lazy import cached_property
 from jaxdata.storage.file import LocalFile
 from jaxdata.views.subset import Subset
 

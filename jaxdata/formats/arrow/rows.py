@@ -4,7 +4,6 @@ import json
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import jax
@@ -18,6 +17,7 @@ from jaxdata.core.source import Source
 from jaxdata.formats.arrow.columns import ArrowColumn, columns_of
 from jaxdata.formats.sharded import OBJECT_ROW
 from jaxdata.indices import BLOCK_BYTES, Array
+from jaxdata.runtime.lazy import cached_property
 
 _BYTES_PER_COLUMN = 32 << 10
 

@@ -1,7 +1,6 @@
 """The source that reads record files as Examples."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 import jax
@@ -18,6 +17,7 @@ from jaxdata.formats.example.columns import FeatureColumn
 from jaxdata.formats.example.inference import Survey
 from jaxdata.formats.example.parser import Mismatch, Parser
 from jaxdata.formats.sharded import ShardedFiles
+from jaxdata.runtime.lazy import cached_property
 from jaxdata.storage.range_reader import Records
 from jaxdata.views.dataset import Dataset
 

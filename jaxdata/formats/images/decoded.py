@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
-from functools import cached_property
 from typing import Any, Literal
 
 import jax
@@ -23,6 +22,7 @@ from jaxdata.formats.images.crops import Crop, FixedCrop, RandomCrop
 from jaxdata.formats.images.pixels import Pixels, decode_rgb
 from jaxdata.indices import Array
 from jaxdata.runtime.buffers import empty
+from jaxdata.runtime.lazy import cached_property
 from jaxdata.runtime.turns import Turns
 from jaxdata.views.dataset import Dataset, SourceDataset
 from jaxdata.views.substitute import OnError, with_error_policy

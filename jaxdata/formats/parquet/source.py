@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from jaxdata.formats.parquet.remote import RemotePages
 from jaxdata.formats.parquet.sizes import Size, first_rows, sizes_of
 from jaxdata.formats.sharded import ShardedFiles
 from jaxdata.indices import Array, ranges, starts_of
+from jaxdata.runtime.lazy import cached_property
 from jaxdata.storage.file import File
 
 # Threads ask for pieces a little out of order. A cursor further behind is another lane's.

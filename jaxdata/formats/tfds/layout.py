@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
@@ -19,6 +19,7 @@ from jaxdata.formats.example.columns import rows_of
 from jaxdata.formats.sharded import OBJECT_ROW
 from jaxdata.formats.tfds.schema import Leaf, Schema
 from jaxdata.indices import Array
+from jaxdata.runtime.lazy import cached_property
 
 Path: TypeAlias = tuple[str, ...]
 

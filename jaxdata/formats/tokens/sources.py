@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any, Self
 
 import jax
@@ -17,6 +16,7 @@ from jaxdata.formats.sharded import OBJECT_ROW, ShardedFiles
 from jaxdata.formats.tokens.shards import Shard
 from jaxdata.indices import Array, Indices, place_of, ranges, starts_of
 from jaxdata.runtime.buffers import empty
+from jaxdata.runtime.lazy import cached_property
 
 _INT32 = np.iinfo(np.int32)
 # A block's last target lies in the next block, which costs a fetch. Larger blocks make that rare.

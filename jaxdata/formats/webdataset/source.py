@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import jax
@@ -20,6 +19,7 @@ from jaxdata.formats.webdataset import kernels
 from jaxdata.formats.webdataset.fields import Field, chosen_fields, inflated
 from jaxdata.formats.webdataset.scan import INDEXER
 from jaxdata.indices import Array, Indices
+from jaxdata.runtime.lazy import cached_property
 from jaxdata.storage.file import File
 from jaxdata.storage.range_reader import Records
 

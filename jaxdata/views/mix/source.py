@@ -1,7 +1,7 @@
 """Rows drawn from several datasets by weight."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -16,6 +16,7 @@ from jaxdata.core.view import View, gather
 from jaxdata.errors import whole_number
 from jaxdata.hashing import part_seed, scramble
 from jaxdata.indices import Indices, group_rows
+from jaxdata.runtime.lazy import cached_property
 from jaxdata.runtime.locks import Lock
 from jaxdata.views.combined import Merged, check_same_columns, common_classes, merge
 from jaxdata.views.dataset import Dataset, SourceDataset

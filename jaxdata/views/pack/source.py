@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any, Self
 
 import jax
@@ -19,6 +18,7 @@ from jaxdata.core.view import Route, View
 from jaxdata.errors import one_of, whole_number
 from jaxdata.indices import Array, Indices, ranges
 from jaxdata.runtime.buffers import empty
+from jaxdata.runtime.lazy import cached_property
 from jaxdata.views.combined import Merged, merge
 from jaxdata.views.concat import Concat
 from jaxdata.views.dataset import Dataset, SourceDataset
