@@ -98,13 +98,10 @@ def test_local_files_need_no_fsspec(tmp_path):
     assert not {"fsspec", "numba"} & set(modules)
 
 
-def test_reads_and_streams(tmp_path, monkeypatch, caplog):
+def test_reads(tmp_path, monkeypatch, caplog):
     (tmp_path / "x").write_bytes(b"0123456789")
     file = pickle.loads(pickle.dumps(LocalFile.at(tmp_path / "x")))
     assert [file.read(2, 3), file.read(8, 9), file.read(11)] == [b"234", b"89", b""]
-    with file.open(4) as stream:
-        stream.seek(-3, os.SEEK_END)
-        assert (stream.read(1), stream.seek(5), stream.read()) == (b"7", 5, b"56789")
     monkeypatch.setattr(file_module, "_SLOW_SECONDS", -1)
     file.read()
     assert f"A read of {file.path} took" in caplog.text

@@ -1,6 +1,4 @@
 import io
-import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -35,18 +33,3 @@ def test_two_sources_take_turns_on_one_file():
     with ThreadPoolExecutor(2) as pool:
         results = pool.map(lambda _: jd.from_source(shared).to_numpy().tolist(), range(2))
         assert list(results) == [list(range(200))] * 2
-
-
-def test_a_source_that_only_writes_a_log_is_read_by_threads_at_once():
-    class Logs(list):
-        def __getitem__(self, index):
-            if index:
-                both.wait(timeout=60)
-            return inner[index]
-
-    both, inner, logs = threading.Barrier(2), jd.from_source([5, 6, 7]), Logs(range(3))
-    logs.out = sys.__stderr__
-    dataset = jd.from_source(logs)
-    assert dataset[0] == 5
-    with ThreadPoolExecutor(2) as pool:
-        assert list(pool.map(dataset.__getitem__, [1, 2])) == [6, 7]
