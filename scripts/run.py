@@ -8,6 +8,7 @@
     python3 scripts/run.py lint
     python3 scripts/run.py install
     python3 scripts/run.py bench [--help]
+    python3 scripts/run.py compare [--help]
 
 Environments are made under .venvs/ on first use, and again when their requirements change.
 """
@@ -35,6 +36,7 @@ TASKS = {
         [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"]],
     ),
     "install": ("test", "[all]", [[ROOT / "scripts" / "check_install.py"]]),
+    "compare": ("peers", "[all]", [[ROOT / "scripts" / "bench" / "compare.py"]]),
     "bench": ("peers", "[all]", [[ROOT / "scripts" / "bench"]]),
 }
 

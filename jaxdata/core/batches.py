@@ -14,7 +14,9 @@ from jaxdata.runtime.buffers import empty
 
 Batch: TypeAlias = Any
 TEXT_OR_OBJECT_KINDS = "OSUT"  # as in dtype.kind
-_IMMUTABLE = frozenset([str, bytes, int, float, bool, complex, type(None)])
+_IMMUTABLE = frozenset([str, bytes, int, float, bool, complex, type(None)]) | (
+    set(np.sctypeDict.values()) - {np.void}
+)
 
 
 class Uneven(np.ndarray[Any, np.dtype[np.object_]]):
@@ -47,16 +49,18 @@ def unshared(value: Any) -> Any:
     kind = type(value)
     if kind in _IMMUTABLE:
         return value
+    if kind is dict:
+        return {
+            k: item if type(item) in _IMMUTABLE else unshared(item) for k, item in value.items()
+        }
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return value.copy()
     if kind is list:
         is_flat = _IMMUTABLE.issuperset(map(type, value))
         return value.copy() if is_flat else list(map(unshared, value))
-    if kind is dict:
-        return {name: unshared(item) for name, item in value.items()}
     if kind is tuple:
         return tuple(map(unshared, value))
-    if isinstance(value, np.generic | jax.Array):
+    if isinstance(value, jax.Array):
         return value
     if isinstance(value, loaded_class("torch", "Tensor")):  # deepcopy takes ten times as long
         return value.detach().clone()
@@ -73,7 +77,8 @@ def fetched(value: Any) -> Any:
 
 def owned(column: Any) -> Array:
     """A copy of a column that shares no memory with it. Text comes out as Python objects."""
-    column = np.asanyarray(fetched(column))
+    if not isinstance(column, np.ndarray):
+        column = np.asanyarray(fetched(column))
     if column.dtype.kind in "SUT":
         return np.asarray(column, object)
     if column.dtype == object:
@@ -114,7 +119,7 @@ def adopt(batch: Batch, rows: int, origin: str) -> Batch:
     """Copies a batch that a user's code returned, and checks that it has `rows` rows."""
     structure: Any
     columns, structure = jax.tree.flatten(batch, is_leaf=is_plain_list)
-    copies = [owned(from_list(each)) for each in columns]
+    copies = [owned(from_list(each) if isinstance(each, list) else each) for each in columns]
     for number, column in enumerate(copies):
         if column.shape[:1] != (rows,):
             raise ValueError(

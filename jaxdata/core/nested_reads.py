@@ -92,6 +92,8 @@ def serve(
     if len(request) == 1 or not owner._draws_blindly:
         state, marks = Serving(request), len(request.report.substituted)
         result = state.run(work)
+        if not state.reads:
+            return [result]
         blind = state.blind_reads()
         state.reads.clear()
         if not (state.drew_blindly or any(each.report.substituted for each in blind)):

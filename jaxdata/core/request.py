@@ -55,15 +55,16 @@ class Request:
     def direct(cls, indices: Any, kept_by: str = "") -> Self:
         """A request from outside a loader: seed 0, epoch 0."""
         rows = np.asarray(indices, np.int64)
-        return cls(rows, np.zeros(len(rows), np.int64), kept_by=kept_by)
+        return cls(rows, np.zeros(len(rows), np.int64), 0, Report(), False, False, kept_by)
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def inner(self, indices: Indices, rows: Indices | slice = ALL) -> "Request":
         """The request for a child's `indices`, each of which serves one of `rows`."""
-        shared = self.seed, self.report, False, self.from_loader, self.kept_by
-        return Request(indices, self.epochs[rows], *shared, None, self, rows)
+        epochs = self.epochs if rows is ALL else self.epochs[rows]
+        seed, report, from_loader, kept_by = self.seed, self.report, self.from_loader, self.kept_by
+        return Request(indices, epochs, seed, report, False, from_loader, kept_by, None, self, rows)
 
     def take(self, rows: Indices | slice, report: Report | None = None) -> "Request":
         """The request for some of the rows. A `report` of its own keeps it out of this one's."""

@@ -160,7 +160,7 @@ class Source(ABC):
         """`read`, as everyone calls it. An error comes with the record that caused it."""
         started = time.perf_counter()
         try:
-            return self._get(request)
+            return self._get(request) if self.runs_user_code else self._read(request)
         except Exception as error:
             failure = error
         if not blame.is_examined(failure) and self.runs_user_code:
@@ -175,8 +175,6 @@ class Source(ABC):
         return self.get(outer.request_for(self, indices) if outer else Request.direct(indices))
 
     def _get(self, request: Request) -> Batch:
-        if not self.runs_user_code:
-            return self._read(request)
         return joined(serve(self, self._read, request), request)
 
     def _read(self, request: Request) -> Batch:

@@ -1,7 +1,7 @@
 """The base of every source that is made from others."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -95,14 +95,15 @@ class View(Source):
         """A child and the request to it, for each route."""
         if self.is_rowwise and len(self.children) == 1:
             return [(self.child, request)]
-        routes = list(self._routes(request.indices))
-        parts, salts = [], cache(partial(_salts, request.indices, routes))
-        for number, (indices, rows, child) in enumerate(routes):
+        routes, parts = list(self._routes(request.indices)), []
+        for indices, rows, child in routes:
             part = request.inner(indices, rows)
             part.streaming = request.streaming and self._streams
-            if self.repeats_rows or len(self.children) > 1:
-                part.salt = partial(_item_of, salts, number)
             parts.append((self.children[child], part))
+        if self.may_draw and (self.repeats_rows or len(self.children) > 1):
+            salts = _Salts(request.indices, routes, [])
+            for number, (_, part) in enumerate(parts):
+                part.salt = partial(salts.of_route, number)
         return parts
 
     def _routes(self, indices: Indices) -> Iterable[Route]:
@@ -295,55 +296,37 @@ def _rows_served(part: Request, request: Request) -> Indices:
 def _is_in_place(part: Request, request: Request) -> bool:
     """Whether a request that serves each row once has them in their own order."""
     rows = part.outer_rows
-    return part is request or rows is ALL or bool(np.all(np.diff(_rows_served(part, request)) > 0))
+    if part is request or isinstance(rows, slice):
+        return True
+    return bool((rows[1:] > rows[:-1]).all())
 
 
 def gather(parts: Iterable[tuple[Source, Request]], request: Request) -> Batch:
     """The rows of a request, each of which one of the parts serves as it is."""
-    batches = [(part, child.get(part)) for child, part in parts]
-    if len(batches) == 1 and _is_in_place(batches[0][0], request):
-        return batches[0][1]
-    return scatter([(part.outer_rows, batch) for part, batch in batches], request)  # type: ignore[misc]
+    (child, first), *others = parts
+    if not others and _is_in_place(first, request):
+        return child.get(first)
+    return scatter([(p.outer_rows, c.get(p)) for c, p in [(child, first), *others]], request)  # type: ignore[misc]
 
 
-def _salts(indices: Indices, routes: Sequence[Route]) -> list[Array]:
+class _Salts(NamedTuple):
     """For each index of each route: the row that it serves, and its place among that row's."""
-    places = np.arange(len(indices))
-    served = [places[route.rows] for route in routes]
-    rows = np.concatenate(served)
-    order = np.argsort(rows, kind="stable")
-    ranks = np.empty_like(rows)
-    ranks[order] = np.arange(len(rows)) - rows[order].searchsorted(rows[order])
-    words = scramble(scramble(0, indices[rows]), ranks)
-    return np.split(words, starts_of(list(map(len, served)))[1:-1])
 
+    indices: Indices
+    routes: Sequence[Route]
+    found: list[Array]
 
-def _item_of(make: Callable[[], list[Array]], number: int) -> Array:
-    return make()[number]
-
-
-class Stored(View):
-    """A view that has read all of its child, and has the rows for `read_stored`."""
-
-    lookahead = 0
-    may_draw = False
-    mixture = None
-    # The rows that stand in for bad records.
-    substituted: Indices
-
-    def read_stored(self, indices: Indices) -> Batch:
-        raise NotImplementedError
-
-    def mark_substituted(self, request: Request) -> None:
-        if len(self.substituted):
-            request.mark_substituted(np.flatnonzero(np.isin(request.indices, self.substituted)))
-
-    def read(self, request: Request) -> Batch:
-        self.mark_substituted(request)
-        return self.read_stored(request.indices)
-
-    def prefetch(self, request: Request) -> None:
-        """Everything is here already."""
+    def of_route(self, number: int) -> Array:
+        if not self.found:
+            places = np.arange(len(self.indices))
+            served = [places[route.rows] for route in self.routes]
+            rows = np.concatenate(served)
+            order = np.argsort(rows, kind="stable")
+            ranks = np.empty_like(rows)
+            ranks[order] = np.arange(len(rows)) - rows[order].searchsorted(rows[order])
+            words = scramble(scramble(0, self.indices[rows]), ranks)
+            self.found[:] = np.split(words, starts_of(list(map(len, served)))[1:-1])
+        return self.found[number]
 
 
 class Select(View):

@@ -12,7 +12,7 @@ from jaxdata.core.batches import Batch, Uneven, blank, owned
 from jaxdata.core.one_pass import one_pass
 from jaxdata.core.request import frozen_draws
 from jaxdata.core.source import Source
-from jaxdata.core.view import Stored
+from jaxdata.core.stored import Stored
 from jaxdata.device.host_columns import separate
 from jaxdata.device.layout import Layout
 from jaxdata.device.narrowing import device_dtype, narrow

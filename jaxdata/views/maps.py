@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache, partial
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -38,12 +38,13 @@ class _Applying(View):
 
     def _get(self, request: Request) -> Batch:
         """Only the function goes row by row. The child may pad its rows to the longest."""
-        afresh = cache(partial(self.child.get, request))
+        afresh: list[Batch] = []
 
         def work(part: Request) -> Batch:
             if part is request:
                 return self._read(request)
-            return self.combine([jax.tree.map(itemgetter(part.outer_rows), afresh())], part)
+            afresh[:] = afresh or [self.child.get(request)]
+            return self.combine(jax.tree.map(itemgetter(part.outer_rows), afresh), part)
 
         return joined(serve(self, work, request), request)
 

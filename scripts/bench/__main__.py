@@ -20,6 +20,8 @@ def main() -> int:
     args = parser.parse_args()
 
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # The default follows the machine, and the large cases must not fit on any.
+    os.environ.setdefault("JAXDATA_READ_CACHE_MIB", "1280")
     folder = Path(__file__).parent
     for module in sorted(folder.glob("bench_*.py")):
         importlib.import_module(module.stem)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxdata.core.batches import Batch
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
-from jaxdata.core.view import Stored
+from jaxdata.core.stored import Stored
 from jaxdata.indices import Indices
 from jaxdata.views.cache.columns import RaggedColumn
 from jaxdata.views.cache.stores import JoinedStore, Store
