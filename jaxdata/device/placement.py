@@ -22,6 +22,11 @@ def x64_enabled() -> bool:
     return bool(jax.config.jax_enable_x64)  # type: ignore[attr-defined]
 
 
+def _unguarded() -> Any:
+    """These transfers are what the caller asked for, but JAX's guard takes them for implicit."""
+    return jax.transfer_guard_host_to_device("allow")
+
+
 class Target:
     """Makes global arrays of one shape, dtype and sharding.
 
@@ -55,15 +60,17 @@ class Target:
 
     def put(self, local: Array) -> list[jax.Array]:
         """An array for each entry along the first axis of `local`, which is handed over."""
+        with _unguarded():
+            return self.put_unguarded(local)
+
+    def put_unguarded(self, local: Array) -> list[jax.Array]:
         pieces = [local[place] for place in self._places]
-        # These transfers are what the caller asked for, but JAX's guard takes them for implicit.
-        with jax.transfer_guard_host_to_device("allow"):
-            if self._quick:
-                try:
-                    return self._put_quickly(pieces)
-                except (LookupError, AttributeError, TypeError, ValueError):
-                    self._quick = False
-            return [self._assemble([piece[n, ...] for piece in pieces]) for n in range(len(local))]
+        if self._quick:
+            try:
+                return self._put_quickly(pieces)
+            except (LookupError, AttributeError, TypeError, ValueError):
+                self._quick = False
+        return [self._assemble([piece[n, ...] for piece in pieces]) for n in range(len(local))]
 
     def _put_quickly(self, pieces: Sequence[Array]) -> list[jax.Array]:
         """The call that device_put ends in is three times quicker, but may go or change."""
@@ -122,15 +129,16 @@ class Placer:
         structure: Any
         columns, structure = jax.tree.flatten_with_path(local)
         placed: list[Any] = []
-        for path, column in columns:
-            row_shape = column.shape[1:]
-            column = column.reshape(count, len(column) // count, *row_shape)
-            if self.layout is None or stays_on_host(column.dtype):
-                placed.append(column)
-            else:
-                column = narrow(column, path, self._x64)
-                target = self._target(path, (height, *row_shape), column.dtype, lenient)
-                placed.append(target.put(self._stacked(column)))
+        with _unguarded():  # once, since entering it costs as much as placing a small column
+            for path, column in columns:
+                row_shape = column.shape[1:]
+                column = column.reshape(count, len(column) // count, *row_shape)
+                if self.layout is None or stays_on_host(column.dtype):
+                    placed.append(column)
+                else:
+                    column = narrow(column, path, self._x64)
+                    target = self._target(path, (height, *row_shape), column.dtype, lenient)
+                    placed.append(target.put_unguarded(self._stacked(column)))
         return list(map(structure.unflatten, zip(*placed, strict=True)))
 
     def replicate(self, values: Array) -> list[jax.Array]:

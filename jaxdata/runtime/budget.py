@@ -15,8 +15,9 @@ from jaxdata.runtime.limits import usable_memory
 from jaxdata.runtime.locks import RLock, watch_forks
 
 _SETTING = "JAXDATA_READ_CACHE_MIB"
-# Data of up to 1 GiB gets the global shuffle, which is quick only if all of it is kept.
-_USUAL_BYTES = 1280 << 20
+# Data of up to 1 GiB gets the global shuffle, which is quick only if all of it is kept. A shard
+# shuffle of Parquet text has about 1.5 GiB of decoders and rows under way.
+_USUAL_BYTES = 2 << 30
 _MOST_DEFAULT_BYTES = 16 << 30
 _READS_A_ROUND = 16
 
@@ -34,7 +35,7 @@ def limit(processes: int = 1) -> int:
             raise ValueError(f"{_SETTING} must be a whole number, not {setting!r}.")
         return (int(setting) << 20) // processes
     memory = usable_memory() // processes
-    return min(max(memory // 16, _USUAL_BYTES), memory // 3, _MOST_DEFAULT_BYTES)
+    return min(max(memory // 8, _USUAL_BYTES), memory // 3, _MOST_DEFAULT_BYTES)
 
 
 def worker_environment(processes: int) -> dict[str, str]:

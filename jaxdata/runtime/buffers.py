@@ -1,6 +1,7 @@
 """Memory for batches, and for caches that give it back in parts."""
 
 import ctypes
+import functools
 import math
 import mmap
 import weakref
@@ -37,6 +38,7 @@ def empty(shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
 @contextmanager
 def reusing() -> Iterator[None]:
     """Keeps freed memory for reuse while any thread is in here, and then gives it back."""
+    _raise_mmap_threshold()
     _reusers.add(entry := object())
     try:
         yield
@@ -44,6 +46,15 @@ def reusing() -> Iterator[None]:
         _reusers.discard(entry)
         if not _reusers:
             _spare.clear()
+
+
+@functools.cache
+def _raise_mmap_threshold() -> None:
+    """Once a block this large is freed, glibc reuses smaller ones rather than map each anew.
+
+    That doubles the speed of a transform on CPU devices, whose results XLA allocates.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 def reserve(shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -75,7 +75,7 @@ def test_peers_divide_only_what_they_share(host):
     assert host([V2], groups, {"job/cpu.max": "6 1", "job/memory.max": 10 * GIB}) == (3, 5)
 
 
-@pytest.mark.parametrize(("mib", "expected"), [(1536, 512), (4096, 1280), (65536, 4096)])
+@pytest.mark.parametrize(("mib", "expected"), [(1536, 512), (8192, 2048), (65536, 8192)])
 def test_the_budget_and_the_bytes_ahead_follow_the_memory(host, mib, expected):
     host([V2], ["0::/"], {"memory.max": mib << 20})
     assert budget.limit() == expected << 20

@@ -162,6 +162,9 @@ class _Rows(ArrowRows, ShardedFiles):
         start, end = self.first_pieces[group : group + 2].tolist()
         near = start if self.cache.keeps_all(request) else max(start, first - _REACH)
         at, cursor = self.parked.take_nearest(range(near, first + 1)) or (start, None)
+        if cursor is None and not self.cache.keeps_all(request):
+            # Its cursor may have been dropped. Pieces that were read already would push out others.
+            near = max(start, first - 1)
         broken_at, problem = self._broken.get(group, (end, ""))
         pieces = range(first if first >= broken_at else at, stop)
         if self.remote:
