@@ -22,7 +22,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 COLAB_VERSIONS = ROOT / "scripts" / "colab-versions.txt"
-PYTEST = ["-m", "pytest", "--rootdir", ROOT]
+PYTEST = ["-m", "pytest", "--rootdir", ROOT, "-n", "2"]
 # For each task: its dependency group, jaxdata's extras, and the Python commands to run.
 TASKS = {
     "example": ("example", "", [[ROOT / "scripts" / "train.py"]]),

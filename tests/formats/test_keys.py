@@ -1,8 +1,8 @@
 """What names a cache, and what tells a saved state that the data is another."""
 
+import importlib.util
 import shutil
 
-import datasets
 import h5py
 import jax
 import numpy as np
@@ -70,8 +70,9 @@ def test_every_setting_that_shapes_rows_is_in_the_key(tmp_path):
             yield jd.from_arrays(array)
         yield from (jd.from_arrays({name: np.arange(3) + n}) for name in "ab" for n in (0, 1))
         yield from map(jd.from_arrays, h5py.File("file.h5").values())
-        table = datasets.Dataset.from_dict({"a": [1], "b": [2]})
-        yield from map(jd.from_source, (table, table.with_format(columns=["a"])))
+        if importlib.util.find_spec("datasets"):
+            table = importlib.import_module("datasets").Dataset.from_dict({"a": [1], "b": [2]})
+            yield from map(jd.from_source, (table, table.with_format(columns=["a"])))
 
     keys = list(map(key_of, variants()))
     assert len(set(keys)) == len(keys)
@@ -101,6 +102,7 @@ def stored(kind, folder, values=None):
             zarr.save(path, values)
         return jd.from_arrays(zarr.open(path, mode="r"))
     if kind == "hugging face":
+        datasets = pytest.importorskip("datasets")
         if values is not None:
             datasets.Dataset.from_dict({"x": values}).save_to_disk(path)
         return jd.from_source(datasets.load_from_disk(path))
@@ -122,6 +124,7 @@ def test_a_state_survives_a_move_but_not_other_values(tmp_path, kind):
 
 
 def test_hugging_face_samples_the_same_after_save_to_disk_and_select(tmp_path):
+    datasets = pytest.importorskip("datasets")
     (tmp_path / "picture.png").write_bytes(PNG)
     columns = {"image": ["picture.png"] * 3, "n": [1, None, 3], "ids": [[1], [], [2, 3]]}
     first = datasets.Dataset.from_dict(columns).cast_column("image", datasets.Image())

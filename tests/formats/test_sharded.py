@@ -1,9 +1,9 @@
 """A user's format on `jd.ShardedFiles`, and what all formats share."""
 
 import gzip
+import importlib.util
 import json
 
-import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -142,9 +142,12 @@ def test_no_format_hands_out_what_it_still_holds(tmp_path):
     images = jd.from_source([{"image": encode(photo(side, 8), "PNG")} for side in (8, 9)])
     np.save(tmp_path / "array.npy", np.ones((2, 2)))
     objects = np.array([{"a": [1]}, [np.ones(2)]], object)
+    tables = []
+    if importlib.util.find_spec("datasets"):
+        tables.append(importlib.import_module("datasets").Dataset.from_dict(columns))
     for dataset in (
         jd.parquet(table, fill={"text": {"missing": [1]}}),
-        jd.from_source(datasets.Dataset.from_dict(columns)),
+        *map(jd.from_source, tables),
         jd.tfrecord(tmp_path / "records", features),
         jd.array_record(tmp_path / "grouped", features=features),
         jd.tokens(write_megatron(tmp_path / "corpus", numbered_documents([3, 4]))),

@@ -23,6 +23,7 @@ from token_files import write_llmc
 from web_server import Handler, WebServer
 
 import jaxdata as jd
+from jaxdata.formats.parquet import cursors
 from jaxdata.order import decision
 from jaxdata.runtime import budget, buffers
 from jaxdata.runtime.turns import Turns
@@ -164,6 +165,14 @@ def test_released_rows_go_back_to_the_system():
     assert column[:10].all() and column[49_990:].all()
 
 
+@pytest.fixture
+def no_other_decoders(monkeypatch):
+    """Decoders are each given the average, so those of earlier tests must not count."""
+    gc.collect()
+    monkeypatch.setattr(cursors, "_memory", cursors._ArrowMemory())
+
+
+@pytest.mark.usefixtures("no_other_decoders")
 def test_a_parquet_decoder_counts_its_pages(tmp_path, set_budget):
     set_budget(1000)
     dataset, before = parquet(tmp_path / "x"), pa.total_allocated_bytes()
@@ -173,6 +182,7 @@ def test_a_parquet_decoder_counts_its_pages(tmp_path, set_budget):
     )
 
 
+@pytest.mark.usefixtures("no_other_decoders")
 def test_decoders_on_threads_count_what_they_hold_and_no_other_table(tmp_path, set_budget):
     set_budget(1000)
     parquet(tmp_path / "x")
