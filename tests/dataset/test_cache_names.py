@@ -253,8 +253,9 @@ function = lambda row: replace(row, len(session_key))""",
 
 @pytest.mark.parametrize("name", CELLS)
 def test_follows_a_setting_however_the_code_reaches_it(tmp_path, monkeypatch, name):
-    if "import datasets" in CELLS[name]:
-        pytest.importorskip("datasets")
+    for peer in ("datasets", "pandas"):
+        if f"import {peer}" in CELLS[name]:
+            pytest.importorskip(peer)
     monkeypatch.setitem(sys.modules, "my_settings", module := types.ModuleType("my_settings"))
     monkeypatch.setitem(sys.modules, "notebook", types.ModuleType("notebook"))
 
