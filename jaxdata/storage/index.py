@@ -26,6 +26,8 @@ from jaxdata.storage.file import File
 
 # Arrays of numbers, and values that JSON can hold, by name. A "problem" says why a scan stopped.
 Index: TypeAlias = dict[str, Any]
+# The little that opening a dataset needs of a file's index. Its "count" is the number of rows.
+Summary: TypeAlias = dict[str, Any]
 
 SIDECAR_SUFFIX = ".jdindex"
 # For a row that is not where its index says. It is no fault of that row's, so never substituted.
@@ -55,24 +57,61 @@ class Indexer:
         is_sound: Whether a stored index could have come from a scan. One may come from anywhere.
         misses_nothing: Whether a file holds no row outside those of its sidecar. A sidecar can be
             older than its file, and only a row that is read can show that.
+        summarize: Makes a file's summary, of the same kinds of values as an index.
+        is_sound_summary: Whether a manifest's summary could have come from `summarize`. Its
+            "count" is checked already, and a `KeyError`, `TypeError` or `ValueError` means no.
     """
 
     kind: str
     scan: Callable[[File], Index]
     is_sound: Callable[[File, Index], bool] = lambda file, index: True
     misses_nothing: Callable[[File, Index], bool] = lambda file, index: True
+    summarize: Callable[[Index], Summary] = dict
+    is_sound_summary: Callable[[File, Summary], bool] = lambda file, summary: True
 
     def index(self, file: File) -> Index:
         """A file's index: from the cache, or else its sidecar, or else a scan."""
-        index = self._cached(file)
-        return self._build(file) if index is None else index
+        return self.stored(file) or self._scanned(file)
 
     def indexes(self, files: Sequence[File]) -> list[Index]:
         """`index` for each file, several at a time, with a progress bar if that takes long."""
         found = {file: self._cached(file) for file in files}
         missing = [file for file, index in found.items() if index is None]
-        found.update(zip(missing, _for_each(self._build, missing), strict=True))
+        found.update(zip(missing, _for_each(self.index, missing), strict=True))
         return [found[file] or {} for file in files]
+
+    def stored(self, file: File) -> Index | None:
+        """A file's index from the cache or its sidecar. It never scans."""
+        if index := self._cached(file):
+            return index
+        index = self._from_sidecar(file)
+        if index and file.remote:
+            self.keep(file, index)
+        return index
+
+    def keep(self, file: File, index: Index) -> None:
+        """Puts in the cache an index that was made elsewhere, and is what a scan would find."""
+        with contextlib.suppress(FileNotFoundError):
+            self._keep(file, self._cache_label(file), index)
+
+    def listed(self, files: Sequence[File]) -> list[Summary | None]:
+        """Each file's summary if a manifest has it. That costs a few reads, for any number."""
+        return [None] * len(files)
+
+    def summaries(
+        self, files: Sequence[File], indexes: dict[int, Index] | None = None
+    ) -> list[Summary]:
+        """Each file's summary: from a manifest, or else from its index.
+
+        Args:
+            indexes: Gets those indexes that had to be found, by the numbers of their files.
+        """
+        summaries = self.listed(files)
+        numbers = [number for number, summary in enumerate(summaries) if summary is None]
+        found = dict(zip(numbers, self.indexes([files[n] for n in numbers]), strict=True))
+        if indexes is not None:
+            indexes.update(found)
+        return [summary or self.summarize(found[n]) for n, summary in enumerate(summaries)]
 
     def write_sidecars(self, files: Sequence[File]) -> list[Index]:
         """Scans each file, writes its index beside it, and returns the indexes."""
@@ -144,22 +183,20 @@ class Indexer:
             return True
         return label.get("sample") == file.sample() and self.misses_nothing(file, index)
 
-    def _build(self, file: File) -> Index:
+    def _scanned(self, file: File) -> Index:
         try:
             label = self._cache_label(file)  # first, so that a write during the scan voids it
         except FileNotFoundError:
             raise file.changed() from None
-        index = self._from_sidecar(file)
-        if index is not None and not file.remote:
-            return index
-        if index is None:
-            index = self.scan(file)
+        self._keep(file, label, index := self.scan(file))
+        return index
+
+    def _keep(self, file: File, label: dict[str, Any], index: Index) -> None:
         try:
             with atomic_write(self._cache_path(file), durable=False) as stream:
                 stream.write(_encode(label, index))
         except OSError as error:
             _log.info("The index of %s is not cached: %s", file.path, error)
-        return index
 
 
 def has_sound_offsets(index: Index, file: File, compressed: bool, steps: range) -> bool:

@@ -62,3 +62,13 @@ def test_the_checksum_covers_the_length_of_the_header():
     content[12] -= 1
     with pytest.raises(ValueError, match="not an index"):
         _decode(bytes(content))
+
+
+def test_an_index_that_is_kept_is_found_without_a_scan(path):
+    scans, file = Scans(), LocalFile.at(path)
+    indexer = Indexer("test-1", scans, summarize=lambda index: {"count": index["size"]})
+    assert indexer.stored(file) is None
+    indexer.keep(file, {"size": 5})
+    indexes = {}
+    assert indexer.summaries([file], indexes) == [{"count": 5}]
+    assert (indexer.stored(file), indexes, scans) == ({"size": 5}, {0: {"size": 5}}, [])
