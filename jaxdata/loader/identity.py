@@ -10,12 +10,11 @@ from jaxdata.core.view import View
 from jaxdata.errors import DataError
 from jaxdata.hashing import digest
 from jaxdata.runtime.lazy import cached_property
-from jaxdata.runtime.threads import ordered_map
 from jaxdata.storage.file import File
+from jaxdata.storage.manifest import map_files
 
-# Each costs two small reads, once for a loader.
+# Each costs two small reads, once for a loader, unless a manifest holds its sample.
 _MOST_FILES_SAMPLED = 1024
-_REMOTE_THREADS = 32
 
 _log = logging.getLogger("jaxdata")
 
@@ -73,9 +72,9 @@ class Identity:
                 else:
                     files += node.files
             chosen = files[:: len(files) // (_MOST_FILES_SAMPLED + 1) + 1]
-            distinct = list(dict.fromkeys(chosen))
-            threads = _REMOTE_THREADS if any(file.remote for file in distinct) else 1
-            ends = dict(zip(distinct, ordered_map(File.sample, distinct, threads), strict=True))
+            ends = {file: file.claim.sample for file in chosen if file.claim}
+            unknown = [file for file in dict.fromkeys(chosen) if file not in ends]
+            ends.update(zip(unknown, map_files(File.sample, unknown), strict=True))
         except (DataError, OSError) as error:  # A checkpoint matters most when things go wrong.
             _log.warning("The state knows the data by its sizes alone: %s", error)
             return None

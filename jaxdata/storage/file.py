@@ -45,6 +45,15 @@ def unless_refused() -> Iterator[None]:
             raise
 
 
+@dataclass
+class Claim:
+    """What a manifest says of a file. Until `is_confirmed`, the file may be another of its size."""
+
+    sample: str
+    summary: dict[str, Any]
+    is_confirmed: bool
+
+
 @dataclass(frozen=True)
 class File(ABC):
     """A file as it was when it was listed. It pickles, and holds no descriptor.
@@ -53,11 +62,13 @@ class File(ABC):
         path: An absolute path, or a URL without its secrets. It is safe to show and to store.
         size: Its length in bytes.
         version: Its modification time or etag.
+        claim: Set once a manifest has stood in for reading the file.
     """
 
     path: str
     size: int
     version: str
+    claim: Claim | None = field(default=None, init=False, repr=False, compare=False)
     remote: ClassVar[bool]
 
     @property
@@ -85,6 +96,8 @@ class File(ABC):
 
     def sample(self) -> str:
         """A digest of both ends, by which sidecars and states know a copy of the file."""
+        if self.claim and self.claim.is_confirmed:
+            return self.claim.sample
         if self.size <= _SMALL_BYTES:
             head = tail = self.read()
         else:
@@ -103,12 +116,12 @@ class File(ABC):
     def _read(self, offset: int, length: int) -> bytes: ...
 
     @abstractmethod
-    def read_beside(self, suffix: str) -> bytes | None:
-        """All of the file whose name is this one's plus `suffix`, if there is one."""
+    def read_beside(self, suffix: str, old: str = "") -> bytes | None:
+        """All of the file whose name has `suffix` in place of the ending `old`, if there is one."""
 
     @abstractmethod
-    def write_beside(self, suffix: str, content: bytes) -> None:
-        """Writes the file whose name is this one's plus `suffix`."""
+    def write_beside(self, suffix: str, content: bytes, old: str = "") -> None:
+        """Writes the file whose name has `suffix` in place of the ending `old`."""
 
 
 @dataclass(frozen=True)
@@ -168,11 +181,11 @@ class LocalFile(File):
             raise self.changed()
         return content
 
-    def read_beside(self, suffix: str) -> bytes | None:
-        with suppress(OSError), open(self.path + suffix, "rb") as stream:
+    def read_beside(self, suffix: str, old: str = "") -> bytes | None:
+        with suppress(OSError), open(self.path.removesuffix(old) + suffix, "rb") as stream:
             return stream.read()
         return None
 
-    def write_beside(self, suffix: str, content: bytes) -> None:
-        with atomic_write(self.path + suffix) as stream:
+    def write_beside(self, suffix: str, content: bytes, old: str = "") -> None:
+        with atomic_write(self.path.removesuffix(old) + suffix) as stream:
             stream.write(content)

@@ -1,48 +1,40 @@
-"""What a scan of a file found, kept in the cache folder or in a sidecar beside the file."""
+"""What a scan of a file found, kept in the cache folder, in a sidecar, or in a manifest."""
 
 import contextlib
 import hashlib
-import json
 import logging
-import math
-import operator
 import os
-import re
-import struct
-import zlib
+import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jaxdata.progress import progress_bar
-from jaxdata.runtime.threads import ordered_map
+from jaxdata.rendering import counted
+from jaxdata.storage import manifest
 from jaxdata.storage.atomic import atomic_write
 from jaxdata.storage.cache_folder import cache_folder
-from jaxdata.storage.file import File
+from jaxdata.storage.file import Claim, File
+from jaxdata.storage.index_file import SIDECAR_SUFFIX, Index, decode, encode
+from jaxdata.storage.manifest import Summary
 
-# Arrays of numbers, and values that JSON can hold, by name. A "problem" says why a scan stopped.
-Index: TypeAlias = dict[str, Any]
-# The little that opening a dataset needs of a file's index. Its "count" is the number of rows.
-Summary: TypeAlias = dict[str, Any]
+__all__ = ["MISPLACED", "SIDECAR_SUFFIX", "Index", "Indexer", "Summary", "has_sound_offsets"]
 
-SIDECAR_SUFFIX = ".jdindex"
+_T = TypeVar("_T")
+
 # For a row that is not where its index says. It is no fault of that row's, so never substituted.
 MISPLACED = (
     "The file does not match its index: it is damaged, or newer than its sidecar. "
     "Run `jaxdata index`."
 )
-_MAGIC = b"jdindex1"
-_PREFIX = struct.Struct("<8sII")  # magic, CRC-32 of the rest, length of the JSON header
-_NUMBER_TYPE = re.compile(r"[<>|][biuf][1248]")
-_CHECKED_FROM = 12
 # Deflate shrinks data by this many times at most.
 _BEST_DEFLATE = 1032
-_LOCAL_THREADS = 4
-_REMOTE_THREADS = 32
+# Less than these is over before a message could be acted on.
+_MUCH_BYTES = 1 << 30
+_MANY_FILES = 1000
 
 _log = logging.getLogger("jaxdata")
 
@@ -60,6 +52,8 @@ class Indexer:
         summarize: Makes a file's summary, of the same kinds of values as an index.
         is_sound_summary: Whether a manifest's summary could have come from `summarize`. Its
             "count" is checked already, and a `KeyError`, `TypeError` or `ValueError` means no.
+        has_sidecars: False if a scan reads only a footer, which costs no more than a sidecar would.
+        is_quick: Whether a file is quicker to scan again than its index is to store.
     """
 
     kind: str
@@ -68,6 +62,8 @@ class Indexer:
     misses_nothing: Callable[[File, Index], bool] = lambda file, index: True
     summarize: Callable[[Index], Summary] = dict
     is_sound_summary: Callable[[File, Summary], bool] = lambda file, summary: True
+    has_sidecars: bool = True
+    is_quick: Callable[[File], bool] = lambda file: False
 
     def index(self, file: File) -> Index:
         """A file's index: from the cache, or else its sidecar, or else a scan."""
@@ -75,19 +71,15 @@ class Indexer:
 
     def indexes(self, files: Sequence[File]) -> list[Index]:
         """`index` for each file, several at a time, with a progress bar if that takes long."""
-        found = {file: self._cached(file) for file in files}
-        missing = [file for file, index in found.items() if index is None]
-        found.update(zip(missing, _for_each(self.index, missing), strict=True))
-        return [found[file] or {} for file in files]
+        return self._indexes(files, advise=False)
 
     def stored(self, file: File) -> Index | None:
-        """A file's index from the cache or its sidecar. It never scans."""
-        if index := self._cached(file):
-            return index
-        index = self._from_sidecar(file)
-        if index and file.remote:
-            self.keep(file, index)
-        return index
+        """A file's index from the cache or its sidecar. It never scans.
+
+        It raises if the file is not the one that a manifest took it for.
+        """
+        manifest.confirm([file])
+        return self._cached(file) or self._from_sidecar(file)
 
     def keep(self, file: File, index: Index) -> None:
         """Puts in the cache an index that was made elsewhere, and is what a scan would find."""
@@ -95,40 +87,85 @@ class Indexer:
             self._keep(file, self._cache_label(file), index)
 
     def listed(self, files: Sequence[File]) -> list[Summary | None]:
-        """Each file's summary if a manifest has it. That costs a few reads, for any number."""
-        return [None] * len(files)
+        """Each file's summary if a manifest has it. That costs a few reads, for any number.
+
+        Before a file's first rows are read, call `stored`, `index` or `manifest.confirm` on it.
+        """
+        return manifest.read(self.kind, files, self.is_sound_summary)
 
     def summaries(
         self, files: Sequence[File], indexes: dict[int, Index] | None = None
     ) -> list[Summary]:
-        """Each file's summary: from a manifest, or else from its index.
+        """Each file's summary: as `listed`, or else from its index.
 
         Args:
             indexes: Gets those indexes that had to be found, by the numbers of their files.
         """
         summaries = self.listed(files)
         numbers = [number for number, summary in enumerate(summaries) if summary is None]
-        found = dict(zip(numbers, self.indexes([files[n] for n in numbers]), strict=True))
+        found = dict(zip(numbers, self._indexes([files[n] for n in numbers], True), strict=True))
         if indexes is not None:
             indexes.update(found)
         return [summary or self.summarize(found[n]) for n, summary in enumerate(summaries)]
+
+    def _indexes(self, files: Sequence[File], advise: bool) -> list[Index]:
+        manifest.confirm(files)
+        found = {f: self.scan(f) if self.is_quick(f) else self._cached(f) for f in files}
+
+        def missing() -> list[File]:
+            return [file for file, index in found.items() if index is None]
+
+        if advise and (many := sum(file.remote for file in missing())) >= _MANY_FILES:
+            _advise(f"Opening {many:,} files one by one", files)
+        if self.has_sidecars:
+            found.update(zip(missing(), _for_each(self._from_sidecar, missing()), strict=True))
+            if advise and (nbytes := sum(file.size for file in missing())) >= _MUCH_BYTES:
+                amount = f"{nbytes / 2**30:,.1f} GiB in {counted(len(missing()), 'file')}"
+                _advise(f"Scanning {amount} to count their rows", files)
+        found.update(zip(missing(), _for_each(self._scanned, missing()), strict=True))
+        return [found[file] or {} for file in files]
+
+    def publish(self, files: Sequence[File]) -> tuple[list[str], list[Summary], dict[File, Index]]:
+        """Scans the files, and writes their sidecars and their manifests.
+
+        Returns:
+            The paths of the manifests, each file's summary, and the indexes that have a "problem".
+        """
+        broken = {}
+
+        def describe(file: File) -> Claim:
+            index, sample = self._scanned_anew(file), file.sample()
+            if self.has_sidecars:
+                self.write_sidecar(file, index, sample)
+            if index.get("problem"):
+                broken[file] = index
+            return Claim(sample, self.summarize(index), True)
+
+        files = [replace(file) for file in files]  # without what an older manifest claimed
+        claims = _for_each(describe, files)
+        # A broken file may be mended between its ends, so it is scanned by whoever opens it.
+        sound = {f: None if f in broken else claim for f, claim in zip(files, claims, strict=True)}
+        in_order = {file: broken[file] for file in files if file in broken}
+        return manifest.write(self.kind, sound), [claim.summary for claim in claims], in_order
 
     def write_sidecars(self, files: Sequence[File]) -> list[Index]:
         """Scans each file, writes its index beside it, and returns the indexes."""
 
         def write(file: File) -> Index:
-            # The cache is asked first, and may hold what an older sidecar said.
-            with contextlib.suppress(OSError):
-                self._cache_path(file).unlink()
-            index = self.scan(file)
-            self.write_sidecar(file, index)
+            self.write_sidecar(file, index := self._scanned_anew(file))
             return index
 
         return _for_each(write, files)
 
-    def write_sidecar(self, file: File, index: Index) -> None:
+    def _scanned_anew(self, file: File) -> Index:
+        # The cache is asked first, and may hold what an older sidecar said.
+        with contextlib.suppress(OSError):
+            self._cache_path(file).unlink()
+        return self.scan(file)
+
+    def write_sidecar(self, file: File, index: Index, sample: str | None = None) -> None:
         """Writes `index`, which must be what a scan would find, beside the file."""
-        file.write_beside(SIDECAR_SUFFIX, _encode(self._label(file, file.sample()), index))
+        file.write_beside(SIDECAR_SUFFIX, encode(self._label(file, sample or file.sample()), index))
 
     def _label(self, file: File, sample: str | None = None) -> dict[str, Any]:
         place = hashlib.sha256(file.path.encode(errors="surrogatepass")).hexdigest()[:32]
@@ -145,7 +182,7 @@ class Indexer:
 
     def _cached(self, file: File) -> Index | None:
         try:
-            label, index = _decode(self._cache_path(file).read_bytes())
+            label, index = decode(self._cache_path(file).read_bytes())
             # Without a version, nothing would tell that the file has changed.
             is_current = label == self._cache_label(file) and file.version
             return index if is_current and self.is_sound(file, index) else None
@@ -153,16 +190,18 @@ class Indexer:
             return None
 
     def _from_sidecar(self, file: File) -> Index | None:
-        content = file.read_beside(SIDECAR_SUFFIX)
+        content = file.read_beside(SIDECAR_SUFFIX) if self.has_sidecars else None
         if content is None:
             return None
         try:
-            label, index = _decode(content)
+            label, index = decode(content)
         except ValueError:
             label, index = {}, {}
         if isinstance(index.get("problem"), str):
             return None  # the file may have been mended since, between its ends
         if self._describes(label, index, file):
+            if file.remote:
+                self.keep(file, index)
             return index
         _log.warning(
             "Ignoring %s, which is damaged or older than its file. `jaxdata index` renews it.",
@@ -194,7 +233,7 @@ class Indexer:
     def _keep(self, file: File, label: dict[str, Any], index: Index) -> None:
         try:
             with atomic_write(self._cache_path(file), durable=False) as stream:
-                stream.write(_encode(label, index))
+                stream.write(encode(label, index))
         except OSError as error:
             _log.info("The index of %s is not cached: %s", file.path, error)
 
@@ -213,49 +252,25 @@ def has_sound_offsets(index: Index, file: File, compressed: bool, steps: range) 
     )
 
 
-def _for_each(work: Callable[[File], Index], files: Sequence[File]) -> list[Index]:
+def _for_each(work: Callable[[File], _T], files: Sequence[File]) -> list[_T]:
     if not files:
         return []
-    threads = _REMOTE_THREADS if any(file.remote for file in files) else _LOCAL_THREADS
-    indexes = []
+    results = []
     with progress_bar("Indexing", sum(file.size for file in files), "B") as bar:
-        for file, index in zip(files, ordered_map(work, files, threads, len(files)), strict=True):
-            indexes.append(index)
+        for file, result in zip(files, manifest.map_files(work, files), strict=True):
+            results.append(result)
             bar.update(file.size)
-    return indexes
+    return results
 
 
-def _encode(label: dict[str, Any], index: Index) -> bytes:
-    arrays: dict[str, NDArray[Any]] = {
-        name: value for name, value in index.items() if isinstance(value, np.ndarray)
-    }
-    header = {
-        "label": label,
-        "values": {name: value for name, value in index.items() if name not in arrays},
-        "arrays": [[name, array.dtype.str, array.shape] for name, array in arrays.items()],
-    }
-    parts = [json.dumps(header).encode(), *(array.tobytes() for array in arrays.values())]
-    padded = [part + b" " * (-len(part) % 8) for part in parts]
-    rest = b"".join([struct.pack("<I", len(padded[0])), *padded])
-    return _MAGIC + struct.pack("<I", zlib.crc32(rest)) + rest
-
-
-def _decode(content: bytes) -> tuple[dict[str, Any], Index]:
-    """The label and the index. Raises `ValueError` on anything that `_encode` did not write."""
-    try:
-        magic, checksum, header_size = _PREFIX.unpack_from(content)
-        if (magic, checksum) != (_MAGIC, zlib.crc32(memoryview(content)[_CHECKED_FROM:])):
-            raise ValueError("not an index")
-        at = _PREFIX.size + header_size
-        header = json.loads(content[_PREFIX.size : at])
-        index = dict(header["values"])
-        for name, dtype, shape in header["arrays"]:
-            if not _NUMBER_TYPE.fullmatch(dtype) or any(operator.index(n) < 0 for n in shape):
-                raise ValueError("not an index")
-            index[name] = np.frombuffer(content, dtype, math.prod(shape), at).reshape(shape)
-            at += index[name].nbytes + -index[name].nbytes % 8
-        if at != len(content):
-            raise ValueError("not an index")
-        return dict(header["label"]), index
-    except (struct.error, KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise ValueError("not an index") from error
+def _advise(doing: str, files: Sequence[File]) -> None:
+    start = os.path.commonprefix([file.path for file in files])  # noqa: RUF071 (by letter)
+    end = os.path.commonprefix([file.path[len(start) :][::-1] for file in files])[::-1]  # noqa: RUF071
+    depth = max(file.path[len(start) : len(file.path) - len(end)].count("/") for file in files)
+    pattern = start if len(files) == 1 else start + "*/" * depth + "*" + end
+    _log.warning(
+        "%s, since no manifest lists them. To spare every other machine and job this, run once: "
+        "jaxdata index %s",
+        doing,
+        shlex.quote(pattern),
+    )

@@ -106,14 +106,14 @@ class RemoteFile(File):
     def _read(self, offset: int, length: int) -> bytes:
         return self.fetch(offset, length).result()
 
-    def read_beside(self, suffix: str) -> bytes | None:
+    def read_beside(self, suffix: str, old: str = "") -> bytes | None:
         file = None
         with unless_refused():
-            [file] = self._place.here().look_up([renamed(self._url, "", suffix)])
+            [file] = self._place.here().look_up([renamed(self._url, old, suffix)])
         return None if file is None else file.read()
 
-    def write_beside(self, suffix: str, content: bytes) -> None:
-        self._place.here().write(renamed(self._url, "", suffix), content)
+    def write_beside(self, suffix: str, content: bytes, old: str = "") -> None:
+        self._place.here().write(renamed(self._url, old, suffix), content)
 
 
 class Remote:

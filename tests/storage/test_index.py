@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from jaxdata.storage.file import LocalFile
-from jaxdata.storage.index import Indexer, _decode, _encode
+from jaxdata.storage.index import Indexer
+from jaxdata.storage.index_file import decode, encode
 
 
 class Scans(list):
@@ -58,10 +59,10 @@ def test_a_sidecar_follows_a_copy_but_not_a_change(path, tmp_path, caplog):
 
 
 def test_the_checksum_covers_the_length_of_the_header():
-    content = bytearray(_encode({}, {"a": np.arange(6), "b": np.ones(3, "u1")}))
+    content = bytearray(encode({}, {"a": np.arange(6), "b": np.ones(3, "u1")}))
     content[12] -= 1
     with pytest.raises(ValueError, match="not an index"):
-        _decode(bytes(content))
+        decode(bytes(content))
 
 
 def test_an_index_that_is_kept_is_found_without_a_scan(path):

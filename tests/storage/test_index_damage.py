@@ -16,7 +16,7 @@ import jaxdata as jd
 from jaxdata.formats.tfrecord import framing
 from jaxdata.formats.webdataset import scan
 from jaxdata.storage.file import LocalFile
-from jaxdata.storage.index import _decode, _encode
+from jaxdata.storage.index_file import decode, encode
 
 INDEXERS = {"tfrecord": framing.INDEXER, "tar": scan.INDEXER}
 RECORDS = [bytes([number]) * 20 * number for number in range(1, 6)]
@@ -158,11 +158,11 @@ def test_fuzz_index_in_use(path, tmp_path, monkeypatch, kind, stored):
 
 def test_fuzz_index_format():
     arrays = {"a": np.arange(6).reshape(2, 3), "b": np.ones(3, "u1")}
-    good = _encode({"kind": "x"}, arrays | {"c": 1})
+    good = encode({"kind": "x"}, arrays | {"c": 1})
 
     def attempt(rng):
         damaged, is_resealed = damaged_index(good, rng)
-        _, index = _decode(damaged)
+        _, index = decode(damaged)
         assert is_resealed
         assert sum(getattr(value, "nbytes", 0) for value in index.values()) < len(damaged)
 

@@ -15,8 +15,9 @@ from jaxdata.errors import DataError
 from jaxdata.formats.arrow.columns import ArrowColumn, columns_of
 from jaxdata.formats.arrow.rows import class_names
 from jaxdata.indices import Indices
+from jaxdata.storage import manifest
 from jaxdata.storage.file import File
-from jaxdata.storage.index import Index, Indexer
+from jaxdata.storage.index import Index, Indexer, Summary
 
 # What is noted of each column chunk: where it lies, its size there and inflated, and its count of
 # values, in which an empty list is one.
@@ -27,9 +28,18 @@ _TAIL_BYTES = 64 << 10
 _SMALL_BYTES = 1 << 20
 
 
-@functools.lru_cache(maxsize=64)
 def read_footer(file: File) -> pq.FileMetaData:
-    """pyarrow's description of a file."""
+    """pyarrow's description of a file, which must be the one that a manifest took it for."""
+    manifest.confirm([file])
+    footer, rows = _footer(file)
+    # A long schema can fill the end that a sample sees.
+    if file.claim and rows != file.claim.summary["rows"].tolist():
+        raise manifest.outdated(file)
+    return footer
+
+
+@functools.lru_cache(maxsize=64)
+def _footer(file: File) -> tuple[pq.FileMetaData, list[int]]:
     tail = file.read(max(file.size - _TAIL_BYTES, 0))
     size = int.from_bytes(tail[-8:-4], "little") + 8
     if tail[-4:] != b"PAR1" or size > file.size:
@@ -41,7 +51,8 @@ def read_footer(file: File) -> pq.FileMetaData:
     if size > len(tail):
         tail = file.read(file.size - size)
     try:
-        return pq.read_metadata(pa.BufferReader(tail))
+        footer = pq.read_metadata(pa.BufferReader(tail))
+        return footer, [footer.row_group(n).num_rows for n in range(footer.num_row_groups)]
     except (pa.ArrowException, OSError, ValueError) as error:
         raise _damaged(file, error) from error
 
@@ -100,7 +111,39 @@ def _note(chunk: pq.ColumnChunkMetaData) -> tuple[int, ...]:
     return offset, chunk.total_compressed_size, chunk.total_uncompressed_size, chunk.num_values
 
 
-_INDEXER = Indexer("parquet-1", _scan)
+def _is_sound_summary(file: File, summary: Summary) -> bool:
+    rows, chunks = summary["rows"], summary["chunks"]
+    leaves = _count_leaves(summary["schema"].tobytes())
+    return bool(
+        rows.dtype == chunks.dtype == np.int64
+        and rows.ndim == 1
+        and chunks.ndim == 3
+        and chunks.shape[::2] == (len(rows), 4)
+        and chunks.shape[1] >= leaves
+        and min(counts := rows.tolist(), default=0) >= 0
+        and sum(counts) == summary["count"]
+        and chunks.min(initial=0) >= 0
+        and (chunks[..., OFFSET] <= file.size - chunks[..., STORED]).all()
+    )
+
+
+@functools.lru_cache(maxsize=64)
+def _count_leaves(serialized: bytes) -> int:
+    try:
+        leaves = _leaves(pa.ipc.read_schema(pa.py_buffer(serialized))).values()
+    except (pa.ArrowException, OSError) as error:
+        raise ValueError("no schema") from error
+    return sum(1 + (column.kind == "file") for column, _ in leaves)
+
+
+INDEXER = Indexer(
+    "parquet-1",
+    _scan,
+    summarize=lambda index: index | {"count": int(index["rows"].sum())},
+    is_sound_summary=_is_sound_summary,
+    has_sidecars=False,
+    is_quick=lambda file: not file.remote and file.size < _SMALL_BYTES,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,10 +219,7 @@ def _chosen(index: Index, leaves: Sequence[tuple[ArrowColumn, int]]) -> Indices:
 
 def read_indexes(files: Sequence[File]) -> tuple[Any, list[Index]]:
     """The Arrow schema of the first file that has rows, and the index of each file."""
-    found = {file: _scan(file) for file in files if not file.remote and file.size < _SMALL_BYTES}
-    others = [file for file in files if file not in found]
-    found.update(zip(others, _INDEXER.indexes(others), strict=True))
-    indexes = [found[file] for file in files]
+    indexes = INDEXER.summaries(files)
     first = next((index for index in indexes if index["rows"].any()), indexes[0])
     return pa.ipc.read_schema(pa.py_buffer(first["schema"].tobytes())), indexes
 
