@@ -117,7 +117,7 @@ def _folder_formats(folder: str) -> list[Format]:
 def with_token_settings(target: Target, dtype: str | None, length: int | None) -> Target:
     """Settles how token files are cut into rows. By default, an indexed corpus gives documents."""
     shards = open_shards(target.paths, dtype, target.storage_options, indexed=False)
-    if length is None and not all(shard.has_index for shard in shards):
+    if length is None and not all(shard.index_file for shard in shards):
         length = max(min(ROW_TOKENS, sum(shard.tokens for shard in shards) - 1), 1)
     given = {"length": length, "dtype": dtype}
     settings = {name: value for name, value in given.items() if value}

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import Any, Protocol, TypeAlias
 
 from jaxdata.storage.atomic import PARTIAL_SUFFIX
-from jaxdata.storage.file import File, LocalFile, StorageOptions
-from jaxdata.storage.index import SIDECAR_SUFFIX
+from jaxdata.storage.file import File, LocalFile, StorageOptions, unless_refused
+from jaxdata.storage.index_file import SIDECAR_SUFFIX
 from jaxdata.storage.shard_sets import MOST_SHARDS, Match, require_whole_sets
 from jaxdata.storage.urls import URL, is_url, scrubbed, shown, split_query
 
@@ -20,6 +20,11 @@ _COMMA_OUTSIDE_BRACES = re.compile(r",\s*(?![^{}]*\})")
 _COMMA_BEFORE_URL = re.compile(rf",\s*(?={URL.pattern})(?![^{{}}]*\}})")
 _COMMA_BEFORE_ROOT = re.compile(r",\s*(?=/)(?![^{}]*\})")
 _SYNTAX = re.compile(r"[*?\[{]")
+# A name in a bucket, up to its first digit. A web server's pages of links give no sizes.
+_NUMBERED = re.compile(r"(?!(?i:https?)://)[\w+.-]+://[^?#]*/(?!\.)[^/\d?#]*(?=\d[^/?#]*$)")
+_LEAST_NAMES_LISTED = 16
+# A page of a listing has 1,000 names, and costs about as much as this many look-ups.
+_LOOK_UPS_A_PAGE = 10
 
 
 class _NoMatch(FileNotFoundError):
@@ -61,7 +66,7 @@ def expand(files: Files, options: StorageOptions = None, *, whole: bool = True) 
 def _expand_all(texts: list[str], options: StorageOptions) -> list[Match]:
     return [
         match
-        for text, file in zip(texts, _look_up(texts, options), strict=True)
+        for text, file in zip(texts, look_up(texts, options), strict=True)
         for match in ([(file, "")] if file else _expand_pattern(text, options))
     ]
 
@@ -98,15 +103,37 @@ def _place_of(text: str, options: StorageOptions) -> Place:
     return Remote.of(text, options)
 
 
-def _look_up(paths: list[str], options: StorageOptions) -> list[File | None]:
-    """Asks each place once, so that a bucket can look all its paths up together."""
+def look_up(paths: list[str], options: StorageOptions) -> list[File | None]:
+    """The file at each path, or `None`. A bucket is asked for all its paths together."""
+    found = _from_listings(paths, options)
     schemes: dict[str, list[str]] = {}
     for path in paths:
-        schemes.setdefault(path.partition("://")[0] if is_url(path) else "", []).append(path)
-    found: dict[str, File | None] = {}
+        if path not in found:
+            schemes.setdefault(path.partition("://")[0] if is_url(path) else "", []).append(path)
     for group in schemes.values():
         found.update(zip(group, _place_of(group[0], options).look_up(group), strict=True))
     return [found[path] for path in paths]
+
+
+def _from_listings(paths: list[str], options: StorageOptions) -> dict[str, File | None]:
+    """Looks up by one listing each run of numbered names, unless it may hold far more than they."""
+    runs: dict[str, list[str]] = {}
+    for path in paths:
+        if stem := _NUMBERED.match(path):
+            runs.setdefault(stem[0], []).append(path)
+    found: dict[str, File | None] = {}
+    for names in runs.values():
+        start = os.path.commonprefix(names)  # noqa: RUF071 (letter by letter is meant)
+        digits = len(re.split(r"\D", max(names, key=len)[len(start) :], maxsplit=1)[0])
+        pages = 10**digits // 1000
+        if len(names) >= max(_LEAST_NAMES_LISTED, pages * _LOOK_UPS_A_PAGE) and digits:
+            folder, _, name = start.rpartition("/")
+            with unless_refused():  # Some may read a bucket, and not list it.
+                listed = _place_of(start, options).matches(folder, f"/{glob.escape(name)}*")
+                # An empty listing may be a refusal too.
+                by_name = {file.address.rpartition("/")[2]: file for file in listed}
+                found |= {path: by_name.get(path[len(folder) + 1 :]) for path in names if listed}
+    return found
 
 
 def _expand_pattern(text: str, options: StorageOptions) -> list[Match]:
@@ -131,7 +158,7 @@ def _expand_one(text: str, options: StorageOptions) -> list[Match]:
     place = _place_of(text, options)
     folder = _existing_folder(place, text)
     names = [folder + rest for rest in _spelt_out(text[len(folder) :])]
-    literal = place.look_up(names) if names != [text] else [None]
+    literal = look_up(names, options) if names != [text] else [None]
     matches: list[Match] = []
     for name, file in zip(names, literal, strict=True):
         found = [file] if file else _matches(place, name)

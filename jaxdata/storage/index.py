@@ -110,7 +110,7 @@ class Indexer:
 
     def _indexes(self, files: Sequence[File], advise: bool) -> list[Index]:
         manifest.confirm(files)
-        found = {f: self.scan(f) if self.is_quick(f) else self._cached(f) for f in files}
+        found = {file: self._cached(file) for file in files}
 
         def missing() -> list[File]:
             return [file for file, index in found.items() if index is None]
@@ -181,6 +181,8 @@ class Indexer:
         return self._label(file) | {"changed": changed}
 
     def _cached(self, file: File) -> Index | None:
+        if self.is_quick(file):
+            return None
         try:
             label, index = decode(self._cache_path(file).read_bytes())
             # Without a version, nothing would tell that the file has changed.
@@ -223,6 +225,8 @@ class Indexer:
         return label.get("sample") == file.sample() and self.misses_nothing(file, index)
 
     def _scanned(self, file: File) -> Index:
+        if self.is_quick(file):
+            return self.scan(file)
         try:
             label = self._cache_label(file)  # first, so that a write during the scan voids it
         except FileNotFoundError:

@@ -1,9 +1,9 @@
 """Where the tokens lie in each kind of file."""
 
 import os
+import re
 import struct
 from contextlib import suppress
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,18 +12,19 @@ from numpy.typing import DTypeLike
 from jaxdata.errors import DataError
 from jaxdata.formats import npy
 from jaxdata.indices import Indices, starts_of
-from jaxdata.runtime.threads import ordered_map
 from jaxdata.storage.file import File, StorageOptions, unless_refused
-from jaxdata.storage.files import Files, expand
+from jaxdata.storage.files import Files, expand, look_up
+from jaxdata.storage.index import Index, Indexer, Summary
+from jaxdata.storage.manifest import map_files
 from jaxdata.storage.urls import renamed, split_query
 
 _LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {20240520: "<u2", 20240801: "<u4"}
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 _MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_FIRST_INDEX_BYTES = 64 << 10
 _LONGEST_NPY_HEADER = 10_000
 _COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".xz", ".bz2", ".zip", ".npz")
-_THREADS = 16
 
 
 class Shard(NamedTuple):
@@ -35,7 +36,7 @@ class Shard(NamedTuple):
     tokens: int
     # Each document's first token, and then `tokens`. Only where documents were asked for.
     documents: Indices | None = None
-    has_index: bool = False
+    index_file: File | None = None
 
 
 def open_shards(
@@ -45,8 +46,18 @@ def open_shards(
     declared = None if dtype is None else np.dtype(dtype)
     if declared is not None and declared.kind not in "iu":
         raise ValueError(f'dtype must be an integer type, such as "uint16", not {declared}.')
-    open_one = partial(_open_shard, declared=declared, options=options, indexed=indexed)
-    shards = list(ordered_map(open_one, _token_files(files, options), _THREADS))
+    pairs = paired_files(files, options)
+    for file, index in pairs:
+        if indexed and not index:
+            raise ValueError(
+                f"{file.path} has no Megatron .idx beside it, so its documents are unknown. "
+                "For rows of a fixed size, give a length, as in tokens(files, 2048)."
+            )
+    headed = [index or file for file, index in pairs]
+    # A state holds samples of the files with tokens, which a manifest may have.
+    INDEXER.listed([file for file, index in pairs if index])
+    headers = map_files(_documents, headed) if indexed else INDEXER.summaries(headed)
+    shards = [_shard(*pair, header, declared) for pair, header in zip(pairs, headers, strict=True)]
     for shard in shards:
         if shard.dtype != shards[0].dtype:
             raise ValueError(
@@ -56,8 +67,10 @@ def open_shards(
     return shards
 
 
-def _token_files(files: Files, options: StorageOptions) -> list[File]:
-    """The files with tokens. An index stands for its .bin, and so does Megatron's bare prefix."""
+def paired_files(files: Files, options: StorageOptions) -> list[tuple[File, File | None]]:
+    """Each file with tokens, and its Megatron index. An index stands for its .bin, and so does
+    Megatron's bare prefix.
+    """
     try:
         found = expand(files, options)
     except FileNotFoundError:
@@ -67,14 +80,35 @@ def _token_files(files: Files, options: StorageOptions) -> list[File]:
             raise
         pairs = zip(indexes, names, strict=True)
         found = expand([index.address if index else name for index, name in pairs], options)
+    known: dict[str, File | None] = {file.address: file for file in found}
+    partners = [partner for file in found if (partner := _partner(file)) and partner not in known]
+    plain = [name for name in partners if not split_query(name)[1]]
+    known.update(zip(plain, look_up(plain, options), strict=True))
     paths = {file.path for file in found}
-    chosen = []
+    pairs: list[tuple[File, File | None]] = []
     for file in found:
+        partner = _partner(file)
+        if file.path.endswith(_COMPRESSED_SUFFIXES):
+            problem = "Token files cannot be read compressed. Unpack it first."
+            raise DataError(problem, file=file.path)
         if not file.path.endswith(".idx"):
-            chosen.append(file)
+            is_settled = partner in known or not partner
+            pairs.append(
+                (
+                    file,
+                    known.get(partner) if is_settled else index_of(file.address, options, ".bin"),
+                )
+            )
         elif renamed(file.path, ".idx", ".bin") not in paths:
-            chosen += expand(renamed(file.address, ".idx", ".bin"), options)
-    return chosen
+            pairs.append((known.get(partner) or expand(partner, options)[0], file))
+    return pairs
+
+
+def _partner(file: File) -> str:
+    """The address of a .bin's .idx, or of an .idx's .bin."""
+    endings = {".bin": ".idx", ".idx": ".bin"}
+    ending = file.path[-4:]
+    return renamed(file.address, ending, endings[ending]) if ending in endings else ""
 
 
 def index_of(name: str | os.PathLike[str], options: StorageOptions, old: str = "") -> File | None:
@@ -89,20 +123,14 @@ def index_of(name: str | os.PathLike[str], options: StorageOptions, old: str = "
     return None
 
 
-def _open_shard(
-    file: File, declared: np.dtype[Any] | None, options: StorageOptions, indexed: bool
+def _shard(
+    file: File, index: File | None, header: Summary, declared: np.dtype[Any] | None
 ) -> Shard:
-    if file.path.endswith(_COMPRESSED_SUFFIXES):
-        raise DataError("Token files cannot be read compressed. Unpack it first.", file=file.path)
-    if file.path.endswith(".bin") and (index := index_of(file.address, options, ".bin")):
-        shard = _megatron(file, index, indexed)._replace(has_index=True)
-    elif indexed:
-        raise ValueError(
-            f"{file.path} has no Megatron .idx beside it, so its documents are unknown. "
-            "For rows of a fixed size, give a length, as in tokens(files, 2048)."
-        )
+    if header["dtype"]:
+        layout = np.dtype(header["dtype"]), header["offset"], header["count"]
+        shard = Shard(file, *layout, header.get("documents"), index)
     else:
-        shard = _by_header(file) or _headerless(file, declared)
+        shard = _headerless(file, declared)
     if declared is not None and declared != shard.dtype:
         raise ValueError(
             f"dtype is {declared}, but {file.path} says that it holds {shard.dtype}. "
@@ -118,7 +146,10 @@ def _open_shard(
     return shard
 
 
-def _by_header(file: File) -> Shard | None:
+def _header(file: File) -> Index:
+    """The "dtype", "offset" and "count" of a file's tokens. A bare file has no dtype."""
+    if file.path.endswith(".idx"):
+        return _megatron(file, with_documents=False)
     head = file.read(0, 12)
     if head.startswith(np.lib.format.MAGIC_PREFIX):
         offset = npy.header_size(head)
@@ -132,11 +163,30 @@ def _by_header(file: File) -> Shard | None:
                 'already, use jd.from_arrays(np.load(path, mmap_mode="r")).',
                 file=file.path,
             )
-        return Shard(file, dtype, offset, shape[0])
+        return {"dtype": dtype.str, "offset": offset, "count": shape[0]}
     magic, _, count = struct.unpack("<III", head.ljust(12, b"\0"))
     if magic in _LLMC_DTYPES:
-        return Shard(file, np.dtype(_LLMC_DTYPES[magic]), _LLMC_HEADER_BYTES, count)
-    return None
+        return {"dtype": _LLMC_DTYPES[magic], "offset": _LLMC_HEADER_BYTES, "count": count}
+    return {"dtype": None, "offset": 0, "count": 0}
+
+
+def _is_sound(file: File, header: Summary) -> bool:
+    dtype, numbers = header.get("dtype", ""), (header.get("offset"), header.get("count"))
+    return (
+        len(header) == 3
+        and (dtype is None or bool(re.fullmatch(r"[<>|][iu][1248]", str(dtype))))
+        and all(type(number) is int and number >= 0 for number in numbers)
+    )
+
+
+INDEXER = Indexer(
+    "tokens-1",
+    _header,
+    _is_sound,
+    is_sound_summary=_is_sound,
+    has_sidecars=False,
+    is_quick=lambda file: not file.remote,
+)
 
 
 def _headerless(file: File, declared: np.dtype[Any] | None) -> Shard:
@@ -148,12 +198,17 @@ def _headerless(file: File, declared: np.dtype[Any] | None) -> Shard:
     return Shard(file, declared, 0, -(-file.size // declared.itemsize))
 
 
-def _megatron(file: File, index: File, indexed: bool) -> Shard:
+def _documents(index: File) -> Index:
+    return _megatron(index, with_documents=True)
+
+
+def _megatron(index: File, with_documents: bool) -> Index:
     def require(condition: Any, problem: str) -> None:
         if not condition:
             raise DataError(f"It is no valid Megatron index: {problem}.", file=index.path)
 
-    head = index.read(0, _MEGATRON_HEADER.size)
+    start = index.read(0, None if with_documents else _FIRST_INDEX_BYTES)
+    head = start[: _MEGATRON_HEADER.size]
     require(head.startswith(b"MMIDIDX\0\0"), f"it starts with {head[:9]!r}")
     require(len(head) == _MEGATRON_HEADER.size, "it is cut short")
     _, version, code, sequences, borders = _MEGATRON_HEADER.unpack(head)
@@ -166,13 +221,16 @@ def _megatron(file: File, index: File, indexed: bool) -> Shard:
     require(index.size - borders_at - 8 * borders in (0, sequences), "its size is not as it says")
 
     def table(offset: int, kind: str, count: int) -> Indices:
-        return np.frombuffer(index.read(offset, count * np.dtype(kind).itemsize), kind)
+        if offset + (size := count * np.dtype(kind).itemsize) <= len(start):
+            return np.frombuffer(start, kind, count, offset)
+        return np.frombuffer(index.read(offset, size), kind)
 
-    if not indexed:
+    header = {"dtype": dtype.str, "offset": 0}
+    if not with_documents:
         # The last sequence tells where the tokens end, which spares reading a large index.
         last = min(sequences, 1)
         end = int(table(borders_at - 8, "<i8", last).sum()) // dtype.itemsize
-        return Shard(file, dtype, 0, end + int(table(offsets_at - 4, "<i4", last).sum()))
+        return header | {"count": end + int(table(offsets_at - 4, "<i4", last).sum())}
 
     lengths = table(len(head), "<i4", sequences)
     starts = starts_of(lengths)
@@ -182,4 +240,4 @@ def _megatron(file: File, index: File, indexed: bool) -> Shard:
     firsts = table(borders_at, "<i8", borders)
     rising = borders and firsts[0] == 0 and np.all(firsts[:-1] <= firsts[1:])
     require(rising and firsts[-1] == sequences, "its documents do not cover its sequences in order")
-    return Shard(file, dtype, 0, int(starts[-1]), starts[firsts])
+    return header | {"count": int(starts[-1]), "documents": starts[firsts]}

@@ -17,6 +17,8 @@ from jaxdata.formats.tokens.shards import Shard
 from jaxdata.indices import Array, Indices, place_of, ranges, starts_of
 from jaxdata.runtime.buffers import empty
 from jaxdata.runtime.lazy import cached_property
+from jaxdata.storage.file import File
+from jaxdata.storage.manifest import confirm
 
 _INT32 = np.iinfo(np.int32)
 # A block's last target lies in the next block, which costs a fetch. Larger blocks make that rare.
@@ -34,6 +36,18 @@ class _TokenRows(ShardedFiles):
         # The byte at which each file would hold the very first token.
         offsets = np.array([shard.offset for shard in shards])
         self._origins = offsets - self.token_starts[:-1] * self.dtype.itemsize
+        self._is_doubted = np.array(
+            [any(f.claim for f in self._files_of(n)) for n in range(len(shards))]
+        )
+
+    def _files_of(self, number: int) -> list[File]:
+        return list(filter(None, (self.files[number], self.shards[number].index_file)))
+
+    def _confirm(self, numbers: Indices) -> None:
+        """Checks the files that are read for the first time against their manifest."""
+        if len(new := numbers[self._is_doubted[numbers]]):
+            confirm([file for number in set(new.tolist()) for file in self._files_of(number)])
+            self._is_doubted[new] = False
 
     @abstractmethod
     def _token_ranges(self, indices: Indices) -> tuple[Indices, Indices]:
@@ -56,7 +70,9 @@ class _TokenRows(ShardedFiles):
 
     def _tokens(self, request: Request, firsts: Indices, counts: Indices) -> Array:
         """The tokens of one range for each row, end to end. They fit an int32."""
-        tokens = self._read_ranges(self._in_files(firsts, counts), request).data.view(self.dtype)
+        found = self._in_files(firsts, counts)
+        self._confirm(found[0])
+        tokens = self._read_ranges(found, request).data.view(self.dtype)
         if not np.can_cast(tokens.dtype, np.int32) and not (
             _INT32.min <= int(tokens.min(initial=0)) <= int(tokens.max(initial=0)) <= _INT32.max
         ):
