@@ -1,6 +1,6 @@
 """The base of every source that is made from others."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -11,6 +11,7 @@ from jaxdata.core.blame import Location
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.collate import scatter
 from jaxdata.core.request import ALL, Request
+from jaxdata.core.selection import Selection, selected_names
 from jaxdata.core.source import ENDLESS, Origin, Source, source_of
 from jaxdata.errors import whole_number
 from jaxdata.hashing import scramble
@@ -176,7 +177,8 @@ class View(Source):
         return next((child for child in self.children if child.size), self.child).spec
 
     def select_columns(self, columns: Sequence[str]) -> Source:
-        needed = self.needed_columns(columns)
+        # A user's view is told of top-level columns only, so it gets those whole.
+        needed = self.needed_columns(columns if self.is_built_in else list(columns))
         if not needed:
             return self
         pruned = [each.select_columns(needed) if each.size else each for each in self.children]
@@ -330,46 +332,45 @@ class _Salts(NamedTuple):
 
 
 class Select(View):
-    """Some top-level columns of a child, which is asked to decode no others."""
+    """Some columns of a child, which is asked to decode no others."""
 
     def __init__(self, child: Source, columns: Sequence[str]) -> None:
         self.columns = tuple(columns)
-        if child.size:
-            self._pick(child.spec)
-        super().__init__([child.select_columns(columns)])
+        pruned = child.select_columns(Selection(columns, child.spec)) if child.size else child
+        super().__init__([pruned])
+
+    @cached_property
+    def selection(self) -> Selection:
+        return Selection(self.columns, self.child.spec)
 
     @cached_property
     def passes_rows(self) -> bool:
-        return not self.size or self.child.spec.keys() == set(self.columns)
+        return not self.size or self.child.spec == self.spec
 
     def key(self) -> tuple[Any, ...]:
         return "select-1", sorted(self.columns)
 
-    def _pick(self, tree: Any) -> dict[str, Any]:
-        if not isinstance(tree, Mapping):
-            raise TypeError("select needs examples that are dicts. Use map to pick from others.")
-        for name in self.columns:
-            if name not in tree:
-                raise KeyError(f"There is no column {name!r}. The columns are {list(tree)}.")
-        return {name: tree[name] for name in self.columns}
-
     def read(self, request: Request) -> Batch:
-        return self._pick(self.child.get(request))
+        batch = self.child.get(request)
+        return batch if self.passes_rows else self.selection.pick(batch)
 
     def example(self, index: int) -> Any:
-        return dict(sorted(self._pick(self.child.example(index)).items()))
+        return self.selection.pick(self.child.example(index))
 
     @cached_property
     def spec(self) -> Any:
-        return self._pick(self.child.spec)
+        return self.selection.pick(self.child.spec)
 
     def select_columns(self, columns: Sequence[str]) -> Source:
-        return self.child.select_columns(columns)
+        if all(len(path) == 1 for path in self.selection.paths):
+            return self.child.select_columns(columns)
+        return Select(self.child, selected_names(self.spec, columns))
 
     def describe(self) -> str:
         return f"{self.child.describe()}.select"
 
 
 def _exactly(source: Source, columns: Sequence[str]) -> Source:
-    has_more = source.size and source.spec.keys() != set(columns)
-    return Select(source, columns) if has_more else source
+    names = selected_names(source.spec, columns) if source.size else []
+    has_more = names and names != selected_names(source.spec, list(map(str, source.spec)))
+    return Select(source, names) if has_more else source

@@ -130,7 +130,7 @@ class Dataset(ABC):
         return [self.subset(np.sort(part)) for part in np.split(order, cuts)]
 
     def select(self, *columns: str) -> "Dataset":
-        """Only these columns. A format does not decode the others."""
+        """Only these columns, or nested ones such as "steps/action". No others are decoded."""
         if not columns or not all(isinstance(name, str) for name in columns):
             raise TypeError(f'select takes names, as in select("image", "label"), not {columns}.')
         return SourceDataset(Select(source_of(self), columns))

@@ -14,6 +14,7 @@ from jaxdata.core.blame import BadRow
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
 from jaxdata.core.row_cache import RowCache
+from jaxdata.core.selection import is_selected
 from jaxdata.core.source import Source
 from jaxdata.formats.arrow.columns import OBJECT_BYTES, ArrowColumn, columns_of
 from jaxdata.formats.arrow.rows import ArrowRows, chosen_columns, piece_rows
@@ -133,7 +134,7 @@ class _Table(ArrowRows):
         return self.cache.blocks(self.cache.nbytes)
 
     def select_columns(self, columns: Sequence[str]) -> Source:
-        chosen = [column for column in self.columns if column.path[0] in columns]
+        chosen = [column for column in self.columns if is_selected(column.path, columns)]
         return _Table(self.data, self.version, self.schema, chosen, self._files)
 
     def key(self) -> tuple[Any, ...]:

@@ -10,6 +10,7 @@ from jaxdata import features as F
 from jaxdata.core.batches import Batch, nested
 from jaxdata.core.blame import BadRow
 from jaxdata.core.request import Request
+from jaxdata.core.selection import is_selected
 from jaxdata.core.source import Source, source_of
 from jaxdata.core.view import View
 from jaxdata.errors import DataError
@@ -135,7 +136,10 @@ class Examples(View):
         narrow.columns = {
             path: column
             for path, column in self.columns.items()
-            if any(path[0] + ending in columns for ending in _row_types(column.feature))
+            if any(
+                is_selected((*path[:-1], path[-1] + ending), columns)
+                for ending in _row_types(column.feature)
+            )
         }
         return narrow
 

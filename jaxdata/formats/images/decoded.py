@@ -14,6 +14,7 @@ from jaxdata.core.batches import Batch, column_name
 from jaxdata.core.blame import BadRow
 from jaxdata.core.collate import collate
 from jaxdata.core.request import Request
+from jaxdata.core.selection import is_selected
 from jaxdata.core.source import Source, source_of
 from jaxdata.core.view import View
 from jaxdata.errors import one_of, sides_of
@@ -191,7 +192,8 @@ class Decoded(View):
 
     def select_columns(self, columns: Sequence[str]) -> Source:
         child = self.child.select_columns(columns)
-        return self.with_children([child]) if column_name(self.path[:1]) in columns else child
+        is_needed = is_selected([column_name([step]) for step in self.path], columns)
+        return self.with_children([child]) if is_needed else child
 
     def describe(self) -> str:
         return f"{self.child.describe()}.decode_images"

@@ -11,6 +11,7 @@ import numpy as np
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
 from jaxdata.core.row_cache import RowCache
+from jaxdata.core.selection import is_selected
 from jaxdata.core.source import Source
 from jaxdata.errors import whole_number
 from jaxdata.formats.arrow.columns import ArrowColumn
@@ -211,7 +212,7 @@ class _Rows(ArrowRows, ShardedFiles):
         return {"files": self.file_starts, "row groups": self.group_starts}
 
     def select_columns(self, columns: Sequence[str]) -> Source:
-        places = [n for n, column in enumerate(self.columns) if column.path[0] in columns]
+        places = [n for n, column in enumerate(self.columns) if is_selected(column.path, columns)]
         groups = replace(self.groups, chunks=self.groups.chunks[:, places])
         sizes = [self.column_sizes[place] for place in places]
         return _Rows(self.schema, [self.columns[place] for place in places], sizes, groups)

@@ -13,6 +13,7 @@ from jaxdata import features as F
 from jaxdata.core.batches import Batch, examples, objects
 from jaxdata.core.blame import BadRow
 from jaxdata.core.request import Request
+from jaxdata.core.selection import is_selected
 from jaxdata.core.source import Source
 from jaxdata.core.view import View
 from jaxdata.formats.example.columns import rows_of
@@ -163,7 +164,7 @@ class _Rebuilt(View):
         return spec
 
     def select_columns(self, columns: Sequence[str]) -> Source:
-        chosen = {path: leaf for path, leaf in self.leaves.items() if path[0] in columns}
+        chosen = {path: leaf for path, leaf in self.leaves.items() if is_selected(path, columns)}
         return _Rebuilt(self.child.select_columns(columns), chosen)
 
 
