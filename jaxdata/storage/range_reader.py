@@ -105,6 +105,10 @@ class RangeReader:
         inside = offsets[cuts[(cuts > 0) & (cuts < rows)]]
         self._borders[number] = np.unique(np.concatenate([[0], inside, [file.size]]))
 
+    def cut(self, number: int, borders: Indices) -> None:
+        """Says where a plain file's chunks are to end, for a format whose rows are not ranges."""
+        self._borders[number] = np.union1d(borders, [0, self.files[number].size])
+
     def lookahead(self, rows: int) -> int:
         """The `Source.lookahead` for a source that makes `rows` rows of these files."""
         if not (self._any_remote and rows):

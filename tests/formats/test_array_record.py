@@ -1,23 +1,26 @@
 import gc
 import os
+import pickle
 import resource
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import fsspec
 import numpy as np
 import pytest
 from array_record.python.array_record_module import ArrayRecordReader
 from contract import check_dataset
+from mutations import fuzz, mutated
 from protos import Example, example, write_array_record
+from web_server import WebServer
 
 import jaxdata as jd
 from jaxdata import features as F
-from jaxdata.formats.array_record import copies
+from jaxdata.formats.array_record import ArrayRecords
 from jaxdata.formats.registry import format_of
 from jaxdata.runtime import budget
 from jaxdata.storage.file import LocalFile
+from jaxdata.storage.files import expand
 
 FEATURES = {"n": F.Fixed((), "int32")}
 
@@ -139,62 +142,87 @@ def test_real_files(real_files):
 
 
 @pytest.fixture
-def bucket(tmp_path, monkeypatch):
-    """Uploads the test's folder to a bucket in memory. Gives its URL, and the folder of copies."""
-    monkeypatch.setenv("JAXDATA_CACHE", str(tmp_path.with_suffix(".cache")))
-    store, url = fsspec.filesystem("memory"), f"memory:///{tmp_path.name}"
-
-    def upload():
-        for path in tmp_path.iterdir():
-            store.pipe(f"{url}/{path.name}", path.read_bytes())
-        return url, tmp_path.with_suffix(".cache") / "array_record-1"
-
-    yield upload
-    store.rm(url, recursive=True)
+def server(tmp_path):
+    with WebServer(tmp_path) as server:
+        yield server
 
 
-def copies_in(folder):
-    return [path for path in folder.glob("*") if not path.suffix]
+@pytest.mark.parametrize(
+    "layouts",
+    [
+        ["group_size:1,uncompressed", "group_size:7,brotli"],  # blocks then cut groups in two
+        ["group_size:3,snappy", "group_size:1"],
+        ["group_size:500,transpose", "group_size:900,pad_to_block_boundary"],
+    ],
+)
+def test_remote_files_of_any_layout(tmp_path, server, layouts):
+    # The longest footers cross a multiple of 64 KiB, and the empty records are no damage.
+    records = [b"%d" % n * (n % 9) for n in range(24_000)]
+    write_array_record(tmp_path / "x-0", records[:12_000], layouts[0])
+    write_array_record(tmp_path / "x-1", [])
+    write_array_record(tmp_path / "x-2", records[12_000:], layouts[1])
+    data, local = (jd.array_record(f"{place}/x-*") for place in (server.url, tmp_path))
+    assert np.array_equal(data.blocks.starts, local.blocks.starts)
+    assert data.get_batch([23_999, 5, 13_000]).tolist() == [records[n] for n in (23_999, 5, 13_000)]
+    assert (
+        data.to_numpy().tolist() == pickle.loads(pickle.dumps(data)).to_numpy().tolist() == records
+    )
+    assert len(server.requests) < 80
 
 
-def test_remote_files_are_counted_from_their_ends_and_copied_when_read(tmp_path, bucket):
-    records = [os.urandom(4) for _ in range(60_000)]  # the footer outgrows the first try
-    write_array_record(tmp_path / "data-1", records, "group_size:1,uncompressed")
-    write_array_record(tmp_path / "data-2", [b"last"])
-    url, folder = bucket()
-    data = jd.array_record(f"{url}/data-*")
-    assert (len(data), copies_in(folder)) == (60_001, [])
-    assert data.locate(60_000) == (f"{url}/data-2", 0)
-    batches = jd.Loader(data, 10_000, sharding="host")
-    assert np.concatenate(list(batches)).tolist() == [*records, b"last"]
-    assert len(copies_in(folder)) == 2
-
-
-def test_old_copies_make_room_for_new_ones(tmp_path, bucket, monkeypatch):
-    numbered(tmp_path, [2] * 6)
-    url, folder = bucket()
-    room = 5 * (tmp_path / "data-000").stat().st_size
-
-    def usage(_):
-        return SimpleNamespace(free=room - sum(path.stat().st_size for path in copies_in(folder)))
-
-    monkeypatch.setattr(copies.shutil, "disk_usage", usage)
+@pytest.mark.parametrize(
+    ("shuffle", "mib"), [(True, 99), (jd.ShardShuffle(buffer_size=64, parallelism=4), 99)]
+)
+def test_a_remote_epoch_fetches_each_byte_once(tmp_path, server, monkeypatch, shuffle, mib):
+    monkeypatch.setattr(budget, "limit", lambda: mib << 20)
+    monkeypatch.setenv("JAXDATA_CACHE", str(tmp_path / "cache"))
+    records = [np.random.default_rng(n).bytes(10_000) for n in range(2400)]
     for number in range(6):
-        assert (
-            jd.array_record(f"{url}/data-00{number}", features=FEATURES)[1]["n"] == 2 * number + 1
-        )
-    assert len(copies_in(folder)) == 2
+        write_array_record(tmp_path / f"x-{number}", records[400 * number :][:400])
+    files = expand(f"{server.url}/x-*")
+    server.requests.clear()
+    data = ArrayRecords(files, [400] * 6).dataset()
+    assert not [name for _, name in server.requests if name.startswith("x-")]
+    assert data[2000] == records[2000]
+    assert server.bytes_sent < 1 << 20
+    loader = jd.Loader(data, 50, shuffle=shuffle, sharding="host", epochs=1)
+    for step, batch in enumerate(loader):
+        assert batch.tolist() == [records[index] for index in loader.indices_at(step)]
+    assert server.bytes_sent < 1.15 * sum(file.size for file in files)
+    assert len(server.requests) < 120
+    assert not (tmp_path / "cache").exists()
 
 
-def test_a_remote_file_of_another_format_is_refused(tmp_path, bucket):
-    (tmp_path / "page").write_bytes(b"<html>" * 100_000)
-    with pytest.raises(jd.DataError, match=r"memory://.*/page: This is no whole ArrayRecord"):
-        jd.array_record(f"{bucket()[0]}/page")
+def test_damage_in_a_remote_file(tmp_path, server):
+    records = [b"record %d" % n for n in range(30)]
+    write_array_record(path := tmp_path / "x", records, "group_size:1,uncompressed")
+    path.write_bytes(path.read_bytes().replace(b"record 5", b"record X"))
+    with pytest.raises(jd.DataError, match=r"/x, record 5: The record is damaged"):
+        jd.array_record(f"{server.url}/x").get_batch([0, 5])
+    rows = jd.array_record(f"{server.url}/x", on_error="substitute").to_numpy().tolist()
+    assert rows[:5] + rows[6:] == records[:5] + records[6:]
 
 
-def test_remote_files_without_a_writable_cache(tmp_path, bucket, monkeypatch, caplog):
-    write_array_record(tmp_path / "data", [b"one", b"two"])
-    url, _ = bucket()
-    monkeypatch.setenv("JAXDATA_CACHE", str(tmp_path / "data" / "no folder"))
-    assert jd.array_record(f"{url}/data").to_numpy().tolist() == [b"one", b"two"]
-    assert "copies of remote ArrayRecord files" in caplog.text
+@pytest.mark.parametrize("size", [600_000, 131_072, 65_536])
+def test_a_remote_file_of_another_format_is_refused(tmp_path, server, size):
+    (tmp_path / "page").write_bytes((b"<html>" * 100_000)[:size])
+    with pytest.raises(jd.DataError, match=r"http://.*/page: This is no whole ArrayRecord"):
+        jd.array_record(f"{server.url}/page")
+
+
+@pytest.mark.parametrize("compression", ["uncompressed", "zstd", "brotli", "snappy"])
+def test_fuzz_remote_footers(tmp_path, compression):
+    records = [b"%d" % n for n in range(9)]
+    write_array_record(tmp_path / "x", records, f"group_size:2,{compression}")
+    whole, store = (tmp_path / "x").read_bytes(), fsspec.filesystem("memory")
+    end = len(whole[:65_536].rstrip(b"\0"))
+
+    def attempt(rng):
+        places = range(65_536, 65_650) if rng.random() < 0.3 else range(end - 250, end)
+        store.pipe(url := f"memory://{tmp_path.name}", mutated(whole, rng, places))
+        try:
+            assert ArrayRecords(expand(url), [9]).dataset().to_numpy().tolist() == records
+        finally:
+            store.rm(url)
+
+    assert fuzz(attempt, 3000)

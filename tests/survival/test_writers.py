@@ -1,22 +1,16 @@
 """What writes large files, under a kill, a full disk and a second job."""
 
-import gc
 import os
 import resource
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from types import SimpleNamespace
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from protos import write_array_record
-from web_server import WebServer
 
 import jaxdata as jd
-from jaxdata.formats.array_record import copies
 from jaxdata.formats.tfrecord.framing import INDEXER
 from jaxdata.storage.atomic import staging
 from jaxdata.storage.files import expand
@@ -101,32 +95,3 @@ def test_the_batch_after_a_failed_write_does_not_take_its_place(tmp_path, monkey
         writer.result()
     assert writer.result().tolist() == list(range(3000))
     assert len(os.listdir()) == 4
-
-
-@pytest.fixture
-def remote_records(tmp_path, monkeypatch):
-    monkeypatch.setenv("JAXDATA_CACHE", str(tmp_path / "cache"))
-    for number, record in enumerate(RECORDS):
-        write_array_record(tmp_path / f"x-{number}", [record])
-    with WebServer(tmp_path) as server:
-        yield jd.array_record(f"{server.url}/x-*")
-
-
-def test_a_copy_with_no_room_is_no_bad_record(remote_records):
-    with files_of_at_most(1000), pytest.raises(OSError, match=r"no room .*JAXDATA_CACHE"):
-        remote_records[5]
-    assert list(remote_records) == RECORDS
-
-
-def test_copies_that_make_room_are_closed_too(remote_records, tmp_path, monkeypatch):
-    def removed_but_open():
-        targets = []
-        for descriptor in Path("/proc/self/fd").iterdir():
-            with suppress(FileNotFoundError):
-                targets.append(os.readlink(descriptor))
-        return [each for each in targets if each.startswith(str(tmp_path)) and "(deleted)" in each]
-
-    monkeypatch.setattr(copies.shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
-    assert [remote_records[number] for number in range(len(RECORDS))] == RECORDS
-    gc.collect()
-    assert len(removed_but_open()) <= 1

@@ -1,20 +1,23 @@
 """The ArrayRecord files that a process keeps open, within one bound for all its datasets."""
 
+import os
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxdata.errors import DataError
-from jaxdata.formats.array_record.copies import Downloads
+from jaxdata.formats.array_record.footer import Footer, read_footer
 from jaxdata.formats.array_record.reader import most_open_files
-from jaxdata.formats.array_record.shard import Shard
-from jaxdata.runtime.locks import RLock
+from jaxdata.formats.array_record.shard import RemoteShard, Shard
+from jaxdata.runtime import budget
+from jaxdata.runtime.locks import Lock, RLock
 from jaxdata.storage.file import File
 
 # By pool and file number, the longest unused first.
 _open: dict[tuple[object, int], Shard] = {}
 # Reentrant, since the garbage collector may call `_close` from anywhere.
 _lock = RLock()
+_FOOTER_LOCKS = 256
 
 
 class Pool:
@@ -24,10 +27,9 @@ class Pool:
         self.files = files
         self.counts = counts
         self._key = key = object()
-        self._coming: set[int] = set()
-        self._downloads = Downloads()
+        self._footers = budget.Shelf[int, Footer](budget.Kind.OPTIONAL)
+        self._footer_locks = [Lock() for _ in files[:_FOOTER_LOCKS]]
         weakref.finalize(self, _close, lambda pool, _: pool is key)
-        weakref.finalize(self, self._downloads.waiting.clear)
 
     def __reduce__(self) -> Any:
         return Pool, (self.files, self.counts)
@@ -35,15 +37,21 @@ class Pool:
     def is_closed(self, number: int) -> bool:
         return (self._key, number) not in _open
 
+    def footer(self, number: int) -> Footer:
+        """A remote file's footer, which is kept so that it is fetched once."""
+        with self._footer_locks[number % _FOOTER_LOCKS]:
+            if (footer := self._footers.values.get(number)) is None:
+                footer = read_footer(self.files[number])
+                self._footers.put(number, footer, footer.nbytes)
+            return footer
+
     def shard(self, number: int) -> Shard:
         with _lock:
             if shard := _open.pop((self._key, number), None):
                 _open[self._key, number] = shard
                 return shard
-        if self.files[number].remote:
-            _close(lambda _, shard: shard.holds_removed_copy())
-        shard = Shard(self.files[number])
-        self._coming.discard(number)
+        file = self.files[number]
+        shard = RemoteShard(file, self.footer(number)) if file.remote else Shard(file)
         if shard.count != self.counts[number]:
             raise DataError(
                 f"The file holds {shard.count:,} records, but the dataset's metadata says "
@@ -56,16 +64,13 @@ class Pool:
                 _open.pop(key, None)
         return shard
 
-    def prefetch(self, numbers: Sequence[int]) -> None:
-        """Starts to fetch those of these files that are remote and closed."""
-        for number in numbers:
-            if self.files[number].remote and self.is_closed(number) and number not in self._coming:
-                self._coming.add(number)
-                self._downloads.add(self.files[number])
-
 
 def _close(chosen: Callable[[object, Shard], bool]) -> None:
     with _lock:
         for key, shard in list(_open.items()):
             if chosen(key[0], shard):
                 _open.pop(key, None)
+
+
+# A child would share the parent's files in memory.
+os.register_at_fork(after_in_child=lambda: _close(lambda _, shard: shard.file.remote))

@@ -2,19 +2,24 @@
 
 import os
 import re
+import secrets
 import sys
 import tempfile
+import weakref
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from jaxdata.errors import DataError
-from jaxdata.formats.array_record.copies import local_copy
-from jaxdata.formats.array_record.reader import Helper, open_reader
-from jaxdata.storage.file import File, LocalFile
-from jaxdata.storage.index import Index
+import numpy as np
 
-_FIRST_TAIL_BYTES = 256 << 10
+from jaxdata.errors import DataError
+from jaxdata.formats.array_record.footer import Footer, not_whole, read_footer
+from jaxdata.formats.array_record.reader import Helper, open_reader
+from jaxdata.indices import Array
+from jaxdata.runtime.locks import Lock
+from jaxdata.storage import manifest
+from jaxdata.storage.file import File, LocalFile
+from jaxdata.storage.index import Index, Indexer
+
 # A batched read first goes over all of the file's groups. This many cost as much as another call.
 _GROUPS_PER_CALL = 256
 # Batched reads of records this large gain nothing from a second thread, and single reads do.
@@ -36,38 +41,29 @@ class Shard:
     """Google's reader on one file. It closes when nobody holds it any more."""
 
     def __init__(self, file: File, path: str | None = None) -> None:
-        self.file = file
-        self._is_copy = file.remote and path is None
-        self._path: str | os.PathLike[str] = path or file.path
+        manifest.confirm([file])
+        self.file, self._path = file, path or file.path
+        # A later file in memory may get the same path.
+        self._version = secrets.token_hex(8) if path else repr(file)
         try:
-            with self._on_disk() as self._path:
-                self._reader: Any = None if _helper else open_reader(self._path)
+            self._reader: Any = None if _helper else open_reader(self._path)
             self.count: int = self._call("num_records")
             written = self._call("writer_options_string")
         except RuntimeError as error:
             self._check_file(error)
-            raise DataError(
-                f"This is no whole ArrayRecord file; it may be cut short, or be of another format. "
-                f"Google's reader says: {error}",
-                file=self.file.path,
-            ) from None
+            raise not_whole(file, f"Google's reader says: {error}") from None
         options = re.search(r"group_size:(\d+)", written or "")
         self.group_size = int(options[1]) if options else 1
-
-    def holds_removed_copy(self) -> bool:
-        """A copy that was removed to make room frees none while it is open."""
-        return self._is_copy and not os.path.exists(self._path)
-
-    def _on_disk(self) -> AbstractContextManager[str | os.PathLike[str]]:
-        return local_copy(self.file) if self._is_copy else nullcontext(self._path)
 
     def _call(self, method: str, *args: Any) -> Any:
         if not _helper:
             return getattr(self._reader, method)(*args)
-        with self._on_disk() as path:
-            return _helper.call(path, repr(self.file), method, *args)
+        return _helper.call(self._path, self._version, method, *args)
 
     def read(self, records: Sequence[int]) -> list[bytes]:
+        return self._read(records)
+
+    def _read(self, records: Sequence[int]) -> list[bytes]:
         try:
             rows: list[bytes]
             if isinstance(records, range):
@@ -86,7 +82,7 @@ class Shard:
             self._check_file()
             return rows
         half = len(records) // 2
-        return self.read(records[:half]) + self.read(records[half:])
+        return self._read(records[:half]) + self._read(records[half:])
 
     def _singly_is_quicker(self, records: int) -> bool:
         few = records * _GROUPS_PER_CALL < self.count
@@ -100,24 +96,49 @@ class Shard:
             raise OSError(f"{self.file.path} cannot be read: {error}")
 
 
-def scan(file: File) -> Index:
-    """A file's record count."""
-    shard = _tail_only(file) if file.remote else Shard(file)
-    return {"count": shard.count}
+class RemoteShard(Shard):
+    """Google's reader takes a path and no stream. So it reads a sparse file in memory, which holds
+    just the bytes that are being decoded.
+    """
 
+    def __init__(self, file: File, footer: Footer) -> None:
+        self._footer, self._lock = footer, Lock()
+        if hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd"):
+            self._sparse = os.memfd_create("jaxdata")
+            path = f"/proc/{os.readlink('/proc/self')}/fd/{self._sparse}"
+            weakref.finalize(self, os.close, self._sparse).atexit = False
+        else:
+            temporary = tempfile.NamedTemporaryFile()  # noqa: SIM115 (it closes with the shard)
+            self._sparse, path = temporary.fileno(), temporary.name
+            weakref.finalize(self, temporary.close)
+        self._hold(file, footer.parts)
+        super().__init__(file, path)
 
-def _tail_only(file: File) -> Shard:
-    """Opens a sparse copy that holds just enough of the file's end to have the footer."""
-    start, length = file.size, _FIRST_TAIL_BYTES
-    with tempfile.NamedTemporaryFile() as sparse:
-        while True:
-            start, stop = max(start - length, 0), start
-            sparse.seek(start)
-            sparse.write(file.read(start, stop - start))
-            sparse.flush()
+    def _hold(self, file: File, parts: Sequence[tuple[int, Any]]) -> None:
+        os.ftruncate(self._sparse, 0)
+        os.ftruncate(self._sparse, file.size)
+        for offset, content in parts:
+            done, view = 0, memoryview(content)
+            while done < len(view):
+                done += os.pwrite(self._sparse, view[done:], offset + done)
+
+    def read(self, records: Sequence[int], content: Array | None = None) -> list[bytes]:
+        """With `content`, which is the groups of a range of records, nothing is fetched."""
+        if not isinstance(records, range):
+            return [row for record in records for row in self.read(range(record, record + 1))]
+        offset, length = self._footer.spans(*np.array([records.start, records.stop])).tolist()
+        stored = self.file.read(offset, length) if content is None else content
+        with self._lock:
+            # The helper may have closed the file, and would look for its footer again.
+            self._hold(self.file, [*(self._footer.parts if _helper else ()), (offset, stored)])
             try:
-                return Shard(file, sparse.name)
-            except DataError:
-                if not start or length >= 1 << 28:
-                    raise
-            length *= 4
+                return self._read(records)
+            finally:
+                os.ftruncate(self._sparse, 0)
+
+
+def _scan(file: File) -> Index:
+    return {"count": (RemoteShard(file, read_footer(file)) if file.remote else Shard(file)).count}
+
+
+INDEXER = Indexer("array_record-1", _scan, has_sidecars=False)

@@ -14,7 +14,8 @@ from jaxdata.core.request import Request
 from jaxdata.core.row_cache import RowCache
 from jaxdata.errors import DataError
 from jaxdata.formats.array_record.pool import Pool
-from jaxdata.formats.array_record.shard import scan
+from jaxdata.formats.array_record.remote import RemoteBlocks
+from jaxdata.formats.array_record.shard import INDEXER, RemoteShard
 from jaxdata.formats.example import FeaturesSetting, parsed
 from jaxdata.formats.sharded import OBJECT_ROW, ShardedFiles
 from jaxdata.indices import Array, Indices, group_rows, place_of, runs_at, starts_of
@@ -22,12 +23,10 @@ from jaxdata.runtime.lazy import cached_property
 from jaxdata.runtime.report import Report
 from jaxdata.storage.file import File, StorageOptions
 from jaxdata.storage.files import Files, expand
-from jaxdata.storage.index import Indexer
-from jaxdata.storage.range_reader import Records
+from jaxdata.storage.range_reader import RangeReader, Records
 from jaxdata.views.dataset import Dataset, SourceDataset
 from jaxdata.views.substitute import OnError, with_error_policy
 
-_INDEXER = Indexer("array_record-1", scan)
 # A file's footer and its postscript are each filled up to 64 KiB.
 _PADDING_BYTES = 128 << 10
 _BYTES_OBJECT_OVERHEAD = 48
@@ -37,7 +36,10 @@ _LARGE_RECORD_BYTES = 8 << 10
 # Fewer rows than this are a look at the data, which is not worth loading their blocks for.
 _FEW_ROWS = 16
 _BLOCKS_A_CALL = 16
-_MOST_LOOKAHEAD_ROWS = 1 << 19
+
+
+class _Unread(bytes):
+    """Stands in for a row of a block that could not be read as a whole."""
 
 
 def array_record(
@@ -60,7 +62,7 @@ def array_record(
 
 
 class ArrayRecords(ShardedFiles):
-    """With `counts`, no file is opened until the data is read.
+    """With `counts` or a manifest, no file is opened until the data is read.
 
     Google's reader gives a range of records several times faster than scattered ones, and inflates
     a whole group for each record. So scattered rows come from blocks that are kept in memory.
@@ -70,10 +72,15 @@ class ArrayRecords(ShardedFiles):
     spec = OBJECT_ROW
 
     def __init__(self, files: Sequence[File], counts: Sequence[int] | None = None) -> None:
-        super().__init__(files, counts or [index["count"] for index in _INDEXER.indexes(files)])
+        if counts:
+            INDEXER.listed(files)  # for the samples that a state holds
+        super().__init__(files, counts or [each["count"] for each in INDEXER.summaries(files)])
         self._pool = Pool(self.files, self.counts.tolist())
-        if any(file.remote for file in files):
-            self.lookahead = min(int(self.counts.max()), _MOST_LOOKAHEAD_ROWS)
+        self._is_remote = any(file.remote for file in files)
+        self.lookahead = RangeReader(files).lookahead(self.size) if self._is_remote else 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_remote"}
 
     @cached_property
     def _first_file(self) -> tuple[int, int]:
@@ -103,18 +110,22 @@ class ArrayRecords(ShardedFiles):
             self.blocks.starts, self._files_of(self.blocks.starts[:-1]), self.blocks.nbytes
         )
 
+    @cached_property
+    def _remote(self) -> RemoteBlocks:
+        return RemoteBlocks(self._pool, self.blocks, self._cache)
+
     def _files_of(self, indices: Indices) -> Indices:
         return runs_at(self.file_starts, indices)
 
     def prefetch(self, request: Request) -> None:
-        if self.lookahead:
-            self._pool.prefetch(np.unique(self._files_of(request.indices)).tolist())
+        if self._is_remote:
+            self._remote.prefetch(self._cache.missing(self._cache.pieces_of(request.indices)))
 
     def read(self, request: Request) -> Array:
         return self._rows(request)[0]
 
     def example(self, index: int) -> Any:
-        if self._first_file[0] == 1:
+        if self._first_file[0] == 1 and not self._is_remote:
             number, record = place_of(self.file_starts, index)
             with contextlib.suppress(DataError):  # A whole read raises it, and names the example.
                 return self._pool.shard(number).read(range(record, record + 1))[0]
@@ -131,8 +142,8 @@ class ArrayRecords(ShardedFiles):
         if self._wants_blocks(request):
             [rows] = self._cache.take(request, partial(self._load, request.report))
             lengths = _lengths(rows)
-            if len(blank := np.flatnonzero(lengths == 0)):
-                rows[blank] = self._read_directly(request, blank)
+            if blank := [n for n in np.flatnonzero(lengths == 0) if isinstance(rows[n], _Unread)]:
+                rows[blank] = self._read_directly(request, np.array(blank))
                 lengths = _lengths(rows)
         else:
             rows = self._read_directly(request, np.arange(len(request)))
@@ -141,7 +152,7 @@ class ArrayRecords(ShardedFiles):
         return rows, lengths
 
     def _wants_blocks(self, request: Request) -> bool:
-        if self._first_file[0] > 1:
+        if self._first_file[0] > 1 or self._is_remote:
             return True
         return (
             len(request) >= _FEW_ROWS
@@ -154,15 +165,20 @@ class ArrayRecords(ShardedFiles):
         """Reads blocks of one file. Those near damage come blank, and so are read row by row."""
         number = int(self._cache.runs[first])
         for block in range(first, stop, _BLOCKS_A_CALL):
-            ends = self.blocks.starts[[block, min(block + _BLOCKS_A_CALL, stop)]]
+            blocks = range(block, min(block + _BLOCKS_A_CALL, stop))
+            ends = self.blocks.starts[[blocks.start, blocks.stop]]
             records = range(*(ends - self.file_starts[number]))
+            shard = self._pool.shard(number)
             try:
-                rows = self._pool.shard(number).read(records)
+                if isinstance(shard, RemoteShard):
+                    rows = shard.read(records, self._remote.read(number, blocks, report))
+                else:
+                    rows = shard.read(records)
+                    report.bytes_read += sum(map(len, rows))
             except DataError as error:
                 if error.record is None:
                     raise
-                rows = [b""] * len(records)
-            report.bytes_read += sum(map(len, rows))
+                rows = [_Unread()] * len(records)
             yield block, [objects(rows)]
 
     def _read_directly(self, request: Request, chosen: Indices) -> Array:

@@ -50,14 +50,20 @@ def tfds(
         storage_options: Passed to fsspec for a URL.
     """
     one_of("on_error", on_error, "raise", "substitute")
-    info_file = _find_info(os.fspath(folder).rstrip("/"), storage_options)
-    prepared = _Prepared(os.path.dirname(info_file.address), storage_options, features, on_error)
+    splits = splits_in(folder, storage_options)
+    return Splits({name: partial(each.open, features, on_error) for name, each in splits.items()})
+
+
+def splits_in(folder: str | os.PathLike[str], options: StorageOptions) -> dict[str, "Split"]:
+    """What dataset_info.json says of each split."""
+    info_file = _find_info(os.fspath(folder).rstrip("/"), options)
+    folder = os.path.dirname(info_file.address)
     with _reading(info_file):
         info = json.loads(info_file.read())
         file_format = info.get("fileFormat", "tfrecord")
         if file_format not in ("tfrecord", "array_record"):
             raise ValueError(f"Its shards are {file_format}, not tfrecord or array_record.")
-        openers = {}
+        splits = {}
         for split in info["splits"]:
             counts = [
                 whole_number("A shard's length", int(n)) for n in split.get("shardLengths", ())
@@ -71,55 +77,52 @@ def tfds(
             words = {"DATASET": info["name"], "SPLIT": split["name"], "FILEFORMAT": file_format}
             name_of = partial(_shard_name, template, words, shards)
             name_of(0)  # fails here on a bad template
-            openers[split["name"]] = partial(
-                prepared.split, split["name"], file_format, name_of, shards, counts
-            )
-    return Splits(openers)
+            name = split["name"]
+            splits[name] = Split(folder, options, name, file_format, name_of, shards, counts)
+    return splits
 
 
 @dataclass(frozen=True)
-class _Prepared:
+class Split:
     folder: str
     storage_options: StorageOptions
-    features: F.Features | None
-    on_error: OnError
+    name: str
+    file_format: str
+    name_of: Callable[[int], str]
+    shards: int
+    counts: list[int]
 
-    def split(
-        self,
-        name: str,
-        file_format: str,
-        name_of: Callable[[int], str],
-        shards: int,
-        counts: list[int],
-    ) -> Dataset:
-        if shards < 1:
-            raise DataError(
-                f"It lists no shard for {name!r}.", file=shown(f"{self.folder}/{_INFO}")
-            )
-        paths = [f"{self.folder}/{name_of(shard)}" for shard in range(shards)]
+    def files(self) -> list[File]:
+        if self.shards < 1:
+            problem = f"It lists no shard for {self.name!r}."
+            raise DataError(problem, file=shown(f"{self.folder}/{_INFO}"))
+        paths = [f"{self.folder}/{self.name_of(shard)}" for shard in range(self.shards)]
         try:
-            found = expand(paths, self.storage_options)
+            return expand(paths, self.storage_options)
         except FileNotFoundError as error:
-            raise FileNotFoundError(f"The split {name!r} lacks a shard. {error}") from None
+            raise FileNotFoundError(f"The split {self.name!r} lacks a shard. {error}") from None
 
+    def open(self, features: F.Features | None, on_error: OnError) -> Dataset:
+        found, counts = self.files(), self.counts or None
         source, schema = self._parsed(
-            ArrayRecords(found, counts or None)
-            if file_format == "array_record"
-            else TFRecordFiles(found, counts or None, True, lenient=self.on_error == "substitute")
+            ArrayRecords(found, counts)
+            if self.file_format == "array_record"
+            else TFRecordFiles(found, counts, True, lenient=on_error == "substitute"),
+            features,
         )
         source.classes = self._classes(schema)
-        return SourceDataset(with_error_policy(source, self.on_error))
+        return SourceDataset(with_error_policy(source, on_error))
 
-    def _parsed(self, files: ShardedFiles) -> tuple[Source, Schema]:
+    def _parsed(self, files: ShardedFiles, features: F.Features | None) -> tuple[Source, Schema]:
         described = self._file("features.json")
         if described is None:
-            return parsed(files, "infer" if self.features is None else self.features), {}
+            return parsed(files, "infer" if features is None else features), {}
         schema: Schema = {}
-        if self.features is not None:
+        if features is not None:
             # The schema serves only for class names, and features= is the way around a bad one.
             with suppress(DataError), _reading(described):
                 schema = read_schema(json.loads(described.read()))
-            return parsed(files, self.features), schema
+            return parsed(files, features), schema
         with _reading(described):
             schema = read_schema(json.loads(described.read()))
             if not (isinstance(schema, dict) and schema):
