@@ -30,6 +30,24 @@ def take(batch, rows):
     return jax.tree.map(lambda column: column[rows], batch)
 
 
+def _check_example(example, row):
+    """An example holds a row's values, though it may have lists where a batch has columns."""
+    if isinstance(row, dict) and isinstance(example, list):
+        assert {len(column) for column in jax.tree.leaves(row)} == {len(example)}
+        for number, item in enumerate(example):
+            _check_example(item, take(row, number))
+    elif isinstance(row, dict):
+        assert example.keys() == row.keys()
+        for name in row:
+            _check_example(example[name], row[name])
+    elif isinstance(example, list | tuple):
+        assert isinstance(example, list) or type(example) is type(row)
+        for item, value in zip(example, row, strict=True):
+            _check_example(item, value)
+    else:
+        assert_same(example, row)
+
+
 def check_dataset(dataset):
     """Checks a small, non-empty dataset against the protocol, and returns all its rows."""
     size = len(dataset)
@@ -38,7 +56,8 @@ def check_dataset(dataset):
 
     assert_same(dataset.get_batch(rows), take(everything, rows))
     assert_same(dataset.get_batch([]), take(everything, slice(0)))
-    assert_same(dataset[-1], take(everything, size - 1))
+    _check_example(dataset[-1], take(everything, size - 1))
+    _check_example(next(iter(dataset)), take(everything, 0))
     assert_same(dataset[size // 2 :].to_numpy(), take(everything, slice(size // 2, None)))
     assert_same(cloudpickle.loads(cloudpickle.dumps(dataset)).to_numpy(), everything)
     for outside in (size, -size - 1):

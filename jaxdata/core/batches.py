@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, TypeAlias
 
@@ -14,7 +14,7 @@ from jaxdata.runtime.buffers import empty
 
 Batch: TypeAlias = Any
 TEXT_OR_OBJECT_KINDS = "OSUT"  # as in dtype.kind
-_IMMUTABLE = frozenset([str, bytes, int, float, bool, complex, type(None)]) | (
+IMMUTABLE = frozenset([str, bytes, int, float, bool, complex, type(None)]) | (
     set(np.sctypeDict.values()) - {np.void}
 )
 
@@ -47,16 +47,14 @@ def take_rows(column: Array, indices: Indices) -> Array:
 def unshared(value: Any) -> Any:
     """A copy of a value and of all that it holds, so that changing it leaves the dataset alone."""
     kind = type(value)
-    if kind in _IMMUTABLE:
+    if kind in IMMUTABLE:
         return value
     if kind is dict:
-        return {
-            k: item if type(item) in _IMMUTABLE else unshared(item) for k, item in value.items()
-        }
+        return {k: item if type(item) in IMMUTABLE else unshared(item) for k, item in value.items()}
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return value.copy()
     if kind is list:
-        is_flat = _IMMUTABLE.issuperset(map(type, value))
+        is_flat = IMMUTABLE.issuperset(map(type, value))
         return value.copy() if is_flat else list(map(unshared, value))
     if kind is tuple:
         return tuple(map(unshared, value))
@@ -109,31 +107,54 @@ def column_name(path: Sequence[Any]) -> str:
     return jax.tree_util.keystr(tuple(path), simple=True, separator="/") or "(the array)"
 
 
-def column_names(structure: Any) -> list[str]:
-    """The names of the columns of a pytree structure, in the order of its leaves."""
+def column_paths(structure: Any) -> list[tuple[Any, ...]]:
+    """The paths of the columns of a pytree structure, in the order of its leaves."""
     numbered = structure.unflatten(range(structure.num_leaves))
-    return [column_name(path) for path, _ in jax.tree.leaves_with_path(numbered)]
+    return [path for path, _ in jax.tree.leaves_with_path(numbered)]
 
 
-def adopt(batch: Batch, rows: int, origin: str) -> Batch:
-    """Copies a batch that a user's code returned, and checks that it has `rows` rows."""
-    structure: Any
-    columns, structure = jax.tree.flatten(batch, is_leaf=is_plain_list)
-    copies = [owned(from_list(each) if isinstance(each, list) else each) for each in columns]
-    for number, column in enumerate(copies):
+def column_names(structure: Any) -> list[str]:
+    return list(map(column_name, column_paths(structure)))
+
+
+def adopt(
+    batch: Batch, rows: int, origin: str, stack: Callable[[list[Any]], Batch] | None = None
+) -> Batch:
+    """Copies a batch that a user's code returned, and checks that it has `rows` rows.
+
+    `stack` gives the columns for a list of arrays or containers, or `None` if it is a pytree.
+    """
+
+    def copy_of(node: Any) -> Batch:
+        structure: Any
+        leaves, structure = jax.tree.flatten(node, is_leaf=list.__instancecheck__)
+        return structure.unflatten(
+            [owned(v) if type(v) is np.ndarray else other(v) for v in leaves]
+        )
+
+    def other(leaf: Any) -> Batch:
+        if isinstance(leaf, list) and not is_plain_list(leaf):
+            stacked = stack(leaf) if stack else None
+            return list(map(copy_of, leaf)) if stacked is None else stacked
+        return copy_of(dict(leaf)) if isinstance(leaf, Mapping) else owned(from_list(leaf))
+
+    copies = copy_of(batch)
+    for number, column in enumerate(jax.tree.leaves(copies)):
         if column.shape[:1] != (rows,):
+            name = column_names(jax.tree.structure(copies))[number]
             raise ValueError(
-                f"{origin} returned column {column_names(structure)[number]!r} with shape "
-                f"{column.shape}, where {rows} rows were due. Every column needs one row for each "
-                "example."
+                f"{origin} returned column {name!r} with shape {column.shape}, where {rows} rows "
+                "were due. Every column needs one row for each example."
             )
-    return structure.unflatten(copies)
+    return copies
 
 
 def from_list(rows: Any) -> Any:
     """A list as a column, where numpy would not make the right one. Other values pass."""
     if not isinstance(rows, list):
         return rows
+    if any(isinstance(row, list) and row and isinstance(row[0], dict) for row in rows):
+        return objects(rows)
     if len({np.shape(row) for row in rows}) > 1:
         return objects(map(np.asarray, rows)).view(Uneven)
     # numpy's own string types drop trailing zero bytes.

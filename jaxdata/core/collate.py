@@ -1,7 +1,7 @@
 """Stacks examples into a batch, and joins batches."""
 
-from collections.abc import Callable, Iterable, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain, islice
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -9,14 +9,17 @@ import jax
 import numpy as np
 
 from jaxdata.core.batches import (
+    IMMUTABLE,
     TEXT_OR_OBJECT_KINDS,
     Batch,
     Uneven,
     column_names,
+    column_paths,
     is_plain_list,
     objects,
     unshared,
 )
+from jaxdata.core.lists import as_ragged, depth_of, innermost, list_key, member
 from jaxdata.core.request import Request
 from jaxdata.indices import Array, Indices
 from jaxdata.runtime.buffers import empty
@@ -24,38 +27,62 @@ from jaxdata.runtime.buffers import empty
 _PYTHON_DTYPES = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
 # Too few to set the garbage collector off, which many live containers would.
 ROWS_AT_ONCE = 256
-_SCALARS = (np.number, np.bool_, str, bytes)
+_NO_MAPPINGS = IMMUTABLE | {np.ndarray, list}
+
+
+def _is_column(node: Any) -> bool:
+    """Whether a list is one value, as one of numbers, text or dicts is, and not a pytree."""
+    return isinstance(node, list) and (
+        is_plain_list(node) or isinstance(next(innermost(node), None), Mapping)
+    )
 
 
 def collate(
     rows: Iterable[Any],
     request: Request,
-    is_ragged: Callable[[int, Sequence[Any]], bool] | None = None,
+    special: Callable[[tuple[Any, ...], list[Any]], Batch] | None = None,
+    is_leaf: Callable[[Any], bool] = _is_column,
 ) -> Batch:
-    """Stacks pytrees leaf by leaf, but for columns for which `is_ragged(number, values)`."""
+    """Stacks pytrees leaf by leaf, but for columns for which `special(path, values)` gives one."""
     rest = iter(rows)
     some = list(islice(rest, ROWS_AT_ONCE))
-    structure: Any = jax.tree.structure(some[0], is_leaf=is_plain_list)
-    if not structure.num_leaves:
-        raise ValueError(
-            f"Example {request.indices[0]} is {some[0]!r}, which holds no value. "
-            "A map must return the example; to drop examples, use filter."
-        )
-    leaves: list[list[Any]] = [[] for _ in range(structure.num_leaves)]
+    structure: Any
+    firsts, structure = jax.tree.flatten(some[0], is_leaf=is_leaf)
+    if any(type(leaf) not in _NO_MAPPINGS and isinstance(leaf, Mapping) for leaf in firsts):
+        return collate(map(with_dicts, chain(some, rest)), request, special, is_leaf)
+    if not firsts:
+        raise no_value(request.indices[0], some[0])
+    leaves: list[list[Any]] = [[] for _ in firsts]
     while some:
         found = _by_key(structure, some) or _by_tree(structure, some, request, len(leaves[0]))
         for values, more in zip(leaves, found, strict=True):
             values += more
         some = list(islice(rest, ROWS_AT_ONCE))
-    columns = []
+    columns, paths = [], column_paths(structure) if special else []
     for number, values in enumerate(leaves):
         try:
-            keep = is_ragged is not None and is_ragged(number, values)
-            columns.append(objects(values) if keep else _stack(values, request))
+            column = special(paths[number], values) if special else None
+            columns.append(_stack(values, request) if column is None else column)
         except (OverflowError, TypeError, ValueError) as error:
             name = column_names(structure)[number]
             raise ValueError(f"Column {name!r} cannot be stacked: {error}") from error
     return structure.unflatten(columns)
+
+
+def no_value(index: int, example: Any) -> ValueError:
+    return ValueError(
+        f"Example {index} is {example!r}, which holds no value. "
+        "A map must return the example; to drop examples, use filter."
+    )
+
+
+def with_dicts(node: Any) -> Any:
+    """A pytree with a dict for each mapping that JAX does not know, such as a tokenizer's."""
+
+    def convert(leaf: Any) -> Any:
+        return with_dicts(dict(leaf)) if isinstance(leaf, Mapping) else leaf
+
+    return jax.tree.map(convert, node, is_leaf=is_plain_list)
 
 
 def _by_key(structure: Any, rows: list[Any]) -> list[Sequence[Any]] | None:
@@ -76,15 +103,19 @@ def _by_tree(structure: Any, rows: list[Any], request: Request, done: int) -> li
     for number, row in enumerate(rows, done):
         try:
             leaves += structure.flatten_up_to(row)
-        except ValueError as error:
-            raise ValueError(
-                f"Example {request.indices[number]} is not laid out like example "
-                f"{request.indices[0]}: {error} Give every example the same keys."
-            ) from None
+        except ValueError:
+            try:
+                leaves += structure.flatten_up_to(with_dicts(row))
+            except ValueError as error:
+                raise ValueError(
+                    f"Example {request.indices[number]} is not laid out like example "
+                    f"{request.indices[0]}: {error} Give every example the same keys, and lists "
+                    "of arrays the same length."
+                ) from None
     return [leaves[first :: structure.num_leaves] for first in range(structure.num_leaves)]
 
 
-def _stack(values: Sequence[Any], request: Request) -> Array:
+def _stack(values: Sequence[Any], request: Request) -> Batch:
     types = set(map(type, values))
     if all(issubclass(kind, str | bytes) for kind in types):
         return objects(values)
@@ -95,6 +126,15 @@ def _stack(values: Sequence[Any], request: Request) -> Array:
     if type(None) in types:
         index = next(i for i, value in zip(request.indices, values, strict=True) if value is None)
         raise ValueError(f"it is None in example {index}. Give it a value there.")
+    if list in types and isinstance(first := next(innermost(values), None), Mapping):
+        if _is_text_record(first):
+            return objects(map(unshared, values))
+        if len(set(map(len, values))) > 1:
+            raise ValueError(
+                "it holds lists of dicts of numbers, which need the same length in every example. "
+                "Turn each into a dict of arrays, and pad those."
+            )
+        return collate(values, request, is_leaf=lambda n: n is not values[0] and _is_column(n))
 
     if any(issubclass(kind, jax.Array) for kind in types):
         values = jax.device_get(list(values))
@@ -114,19 +154,37 @@ def _stack(values: Sequence[Any], request: Request) -> Array:
     return column
 
 
-def as_stacked(example: Any) -> Any:
-    """`example` as it would come out of a batch, or `None` unless all its leaves are simple."""
-    structure: Any
-    leaves, structure = jax.tree.flatten(example, is_leaf=list.__instancecheck__)
-    for number, leaf in enumerate(leaves):
-        kind = type(leaf)
-        if kind is np.ndarray and leaf.ndim and leaf.dtype.kind in "biufc" and leaf.dtype.isnative:
-            leaves[number] = leaf.copy()
-        elif kind in _PYTHON_DTYPES and abs(leaf) < 1 << 63:
-            leaves[number] = _PYTHON_DTYPES[kind](leaf)
-        elif not isinstance(leaf, _SCALARS):
-            return None
-    return structure.unflatten(leaves) if leaves else None
+def _is_text_record(item: Any) -> bool:
+    """Whether a dict is like a chat's message. Arrays, and numbers alone, belong on devices."""
+    leaves = jax.tree.leaves(dict(item))
+    has_text = not leaves or any(isinstance(leaf, str | bytes) for leaf in leaves)
+    return has_text and not any(getattr(leaf, "ndim", 0) for leaf in leaves)
+
+
+def collate_lists(rows: list[Any], like: dict[str, Any], request: Request) -> Batch:
+    """Lists of dicts as a dict of columns, each ragged or not as it is in the batch `like`."""
+    items = [item for item in innermost(rows) if item is not None]
+    keys = dict.fromkeys(chain.from_iterable(items))
+    request.report.batchwise |= len(keys) * len(items) != sum(map(len, items))
+    own_keys, columns = {key: key for key in like}, {}
+    for key in keys or like:
+        values, model = member(rows, key), like.get(key)
+        name = own_keys.get(key) or list_key(key, depth_of(like))
+        if isinstance(model, dict) and holds_dicts(values):
+            columns[name] = collate_lists(values, model, request)
+            continue
+        model = jax.tree.leaves(like if model is None else model)[0]
+        if model.dtype == object:
+            empty_dtype = getattr(model[0], "dtype", object)
+            columns[name] = objects(as_ragged(row, empty_dtype) for row in values)
+        else:
+            columns[name] = _stack(values, request)
+    return columns
+
+
+def holds_dicts(values: Sequence[Any]) -> bool:
+    """Whether the first item in these lists, if there is any, is a dict."""
+    return isinstance(next((item for item in innermost(values) if item is not None), {}), Mapping)
 
 
 def scatter(parts: Sequence[tuple[Indices, Batch]], request: Request) -> Batch:

@@ -10,9 +10,10 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from jaxdata.core import blame
-from jaxdata.core.batches import Batch, adopt, examples, spec_of
+from jaxdata.core.batches import Batch, adopt, spec_of
 from jaxdata.core.blame import BadRow, Location
 from jaxdata.core.blocks import Blocks
+from jaxdata.core.examples import examples_in
 from jaxdata.core.nested_reads import joined, serve, serving
 from jaxdata.core.request import Request
 from jaxdata.errors import DataError
@@ -95,7 +96,12 @@ class Source(ABC):
 
     def example(self, index: int) -> Any:
         """One row of a direct request."""
-        return next(examples(self.get_directly(np.array([index]))))
+        return next(examples_in(self.get_directly(np.array([index]))))
+
+    @property
+    def uncollated(self) -> "Source | None":
+        """For a source that makes examples one by one, a twin that gives them as a `Loose`."""
+        return None
 
     def merged(self, others: Sequence[Self]) -> "Source | None":
         """A source that reads these rows and then those of `others` in one go, if there is one."""

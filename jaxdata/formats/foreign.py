@@ -9,11 +9,13 @@ import numpy as np
 
 from jaxdata.core.batches import Batch, adopt, loaded_class, unshared
 from jaxdata.core.collate import ROWS_AT_ONCE, collate
+from jaxdata.core.examples import Loose, detached
 from jaxdata.core.nested_reads import serve
 from jaxdata.core.request import Request
 from jaxdata.core.source import ENDLESS, Source
 from jaxdata.errors import whole_number
 from jaxdata.formats.arrays.source import from_arrays
+from jaxdata.runtime.lazy import cached_property
 from jaxdata.runtime.locks import RLock
 from jaxdata.runtime.turns import Turns
 from jaxdata.views.dataset import Dataset, SourceDataset
@@ -100,6 +102,8 @@ def _is_known_to_be_thread_safe(obj: Any) -> bool:
 
 
 class Foreign(Wrapper):
+    _collates = True
+
     def __init__(self, obj: Any, custom_collate: Collate | None, thread_safe: bool) -> None:
         self.obj = obj
         self.custom_collate = custom_collate
@@ -122,16 +126,29 @@ class Foreign(Wrapper):
     def key(self) -> tuple[Any, ...]:
         return "from_source-1", self.obj, self.custom_collate
 
+    @cached_property
+    def uncollated(self) -> Source | None:
+        if self.custom_collate is not None:
+            return None
+        twin = self.copied()
+        twin._collates = False
+        return twin
+
     def _examples(self, indices: list[int]) -> list[Any]:
         obj = self.obj
         with nullcontext() if self._thread_safe else _one_call_at_a_time:
-            if self._batched_read:
+            if type(obj) in _CONTAINERS:
+                fetched: Any = map(obj.__getitem__, indices)
+            elif self._batched_read:
                 fetched = getattr(obj, self._batched_read)(indices)
             else:
                 fetched = (obj[index] for index in indices)
             # It may write the next example over this one, and a collate function may pad in place.
-            is_safe = self._thread_safe and self.custom_collate is None
-            rows = list(fetched if is_safe else map(unshared, fetched))
+            if not self._collates:
+                fetched = detached(fetched)
+            elif self.custom_collate or not self._thread_safe:
+                fetched = map(unshared, fetched)
+            rows = list(fetched)
         if len(rows) != len(indices):
             raise ValueError(
                 f"{type(self.obj).__name__}'s batched read gave {len(rows)} items for "
@@ -160,7 +177,8 @@ class Foreign(Wrapper):
         indices = request.indices.tolist()
         with self._turns.over(len(request)):
             parts = (indices[at : at + ROWS_AT_ONCE] for at in range(0, len(indices), ROWS_AT_ONCE))
-            return collate(chain.from_iterable(self._examples(part) for part in parts), request)
+            rows = chain.from_iterable(self._examples(part) for part in parts)
+            return collate(rows, request) if self._collates else Loose.of(rows)
 
     def describe(self) -> str:
         return f"from_source({type(self.obj).__name__})"

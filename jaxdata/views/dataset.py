@@ -10,9 +10,10 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxdata.core.batches import Batch, adopt, blank, examples, fetched, plain
+from jaxdata.core.batches import Batch, adopt, blank, fetched, plain
 from jaxdata.core.blame import Location
 from jaxdata.core.blocks import Blocks
+from jaxdata.core.examples import examples_in
 from jaxdata.core.nested_reads import serving
 from jaxdata.core.request import Request
 from jaxdata.core.source import ENDLESS, Source, source_of
@@ -26,7 +27,7 @@ from jaxdata.views.cache.build import cached
 from jaxdata.views.combined import Named, check_same_columns, common_classes
 from jaxdata.views.concat import Concat
 from jaxdata.views.filter import filtered
-from jaxdata.views.maps import Map, MapBatch, RandomMap
+from jaxdata.views.maps import Map, MapBatch, RandomMap, for_examples
 from jaxdata.views.subset import Subset
 from jaxdata.views.summary import facts_of, size_of
 from jaxdata.views.wrapper import Wrapper
@@ -70,22 +71,29 @@ class Dataset(ABC):
     def _as_source(self) -> Source:
         return _Subclass(self)
 
+    @property
+    def _example_source(self) -> Source:
+        return self._as_source()
+
     @overload
     def __getitem__(self, key: slice) -> "Dataset": ...
     @overload
     def __getitem__(self, key: int) -> Any: ...
     def __getitem__(self, key: int | slice) -> Any:
         """One example, or for a slice a lazy view."""
-        source = self._as_source()
         if isinstance(key, slice):
+            source = self._as_source()
             return SourceDataset(Subset(source, range(source.size)[key]))
+        source = self._example_source
         index = _checked_index(key, source.size)
         is_traced = (outer := serving.get()) is not None and outer.is_traced
         return Source.example(source, index) if is_traced else source.example(index)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         """Several examples from one read. PyTorch looks for this name."""
-        return list(examples(_read(source_of(self), indices)))
+        source = self._example_source
+        rows = _checked_indices(indices, source.size)
+        return list(examples_in(plain(source.get_directly(rows)))) if len(rows) else []
 
     def _getitems(self, indices: Sequence[int]) -> list[Any]:
         """The name that grain looks for."""
@@ -184,6 +192,10 @@ class SourceDataset(Dataset):
 
     def _as_source(self) -> Source:
         return self.source
+
+    @cached_property
+    def _example_source(self) -> Source:
+        return for_examples(self.source)
 
     def __bool__(self) -> bool:
         return self.source.size > 0

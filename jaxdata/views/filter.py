@@ -1,15 +1,17 @@
 """The rows that a predicate accepts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxdata.core.batches import Batch, examples
+from jaxdata.core.batches import Batch
+from jaxdata.core.examples import examples_in
 from jaxdata.core.one_pass import check_fixed, one_pass
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.core.view import View
+from jaxdata.views.maps import for_examples
 from jaxdata.views.subset import Subset
 
 
@@ -18,7 +20,7 @@ def filtered(source: Source, predicate: Callable[[Any], Any]) -> Source:
     if not callable(predicate):
         raise TypeError(f"filter needs a function, not {predicate!r}.")
     check_fixed(source, "filter")
-    answers = one_pass(_Answers(source, predicate), "Filtering", "filter")
+    answers = one_pass(_Answers(for_examples(source), predicate), "Filtering", "filter")
     kept = [request.indices[accepted] for request, accepted in answers]
     return Subset(source, np.concatenate([np.zeros(0, np.int64), *kept]))
 
@@ -34,10 +36,10 @@ class _Answers(View):
         return "answers-1", self.predicate
 
     def combine(self, batches: list[Batch], request: Request) -> Batch:
-        answers = [self.predicate(example) for example in examples(batches[0])]
+        answers = [self.predicate(example) for example in examples_in(batches[0])]
         for index, answer in zip(request.indices.tolist(), answers, strict=True):
             # A mapping or an array is a map's result or a slip, and would count as true.
-            if isinstance(answer, dict) or getattr(answer, "shape", ()) != ():
+            if isinstance(answer, Mapping) or getattr(answer, "shape", ()) != ():
                 raise TypeError(
                     f"The predicate must return one truth value, but for example {index} it "
                     f"returned {answer!r}. Reduce an array with .any() or .all()."

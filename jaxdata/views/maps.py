@@ -1,6 +1,6 @@
 """Views that pass rows through a user's function."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from operator import itemgetter
@@ -9,12 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata.core.batches import Batch, Uneven, adopt, column_name, examples, owned
-from jaxdata.core.collate import as_stacked, collate
+from jaxdata.core.batches import Batch, adopt, column_name, is_plain_list, objects, owned
+from jaxdata.core.collate import collate, collate_lists, holds_dicts, no_value, with_dicts
+from jaxdata.core.examples import Loose, Unstacked, detached
+from jaxdata.core.lists import depth_of, innermost
 from jaxdata.core.nested_reads import joined, serve
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
-from jaxdata.core.view import View
+from jaxdata.core.view import Select, View
+from jaxdata.runtime.lazy import cached_property
 from jaxdata.runtime.report import Report
 from jaxdata.runtime.turns import Turns
 
@@ -36,6 +39,13 @@ class _Applying(View):
     def key(self) -> tuple[Any, ...]:
         return f"{self.method}-1", self.function
 
+    @cached_property
+    def _input(self) -> Source:
+        return self.child
+
+    def read(self, request: Request) -> Batch:
+        return self.combine([self._input.get(request)], request)
+
     def _get(self, request: Request) -> Batch:
         """Only the function goes row by row. The child may pad its rows to the longest."""
         afresh: list[Batch] = []
@@ -43,7 +53,7 @@ class _Applying(View):
         def work(part: Request) -> Batch:
             if part is request:
                 return self._read(request)
-            afresh[:] = afresh or [self.child.get(request)]
+            afresh[:] = afresh or [self._input.get(request)]
             return self.combine(jax.tree.map(itemgetter(part.outer_rows), afresh), part)
 
         return joined(serve(self, work, request), request)
@@ -61,6 +71,7 @@ class MapBatch(_Applying):
         super().__init__(child, function)
         self._passed = 0
         self._dependent_column: str | None = None
+        self._is_fixed_length: dict[int, bool] = {}
 
     def combine(self, batches: list[Batch], request: Request) -> Batch:
         [batch], rows = batches, len(request)
@@ -85,7 +96,29 @@ class MapBatch(_Applying):
         return result
 
     def _apply(self, batch: Batch, request: Request) -> Batch:
-        return adopt(self.function(batch), len(request), "The map_batch function")
+        stack = partial(self._stacked, request)
+        return adopt(self.function(batch), len(request), "The map_batch function", stack)
+
+    def _stacked(self, request: Request, items: list[Any]) -> Batch:
+        """A list with an item for each row as a column, or `None` for a list of columns."""
+        rows = len(request)
+        if len(items) != rows:
+            return None
+        leaves = jax.tree.leaves(items, is_leaf=is_plain_list)
+        shapes = ((len(v),) if isinstance(v, list) else getattr(v, "shape", ()) for v in leaves)
+        if all(shape[:1] == (rows,) for shape in shapes):
+            # It could be either. A list of columns is as long for another number of rows.
+            if rows not in self._is_fixed_length:
+                other = request.take(np.zeros(1 if rows > 1 else 2, np.int64), Report())
+                lists = []
+                with suppress(Exception):
+                    result = self.function(self.child.get(other))
+                    lists = jax.tree.leaves(with_dicts(result), is_leaf=list.__instancecheck__)
+                lengths = [len(each) for each in lists if isinstance(each, list)]
+                self._is_fixed_length[rows] = not lengths or rows in lengths
+            if self._is_fixed_length[rows]:
+                return None
+        return collate(items, request)
 
     def _check(self, given: Batch, request: Request, whole: Batch, rows: slice) -> None:
         pairs: Iterable[Any] = ()
@@ -120,61 +153,97 @@ class Map(_Applying):
     """Applies a function to each example."""
 
     method = "map"
+    _collates = True
 
     def __init__(self, child: Source, function: Callable[..., Any]) -> None:
         super().__init__(child, function)
         self._turns = Turns()
-        self._first_rows: dict[int, bool] | None = None
-        self._gives_simple_leaves = not self.random
+
+    @cached_property
+    def _input(self) -> Source:
+        return for_examples(self.child)
+
+    @cached_property
+    def uncollated(self) -> Source:
+        twin = self.copied()
+        twin._collates = False
+        return twin
 
     def _results(self, rows: Iterable[Any], request: Request) -> Iterator[Any]:
         return (self.function(row) for row in rows)
 
     def combine(self, batches: list[Batch], request: Request) -> Batch:
-        return self._apply(batches[0], request, self._always_ragged)
+        return self._apply(batches[0], request, self._first_column)
 
     def example(self, index: int) -> Any:
-        if self._gives_simple_leaves:
-            # In a generator, where a StopIteration becomes an error and cannot end a caller's loop.
-            [result] = (self.function(row) for row in [self.child.example(index)])
-            if (row := as_stacked(result)) is not None:
-                return row
-            self._gives_simple_leaves = False
-        return super().example(index)
+        if self.random:
+            return super().example(index)
+        # In a generator, where a StopIteration becomes an error and cannot end a caller's loop.
+        [result] = (self.function(row) for row in [self._input.example(index)])
+        if result is None:
+            raise no_value(index, result)
+        return next(detached([result]))
 
-    def _apply(self, batch: Batch, request: Request, always_ragged: Callable[[int], bool]) -> Batch:
-        ragged = {
-            id(value)
-            for column in jax.tree.leaves(batch)
-            if column.dtype == object and not isinstance(column, Uneven)
-            for value in column
-            if isinstance(value, np.ndarray | list)
-        }
-
-        def is_ragged(number: int, values: Sequence[Any]) -> bool:
-            """A ragged column stays so if the function passes it on, and does not pad it."""
-            passed_on = ragged.issuperset(map(id, values))
-            if not passed_on and not ragged.isdisjoint(map(id, values)):
-                request.report.batchwise |= always_ragged(number)
-            return passed_on and (len(set(map(len, values))) > 1 or always_ragged(number))
-
+    def _apply(self, batch: Batch, request: Request, first_column: Callable[[Any], Any]) -> Batch:
         with request.report.stage("map"), self._turns.over(len(request)):
-            results = self._results(examples(batch), request)
-            return collate(results, request, is_ragged if ragged else None)
+            is_loose = type(batch) is Loose
+            rows = batch.examples.tolist() if is_loose else Unstacked(batch)
+            origins = dict.fromkeys(batch.origins.tolist()) if is_loose else [rows]
+            ragged = set[int]().union(*(each.ragged for each in origins if each))
+            results = self._results(rows, request)
+            if self._collates:
+                lists = {key: node for each in origins if each for key, node in each.lists.items()}
+                special = partial(_like_before, ragged, lists, first_column, request)
+                return collate(results, request, special if ragged else None)
+            # The function may return what it keeps, and the next one may change that in place.
+            copies = list(detached(results, ragged))
+            if type(None) in map(type, copies):
+                raise no_value(request.indices[list(map(type, copies)).index(type(None))], None)
+            return Loose(objects(copies), batch.origins) if is_loose else Loose.of(copies, rows)
 
-    def _always_ragged(self, number: int) -> bool:
-        """Rows that happen to match cannot tell, so the same first rows decide for all."""
+    def _first_column(self, path: Any) -> Any:
+        """Rows that happen to match, or are empty, cannot tell. The same first rows decide."""
+        return self._first_columns.get(path)
 
+    @cached_property
+    def _first_columns(self) -> dict[Any, Any]:
         def apply(request: Request) -> Batch:
-            return self._apply(self.child.get(request), request, lambda number: True)
+            return self._apply(self._input.get(request), request, lambda path: None)
 
-        if self._first_rows is None:
-            request = Request.direct(np.arange(min(self.size, _ROWS_TO_JUDGE_BY)))
-            columns = []
-            with suppress(Exception):  # It is raised at those rows' own step.
-                columns = jax.tree.leaves(serve(self, apply, request, retry=False)[0])
-            self._first_rows = {n: column.dtype == object for n, column in enumerate(columns)}
-        return self._first_rows.get(number, True)
+        request = Request.direct(np.arange(min(self.size, _ROWS_TO_JUDGE_BY)))
+        with suppress(Exception):  # It is raised at those rows' own step.
+            [batch] = serve(self, apply, request, retry=False)
+            first = jax.tree.map(lambda column: column[:1].copy(), batch)
+            return dict(jax.tree.leaves_with_path(first, is_leaf=lambda node: depth_of(node) > 0))
+        return {}
+
+
+def _like_before(
+    ragged: set[int],
+    lists: dict[Any, Batch],
+    first_column: Callable[[Any], Any],
+    request: Request,
+    path: Any,
+    values: list[Any],
+) -> Batch:
+    """A table's list of dicts stays columns, and a ragged column stays so if it is passed on."""
+    if lists and set(map(type, values)) == {list}:
+        like = lists.get(path) or next(filter(None, map(lists.get, map(id, values))), None)
+        if like and not any(True for _ in innermost(values)):
+            first = first_column(path)
+            like = like if first is None else first
+        if isinstance(like, dict) and holds_dicts(values):
+            return collate_lists(values, like, request)
+
+    def always_ragged() -> bool:
+        first = first_column(path)
+        return not isinstance(first, np.ndarray) or first.dtype.hasobject
+
+    passed_on = ragged.issuperset(map(id, values))
+    if not passed_on and not ragged.isdisjoint(map(id, values)):
+        request.report.batchwise |= always_ragged()
+    is_ragged = passed_on and (len(set(map(len, values))) > 1 or always_ragged())
+    return objects(values) if is_ragged else None
 
 
 class RandomMap(Map):
@@ -185,3 +254,34 @@ class RandomMap(Map):
 
     def _results(self, rows: Iterable[Any], request: Request) -> Iterator[Any]:
         return (self.function(*pair) for pair in zip(rows, self.generators(request), strict=True))
+
+
+def for_examples(source: Source, done: dict[int, Source] | None = None) -> Source:
+    """The same rows, for `examples_in`: those that users' code makes come as it made them."""
+    done = {} if done is None else done  # A mix must still see which parts share a dataset.
+    if id(source) not in done:
+        twin = source.uncollated
+        done[id(source)] = _over_examples(source, done) if twin is None else twin
+    return done[id(source)]
+
+
+def _over_examples(view: Source, done: dict[int, Source]) -> Source:
+    if not (isinstance(view, View) and view.size and view.may_draw):
+        return view
+    only_routes = isinstance(view, Select) or view.passes_rows
+    pairs = [(for_examples(child, done), child) for child in view.children if only_routes]
+    if all(twin is child for twin, child in pairs):
+        return view
+    if isinstance(view, Select):
+        return Map(view.child, view.selection.pick).uncollated
+    return view.with_children(_Loosened([own]) if twin is own else twin for twin, own in pairs)
+
+
+class _Loosened(View):
+    """A child's rows as examples, to lie beside those of children that are not collated."""
+
+    def key(self) -> tuple[Any, ...]:
+        return ("loosened-1",)
+
+    def combine(self, batches: list[Batch], request: Request) -> Batch:
+        return Loose.of(rows := Unstacked(batches[0]), rows)

@@ -17,6 +17,7 @@ from jaxdata.core.batches import (
     owned,
 )
 from jaxdata.core.blocks import Blocks
+from jaxdata.core.lists import has_lists
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.formats.arrays.on_disk import Chunked, Hdf5, Mapped, gather_rows, is_plain, on_disk
@@ -76,7 +77,7 @@ class Arrays(Source):
 
     @cached_property
     def _all_plain(self) -> bool:
-        return all(map(is_plain, self._flat[0]))
+        return all(map(is_plain, self._flat[0])) and not has_lists(self.tree)
 
     def read(self, request: Request) -> Batch:
         columns, structure = self._flat
@@ -114,7 +115,8 @@ class Arrays(Source):
         return [list(column.shape) for column in jax.tree.leaves(self.tree)]
 
     def select_columns(self, columns: Sequence[str]) -> Source:
-        return Arrays({name: self.tree[name] for name in columns}, self.classes, self.name)
+        chosen = {name: column for name, column in self.tree.items() if name in columns}
+        return Arrays(chosen, self.classes, self.name)
 
     def merged(self, others: Sequence[Self]) -> Source | None:
         trees = [each.tree for each in (self, *others)]

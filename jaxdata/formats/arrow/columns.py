@@ -3,6 +3,7 @@
 import math
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
+from itertools import pairwise, starmap
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -10,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxdata.core.batches import cut, objects, owned
+from jaxdata.core.lists import list_key
 from jaxdata.indices import Array, Indices
 
 _OBJECT = np.dtype(object)
@@ -43,6 +45,7 @@ class ArrowColumn:
         sizes: For each list around the values, its length if the type fixes that.
         shape: The shape of each row, or `None` if it is ragged.
         fill: What stands in for a null.
+        depths: For each name in `path` but the first, how many of the lists lie around its struct.
     """
 
     path: tuple[str, ...]
@@ -51,6 +54,15 @@ class ArrowColumn:
     sizes: tuple[int | None, ...]
     shape: tuple[int, ...] | None
     fill: Any = None
+    depths: tuple[int, ...] = ()
+
+    @property
+    def keys(self) -> list[str]:
+        """`path`, in names that say where an example has lists."""
+        depths = [0, 0, *self.depths]
+        *outer, last = zip(self.path, (b - a for a, b in pairwise(depths)), strict=True)
+        holds_objects = self.dtype == _OBJECT and len(self.sizes) > depths[-1]
+        return [*starmap(list_key, outer), list_key(*last, holds_objects)]
 
     @property
     def name(self) -> str:
@@ -224,7 +236,8 @@ def _leaves(
         yield from _leaves(kind.value_type, path, (*sizes, getattr(kind, "list_size", None)))
     elif pa.types.is_struct(kind) and not _is_file(kind):
         for member in kind:
-            yield from _leaves(member.type, (*path, member.name), sizes)
+            for column in _leaves(member.type, (*path, member.name), sizes):
+                yield replace(column, depths=(len(sizes), *column.depths))
     elif pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         dtype = np.dtype(kind.to_pandas_dtype())
         fixed = tuple(size for size in sizes if size is not None)

@@ -129,4 +129,8 @@ class ArrowRows(Source):
         return self._nested(self._leaf_specs())
 
     def _nested(self, leaves: Iterable[Any]) -> dict[str, Any]:
-        return nested((column.path for column in self.columns), leaves)
+        return nested(self._keys, leaves)
+
+    @cached_property
+    def _keys(self) -> list[list[str]]:
+        return [column.keys for column in self.columns]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import numpy as np
 
+from jaxdata.core.lists import ListKey
 from jaxdata.core.source import Source
 from jaxdata.features import Feature, settings_of
 from jaxdata.storage.file import File
@@ -73,7 +74,7 @@ class DataWalk:
 
     def whole(self, value: Any) -> Tree:
         kind = type(value)
-        if kind is str:
+        if kind is str or kind is ListKey:
             return self._text(value)
         if kind in (int, float) or isinstance(value, np.number):
             return f"{NUMBER}{value!a}"

@@ -50,7 +50,8 @@ class Cached(Stored):
         return first if agree else None
 
     def select_columns(self, columns: Sequence[str]) -> Source:
-        return Cached(self.child, {name: self.numbers[name] for name in columns}, self.store)
+        chosen = {name: numbers for name, numbers in self.numbers.items() if name in columns}
+        return Cached(self.child, chosen, self.store)
 
     def merged(self, others: Sequence[Self]) -> Source | None:
         members = [self, *others]

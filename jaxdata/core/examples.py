@@ -1,0 +1,100 @@
+"""Examples as users' functions get them. Between two functions, they are not collated."""
+
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxdata.core.batches import IMMUTABLE, Batch, Uneven, examples, objects, unshared
+from jaxdata.core.lists import depth_of, with_lists
+from jaxdata.indices import Array
+
+_ARRAY = np.ndarray
+
+
+class Unstacked:
+    """A batch whose rows have become examples, and what a map needs to collate them alike again.
+
+    Attributes:
+        ragged: The ids of the rows of its ragged columns.
+        lists: For the path of each list of dicts, and for the id of each such list, its columns.
+    """
+
+    def __init__(self, batch: Batch) -> None:
+        self._columns = with_lists(batch)  # which also keeps the ids from being used again
+        self.ragged = {
+            id(value)
+            for column in jax.tree.leaves(self._columns)
+            if column.dtype == object and not isinstance(column, Uneven)
+            for value in column
+            if isinstance(value, (np.ndarray, list))
+        }
+        self.lists: dict[Any, Batch] = {}
+        if self._columns is not batch:
+            self._find_lists((), batch, self._columns)
+
+    def _find_lists(self, path: tuple[Any, ...], node: Any, shown: Any) -> None:
+        if type(shown) is dict:
+            for key in shown:
+                self._find_lists((*path, jax.tree_util.DictKey(key)), node[key], shown[key])
+        elif depth_of(node):
+            self.lists |= dict.fromkeys([path, *map(id, shown)], node)
+
+    def __iter__(self) -> Iterator[Any]:
+        return examples(self._columns)
+
+
+class Loose(NamedTuple):
+    """Examples that are not collated. It is a batch all the same, so any view can route it.
+
+    Attributes:
+        examples: One object a row.
+        origins: For each row, the `Unstacked` that it was made from, or `None`.
+    """
+
+    examples: Array
+    origins: Array
+
+    @classmethod
+    def of(cls, rows: Iterable[Any], origin: Unstacked | None = None) -> "Loose":
+        column = objects(rows)
+        return cls(column, objects([origin]).repeat(len(column)))
+
+
+def examples_in(batch: Batch) -> Iterator[Any]:
+    """The rows of any batch, as users get them."""
+    return iter(batch.examples) if type(batch) is Loose else examples(with_lists(batch))
+
+
+def detached(rows: Iterable[Any], own: Container[int] = ()) -> Iterator[Any]:
+    """Copies that the next function may change, but for the values whose ids are in `own`."""
+    for row in rows:
+        # Flat dicts and tuples of arrays take no further call, which would double the cost.
+        copy: Any
+        if (kind := type(row)) is dict:
+            copy, items = row.copy(), row.items()
+        elif kind is tuple:
+            copy, items = list(row), enumerate(row)
+        else:
+            yield _detached(row, own)
+            continue
+        for key, value in items:
+            if type(value) is _ARRAY and not (own or value.dtype.hasobject):
+                copy[key] = value.copy()
+            elif type(value) not in IMMUTABLE:
+                copy[key] = _detached(value, own)
+        yield copy if kind is dict else tuple(copy)
+
+
+def _detached(value: Any, own: Container[int]) -> Any:
+    kind = type(value)
+    if kind in IMMUTABLE or id(value) in own:
+        return value
+    if kind is list or kind is _ARRAY:
+        return unshared(value)
+    if kind is dict or kind is tuple:
+        return next(detached([value], own))
+    if not jax.tree_util.all_leaves([value]):
+        return jax.tree.map(lambda v: _detached(v, own), value, is_leaf=list.__instancecheck__)
+    return _detached(dict(value), own) if isinstance(value, Mapping) else unshared(value)
