@@ -31,7 +31,9 @@ _NO_MAPPINGS = IMMUTABLE | {np.ndarray, list}
 
 
 def _is_column(node: Any) -> bool:
-    """Whether a list is one value, as one of numbers, text or dicts is, and not a pytree."""
+    """Whether it is one value, as a list of numbers, text or dicts is, though JAX sees a pytree."""
+    if node is None:
+        return True
     return isinstance(node, list) and (
         is_plain_list(node) or isinstance(next(innermost(node), None), Mapping)
     )
@@ -50,8 +52,9 @@ def collate(
     firsts, structure = jax.tree.flatten(some[0], is_leaf=is_leaf)
     if any(type(leaf) not in _NO_MAPPINGS and isinstance(leaf, Mapping) for leaf in firsts):
         return collate(map(with_dicts, chain(some, rest)), request, special, is_leaf)
-    if not firsts:
-        raise no_value(request.indices[0], some[0])
+    first = some[0]
+    if first is None or not firsts:
+        raise no_value(request.indices[0], first)
     leaves: list[list[Any]] = [[] for _ in firsts]
     while some:
         found = _by_key(structure, some) or _by_tree(structure, some, request, len(leaves[0]))
@@ -66,6 +69,8 @@ def collate(
         except (OverflowError, TypeError, ValueError) as error:
             name = column_names(structure)[number]
             raise ValueError(f"Column {name!r} cannot be stacked: {error}") from error
+    if all(column is None for column in columns):
+        raise no_value(request.indices[0], first)
     return structure.unflatten(columns)
 
 
@@ -123,6 +128,10 @@ def _stack(values: Sequence[Any], request: Request) -> Batch:
         return np.array(values, _PYTHON_DTYPES[kind])
     if len(types) == 1 and isinstance(values[0], np.number | np.bool_):
         return np.array(values)
+    if types == {type(None)}:
+        return None
+    if types == {np.datetime64, type(None)}:
+        return np.array(values, "datetime64")
     if type(None) in types:
         index = next(i for i, value in zip(request.indices, values, strict=True) if value is None)
         raise ValueError(f"it is None in example {index}. Give it a value there.")

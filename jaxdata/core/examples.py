@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxdata.core.batches import IMMUTABLE, Batch, Uneven, examples, objects, unshared
+from jaxdata.core.batches import IMMUTABLE, Batch, Uneven, column_paths, examples, objects, unshared
 from jaxdata.core.lists import depth_of, with_lists
 from jaxdata.indices import Array
 
 _ARRAY = np.ndarray
+_SEQUENCES = (np.ndarray, list)
 
 
 class Unstacked:
@@ -19,18 +20,22 @@ class Unstacked:
     Attributes:
         ragged: The ids of the rows of its ragged columns.
         lists: For the path of each list of dicts, and for the id of each such list, its columns.
+        with_nulls: The paths of the columns that have a `None`, as text may.
     """
 
     def __init__(self, batch: Batch) -> None:
         self._columns = with_lists(batch)  # which also keeps the ids from being used again
-        self.ragged = {
-            id(value)
-            for column in jax.tree.leaves(self._columns)
-            if column.dtype == object and not isinstance(column, Uneven)
-            for value in column
-            if isinstance(value, (np.ndarray, list))
-        }
+        self.ragged: set[int] = set()
         self.lists: dict[Any, Batch] = {}
+        self.with_nulls: set[Any] = set()
+        structure: Any
+        columns, structure = jax.tree.flatten(self._columns)
+        for number, column in enumerate(columns):
+            kinds = set(map(type, column)) if column.dtype == object else ()
+            if type(None) in kinds:
+                self.with_nulls.add(column_paths(structure)[number])
+            if any(issubclass(kind, _SEQUENCES) for kind in kinds) and type(column) is not Uneven:
+                self.ragged.update(id(value) for value in column if isinstance(value, _SEQUENCES))
         if self._columns is not batch:
             self._find_lists((), batch, self._columns)
 

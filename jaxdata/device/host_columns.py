@@ -1,13 +1,33 @@
 """Takes the columns that stay on the host out of a batch, and puts them back."""
 
+import logging
+import numbers
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
 
-from jaxdata.core.batches import Batch
+from jaxdata.core.batches import Batch, column_name
 from jaxdata.device.narrowing import stays_on_host
 
 MASK = "row_mask"
+_VALUES_LOOKED_AT = 1024
+
+_log = logging.getLogger("jaxdata")
+
+
+def warn_of_numbers_on_host(batch: Batch) -> None:
+    """Decimals, records and numbers among text look as if they would reach the devices."""
+    for path, column in jax.tree.leaves_with_path(batch):
+        kinds = set(map(type, column.flat[:_VALUES_LOOKED_AT])) if column.dtype == object else ()
+        if column.dtype.names or any(issubclass(kind, numbers.Number) for kind in kinds):
+            _log.warning(
+                "Column %r holds %s, so its numbers stay on the host. To train on them, make "
+                "plain arrays of them in map_batch, as with astype(float).",
+                column_name(path),
+                " and ".join(sorted(kind.__name__ for kind in kinds)) or "records",
+            )
 
 
 def separate(batch: Batch) -> tuple[Batch, Batch]:
@@ -27,6 +47,24 @@ def _only(tree: Any, *, on_host: bool) -> Any:
         return {name: child for name, child in kept.items() if jax.tree.leaves(child)}
 
     return jax.tree.map(keep, tree, is_leaf=lambda node: type(node) is dict)
+
+
+@contextmanager
+def hidden_from_transform(host: Batch) -> Iterator[None]:
+    """Explains the error of a transform that reaches for one of these columns."""
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError) as error:
+        paths = [path for path, _ in jax.tree.leaves_with_path(host)]
+        if isinstance(error, KeyError):
+            paths = [p for p in paths if any((getattr(s, "key", s),) == error.args for s in p)]
+        if not (paths and (isinstance(error, KeyError) or "None" in str(error))):
+            raise
+        raise TypeError(
+            f"transform runs on the devices, so it does not get {list(map(column_name, paths))}: "
+            "text, bytes, dates and ragged rows stay on the host. Turn them into arrays before "
+            "the loader, with encode for names, decode_images for pictures, or else a map."
+        ) from error
 
 
 def rejoin(batch: Batch, host: Batch) -> Batch:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from itertools import chain
+from itertools import chain, starmap
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from jaxdata.core.nested_reads import serve
 from jaxdata.core.request import Request
 from jaxdata.core.source import ENDLESS, Source
 from jaxdata.errors import whole_number
-from jaxdata.formats.arrays.source import from_arrays
+from jaxdata.formats.arrays.source import from_arrays, refuse_path
 from jaxdata.runtime.lazy import cached_property
 from jaxdata.runtime.locks import RLock
 from jaxdata.runtime.turns import Turns
@@ -24,6 +24,11 @@ from jaxdata.views.wrapper import Wrapper
 Collate = Callable[[list[Any]], Any]
 
 _CONTAINERS = (list, tuple, range, dict, np.ndarray)
+# Their own indexing goes by label, or decodes a whole chunk for each row.
+_HOLDERS_OF_COLUMNS = [
+    *(("pandas", "DataFrame"), ("pandas", "Series"), ("xarray", "Dataset")),
+    *(("xarray", "DataArray"), ("zarr", "Group"), ("zarr", "Array")),
+]
 # One for all objects, since any two may share an open file or wrap the same dataset.
 _one_call_at_a_time = RLock()
 
@@ -42,15 +47,14 @@ def from_source(obj: Any, collate: Collate | None = None, *, thread_safe: bool =
     if isinstance(obj, Source):
         whole_number(f"{obj.describe()}.size", getattr(obj, "size", None))
         obj = SourceDataset(obj)
+    refuse_path(obj)
+    if isinstance(obj, tuple(starmap(loaded_class, _HOLDERS_OF_COLUMNS))):
+        obj = from_arrays(obj)
     if not (hasattr(obj, "__len__") and hasattr(obj, "__getitem__")):
         raise TypeError(
             f"from_source needs an object with __len__ and __getitem__, not {type(obj).__name__}. "
             "To put an iterator's batches on devices, use jd.prefetch."
         )
-    if isinstance(obj, str):
-        raise TypeError(f"from_source needs examples, not the text {obj[:80]!r}. It opens no file.")
-    if isinstance(obj, (loaded_class("pandas", "DataFrame"), loaded_class("pandas", "Series"))):
-        obj = from_arrays(obj)  # their own indexing goes by label, not by position
     if isinstance(obj, Mapping) and 0 not in obj:
         raise TypeError(
             f"from_source needs numbered examples, but this {type(obj).__name__} has the keys "

@@ -9,7 +9,14 @@ import jax
 import numpy as np
 
 from jaxdata.core.batches import Batch
-from jaxdata.device.host_columns import MASK, rejoin, separate, with_mask
+from jaxdata.device.host_columns import (
+    MASK,
+    hidden_from_transform,
+    rejoin,
+    separate,
+    warn_of_numbers_on_host,
+    with_mask,
+)
 from jaxdata.device.layout import Layout
 from jaxdata.device.placement import Placer
 from jaxdata.device.resident import Resident
@@ -59,6 +66,7 @@ class Delivery:
         self.placer = Placer(layout, x64)
         self.resident = resident
         self._launches = 0
+        self._has_checked = layout is None
         self._on_several_cpus = self.placer.moves_no_data and layout and len(layout.devices) > 1
         self.transform = None
         if layout is not None and (transform is not None or resident is not None):
@@ -69,6 +77,9 @@ class Delivery:
 
     def place(self, plan: Plan, rows: StepRows, items: list[Any]) -> None:
         """Appends (what `finish` takes, examples, substituted rows) for each step."""
+        if not self._has_checked:
+            self._has_checked = True
+            warn_of_numbers_on_host(rows.batch)
         try:
             batches = self._batches(plan, rows)
         except DataError as error:
@@ -112,7 +123,7 @@ class Delivery:
         data = self.resident.data if self.resident else None
         height, inputs, words, mask, host = placed
         same_rows = mask is not None or host is not None
-        with set_mesh(self.layout.mesh):
+        with set_mesh(self.layout.mesh), hidden_from_transform(host):
             batch = self.transform(height, inputs, words, data, same_rows=same_rows)
         self._launches += 1
         if self._launches % _MOST_LAUNCHES_ON_CPUS == 0 and self._on_several_cpus:
@@ -143,7 +154,7 @@ class Delivery:
             words = jax.ShapeDtypeStruct((2,), np.uint32, sharding=self.layout.replicated)
             data = self.resident.data_spec if self.resident else None
             same_rows = padded or host is not None
-            with set_mesh(self.layout.mesh):
+            with set_mesh(self.layout.mesh), hidden_from_transform(host):
                 spec = self.transform.spec(height, inputs, words, data, same_rows=same_rows)
             spec = rejoin(spec, host)
         if padded:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata.core.batches import Batch, adopt, column_name, is_plain_list, objects, owned
+from jaxdata.core.batches import Batch, adopt, column_name, is_plain_list, objects, owned, unshared
 from jaxdata.core.collate import collate, collate_lists, holds_dicts, no_value, with_dicts
 from jaxdata.core.examples import Loose, Unstacked, detached
 from jaxdata.core.lists import depth_of, innermost
@@ -188,13 +188,13 @@ class Map(_Applying):
         with request.report.stage("map"), self._turns.over(len(request)):
             is_loose = type(batch) is Loose
             rows = batch.examples.tolist() if is_loose else Unstacked(batch)
-            origins = dict.fromkeys(batch.origins.tolist()) if is_loose else [rows]
-            ragged = set[int]().union(*(each.ragged for each in origins if each))
+            known = dict.fromkeys(batch.origins.tolist()) if is_loose else [rows]
+            origins = [each for each in known if each and (each.ragged or each.with_nulls)]
+            ragged = set[int]().union(*(each.ragged for each in origins))
             results = self._results(rows, request)
             if self._collates:
-                lists = {key: node for each in origins if each for key, node in each.lists.items()}
-                special = partial(_like_before, ragged, lists, first_column, request)
-                return collate(results, request, special if ragged else None)
+                special = partial(_like_before, origins, ragged, first_column, request)
+                return collate(results, request, special if origins else None)
             # The function may return what it keeps, and the next one may change that in place.
             copies = list(detached(results, ragged))
             if type(None) in map(type, copies):
@@ -219,15 +219,21 @@ class Map(_Applying):
 
 
 def _like_before(
+    origins: list[Unstacked],
     ragged: set[int],
-    lists: dict[Any, Batch],
     first_column: Callable[[Any], Any],
     request: Request,
     path: Any,
     values: list[Any],
 ) -> Batch:
-    """A table's list of dicts stays columns, and a ragged column stays so if it is passed on."""
-    if lists and set(map(type, values)) == {list}:
+    """A column as the maps got it, if it is null text, lists of dicts, or ragged and passed on."""
+    kinds = set(map(type, values))
+    if type(None) in kinds:
+        is_text = not any(issubclass(kind, int | float | np.generic | np.ndarray) for kind in kinds)
+        had_nulls = any(path in each.with_nulls for each in origins)
+        return objects(map(unshared, values)) if is_text and had_nulls else None
+    if kinds == {list}:
+        lists = {key: node for each in origins for key, node in each.lists.items()}
         like = lists.get(path) or next(filter(None, map(lists.get, map(id, values))), None)
         if like and not any(True for _ in innermost(values)):
             first = first_column(path)

@@ -1,6 +1,7 @@
 """What maps, filters and `ds[i]` get, and what is collated after them."""
 
 import collections
+import datetime
 import pickle
 import types
 
@@ -204,3 +205,38 @@ def test_map_batch_tells_a_list_of_rows_from_a_list_of_columns(rows):
         assert_same(of_columns.get_batch(indices), [indices + k for k in range(width)])
     uneven = numbers.map_batch(lambda ns: {"x": [np.arange(n + 1) for n in ns]})
     assert jd.pack(uneven, 36).to_numpy()["x"].sum() == 84
+
+
+def test_null_text_passes_through_maps(tmp_path):
+    rows = [{"n": n, "note": None if n < 5 else "a"} for n in range(8)]
+    notes = table(tmp_path, rows).map(same).map(lambda row: row | {"unused": None})
+    columns = check_dataset(notes.select("note"))
+    assert columns["note"].tolist() == [row["note"] for row in rows]
+    assert notes.to_numpy()["unused"] is None
+    with pytest.raises(ValueError, match=r"'note'.*None in example 0"):
+        notes.map(lambda row: row | {"note": row["note"] and 1}).to_numpy()
+    dates = table(tmp_path, [{"at": None}, {"at": datetime.datetime(2020, 1, 2)}]).map(same)
+    assert dates.to_numpy()["at"].tolist() == [None, datetime.datetime(2020, 1, 2)]
+
+
+@pytest.mark.parametrize("name", ["list_columns", "nested_lists.snappy", "nonnullable.impala"])
+def test_real_files_give_the_examples_that_pyarrow_gives(name, real_files):
+    def plain(value):
+        if isinstance(value, tuple):  # an entry of a map
+            value = dict(zip(["key", "value"], value, strict=True))
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in value.items()}
+        return [plain(item) for item in value] if isinstance(value, list | np.ndarray) else value
+
+    def check(ours, theirs):
+        if isinstance(theirs, dict | list):
+            assert type(ours) is type(theirs) and len(ours) == len(theirs)
+            for key in theirs if isinstance(theirs, dict) else range(len(theirs)):
+                check(ours[key], theirs[key])
+        else:
+            assert ours == theirs or (theirs is None and not ours)
+
+    path = real_files / "parquet" / "parquet_testing" / f"{name}.parquet"
+    dataset = jd.parquet(path, fill=0)
+    for view in (dataset, dataset.map(same).map_batch(dict)):
+        check(plain(list(view)), plain(pq.read_table(path).to_pylist()))

@@ -3,6 +3,7 @@ import pickle
 import grain
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 from contract import assert_same, check_dataset
@@ -196,7 +197,7 @@ def test_a_batched_read_never_goes_around_getitem():
 
 
 def test_pandas_is_read_by_position():
-    frame = pytest.importorskip("pandas").DataFrame({0: [1, 2], 1: [3, 4]}, index=[1, 0])
+    frame = pd.DataFrame({0: [1, 2], 1: [3, 4]}, index=[1, 0])
     for read in (jd.from_arrays, jd.from_source):
         assert_same(read(frame).to_numpy(), {0: np.r_[1, 2], 1: np.r_[3, 4]})
         assert_same(read(frame[0]).to_numpy(), np.r_[1, 2])
@@ -223,3 +224,25 @@ def test_an_arrow_file_that_shrinks(datasets, tmp_path, monkeypatch, shards, roo
     max((tmp_path / "a").glob("*.arrow")).write_bytes(b"")
     with pytest.raises(jd.DataError, match=r"\.arrow: The file has changed"):
         dataset[-1]
+
+
+def test_a_hugging_face_cast_that_is_not_applied_is_refused(datasets, table):
+    gray = jd.from_source(table.cast_column("image", datasets.Image(mode="L")))
+    with pytest.raises(ValueError, match=r"'image' is Image\(mode='L'\).*Image\(decode=False\)"):
+        gray[0]
+    assert gray.select("text")[1] == {"text": "1"}
+    stored = table.cast_column("image", datasets.Image(mode="L", decode=False))
+    assert jd.from_source(stored)[0]["image"] == b"png 0"
+
+    features = datasets.Features({"clips": datasets.List({"a": datasets.Audio(16_000)})})
+    clips = datasets.Dataset.from_dict({"clips": [[]]}, features)
+    with pytest.raises(ValueError, match=r"'clips/a' is Audio\(sampling_rate=16000\)"):
+        jd.from_source(clips).to_numpy()
+
+
+def test_hugging_face_json_is_parsed(datasets):
+    calls = [{"role": "user"}, {"role": "tool", "arguments": {"x": [1, "a"]}}]
+    rows = [{"messages": calls[:n], "extra": calls[n - 1]} for n in (1, 2)]
+    features = {"messages": datasets.List(datasets.Json()), "extra": datasets.Json()}
+    table = datasets.Dataset.from_list(rows, datasets.Features(features))
+    assert list(jd.from_source(table)) == list(table) == rows

@@ -87,7 +87,7 @@ class Chunked:
         if self.dtype.hasobject and size:
             sample = owned(array[:_SAMPLED_ROWS])
             self.row_bytes += sum(np.asarray(value).nbytes for value in sample.flat) // len(sample)
-        chunk_rows = max(int(np.max(array.chunks[0])), 1) if array.chunks else 1
+        chunk_rows = _chunk_rows(array)
         rows = chunk_rows * max(BLOCK_BYTES // (chunk_rows * self.row_bytes), 1)
         starts = np.append(np.arange(0, size, rows), size)
         runs = np.arange(len(starts) - 1) // max(_BYTES_PER_LOAD // (rows * self.row_bytes), 1)
@@ -106,6 +106,14 @@ class Chunked:
         [rows] = self.cache.take(request, load)
         request.report.bytes_used += len(rows) * self.row_bytes
         return owned(rows) if rows.dtype == object else rows
+
+
+def _chunk_rows(array: Any) -> int:
+    if array.chunks:
+        return max(int(np.max(array.chunks[0])), 1)
+    # Without dask, xarray has no chunks of its own, and notes those of the store by dimension.
+    stored = getattr(array, "encoding", {}).get("preferred_chunks")
+    return max(int(np.max(stored.get(array.dims[0], 1))), 1) if stored else 1
 
 
 class Hdf5:

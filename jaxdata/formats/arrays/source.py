@@ -1,7 +1,8 @@
 """Datasets of arrays, in memory or on disk."""
 
+import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -15,15 +16,19 @@ from jaxdata.core.batches import (
     loaded_class,
     objects,
     owned,
+    spec_of,
 )
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.lists import has_lists
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
+from jaxdata.formats.arrays.objects import from_series, unwrapped
 from jaxdata.formats.arrays.on_disk import Chunked, Hdf5, Mapped, gather_rows, is_plain, on_disk
 from jaxdata.formats.content_sample import digest_of_values, sampled_indices
 from jaxdata.indices import Array
 from jaxdata.runtime.lazy import cached_property
+from jaxdata.storage.file import File
+from jaxdata.storage.urls import shown
 from jaxdata.views.dataset import Dataset, SourceDataset
 
 # Joining copies the arrays.
@@ -31,14 +36,31 @@ _MOST_JOINED_BYTES = 256 << 20
 _MOST_LISTED_COLUMNS = 4
 # Each of them costs the decoding of a chunk.
 _CHUNKED_ROWS_SAMPLED = 3
+_OPENERS = {
+    (".csv", ".tsv"): "jd.csv({})",
+    (".jsonl", ".ndjson", ".json"): "jd.jsonl({})",
+    (".txt",): "jd.text({})",
+    (".parquet",): "jd.parquet({})",
+    (".tfrecord",): "jd.tfrecord({})",
+    (".array_record",): "jd.array_record({})",
+    (".tar",): "jd.webdataset({})",
+    (".zip",): "jd.image_folder({})",
+    (".npy",): 'jd.from_arrays(np.load({}, mmap_mode="r"))',
+    (".npz",): "jd.from_arrays(np.load({}))",
+    (".h5", ".hdf5"): "jd.from_arrays(h5py.File({}))",
+    (".zarr",): 'jd.from_arrays(zarr.open({}, mode="r"))',
+    (".nc",): "jd.from_arrays(xarray.open_dataset({}))",
+}
 
 
 def from_arrays(tree: Any, *, classes: Sequence[str] | None = None) -> Dataset:
     """A dataset whose row i is row i of each array in a pytree, or of one array.
 
-    The arrays are not copied, so they must not change afterwards. Memmaps, HDF5 datasets and zarr
-    arrays stay on disk. An HDF5 file or group, an opened .npz file and a DataFrame count as dicts.
+    The arrays are not copied, so they must not change afterwards. Memmaps, HDF5 datasets, and zarr
+    and xarray arrays stay on disk. Groups of those, an opened .npz file, a DataFrame and a
+    structured array count as dicts.
     """
+    refuse_path(tree)
     listed = isinstance(tree, list) and not is_plain_list(tree)
     if listed and (len(tree) > _MOST_LISTED_COLUMNS or isinstance(tree[0], dict | tuple)):
         raise TypeError(
@@ -48,12 +70,28 @@ def from_arrays(tree: Any, *, classes: Sequence[str] | None = None) -> Dataset:
     return SourceDataset(Arrays(tree, classes))
 
 
+def refuse_path(data: Any) -> None:
+    """Raises for the name of a file where its data is due, and says what opens it."""
+    if isinstance(data, str | os.PathLike):
+        name = shown(os.fspath(data))[:200]
+        calls = [call for ends, call in _OPENERS.items() if any(e in name.lower() for e in ends)]
+        advice = (
+            f"as in {calls[0].format(repr(name))}"
+            if calls
+            else "such as jd.parquet or jd.image_folder. `jaxdata inspect PATH` names the format"
+        )
+        raise TypeError(f"{name!r} is a name, and this opens no file. Use a reader, {advice}.")
+
+
 class Arrays(Source):
     def __init__(
         self, tree: Any, classes: Sequence[str] | None = None, name: str = "from_arrays"
     ) -> None:
         self.name = name
-        self.tree = jax.tree.map_with_path(_as_column, tree, is_leaf=is_plain_list)
+        given = jax.tree.map_with_path(_as_column, tree, is_leaf=is_plain_list)
+        # Saved states know the columns by these, and a Series of arrays has one axis.
+        self._shapes = jax.tree.map(lambda column: np.array(column.shape), given)
+        self.tree = jax.tree.map_with_path(_as_numbers, given)
         lengths = {
             column_name(path): column.shape[0]
             for path, column in jax.tree.leaves_with_path(self.tree)
@@ -63,13 +101,14 @@ class Arrays(Source):
         if len(set(lengths.values())) > 1:
             raise ValueError(
                 f"The arrays must be equally long, but their lengths are {lengths}. "
-                "Check that they come from the same split."
+                "Pass only those of one split, as in {name: arrays[name] for name in names}."
             )
         self.size = next(iter(lengths.values()))
         self.classes = None if classes is None else tuple(classes)
-        self.files = [
-            c.file for c in jax.tree.leaves(self.tree) if isinstance(c, Mapped | Chunked) and c.file
-        ]
+
+    @cached_property
+    def files(self) -> list[File]:  # type: ignore[override]
+        return [c.file for c in self._flat[0] if isinstance(c, Mapped | Chunked) and c.file]
 
     @cached_property
     def _flat(self) -> tuple[list[Any], Any]:
@@ -81,7 +120,7 @@ class Arrays(Source):
 
     def read(self, request: Request) -> Batch:
         columns, structure = self._flat
-        return structure.unflatten([_gather(column, request) for column in columns])
+        return structure.unflatten([_fields(_gather(column, request)) for column in columns])
 
     def example(self, index: int) -> Any:
         if not self._all_plain:
@@ -91,10 +130,10 @@ class Arrays(Source):
 
     @cached_property
     def spec(self) -> Any:
-        def row_spec(column: Any) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(column.shape[1:], owned(np.empty(0, column.dtype)).dtype)
+        def no_rows(column: Any) -> Batch:
+            return _fields(owned(np.empty((0, *column.shape[1:]), column.dtype)))
 
-        return jax.tree.map(row_spec, self.tree)
+        return spec_of(jax.tree.map(no_rows, self.tree))
 
     @cached_property
     def blocks(self) -> Blocks:
@@ -112,11 +151,17 @@ class Arrays(Source):
         return digest_of_values(list(map(_sample_of, stored))) if stored else None
 
     def row_key(self) -> Any:
-        return [list(column.shape) for column in jax.tree.leaves(self.tree)]
+        return [shape.tolist() for shape in jax.tree.leaves(self._shapes)]
 
     def select_columns(self, columns: Sequence[str]) -> Source:
-        chosen = {name: column for name, column in self.tree.items() if name in columns}
-        return Arrays(chosen, self.classes, self.name)
+        if not isinstance(self.tree, Mapping):  # a structured array, whose fields lie together
+            return self
+        narrow = self.copied()
+        narrow.tree, narrow._shapes = (
+            {name: node for name, node in tree.items() if name in columns}
+            for tree in (self.tree, self._shapes)
+        )
+        return narrow
 
     def merged(self, others: Sequence[Self]) -> Source | None:
         trees = [each.tree for each in (self, *others)]
@@ -124,7 +169,8 @@ class Arrays(Source):
         if (
             any(other.spec != self.spec for other in others)
             or not all(isinstance(column, np.ndarray) for column in columns)
-            or any(column.dtype.kind == "S" for column in columns)  # numpy would make text of it
+            # numpy would make text of bytes, and may refuse to join records.
+            or any(column.dtype.kind == "S" or column.dtype.names for column in columns)
             or sum(column.nbytes for column in columns) > _MOST_JOINED_BYTES
         ):
             return None
@@ -135,19 +181,22 @@ class Arrays(Source):
 
 
 def _as_column(path: Sequence[Any], leaf: Any) -> Any:
-    if isinstance(leaf, Mapped | Chunked):
+    if isinstance(leaf, (Mapped, Chunked, loaded_class("pandas", "Series"))):
         return leaf
-    if isinstance(leaf, (Mapping, loaded_class("pandas", "DataFrame"))):
-        return {name: _as_column((*path, jax.tree_util.DictKey(name)), leaf[name]) for name in leaf}
+    if (members := _members(leaf)) is not None:
+        return {k: _as_column((*path, jax.tree_util.DictKey(k)), v) for k, v in members}
     if isinstance(leaf, list):
         if len({np.shape(row) for row in leaf}) > 1:
             return objects(map(np.asarray, leaf))
         has_text = any(isinstance(row, str | bytes) for row in leaf)
         return objects(leaf) if has_text else np.asarray(leaf)
     if not getattr(leaf, "shape", ()) or not hasattr(leaf, "dtype"):
+        advice = "For a list of examples or a dataset of another library, use jd.from_source."
+        if getattr(leaf, "shape", None) == ():
+            advice = "It is one value. Leave it out, as in {name: arrays[name] for name in names}."
         raise TypeError(
             f"Column {column_name(path)!r} is a {type(leaf).__name__}, not an array with rows. "
-            "For a list of examples or a dataset of another library, use jd.from_source."
+            + advice
         )
     if isinstance(leaf, loaded_class("torch", "Tensor")):
         torch = sys.modules["torch"]
@@ -166,6 +215,40 @@ def _as_column(path: Sequence[Any], leaf: Any) -> Any:
             "Make it dense, as toarray() does for a sparse matrix."
         )
     return column
+
+
+def _members(node: Any) -> Iterable[tuple[Any, Any]] | None:
+    """The names and the columns in another library's container."""
+    if isinstance(node, loaded_class("pandas", "DataFrame")):
+        if twice := node.columns[node.columns.duplicated()].unique().tolist():
+            raise ValueError(
+                f"The DataFrame has more than one column of each name in {twice}. Rename them, or "
+                "keep the first of each with frame.loc[:, ~frame.columns.duplicated()]."
+            )
+        return list(node.items())
+    if isinstance(node, loaded_class("xarray", "Dataset")):
+        firsts = {name: array.dims[0] for name, array in node.items() if array.dims}
+        if len(set(firsts.values())) > 1:
+            raise ValueError(
+                f"Rows lie along a variable's first dimension, but those are {firsts}. Pick "
+                'variables with data[names], and their rows with .transpose("time", ...).'
+            )
+    if isinstance(node, loaded_class("zarr", "Group")):
+        return [*node.arrays(), *node.groups()]
+    return node.items() if isinstance(node, Mapping) else None
+
+
+def _as_numbers(path: Sequence[Any], column: Any) -> Batch:
+    if isinstance(column, loaded_class("pandas", "Series")):
+        return from_series(column_name(path), column)
+    is_wrapped = isinstance(column, np.ndarray) and column.dtype == object
+    return unwrapped(column_name(path), column) if is_wrapped else column
+
+
+def _fields(rows: Array) -> Batch:
+    """Records as a dict of columns, since no device holds records."""
+    names = rows.dtype.names
+    return {name: _fields(owned(rows[name])) for name in names} if names else rows
 
 
 def _key_of(column: Array | Mapped | Chunked) -> object:

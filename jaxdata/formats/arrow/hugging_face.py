@@ -1,8 +1,9 @@
 """A Hugging Face `Dataset`, read through its Arrow table. Importing this loads pyarrow."""
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,10 +35,40 @@ def source_for(dataset: Any) -> Source:
     names = dataset.column_names if shown["output_all_columns"] else shown["columns"]
     schema = dataset.features.arrow_schema
     columns = [_with_shape(column, dataset.data) for column in chosen_columns(schema, names)]
-    table = _Table(dataset.data, dataset._fingerprint, schema, columns, _Files(dataset.data))
+    decoded = dict(_decoded_features(dataset.features, ()))
+    files = _Files(dataset.data)
+    table = _Table(dataset.data, dataset._fingerprint, schema, columns, files, decoded)
     # shuffle, select and filter leave the table whole, and list their rows here.
     chosen = dataset._indices
     return table if chosen is None else Subset(table, chosen.column(0).to_numpy().astype(np.int64))
+
+
+def _decoded_features(feature: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """The features that Hugging Face decodes as it reads, each with its column's path."""
+    if isinstance(feature, Mapping):
+        for name, member in feature.items():
+            yield from _decoded_features(member, (*path, name))
+    elif isinstance(feature, list) or hasattr(feature, "feature"):
+        yield from _decoded_features(getattr(feature, "feature", None) or feature[0], path)
+    elif getattr(feature, "decode", False):
+        yield path, feature
+
+
+def _check_no_cast(column: ArrowColumn, feature: Any) -> None:
+    """A file comes as it is stored, so a setting for its decoding would be lost."""
+    casts = [
+        f"{each.name}={value!r}"
+        for each in fields(feature)
+        if each.name != "id" and (value := getattr(feature, each.name)) != each.default
+    ]
+    if casts:
+        kind = type(feature).__name__
+        raise ValueError(
+            f"Column {column.name!r} is {kind}({', '.join(casts)}), which Hugging Face applies as "
+            "it decodes, but jaxdata gives the stored bytes. To take those and convert them "
+            f"yourself, cast the column to datasets.{kind}(decode=False) with cast_column. Or "
+            "leave it out with select."
+        )
 
 
 def _with_shape(column: ArrowColumn, data: Any) -> ArrowColumn:
@@ -76,11 +107,17 @@ class _Table(ArrowRows):
     null_advice = "Fill or drop such rows with the Hugging Face dataset's own map or filter."
 
     def __init__(
-        self, data: Any, version: str, schema: Any, columns: Sequence[ArrowColumn], files: _Files
+        self,
+        data: Any,
+        version: str,
+        schema: Any,
+        columns: Sequence[ArrowColumn],
+        files: _Files,
+        decoded: Mapping[tuple[str, ...], Any],
     ) -> None:
         super().__init__(schema, columns)
         self.data, self.version = data, version
-        self._files = files
+        self._files, self._decoded = files, decoded
         self.files = [file for part in files.files for file in part]
         self.size = data.num_rows
         nbytes = data.table.select(self.names).nbytes
@@ -121,12 +158,15 @@ class _Table(ArrowRows):
     def read(self, request: Request) -> Batch:
         batch = super().read(request)
         for column in self.columns:
-            if column.kind == "file":
+            feature = self._decoded.get(column.path)
+            if feature is not None:
+                _check_no_cast(column, feature)
+            if column.kind == "file" or type(feature).__name__ == "Json":
                 node = batch
                 for name in column.path[:-1]:
                     node = node[name]
-                rows = zip(node[column.path[-1]], range(len(request)), strict=True)
-                node[column.path[-1]] = objects(_embedded(*row, column) for row in rows)
+                rows = enumerate(node[column.path[-1]])
+                node[column.path[-1]] = objects(_opened(value, n, column) for n, value in rows)
         return batch
 
     @cached_property
@@ -135,7 +175,7 @@ class _Table(ArrowRows):
 
     def select_columns(self, columns: Sequence[str]) -> Source:
         chosen = [column for column in self.columns if is_selected(column.path, columns)]
-        return _Table(self.data, self.version, self.schema, chosen, self._files)
+        return _Table(self.data, self.version, self.schema, chosen, self._files, self._decoded)
 
     def key(self) -> tuple[Any, ...]:
         return "hugging_face-1", self.version, [column.settings() for column in self.columns]
@@ -150,18 +190,22 @@ class _Table(ArrowRows):
             with suppress(BadRow, pa.ArrowException, OverflowError, ValueError):
                 found = column.convert(rows[column.path[0]].combine_chunks(), paths=True).values
                 # save_to_disk puts the content of files in place of their paths.
-                values.append(_embedded(found, 0, column) if column.kind == "file" else found)
+                values.append(_opened(found, 0, column) if column.kind == "file" else found)
         return digest_of_values(values)
 
     def describe(self) -> str:
         return "from_source(Hugging Face Dataset)"
 
 
-def _embedded(value: Any, row: int, column: ArrowColumn) -> Any:
-    """A value of a column of files, with each file's content in place of its path."""
+def _opened(value: Any, row: int, column: ArrowColumn) -> Any:
+    """A column's value, with each file's content in place of its path, or with its JSON parsed."""
     if isinstance(value, np.ndarray):
-        return objects(_embedded(item, row, column) for item in value)
+        return objects(_opened(item, row, column) for item in value)
+    if not isinstance(value, str):
+        return value
     try:
-        return Path(value).read_bytes() if isinstance(value, str) else value
+        return Path(value).read_bytes() if column.kind == "file" else json.loads(value)
     except OSError as error:
         raise BadRow(row, f"Its file cannot be read: {error}", column.name) from error
+    except (ValueError, RecursionError) as error:
+        raise BadRow(row, f"It cannot be parsed: {error}", column.name) from error
