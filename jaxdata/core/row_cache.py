@@ -2,8 +2,8 @@
 
 import logging
 import sys
-from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, nullcontext, suppress
 from itertools import pairwise
 from typing import Any, TypeAlias
 
@@ -47,7 +47,8 @@ class RowCache(budget.Holder):
         self._slot_rows = int(np.diff(starts).max(initial=1))
         # By piece: its first row in the columns or -1, its bytes, and its rows not yet taken.
         self._places = np.full(len(runs), -1)
-        self._sizes, self._untaken, self._last_used = np.zeros((3, len(runs)), np.int64)
+        self._sizes, self._untaken = np.zeros((2, len(runs)), np.int64)
+        self._loaded_at, self._last_used = np.zeros((2, len(runs)), np.int64)
         self._columns: list[Array] = []
         self._pieces: set[int] = set()
         self._spent: set[int] = set()
@@ -116,16 +117,21 @@ class RowCache(budget.Holder):
         def collect() -> None:
             nonlocal waiting, taken
             here = self._places[pieces[waiting]] >= 0
-            rows, waiting = waiting[here], waiting[~here]
+            rows = waiting[here]
             found = self._take_here(pieces[rows], within[rows], request.streaming)
+            if not found:
+                return
+            waiting = waiting[~here]
             if len(rows) == len(pieces):
                 taken = found
-            elif len(rows):
+            else:
                 taken = taken or [empty((len(pieces), *c.shape[1:]), c.dtype) for c in found]
                 for column, values in zip(taken, found, strict=True):
                     column[rows] = values
 
-        again = False
+        # Rows are first copied without the lock, so that threads do it at the same time. If pieces
+        # went meanwhile, the next round holds it from their arrival on, so a read always ends.
+        guard: Any = nullcontext()
         while True:
             with budget.lock:
                 self._clock += 1
@@ -133,45 +139,61 @@ class RowCache(budget.Holder):
             with closing(self._loaded(self.missing(pieces[waiting]), load)) as loaded:
                 for first, columns in loaded:
                     sizes = self._measure(first, columns)
-                    with budget.lock:
+                    with guard:
                         self._put(first, columns, sizes)
-                        # Rows that may go before the end are taken at once, so a read always ends.
-                        if again or budget.is_exceeded():
+                        if guard is budget.lock or budget.is_exceeded():
                             collect()
                             budget.enforce()
-            with budget.lock:
+            with guard:
                 collect()
             if not len(waiting):
-                self._warn_of_waste()
+                held = (len(self._pieces) + 2) * self._slot_rows
+                self.warn_of_waste(self._rows_loaded, self._rows_taken, held, self._slot_rows)
                 return taken
-            again = True
+            guard = budget.lock
 
     def _take_here(self, pieces: Indices, within: Indices, streaming: bool) -> list[Array]:
-        places = self._places[pieces] + within
-        self._rows_taken += len(places)
-        if streaming:
-            np.subtract.at(self._untaken, pieces, 1)
-            spent = np.unique(pieces[self._untaken[pieces] <= 0])
-            self._spent.update(spent.tolist())
-            self._last_used[spent] = _SPENT
-        return [take_rows(column, places) for column in self._columns]
+        """These rows of each column, or no columns if a piece goes before they are copied."""
+        with budget.lock:
+            columns, clock, places = self._columns, self._clock, self._places[pieces]
+        if not len(places) or places.min() < 0:
+            return []
+        places += within
+        found = [take_rows(column, places) for column in columns]
+        distinct, counts = np.unique(pieces, return_counts=True)
+        with budget.lock:
+            stayed = (self._places[distinct] >= 0) & (self._loaded_at[distinct] <= clock)
+            if columns is not self._columns or not stayed.all():
+                return []
+            self._rows_taken += len(places)
+            if streaming:
+                self._untaken[distinct] -= counts
+                spent = distinct[self._untaken[distinct] <= 0]
+                self._spent.update(spent.tolist())
+                self._last_used[spent] = _SPENT
+        return found
 
     def _loaded(
         self, pieces: Indices, load: Load
     ) -> Generator[tuple[int, Sequence[Array]], None, None]:
         if not len(pieces):
             return
-        runs = np.split(pieces, np.flatnonzero(np.diff(self.runs[pieces])) + 1)
+        split = np.split(pieces, np.flatnonzero(np.diff(self.runs[pieces])) + 1)
+        runs = {self.runs.item(run[0]): run for run in split}
+        for run, lock in self.turns(runs):
+            with lock:
+                for first, stop in _spans(self.missing(runs[run]).tolist()):
+                    yield from load(first, stop)
+
+    def turns(self, runs: Iterable[int]) -> Iterator[tuple[int, Lock]]:
+        """Each run with its lock. Those that are busy come last, so that threads share the work."""
         turns = [(run, False) for run in runs]
         for run, wait in turns:
-            lock = self._run_locks[self.runs[run[0]] % _MOST_LOCKS]
+            lock = self._run_locks[run % _MOST_LOCKS]
             if lock.locked() and not wait:
-                # Runs that another thread is busy with come last, so that threads share the work.
                 turns.append((run, True))
-                continue
-            with lock:
-                for first, stop in _spans(self.missing(run).tolist()):
-                    yield from load(first, stop)
+            else:
+                yield run, lock
 
     def _measure(self, first: int, columns: Sequence[Array]) -> list[int]:
         """The bytes of each piece in these columns, less those of the references to objects."""
@@ -184,27 +206,39 @@ class RowCache(budget.Holder):
 
     def _put(self, first: int, columns: Sequence[Array], sizes: list[int]) -> None:
         start, rows = self.starts[first], int(self.starts[-1])
-        self._rows_loaded += len(columns[0])
-        self._bytes_loaded += sum(sizes) + _reference_bytes(columns)
-        self.wanted = self._bytes_loaded * rows // self._rows_loaded
-        if self._ordered is None and self.fits:
-            self._move(columns, None)
+        with budget.lock:
+            self._rows_loaded += len(columns[0])
+            self._bytes_loaded += sum(sizes) + _reference_bytes(columns)
+            self.wanted = self._bytes_loaded * rows // self._rows_loaded
+            if self._ordered is None and self.fits:
+                self._move(columns, None)
         for piece, size in enumerate(sizes, first):
             if self._places[piece] >= 0:
                 continue
             begin, end = self.starts[piece : piece + 2].tolist()
+            values = [column[begin - start : end - start] for column in columns]
+            kept, place = self._write(begin, values)
+            with budget.lock:
+                if kept is not self._columns:  # They have been replaced meanwhile.
+                    _, place = self._write(begin, values)
+                self._clock += 1
+                self._sizes[piece], self._untaken[piece] = size, end - begin
+                self._loaded_at[piece] = self._last_used[piece] = self._clock
+                self._places[piece] = place
+                self._pieces.add(piece)
+                self.charge(size)
+
+    def _write(self, begin: int, values: list[Array]) -> tuple[list[Array], int]:
+        """Copies the piece that starts at row `begin` to a free place. Returns where that is."""
+        with budget.lock:
             if not self.fits:  # This keeps little memory in use.
                 self._drop_a_spent_piece(reused=not self._ordered)
             if not (self._ordered or self._free_slots):
-                self._move(columns, min(2 * len(self._pieces) + 1, len(self.runs)))
-            place = begin if self._ordered else self._free_slots.pop()
-            for kept, column in zip(self._columns, columns, strict=True):
-                kept[place : place + end - begin] = column[begin - start : end - start]
-            self._clock += 1
-            self._sizes[piece], self._untaken[piece] = size, end - begin
-            self._places[piece], self._last_used[piece] = place, self._clock
-            self._pieces.add(piece)
-            self.charge(size)
+                self._move(values, min(2 * len(self._pieces) + 1, len(self.runs)))
+            columns, place = self._columns, begin if self._ordered else self._free_slots.pop()
+        for kept, column in zip(columns, values, strict=True):
+            kept[place : place + len(column)] = column
+        return columns, place
 
     def _move(self, like: Sequence[Array], slots: int | None) -> None:
         """Moves the pieces to new columns, of so many slots, or else in the data's order."""
@@ -268,16 +302,16 @@ class RowCache(budget.Holder):
         if not self._ordered:  # which is whole at every moment
             self._clear()
 
-    def _warn_of_waste(self) -> None:
-        held = (len(self._pieces) + 2) * self._slot_rows
-        if not self._warned and self._rows_loaded > 2 * held + 10 * self._rows_taken:
+    def warn_of_waste(self, loaded: int, taken: int, held: int, at_a_time: int) -> None:
+        """Logs once if far more rows were loaded than were taken or are held."""
+        if not self._warned and loaded > 2 * held + 10 * taken:
             self._warned = True
             _log.warning(
                 "%d rows were decoded to deliver %d: this data is decoded %d rows at a time, and "
                 "the order jumps between more of those pieces than memory holds. Use a "
                 "ShardShuffle, with a smaller parallelism or buffer_size if it is one already, or "
                 "raise JAXDATA_READ_CACHE_MIB from %d. This data takes about %d MiB.",
-                *(self._rows_loaded, self._rows_taken, self._slot_rows),
+                *(loaded, taken, at_a_time),
                 *(budget.limit() >> 20, self.wanted >> 20),
             )
 
