@@ -16,7 +16,7 @@ from jaxdata.runtime.locks import RLock, watch_forks
 
 _SETTING = "JAXDATA_READ_CACHE_MIB"
 # Data of up to 1 GiB gets the global shuffle, which is quick only if all of it is kept. A shard
-# shuffle of Parquet text has about 1.5 GiB of decoders and rows under way.
+# shuffle of Parquet lists has about 1.5 GiB of decoders and rows under way.
 _USUAL_BYTES = 2 << 30
 _MOST_DEFAULT_BYTES = 16 << 30
 _READS_A_ROUND = 16

@@ -5,6 +5,8 @@ import itertools
 import os
 import tarfile
 import warnings
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
@@ -180,6 +182,28 @@ def decode_in_order(files):
     return sum(len(batch["text"].to_numpy(zero_copy_only=False)) for batch in batches)
 
 
+def a_file_at_a_time(files, readers, batch_size=BATCH):
+    """Shuffles each file by itself, while threads read the next ones."""
+    import pyarrow.parquet as pq
+
+    rng = np.random.default_rng(0)
+    paths = every_epoch(lambda _: rng.permutation(files).tolist())
+    read = partial(pq.read_table, use_threads=readers < 2, partitioning=None)
+    with ThreadPoolExecutor(readers) as pool:
+        tables = deque(pool.submit(read_shuffled, read, next(paths)) for _ in range(readers))
+        for path in paths:
+            table = tables.popleft().result()
+            tables.append(pool.submit(read_shuffled, read, path))
+            for batch in table.to_batches(batch_size):
+                arrays = (column.to_numpy(zero_copy_only=False) for column in batch.columns)
+                yield dict(zip(batch.schema.names, arrays, strict=True))
+
+
+def read_shuffled(read, path):
+    table = read(path)
+    return table.take(np.random.default_rng().permutation(len(table)))
+
+
 @case("parquet/pixels")
 def parquet_pixels():
     yield parquet_race(parquet_files(pixel_rows, 60_000))
@@ -197,6 +221,10 @@ def parquet_text():
     race = parquet_race(files)
     streamed = load_with_datasets(files, streaming=True)
     race.peers["datasets, streaming the Parquet files"] = lambda: buffer_shuffled(streamed)
+    for readers in (1, 2):
+        name = f"pyarrow, a file at a time, {readers} read ahead"
+        race.peers[name] = lambda n=readers: placed(a_file_at_a_time(files, n))
+    race.goals["pyarrow"] = 1.3
     yield race
     limit = rate_on_every_core(partial(decode_in_order, files[:4]))
     yield Figure("the limit: pyarrow decoding in order on every core", limit, "examples/s")

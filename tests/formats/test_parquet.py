@@ -111,7 +111,7 @@ def test_nulls(write):
     file = write(
         {
             "int": pa.array([2**62 + 1, None, 3, 4, 5, 6]),
-            "float": [0.5, 1.5, None, float("nan"), 4.5, 5.5],
+            "flag": [True, False, None, True, True, True],
             "list": [[1], [2, 2], [], [None, 3], None, [6]],
             "pair": [[1, 1]] * 4 + [None, [2, 2]],
             "struct": [{"a": 1}] * 5 + [None],
@@ -120,7 +120,7 @@ def test_nulls(write):
     )
     dataset = jd.parquet(file, shapes={"pair": (2,)})
     assert dataset[0]["int"] == 2**62 + 1
-    for row, column in enumerate(["int", "float", "list", "pair", "struct/a"], 1):
+    for row, column in enumerate(["int", "flag", "list", "pair", "struct/a"], 1):
         with pytest.raises(jd.DataError, match=r"has a null.*fill=") as caught:
             dataset[row]
         assert (caught.value.file, caught.value.record, caught.value.column) == (
@@ -128,9 +128,9 @@ def test_nulls(write):
             row,
             column,
         )
-    assert np.isnan(dataset.select("float")[3]["float"])
 
-    rows = check_dataset(jd.parquet(file, fill=-1, shapes={"pair": (2,)}))
+    names = ["int", "list", "pair", "struct", "text"]
+    rows = check_dataset(jd.parquet(file, names, fill=-1, shapes={"pair": (2,)}))
     assert rows["int"].tolist() == [2**62 + 1, -1, 3, 4, 5, 6]
     assert listed(rows["list"]) == [[1], [2, 2], [], [-1, 3], [], [6]]
     assert (rows["pair"][4].tolist(), rows["struct"]["a"][5], rows["text"][0]) == (
@@ -205,10 +205,7 @@ def test_several_files(write, tmp_path):
     assert check_dataset(dataset)["a"].tolist() == [0, 1, 2]
     assert dataset.locate(2) == (str(tmp_path / "2.parquet"), 0)
     assert len(jd.parquet(tmp_path / "0.parquet")) == 0
-    with pytest.raises(
-        jd.DataError, match=r"2\.parquet, column 'b': It is int64 here, and float64"
-    ):
-        jd.parquet(tmp_path / "*.parquet")
+    assert_same(jd.parquet(tmp_path / "*.parquet").to_numpy()["b"], np.arange(3.0))
 
 
 def test_the_decoded_size_sees_through_encodings(write):
@@ -358,9 +355,10 @@ def test_looking_ahead_at_rows_that_are_being_decoded_fetches_nothing_again(writ
     with WebServer(file.parent) as server:
         source = jd.parquet(f"{server.url}/rows", ["n"]).source
         monkeypatch.setattr(Cursor, "advance", advance_and_look_ahead)
+        opening = server.bytes_sent
         source.get(jd.Request.direct([0]))
-        fetches = source.remote.contents._fetches
-        assert fetches.fetched_bytes + fetches.pending_bytes < 1.1 * numbers.nbytes
+        assert not source.pages._replies.values
+        assert server.bytes_sent - opening < 1.1 * numbers.nbytes
 
 
 def test_fuzz_parquet_footers(write):

@@ -125,7 +125,7 @@ class ArrowColumn:
         levels, leaf = self._descend(field)
         values, null_values = self._values(leaf, paths)
         lengths = [(each.fill_null(0) if each.null_count else each).to_numpy() for each in levels]
-        masks = [*map(_null_mask, levels), null_values]
+        masks = [*map(_null_mask, levels), None if self.dtype.kind == "f" else null_values]
         nulls = [
             _owners(len(field), lengths[:depth])[mask]
             for depth, mask in enumerate(masks)
@@ -185,7 +185,7 @@ class ArrowColumn:
             leaf, nulls = leaf.cast(pa.from_numpy_dtype(self.dtype)), _null_mask(leaf)
             if nulls is None:
                 return leaf.to_numpy(zero_copy_only=False), None
-            values = np.zeros(len(leaf), self.dtype)
+            values = np.full(len(leaf), np.nan if self.dtype.kind == "f" else 0, self.dtype)
             values[~nulls] = leaf.drop_null().to_numpy(zero_copy_only=False)
         if nulls is not None and (self.fill is not None or self.dtype == _OBJECT):
             values[nulls] = objects([self.fill]) if self.dtype == _OBJECT else self.fill

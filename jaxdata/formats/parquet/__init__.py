@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxdata.errors import import_extra
 from jaxdata.storage.file import StorageOptions
-from jaxdata.storage.files import Files, expand
+from jaxdata.storage.files import Files
 from jaxdata.views.dataset import Dataset
 from jaxdata.views.substitute import OnError
 
@@ -25,10 +25,12 @@ def parquet(
     otherwise. Hugging Face's class names become `.classes`, and its images stay encoded `bytes`.
 
     Args:
-        files: A path, URL or glob, or a list of these.
+        files: A table's folder, a path, URL or glob, or a list of these. Folders such as
+            `year=2024` beneath it become columns, and the types of its files are unified.
         columns: The columns to read. The others are never fetched.
         fill: What stands in for a null: a number for every numeric column that can hold it, or a
-            value for each named column. Without it, a null among numbers is a bad record.
+            value for each named column. Without it, a null float is NaN, and a null among other
+            numbers is a bad record.
         shapes: For a column of lists, the shape of its rows, or `None` to keep it ragged.
         on_error: `"substitute"` puts a good row in place of each bad one.
         storage_options: What fsspec needs to reach a bucket.
@@ -36,4 +38,4 @@ def parquet(
     import_extra("pyarrow.parquet", "parquet")
     from jaxdata.formats.parquet.source import open_rows
 
-    return open_rows(expand(files, storage_options), columns, fill, shapes or {}).dataset(on_error)
+    return open_rows(files, storage_options, columns, fill, shapes or {}).dataset(on_error)

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from jaxdata.core.request import Request
-from jaxdata.formats.parquet.footers import INFLATED, RowGroups, read_footer
-from jaxdata.formats.parquet.remote import RemotePages
+from jaxdata.formats.parquet.footers import INFLATED
+from jaxdata.formats.parquet.reader import PageReader
 from jaxdata.runtime import budget
 
 _BUFFER_BYTES = 128 << 10
@@ -28,8 +28,8 @@ class _Stream(io.RawIOBase):
 
     request: Request
 
-    def __init__(self, groups: RowGroups, number: int, remote: RemotePages | None) -> None:
-        self.file, self.number, self.remote = groups.files[number], number, remote
+    def __init__(self, reader: PageReader, group: int) -> None:
+        self.reader, self.group, self.file = reader, group, reader.groups.file_of(group)
         self.position = 0
         # pyarrow reports bad pages as OSError too, so the storage's own errors are kept apart.
         self.failure: Exception | None = None
@@ -42,20 +42,14 @@ class _Stream(io.RawIOBase):
         return self.position
 
     def read(self, size: int = -1) -> bytes:
+        size = max(min(size, self.file.size - self.position), 0)
         try:
-            with self.request.report.stage("read"):
-                content = self._read(max(min(size, self.file.size - self.position), 0))
+            content = self.reader.read(self.group, self.request, self.position, size)
         except Exception as error:
             self.failure = error
             raise
         self.position += len(content)
         return content
-
-    def _read(self, size: int) -> bytes:
-        if self.remote and size:
-            return self.remote.read(self.number, self.position, size, self.request)
-        self.request.report.bytes_read += size
-        return self.file.read(self.position, size)
 
 
 class _ArrowMemory:
@@ -99,16 +93,16 @@ class Cursor:
 
     def __init__(
         self,
-        groups: RowGroups,
+        reader: PageReader,
         group: int,
         names: Sequence[str],
         rows: int,
-        remote: RemotePages | None,
         as_dictionary: bool = False,
     ) -> None:
-        self._stream = _Stream(groups, int(groups.file_numbers[group]), remote)
-        footer, number = read_footer(self._stream.file), int(groups.numbers[group])
+        self._stream, groups = _Stream(reader, group), reader.groups
+        footer, number = reader.footer(int(groups.file_numbers[group])), int(groups.numbers[group])
         self._batches = self._decode(self._stream, footer, number, names, rows, as_dictionary)
+        self._names = list(names)
         # Other users of pyarrow may be at work too, but no cursor needs more than this.
         self._most_bytes = 4 * int(groups.chunks[group, :, INFLATED].sum()) + (_BUFFER_BYTES << 3)
 
@@ -129,7 +123,8 @@ class Cursor:
             read_dictionary=range(footer.num_columns) if as_dictionary else None,
             page_checksum_verification=True,
         )
-        yield from reader.iter_batches(rows, [number], list(names), use_threads=False)
+        stored = list(filter(set(reader.schema_arrow.names).__contains__, names))
+        yield from reader.iter_batches(rows, [number], stored, use_threads=False)
 
     def advance(self, rows: int, request: Request) -> Any:
         """The next record batch, which must have this many rows."""
@@ -137,6 +132,9 @@ class Cursor:
         _memory.before_decoding(self)
         try:
             batch = next(self._batches, None)
+            if batch is None or batch.num_rows != rows:
+                raise Undecodable("its pages do not hold the rows that the footer promises.")
+            return self._stream.reader.groups.completed(batch, self._stream.group, self._names)
         except (pa.ArrowException, OSError, ValueError) as error:
             if self._stream.failure:
                 raise self._stream.failure from None
@@ -145,9 +143,6 @@ class Cursor:
             del self._stream.request
             nbytes = max(_memory.after_decoding(self), _LEAST_CURSOR_BYTES)
             self.nbytes = min(nbytes, self._most_bytes)
-        if batch is None or batch.num_rows != rows:
-            raise Undecodable("its pages do not hold the rows that the footer promises.")
-        return batch
 
 
 class Parked(budget.Decoders[int, Cursor]):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -13,7 +14,8 @@ import pyarrow.parquet as pq
 
 from jaxdata.errors import DataError
 from jaxdata.formats.arrow.columns import ArrowColumn, columns_of
-from jaxdata.formats.arrow.rows import class_names
+from jaxdata.formats.arrow.rows import chosen_columns
+from jaxdata.formats.parquet.tables import unified
 from jaxdata.indices import Indices
 from jaxdata.storage import manifest
 from jaxdata.storage.file import File
@@ -28,10 +30,14 @@ _TAIL_BYTES = 64 << 10
 _SMALL_BYTES = 1 << 20
 
 
-def read_footer(file: File) -> pq.FileMetaData:
-    """pyarrow's description of a file, which must be the one that a manifest took it for."""
+def read_footer(file: File, tail: bytes = b"") -> pq.FileMetaData:
+    """pyarrow's description of a file, which must be the one that a manifest took it for.
+
+    Args:
+        tail: The end of the file, if that has been read.
+    """
     manifest.confirm([file])
-    footer, rows = _footer(file)
+    footer, rows = _parsed(file, tail) if tail else _footer(file)
     # A long schema can fill the end that a sample sees.
     if file.claim and rows != file.claim.summary["rows"].tolist():
         raise manifest.outdated(file)
@@ -40,7 +46,10 @@ def read_footer(file: File) -> pq.FileMetaData:
 
 @functools.lru_cache(maxsize=64)
 def _footer(file: File) -> tuple[pq.FileMetaData, list[int]]:
-    tail = file.read(max(file.size - _TAIL_BYTES, 0))
+    return _parsed(file, file.read(max(file.size - _TAIL_BYTES, 0)))
+
+
+def _parsed(file: File, tail: bytes) -> tuple[pq.FileMetaData, list[int]]:
     size = int.from_bytes(tail[-8:-4], "little") + 8
     if tail[-4:] != b"PAR1" or size > file.size:
         raise DataError(
@@ -99,10 +108,14 @@ def _scan(file: File) -> Index:
         raise _damaged(file, error) from error
     rows = np.array([group.num_rows for group in groups], np.int64)
     ends = chunks[..., OFFSET] + chunks[..., STORED]
-    counts_agree = rows.sum() == footer.num_rows and (rows <= chunks[..., VALUES].T).all()
+    # Some writers leave the total at 0. Then a column must vouch for each group's count.
+    values = chunks[..., VALUES].T
+    is_vouched = rows.sum() == footer.num_rows or (rows == values).any(axis=0).all()
+    counts_agree = is_vouched and (rows <= values).all()
     if not counts_agree or (rows < 0).any() or (chunks < 0).any() or (ends > file.size).any():
         raise _damaged(file, "its counts and sizes do not add up.")
-    return {"rows": rows, "chunks": chunks, "schema": np.frombuffer(schema, np.uint8)}
+    index = {"rows": rows, "chunks": chunks, "schema": np.frombuffer(schema, np.uint8)}
+    return index | {"footer": footer.serialized_size + len(b"sizePAR1")}
 
 
 def _note(chunk: pq.ColumnChunkMetaData) -> tuple[int, ...]:
@@ -123,6 +136,7 @@ def _is_sound_summary(file: File, summary: Summary) -> bool:
         and min(counts := rows.tolist(), default=0) >= 0
         and sum(counts) == summary["count"]
         and chunks.min(initial=0) >= 0
+        and operator.index(summary.get("footer", 0)) >= 0
         and (chunks[..., OFFSET] <= file.size - chunks[..., STORED]).all()
     )
 
@@ -154,7 +168,11 @@ class RowGroups:
         file_numbers: The file that each group is in.
         numbers: Each group's number in its file.
         rows: Each group's row count.
-        chunks: By group and column, the notes on its chunk.
+        chunks: By group and column, the notes on its chunk. One that a file lacks has no bytes.
+        footer_sizes: For each file, how much of its end is likely to hold the footer.
+        schema: The chosen columns, with types that hold the values of every file.
+        differing: The columns that have another type in some file.
+        partitions: For each column that comes from the names of folders, every file's value.
     """
 
     files: Sequence[File]
@@ -162,66 +180,99 @@ class RowGroups:
     numbers: Indices
     rows: Indices
     chunks: Indices
+    footer_sizes: Sequence[int]
+    schema: Any
+    differing: set[str]
+    partitions: dict[str, Any]
 
     @classmethod
     def of(
-        cls, files: Sequence[File], indexes: Sequence[Index], columns: Sequence[ArrowColumn]
+        cls, files: Sequence[File], partitions: dict[str, Any], names: Sequence[str] | None
     ) -> Self:
-        @functools.cache
-        def described(serialized: bytes) -> tuple[Any, dict[str, tuple[str, ...]]]:
-            schema = pa.ipc.read_schema(pa.py_buffer(serialized))
-            return _leaves(schema), class_names(schema)
+        indexes = INDEXER.summaries(files)
+        # A file without rows often has no types to speak of.
+        pairs = list(zip(files, indexes, strict=True))
+        pairs = [(file, index) for file, index in pairs if index["rows"].any()] or pairs[:1]
+        firsts = {index["schema"].tobytes(): file for file, index in reversed(pairs)}
+        schemas = {
+            key: pa.ipc.read_schema(pa.py_buffer(key))
+            for key in dict.fromkeys(index["schema"].tobytes() for _, index in pairs)
+        }
+        stored = {name for schema in schemas.values() for name in schema.names}
+        partitions = {key: values for key, values in partitions.items() if key not in stored}
+        folders = pa.schema({key: values.type for key, values in partitions.items()})
+        names = _checked_names(names, list(schemas.values()), folders.names)
+        sources = [(firsts[key], schema) for key, schema in schemas.items()]
+        schema, differing = unified([*sources, (files[0], folders)], names)
 
-        chunks = [np.zeros((0, len(columns), 4), np.int64)]
-        first_classes: dict[str, tuple[str, ...]] = {}
-        for file, index in zip(files, indexes, strict=True):
-            if not index["rows"].any():
-                continue
-            leaves, classes = described(index["schema"].tobytes())
-            first_classes = classes | first_classes
-            for column in columns:
-                problem = _difference(leaves.get(column.path, [None])[0], column)
-                if column.name in classes and classes[column.name] != first_classes[column.name]:
-                    problem = "Its class names are not those"
-                if problem:
-                    raise DataError(
-                        f"{problem} in the files before. "
-                        "Leave it out with columns=, or read these files apart.",
-                        file=file.path,
-                        column=column.name,
-                    )
-            chunks.append(_chosen(index, [leaves[column.path] for column in columns]))
+        columns = chosen_columns(schema, names)
+        leaves = {key: _leaves(schema) for key, schema in schemas.items()}
+        chunks = [_chosen(index, leaves[index["schema"].tobytes()], columns) for _, index in pairs]
         numbers = [np.flatnonzero(index["rows"]) for index in indexes]
         rows = np.concatenate([index["rows"] for index in indexes])
-        file_numbers = np.arange(len(files)).repeat([len(each) for each in numbers])
         return cls(
-            files, file_numbers, np.concatenate(numbers), rows[rows > 0], np.concatenate(chunks)
+            files,
+            np.arange(len(files)).repeat([len(each) for each in numbers]),
+            np.concatenate(numbers),
+            rows[rows > 0],
+            np.concatenate(chunks),
+            [index.get("footer", _TAIL_BYTES) for index in indexes],
+            schema,
+            differing,
+            partitions,
         )
 
+    def file_of(self, group: int) -> File:
+        return self.files[self.file_numbers.item(group)]
 
-def _difference(found: ArrowColumn | None, first: ArrowColumn) -> str | None:
-    kind = found.describe() if found else "missing"
-    if kind != first.describe():
-        return f"It is {kind} here, and {first.describe()}"
-    if found and found.shape and first.shape and found.shape != first.shape:
-        return f"Its shape is {found.shape} here, and {first.shape}"
-    return None
+    def completed(self, batch: Any, group: int, names: list[str]) -> Any:
+        """Rows of a group with these columns, whichever of them its file has, in whatever type."""
+        if len(names) == batch.num_columns and self.differing.isdisjoint(names):
+            return batch
+        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+        for name in names:
+            kind = self.schema.field(name).type
+            if name in self.partitions:
+                value = self.partitions[name][self.file_numbers.item(group)]
+                columns[name] = pa.repeat(value, len(batch))
+            elif name not in columns:
+                columns[name] = pa.nulls(len(batch), kind)
+            elif name in self.differing:
+                # A number that the wider type cannot hold is found when its row is converted.
+                with contextlib.suppress(pa.ArrowInvalid):
+                    columns[name] = columns[name].cast(kind)
+        return pa.record_batch(columns)
 
 
-def _chosen(index: Index, leaves: Sequence[tuple[ArrowColumn, int]]) -> Indices:
-    every = index["chunks"][index["rows"] > 0]
-    chosen: Indices = every[:, [number for _, number in leaves]]
-    for place, (column, number) in enumerate(leaves):
+def _checked_names(names: Sequence[str] | None, schemas: list[Any], keys: list[str]) -> list[str]:
+    present = list(dict.fromkeys([*(name for each in schemas for name in each.names), *keys]))
+    if names is None:  # pyarrow goes by the first file too. pandas adds the index.
+        names = [n for n in [*schemas[0].names, *keys] if not n.startswith("__index_level_")]
+    if isinstance(names, str) or not len(names):
+        raise TypeError(f'columns must be a list of names, as in ["text"], not {names!r}.')
+    for name in names:
+        if name not in present or any(each.names.count(name) > 1 for each in schemas):
+            amount = "more than one" if name in present else "no"
+            raise KeyError(f"There is {amount} column {name!r}. The columns are {present}.")
+    return list(dict.fromkeys(names))
+
+
+def _chosen(
+    index: Index,
+    leaves: dict[tuple[str, ...], tuple[ArrowColumn, int]],
+    columns: Sequence[ArrowColumn],
+) -> Indices:
+    rows = index["rows"]
+    every = index["chunks"][rows > 0]
+    chosen = np.zeros((len(every), len(columns), 4), np.int64)
+    chosen[..., VALUES] = rows[rows > 0, None]
+    places = [place for place, column in enumerate(columns) if column.path in leaves]
+    found = [leaves[columns[place].path] for place in places]
+    chosen[:, places] = every[:, [number for _, number in found]]
+    for place, (column, number) in zip(places, found, strict=True):
         if column.kind == "file":  # its bytes and its path lie side by side
             chosen[:, place, [STORED, INFLATED]] += every[:, number + 1, [STORED, INFLATED]]
     return chosen
-
-
-def read_indexes(files: Sequence[File]) -> tuple[Any, list[Index]]:
-    """The Arrow schema of the first file that has rows, and the index of each file."""
-    indexes = INDEXER.summaries(files)
-    first = next((index for index in indexes if index["rows"].any()), indexes[0])
-    return pa.ipc.read_schema(pa.py_buffer(first["schema"].tobytes())), indexes
 
 
 def _leaves(schema: pa.Schema) -> dict[tuple[str, ...], tuple[ArrowColumn, int]]:

@@ -10,6 +10,7 @@ from jaxdata.core.request import Request
 from jaxdata.formats.arrow.columns import OBJECT_BYTES, ArrowColumn
 from jaxdata.formats.parquet.cursors import Cursor, Undecodable
 from jaxdata.formats.parquet.footers import INFLATED, VALUES, RowGroups
+from jaxdata.formats.parquet.reader import PageReader
 from jaxdata.indices import starts_of
 from jaxdata.runtime.threads import ordered_map
 
@@ -44,7 +45,9 @@ def sizes_of(columns: Sequence[ArrowColumn], groups: RowGroups) -> list[Size]:
         return Size(*(each + values * OBJECT_BYTES for each in (max(inflated, repeated), inflated)))
 
     threads = _THREADS if any(file.remote for file in groups.files) else 1
-    return list(ordered_map(size_of, range(len(columns)), threads))
+    sizes = zip(columns, ordered_map(size_of, range(len(columns)), threads), strict=True)
+    # Nor did they have the columns that come from folders.
+    return [Size(size.nbytes, 0) if c.name in groups.partitions else size for c, size in sizes]
 
 
 def _repeated_bytes(columns: Sequence[ArrowColumn], place: int, groups: RowGroups) -> int:
@@ -82,7 +85,7 @@ def first_rows(
 ) -> Any:
     """Some rows of a column's field, or `None` if they are damaged, which a read will report."""
     rows = min(int(groups.rows[group]), most)
-    cursor = Cursor(groups, group, column.path[:1], rows, None, as_dictionary)
+    cursor = Cursor(PageReader(groups), group, column.path[:1], rows, as_dictionary)
     try:
         return cursor.advance(rows, Request.direct([0])).column(column.path[0])
     except Undecodable:

@@ -4,11 +4,13 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
 
-from jaxdata.core.blocks import Blocks
+from jaxdata.core.batches import Batch
+from jaxdata.core.blocks import RANDOM_ACCESS_BYTES, Blocks
 from jaxdata.core.request import Request
 from jaxdata.core.row_cache import RowCache
 from jaxdata.core.selection import is_selected
@@ -17,43 +19,38 @@ from jaxdata.errors import whole_number
 from jaxdata.formats.arrow.columns import ArrowColumn
 from jaxdata.formats.arrow.rows import ArrowRows, chosen_columns, piece_rows
 from jaxdata.formats.parquet.cursors import Cursor, Parked, Undecodable
-from jaxdata.formats.parquet.footers import STORED, VALUES, RowGroups, read_indexes
-from jaxdata.formats.parquet.remote import RemotePages
+from jaxdata.formats.parquet.footers import INFLATED, OFFSET, STORED, VALUES, RowGroups
+from jaxdata.formats.parquet.reader import PageReader, lead_bytes
 from jaxdata.formats.parquet.sizes import Size, first_rows, sizes_of
+from jaxdata.formats.parquet.tables import table_files
 from jaxdata.formats.sharded import ShardedFiles
-from jaxdata.indices import Array, ranges, starts_of
+from jaxdata.indices import Array, Indices, ranges, starts_of
 from jaxdata.runtime.lazy import cached_property
-from jaxdata.storage.file import File
+from jaxdata.storage.file import StorageOptions
+from jaxdata.storage.files import Files
+
+if TYPE_CHECKING:
+    from jaxdata.formats.parquet.page_cache import PageCache
 
 # Threads ask for pieces a little out of order. A cursor further behind is another lane's.
 _REACH = 16
 # A cursor would take more memory than the rest of a group this small, so it is one piece.
 _PIECES_IN_A_SMALL_GROUP = 3
+# Shorter values take more room as spans than in the file, and are often codes of a dictionary.
+_LONG_VALUE_BYTES = 64
 
 
 def open_rows(
-    files: Sequence[File],
+    files: Files,
+    options: StorageOptions,
     names: Sequence[str] | None,
     fill: Any,
     shapes: Mapping[str, Sequence[int] | None],
 ) -> ShardedFiles:
-    schema, indexes = read_indexes(files)
-    columns = chosen_columns(schema, _checked_names(names, schema.names))
-    groups = RowGroups.of(files, indexes, columns)
+    groups = RowGroups.of(*table_files(files, options), names)
+    columns = chosen_columns(groups.schema, groups.schema.names)
     columns = _shaped(_filled(columns, fill), shapes, groups)
-    return _Rows(schema, columns, sizes_of(columns, groups), groups)
-
-
-def _checked_names(names: Sequence[str] | None, present: list[str]) -> list[str]:
-    if names is None:
-        names = [name for name in present if not name.startswith("__index_level_")]  # pandas's
-    if isinstance(names, str) or not len(names):
-        raise TypeError(f'columns must be a list of names, as in ["text"], not {names!r}.')
-    for name in names:
-        if present.count(name) != 1:
-            amount = "more than one" if name in present else "no"
-            raise KeyError(f"There is {amount} column {name!r}. The columns are {present}.")
-    return list(dict.fromkeys(names))
+    return _rows(columns, sizes_of(columns, groups), groups)
 
 
 def _named(setting: str, name: str, columns: Sequence[ArrowColumn]) -> list[int]:
@@ -120,15 +117,32 @@ def _common_shape(column: ArrowColumn, place: int, groups: RowGroups) -> tuple[i
     return shape if shape and math.prod(shape) * groups.rows[0] == values[0] else None
 
 
+def _rows(columns: Sequence[ArrowColumn], sizes: Sequence[Size], groups: RowGroups) -> "_Rows":
+    """The data alone decides the way of reading, since that decides which rows damage spoils."""
+    long = [
+        place
+        for place, column in enumerate(columns)
+        if column.is_binary and len(column.path) == 1 and not column.sizes
+        if groups.chunks[:, place, INFLATED].sum() >= _LONG_VALUE_BYTES * groups.rows.sum()
+    ]
+    if long and sum(size.nbytes for size in sizes) > RANDOM_ACCESS_BYTES:
+        return _RowsInParts(columns, sizes, groups, long)
+    return _Rows(columns, sizes, groups)
+
+
 class _Rows(ArrowRows, ShardedFiles):
     """Cuts row groups into pieces, which cursors decode in order and the cache keeps."""
 
     null_advice = "Say what stands in for one, as in fill=0 or fill={column: value}."
 
     def __init__(
-        self, schema: Any, columns: Sequence[ArrowColumn], sizes: Sequence[Size], groups: RowGroups
+        self,
+        columns: Sequence[ArrowColumn],
+        sizes: Sequence[Size],
+        groups: RowGroups,
+        sibling: PageReader | None = None,
     ) -> None:
-        ArrowRows.__init__(self, schema, columns)
+        ArrowRows.__init__(self, groups.schema, columns)
         self.column_sizes, self.groups = sizes, groups
         self.group_starts = starts_of(groups.rows)
         first_groups = groups.file_numbers.searchsorted(np.arange(len(groups.files) + 1))
@@ -148,14 +162,13 @@ class _Rows(ArrowRows, ShardedFiles):
         self.parked = Parked(self.cache)
         # For each damaged group, its first piece that cannot be decoded, and why.
         self._broken: dict[int, tuple[int, str]] = {}
-
-        self.remote = None
-        if any(file.remote for file in groups.files):
-            self.remote = RemotePages(groups, self.first_pieces, self.cache)
-            self.lookahead = self.remote.lookahead
+        self.pages = PageReader(groups, self.cache, sibling)
+        self.lookahead = self.pages.lookahead
 
     def converted(self, request: Request) -> list[Array]:
         request.report.bytes_used += int(len(request) * self.stored_per_row)
+        if self.lookahead:  # so that the row groups are fetched side by side
+            _Rows.prefetch(self, request)
         return self.cache.take(request, partial(self._load, request))
 
     def _load(self, request: Request, first: int, stop: int) -> Iterator[tuple[int, list[Array]]]:
@@ -168,15 +181,13 @@ class _Rows(ArrowRows, ShardedFiles):
             near = max(start, first - 1)
         broken_at, problem = self._broken.get(group, (end, ""))
         pieces = range(first if first >= broken_at else at, stop)
-        if self.remote:
-            self.remote.prefetch(np.array(pieces))
+        if self.lookahead and len(pieces) > 1:
+            self._fetch(np.array(pieces))
         for piece in pieces:
             rows = int(self.cache.starts[piece + 1] - self.cache.starts[piece])
             with request.report.stage("decode"):
                 if piece < broken_at:
-                    cursor = cursor or Cursor(
-                        self.groups, group, self.names, self.piece_rows, self.remote
-                    )
+                    cursor = cursor or Cursor(self.pages, group, self.names, self.piece_rows)
                     try:
                         batch = cursor.advance(rows, request)
                     except Undecodable as error:
@@ -188,14 +199,23 @@ class _Rows(ArrowRows, ShardedFiles):
                     self.convert(batch) if piece < broken_at else self.unreadable(rows, problem)
                 )
             yield piece, columns
-        if self.remote:
-            self.remote.finish(pieces)
         if cursor and stop < broken_at:
             self.parked.park(stop, cursor, cursor.nbytes)
 
     def prefetch(self, request: Request) -> None:
-        if self.remote:
-            self.remote.prefetch(self.cache.missing(self.cache.pieces_of(request.indices)))
+        if self.lookahead:
+            self._fetch(self.cache.missing(self.cache.pieces_of(request.indices)))
+
+    def _fetch(self, pieces: Indices) -> None:
+        """pyarrow does not say where pages lie, so pieces are taken to share the bytes evenly."""
+        owners = self.cache.runs[pieces]
+        before = (pieces - self.first_pieces[owners])[:, None]
+        count = (self.first_pieces[owners + 1] - self.first_pieces[owners])[:, None]
+        chunks = self.groups.chunks[owners]
+        offsets, sizes, leads = chunks[..., OFFSET], chunks[..., STORED], lead_bytes(chunks)
+        starts = offsets + np.minimum(sizes * (before - 1) // count + leads, sizes) * (before > 0)
+        ends = offsets + np.minimum(sizes * before // count + leads, sizes)
+        self.pages.prefetch(owners.repeat(sizes.shape[1]), starts.ravel(), ends.ravel())
 
     @cached_property
     def blocks(self) -> Blocks:
@@ -206,16 +226,71 @@ class _Rows(ArrowRows, ShardedFiles):
         return replace(self.blocks, nbytes=sum(size.in_format_1 for size in self.column_sizes))
 
     def key(self) -> tuple[Any, ...]:
-        return "parquet-1", [column.settings() for column in self.columns]
+        key = "parquet-1", [column.settings() for column in self.columns]
+        # Renaming a folder changes these, and no file.
+        values = [v.to_pylist() for name, v in self.groups.partitions.items() if name in self.names]
+        return (*key, values) if values else key
 
     def row_key(self) -> Any:
         return {"files": self.file_starts, "row groups": self.group_starts}
 
     def select_columns(self, columns: Sequence[str]) -> Source:
         places = [n for n, column in enumerate(self.columns) if is_selected(column.path, columns)]
+        return _rows(*self._part(places))
+
+    def _part(self, places: list[int]) -> tuple[list[ArrowColumn], list[Size], RowGroups]:
+        """What makes a source of these columns."""
         groups = replace(self.groups, chunks=self.groups.chunks[:, places])
-        sizes = [self.column_sizes[place] for place in places]
-        return _Rows(self.schema, [self.columns[place] for place in places], sizes, groups)
+        columns, sizes = [self.columns[n] for n in places], [self.column_sizes[n] for n in places]
+        return columns, sizes, groups
 
     def describe(self) -> str:
         return f"parquet of {len(self.files):,} files"
+
+
+class _LongValues(_Rows):
+    """One column of long text or bytes, read page by page. Cursors get the pages that are odd."""
+
+    @cached_property
+    def _page_cache(self) -> "PageCache":
+        from jaxdata.formats.parquet.page_cache import PageCache
+
+        return PageCache(self.columns[0], self.pages, self.cache)
+
+    def converted(self, request: Request) -> list[Array]:
+        values, absent = self._page_cache.take(request)
+        request.report.bytes_used += int((len(request) - len(absent)) * self.stored_per_row)
+        with request.report.stage("decode"):
+            columns = self.convert(pa.record_batch([values], self.names))
+        if len(absent):
+            for column, rest in zip(columns, super().converted(request.take(absent)), strict=True):
+                column[absent] = rest
+        return columns
+
+    def prefetch(self, request: Request) -> None:
+        self._page_cache.prefetch(request.indices)
+
+
+class _RowsInParts(_Rows):
+    """A large table. Each column of long values is read by itself, and the others together."""
+
+    def __init__(
+        self,
+        columns: Sequence[ArrowColumn],
+        sizes: Sequence[Size],
+        groups: RowGroups,
+        long: list[int],
+    ) -> None:
+        super().__init__(columns, sizes, groups)
+        first = _LongValues(*self._part(long[:1]))
+        self.parts: list[_Rows] = [first]
+        self.parts += [_LongValues(*self._part([place]), first.pages) for place in long[1:]]
+        if others := [place for place in range(len(columns)) if place not in long]:
+            self.parts.append(_Rows(*self._part(others), first.pages))
+
+    def read(self, request: Request) -> Batch:
+        return {name: each for part in self.parts for name, each in part.read(request).items()}
+
+    def prefetch(self, request: Request) -> None:
+        for part in self.parts:
+            part.prefetch(request)

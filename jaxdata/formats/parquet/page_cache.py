@@ -1,0 +1,287 @@
+"""Long text or bytes of a large table, held as inflated pages. Importing this loads numba.
+
+pyarrow's decoder holds three to five times the page that it has come to, and a shuffle has hundreds
+of row groups open. Here an open group holds that page alone, and nothing else is needed to go on.
+"""
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from jaxdata.core.batches import objects
+from jaxdata.core.request import Request
+from jaxdata.core.row_cache import RowCache
+from jaxdata.formats.arrow.columns import ArrowColumn
+from jaxdata.formats.parquet import page_kernels as kernels
+from jaxdata.formats.parquet.footers import INFLATED, OFFSET, STORED
+from jaxdata.formats.parquet.page_kernels import FIRST_UNTAKEN, LAST_TAKEN, LAST_USED, TAKEN
+from jaxdata.formats.parquet.pages import Header, PageDecoder, UnusualPage, Values, gathered
+from jaxdata.formats.parquet.reader import PageReader, lead_bytes
+from jaxdata.indices import Array, Indices, group_rows, runs_at, starts_of
+from jaxdata.runtime import budget
+
+# Each page that comes or goes costs a copy of the table.
+_MOST_KEPT_PAGES = 1 << 15
+# The clock counts rows, but no more than a round of the open groups for one read.
+_MOST_TICKS_A_READ = 256
+_STALE_TICKS = 64 * _MOST_TICKS_A_READ
+_LEAST_TRIMMED_BYTES = 64 << 10
+
+
+class _Page(NamedTuple):
+    first: int
+    values: Values
+    marks: Indices
+    # Its group's dictionary, if it uses that, since the next page may use it too.
+    dictionary: Values | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.marks.nbytes
+
+    @property
+    def is_spent(self) -> bool:
+        return bool(self.marks[FIRST_UNTAKEN] == len(self.values.spans))
+
+    def entry(self) -> Indices:
+        spans = self.values.spans
+        return np.array([[self.first, len(spans), spans.ctypes.data, self.marks.ctypes.data]])
+
+    def trimmed(self) -> "_Page":
+        """The page with at most half of the rows that it has: those that are due soonest."""
+        spans = self.values.spans
+        due = np.flatnonzero((spans[:, 0] != 0) & (self.marks[TAKEN:] == 0))
+        nearest = np.abs(due - self.marks[LAST_TAKEN]).argsort()
+        rows = due[nearest[: np.count_nonzero(spans[:, 0]) // 2]]
+        kept = np.zeros_like(spans)
+        kept[rows] = spans[rows]
+        return _Page(self.first, Values(kept, gathered(kept)[0]), self.marks)
+
+
+class PageCache(budget.Holder):
+    """The pages of the one column that `reader` reads.
+
+    Args:
+        owner: The cache of the rows that are left to pyarrow. It stands for this one in the budget.
+    """
+
+    owner: RowCache
+
+    def __init__(self, column: ArrowColumn, reader: PageReader, owner: RowCache) -> None:
+        self.column, self.reader, self.groups = column, reader, reader.groups
+        self._group_starts = starts_of(self.groups.rows)
+        self._decoders: dict[int, PageDecoder | None] = {}
+        # By group: the first row and the offset of each page, as far as they are known.
+        self._places: dict[int, tuple[array[int], array[int]]] = {}
+        self._unusual: set[int] = set()
+        # The table of `kernels.look_up`, and its pages. A change replaces both, so a read needs no
+        # lock, and keeps alive the memory that its spans point into.
+        self._held: tuple[Indices, Array] = np.empty((0, 4), np.int64), objects([])
+        self._clock = self._rows_loaded = self._rows_taken = self._page_rows = 0
+        super().__init__(owner=owner)
+
+    def __reduce__(self) -> Any:
+        return PageCache, (self.column, self.reader, self.owner)
+
+    def take(self, request: Request) -> tuple[Any, Indices]:
+        """The rows as an Arrow array, and the places of those that are left out as nulls."""
+        self.owner.use()
+        self._clock += min(len(request), _MOST_TICKS_A_READ)
+        spans = np.zeros((len(request), 2), np.int64)
+        in_use: list[object] = [self._look_up(self._held, request.indices, spans)]
+        absent = np.flatnonzero(spans[:, 0] == 0)
+        if len(absent):
+            with request.report.stage("decode"):
+                self._load_rows(request, spans, absent, in_use)
+            absent = np.flatnonzero(spans[:, 0] == 0)
+            spans[absent, 1] = -1
+            # A shuffle's first read decodes a page of each open group, whatever the budget.
+            held = max(len(self._held[0]), budget.Decoders.MOST) * self._page_rows
+            self.owner.warn_of_waste(self._rows_loaded, self._rows_taken, held, self._page_rows)
+        self._rows_taken += len(request)
+        return self._as_arrow(spans), absent
+
+    def _as_arrow(self, spans: Indices) -> Any:
+        data, offsets = gathered(spans)
+        valid = np.packbits(spans[:, 1] >= 0, bitorder="little")
+        kind = pa.large_string() if self.column.kind == "text" else pa.large_binary()
+        buffers = list(map(pa.py_buffer, (valid, offsets, data)))
+        values = pa.Array.from_buffers(kind, len(spans), buffers)
+        is_file = self.column.kind == "file"
+        return pa.StructArray.from_arrays([values], ["bytes"]) if is_file else values
+
+    def _look_up(self, held: tuple[Indices, Array], indices: Indices, spans: Indices) -> object:
+        """Fills in the spans that these pages have, and returns what keeps them valid."""
+        spent = np.empty(len(indices), np.int64)
+        count = kernels.look_up(held[0], indices, spans, self._clock, spent)
+        if count and (not self.owner.fits or len(held[0]) > _MOST_KEPT_PAGES):
+            for first in spent[:count].tolist():
+                self._replace(first, None)
+        return held
+
+    def _load_rows(
+        self, request: Request, spans: Indices, absent: Indices, in_use: list[object]
+    ) -> None:
+        self.prefetch(request.indices[absent])
+        owners = runs_at(self._group_starts, request.indices[absent])
+        places = {group: absent[rows] for group, rows in group_rows(owners)}
+        pinned = 0
+        for group, lock in self.owner.turns(list(places)):
+            indices, found = request.indices[places[group]], spans[places[group]]
+            with lock:
+                # Another thread may have loaded them in the meantime.
+                held = self._held
+                self._look_up(held, indices, found)
+                in_use.extend(held[1][slice(*self._among(held[0], group))])
+                for page in self._pages(group, indices, found, request):
+                    self._look_up((page.entry(), objects([page])), indices, found)
+                    if self.owner.fits or not page.is_spent:
+                        self._replace(page.first, page)
+                    in_use.append(page)
+                    pinned += page.nbytes
+                    # Or one read could keep many times the budget alive.
+                    if budget.is_exceeded() or pinned > budget.limit() // 4:
+                        spans[places[group]] = found
+                        in_use[:], pinned = [gathered(spans)[0]], 0
+                        found[:] = spans[places[group]]
+                        budget.enforce()
+            spans[places[group]] = found
+
+    def _among(self, table: Indices, group: int) -> list[int]:
+        """Where in a table the pages of a group start and end."""
+        return table[:, 0].searchsorted(self._group_starts[group : group + 2]).tolist()  # type: ignore[no-any-return]
+
+    def _pages(
+        self, group: int, indices: Indices, spans: Indices, request: Request
+    ) -> Iterator[_Page]:
+        """Decodes the page of each row that is still absent when its turn comes."""
+        number = int(self.groups.file_numbers[group])
+        if number not in self._decoders:
+            footer, is_file = self.reader.footer(number), self.column.kind == "file"
+            self._decoders[number] = PageDecoder.of(footer, self.column.path[0], is_file)
+        decoder, done = self._decoders[number], 0
+        while decoder and len(due := indices[(spans[:, 0] == 0) & (indices >= done)]):
+            try:
+                first, header = self._find(group, int(due.min()), request)
+            except UnusualPage:
+                return
+            done = first + header.rows
+            if first not in self._unusual:
+                try:
+                    yield self._decode(decoder, group, first, header, request)
+                except UnusualPage:
+                    self._unusual.add(first)
+
+    def _places_of(self, group: int) -> tuple["array[int]", "array[int]"]:
+        start = array("q", [self._group_starts[group]])
+        return self._places.setdefault(
+            group, (start, array("q", [self.groups.chunks[group, 0, OFFSET]]))
+        )
+
+    def _header(self, group: int, offset: int, request: Request) -> Header:
+        end = int(self.groups.chunks[group, 0, OFFSET] + self.groups.chunks[group, 0, STORED])
+        return Header.at(offset, end, partial(self.reader.read, group, request, peek=True))
+
+    def _find(self, group: int, row: int, request: Request) -> tuple[int, Header]:
+        """The first row and the header of the page that has a row."""
+        firsts, offsets = self._places_of(group)
+        while True:
+            number = bisect_right(firsts, row) - 1
+            header = self._header(group, offsets[number], request)
+            stop = firsts[number] + header.rows
+            if stop > self._group_starts[group + 1]:
+                raise UnusualPage
+            if number == len(firsts) - 1:
+                offsets[len(firsts) :] = array("q", [header.end])
+                firsts.append(stop)
+            if row < stop:
+                return firsts[number], header
+
+    def _decode(
+        self, decoder: PageDecoder, group: int, first: int, header: Header, request: Request
+    ) -> _Page:
+        table, pages = self._held
+        others: list[_Page] = pages[slice(*self._among(table, group))].tolist()
+        offset, most_bytes = self.groups.chunks[group, 0, [OFFSET, INFLATED]].tolist()
+        used: list[Values] = []
+
+        def values_of(header: Header) -> Values:
+            content = self.reader.read(group, request, header.offset, header.end - header.offset)
+            return decoder.decode(header, content, most_bytes, dictionary)
+
+        def dictionary() -> Values:
+            used.extend(page.dictionary for page in others if page.dictionary)
+            if not used:
+                if (start := self._header(group, offset, request)).rows:
+                    raise UnusualPage
+                used.append(values_of(start))
+            return used[0]
+
+        values = values_of(header)
+        self._rows_loaded += header.rows
+        self._page_rows = max(self._page_rows, header.rows)
+        # Rows that were taken before the page was trimmed stay taken.
+        known = (page.marks for page in others if page.first == first and not page.is_spent)
+        marks = next(known, np.zeros(TAKEN + header.rows, np.int64))
+        return _Page(first, values, marks, used[0] if used else None)
+
+    def _replace(self, first: int, page: _Page | None) -> None:
+        """Puts a page, or none, in the place of any that starts at this row."""
+        entry, added = (page.entry(), [page]) if page else (np.empty((0, 4), np.int64), [])
+        with budget.lock:
+            table, pages = self._held
+            start, stop = table[:, 0].searchsorted([first, first + 1]).tolist()
+            self._held = (
+                np.concatenate([table[:start], entry, table[stop:]]),
+                np.concatenate([pages[:start], objects(added), pages[stop:]]),
+            )
+            self.charge(sum(p.nbytes for p in added) - sum(p.nbytes for p in pages[start:stop]))
+
+    def prefetch(self, indices: Indices) -> None:
+        """Starts to fetch the pages of those rows that are not here, and does not wait."""
+        if not self.reader.lookahead:
+            return
+        spans, held = np.zeros((len(indices), 2), np.int64), self._held
+        kernels.look_up(held[0], np.array(indices), spans, 0, np.empty(0, np.int64))
+        if not len(absent := indices[spans[:, 0] == 0]):
+            return
+        wanted = []
+        for group, rows in group_rows(runs_at(self._group_starts, absent)):
+            firsts, offsets = self._places_of(group)
+            offset, size = self.groups.chunks[group, 0, [OFFSET, STORED]].tolist()
+            low, high = int(absent[rows].min()), int(absent[rows].max())
+            start, after = offsets[bisect_right(firsts, low) - 1], bisect_right(firsts, high)
+            if after < len(firsts):
+                end = offsets[after]
+            else:  # The rows that are left are taken to share the bytes that are left.
+                left = offset + size - offsets[after - 1]
+                share = (high - firsts[-1]) / (self._group_starts[group + 1] - firsts[-1] + 1)
+                lead = int(lead_bytes(self.groups.chunks[group, 0]))
+                if firsts[-1] > firsts[0]:
+                    lead = (offsets[after - 1] - offsets[after - 2]) * 9 // 8
+                end = offsets[after - 1] + min(int(left * share) + lead, left)
+            wanted.append((group, start, end))
+        self.reader.prefetch(*np.array(wanted).T)
+
+    def tidy(self) -> None:
+        for page in self._held[1]:
+            if page.is_spent or page.marks[LAST_USED] < self._clock - _STALE_TICKS:
+                self._replace(page.first, None)
+
+    def shrink(self, nbytes: int) -> None:
+        # Every open group is needed by every read, so each gives a part, and none gives all.
+        goal = self.held - nbytes
+        self.tidy()
+        while self.held > max(goal, 0):
+            for page in sorted(self._held[1], key=lambda page: -page.nbytes):
+                if self.held > goal:
+                    is_small = goal <= 0 or page.values.data.nbytes < _LEAST_TRIMMED_BYTES
+                    self._replace(page.first, None if is_small else page.trimmed())
+
+    def after_fork(self) -> None:
+        self.held = sum(page.nbytes for page in self._held[1])
