@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxdata.core.batches import Batch, column_name
 from jaxdata.device.layout import Layout, check_divisible
 from jaxdata.device.narrowing import device_dtype, narrow, stays_on_host
+from jaxdata.errors import DataError
 from jaxdata.indices import Array, Indices
 from jaxdata.runtime.jax_compat import enable_x64
 
@@ -108,7 +110,10 @@ class Placer:
         self._x64 = x64
         self._stack = stack
         self._targets: dict[Any, Target] = {}
-        self.moves_no_data = layout is None or layout.devices[0].platform == "cpu"
+
+    @property
+    def moves_no_data(self) -> bool:
+        return self.layout is None or self.layout.devices[0].platform == "cpu"
 
     def rows(self, height: int) -> Indices:
         return np.arange(height) if self.layout is None else self.layout.rows(height)
@@ -123,6 +128,14 @@ class Placer:
             return self._target(path, (height, *leaf.shape), dtype, lenient).spec
 
         return jax.tree.map_with_path(column_spec, row_spec)
+
+    def prepare(self, local: Batch) -> tuple[Batch, int]:
+        """Does the host's share of `place` ahead, and counts the bytes that will then move."""
+        if self.layout is None:
+            return local, 0
+        with suppress(DataError):  # `place` raises it, at its own step.
+            local = jax.tree.map(lambda column: narrow(column, (), self._x64), local)
+        return local, sum(c.nbytes for c in jax.tree.leaves(local) if not stays_on_host(c.dtype))
 
     def place(self, local: Batch, count: int, height: int, *, lenient: bool = False) -> list[Batch]:
         """Splits this host's rows of `count` batches into global batches. Takes them over."""

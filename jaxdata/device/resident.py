@@ -1,7 +1,6 @@
 """`resident=True`: every device keeps the whole dataset, and only indices travel."""
 
 import math
-import os
 from functools import partial
 from typing import Any
 
@@ -17,9 +16,11 @@ from jaxdata.device.host_columns import separate
 from jaxdata.device.layout import Layout
 from jaxdata.device.narrowing import device_dtype, narrow
 from jaxdata.device.placement import Target
-from jaxdata.indices import Indices
+from jaxdata.indices import Array, Indices
 from jaxdata.runtime.buffers import empty
+from jaxdata.runtime.jax_compat import memory_stats
 from jaxdata.runtime.lazy import cached_property
+from jaxdata.runtime.limits import held_memory, usable_memory
 
 # The model and its activations need the rest.
 _SHARE_OF_FREE_MEMORY = 0.8
@@ -46,8 +47,7 @@ class Resident(Stored):
         self._nbytes = sum(
             math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.data_spec)
         )
-        for device in self._sharding.addressable_devices:
-            self._check_fits(device)
+        self._check_fits(now=False)
         self.data: Batch = None
 
     def key(self) -> tuple[Any, ...]:
@@ -57,24 +57,32 @@ class Resident(Stored):
         dtype = device_dtype(leaf.dtype, self._x64)
         return jax.ShapeDtypeStruct((self.size, *leaf.shape), dtype, sharding=self._sharding)
 
-    def _check_fits(self, device: Any) -> None:
-        memory = device.memory_stats() or {}
-        if "bytes_limit" in memory:
-            free = memory["bytes_limit"] - memory["bytes_in_use"]
-        else:  # CPU devices share the host's one copy.
-            free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        if self._nbytes > free * _SHARE_OF_FREE_MEMORY or self.size >= 1 << 31:
-            raise ValueError(
-                f"resident=True keeps all {self.size:,} examples, {self._nbytes / 2**30:,.2f} GiB, "
-                f"on every device. They do not fit {device}, which can spare "
-                f"{free * _SHARE_OF_FREE_MEMORY / 2**30:,.2f} GiB and index 2**31 rows. "
-                "Leave resident out to stream the same batches."
+    def _check_fits(self, *, now: bool) -> None:
+        """Against the memory that is free `now`, or else against all that there is."""
+        # The data goes through the host's memory, and CPU devices share that one copy.
+        rooms = {"the host": usable_memory() - (held_memory() if now else 0)}
+        for device in self._sharding.addressable_devices:
+            if "bytes_limit" in (memory := memory_stats(device)):
+                in_use = memory.get("bytes_in_use", 0) if now else 0
+                rooms[str(device)] = memory["bytes_limit"] - in_use
+        place = min(rooms, key=rooms.__getitem__)
+        spare = max(rooms[place], 0) * _SHARE_OF_FREE_MEMORY
+        if self._nbytes > spare or self.size >= 1 << 31:
+            raise self._too_large(
+                f"{place}, which can spare {spare / 2**30:,.2f} GiB and index 2**31 rows"
             )
+
+    def _too_large(self, place: str) -> ValueError:
+        return ValueError(
+            f"resident=True keeps all {self.size:,} examples, {self._nbytes / 2**30:,.2f} GiB, on "
+            f"every device. They do not fit {place}. Leave resident out to stream the same batches."
+        )
 
     def load(self) -> None:
         """Reads the dataset and places it, unless that has been done."""
         if self.data is not None:
             return
+        self._check_fits(now=True)  # The model may have been made since the loader was.
         data = jax.tree.map(lambda leaf: empty(leaf.shape, leaf.dtype), self.data_spec)
         self._host = blank(self._host_spec, self.size)
         substituted: list[int] = []
@@ -93,9 +101,15 @@ class Resident(Stored):
             jax.tree.map_with_path(partial(store, request.indices), *columns)
             substituted += request.indices[request.report.substituted].tolist()
         self.substituted = np.array(substituted, np.int64)
-        self.data = jax.tree.map(
-            lambda whole: Target(self._sharding, whole.shape, whole.dtype).put(whole[None])[0], data
-        )
+        try:
+            self.data = jax.block_until_ready(jax.tree.map(self._placed, data))
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" in str(error):  # on a backend that does not tell its memory
+                raise self._too_large("the devices") from error
+            raise
+
+    def _placed(self, whole: Array) -> jax.Array:
+        return Target(self._sharding, whole.shape, whole.dtype).put(whole[None])[0]
 
     def read_stored(self, indices: Indices) -> Batch:
         return indices.astype(np.int32), jax.tree.map(lambda c: owned(c[indices]), self._host)

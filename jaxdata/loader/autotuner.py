@@ -1,10 +1,7 @@
 """Sizes the background work from what it has cost so far. Nothing here changes a batch."""
 
-from dataclasses import dataclass, field
-from typing import Any
-
+from jaxdata.loader.chunk import Chunk
 from jaxdata.runtime.limits import usable_cores, usable_memory
-from jaxdata.runtime.report import Report
 
 # (bytes, seconds) that a chunk stays within, for one pair at least. A small chunk stays in the
 # processor's cache, but one that is very quick to read is worth less than its handover costs.
@@ -15,23 +12,6 @@ _MOST_AHEAD_BYTES = 1 << 30
 _MOST_THREADS = 32
 # A caller whose step takes less than this many placements has no time to hide them in.
 _HURRIED = 3
-
-
-@dataclass
-class Chunk:
-    """Steps that one thread reads at one time. `error` belongs to the step after the last item."""
-
-    step: int
-    count: int
-    threads: int = 1
-    # What was read, until it has been placed as one item a step.
-    unplaced: list[Any] = field(default_factory=list)
-    items: list[Any] = field(default_factory=list)
-    nbytes: int = 0
-    report: Report = field(default_factory=Report)
-    error: BaseException | None = None
-    read_seconds: float = 0.0
-    done: bool = False
 
 
 class Autotuner:
@@ -74,10 +54,12 @@ class Autotuner:
         hurried = step_seconds < _HURRIED * self._place_seconds
         self.caller_places = self._placing_holds_gil and hurried
 
-    def learn(self, chunk: Chunk, place_seconds: float) -> None:
+    def placing_took(self, step_seconds: float) -> None:
+        self._place_seconds = step_seconds
+
+    def learn(self, chunk: Chunk) -> None:
         if not self.background:
             return
-        self._place_seconds = place_seconds / chunk.count
         step_bytes = max(chunk.nbytes / chunk.count, 1)
         # Averaged over recent chunks, since a reader that fills a buffer is slow only now and then.
         self._steps = self._steps * _MEMORY + chunk.count

@@ -2,7 +2,6 @@
 
 import math
 import os
-import sys
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -17,14 +16,14 @@ from jaxdata.device.narrowing import stays_on_host
 from jaxdata.hashing import derive, digest
 from jaxdata.loader.plan import Plan
 from jaxdata.order.schedule import Schedule
+from jaxdata.runtime.jax_compat import backends_started
 
 _inherited_devices = False
 
 
 def _note_fork() -> None:
     global _inherited_devices
-    # Only JAX's inside knows whether it has started. If that has changed, assume that it has.
-    _inherited_devices = bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", True))
+    _inherited_devices = backends_started()
 
 
 os.register_at_fork(after_in_child=_note_fork)

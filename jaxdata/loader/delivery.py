@@ -22,6 +22,7 @@ from jaxdata.device.placement import Placer
 from jaxdata.device.resident import Resident
 from jaxdata.device.transform import Transform, key_words
 from jaxdata.errors import DataError
+from jaxdata.loader.chunk import PART_BYTES
 from jaxdata.loader.plan import Plan
 from jaxdata.loader.reader import StepRows
 from jaxdata.runtime.jax_compat import set_mesh
@@ -75,6 +76,13 @@ class Delivery:
         alone = jax.process_count() == 1 if self.transform else False
         self.may_finish_early = alone and not self._back_to_host
 
+    def prepare(self, rows: StepRows) -> list[tuple[StepRows, int]]:
+        """Cuts rows into runs that are small enough to place at one time, each with its bytes."""
+        batch, nbytes = self.placer.prepare(rows.batch)
+        step_bytes = max(nbytes // rows.steps, 1)
+        runs = rows._replace(batch=batch).split(max(PART_BYTES // step_bytes, 1))
+        return [(run, run.steps * step_bytes) for run in runs]
+
     def place(self, plan: Plan, rows: StepRows, items: list[Any]) -> None:
         """Appends (what `finish` takes, examples, substituted rows) for each step."""
         if not self._has_checked:
@@ -90,7 +98,7 @@ class Delivery:
             items += zip(batches, *rows.counts(plan.schedule), strict=True)
             return
         # A value that does not fit must not cost the steps before its own.
-        for single in rows.single_steps():
+        for single in rows.split(1):
             self.place(plan, single, items)
 
     def _batches(self, plan: Plan, rows: StepRows) -> list[Any]:

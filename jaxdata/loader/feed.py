@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -12,8 +12,9 @@ from jaxdata.core.batches import Batch, host_bytes
 from jaxdata.core.source import ENDLESS
 from jaxdata.device.placement import Placer
 from jaxdata.device.scan import Scanner
-from jaxdata.loader.autotuner import Autotuner, Chunk
+from jaxdata.loader.autotuner import Autotuner
 from jaxdata.loader.checks import check_hosts_agree, check_not_forked
+from jaxdata.loader.chunk import PART_BYTES, Chunk
 from jaxdata.loader.delivery import Delivery
 from jaxdata.loader.pipeline import Pipeline, Work
 from jaxdata.loader.plan import Plan
@@ -23,22 +24,25 @@ from jaxdata.loader.stats import Meter
 from jaxdata.runtime.locks import Lock
 
 _log = logging.getLogger("jaxdata")
-_STACK_BYTES = 4 << 20
 _LONGEST_STACK = 256
 
-# Appends an item for each step to a list.
-Place = Callable[[StepRows, list[Any]], None]
+
+class Placing(NamedTuple):
+    """How rows reach the devices: `Delivery.prepare` and `Delivery.place`, or the like."""
+
+    prepare: Callable[[StepRows], list[tuple[StepRows, int]]]
+    place: Callable[[StepRows, list[Any]], None]
 
 
 class _Steps(Work):
     """Reads steps up to `stop`, here or in worker processes, and places them."""
 
     def __init__(
-        self, reader: Reader, processes: Processes | None, place: Place, stop: int
+        self, reader: Reader, processes: Processes | None, placing: Placing, stop: int
     ) -> None:
         self._reader = reader
         self._processes = processes
-        self._place = place
+        self._placing = placing
         self._stop = stop
         self._steps_ahead = 0 if processes else reader.steps_ahead
         self._announced = 0
@@ -52,14 +56,13 @@ class _Steps(Work):
                 self._announced = max(start, end)
             self._reader.prefetch(start, end - start)
         for rows in (self._processes or self._reader).read(chunk.step, chunk.count, chunk.threads):
-            chunk.unplaced.append(rows)
             chunk.nbytes += host_bytes(rows.batch)
             chunk.report.add(rows.report)
+            for run, device_bytes in self._placing.prepare(rows):
+                chunk.add(run, device_bytes)
 
-    def place(self, chunk: Chunk) -> None:
-        with chunk.report.stage("transfer"):
-            for rows in chunk.unplaced:
-                self._place(rows, chunk.items)
+    def place(self, entry: StepRows, items: list[Any]) -> None:
+        self._placing.place(entry, items)
 
     def stalled(self, step: int, seconds: float) -> None:
         _log.warning("Waited %.0f s for step %d%s.", seconds, step, self._reader.files_of(step))
@@ -123,10 +126,11 @@ class Feed:
         """The pipeline whose next item is `step`'s. It is started if there is none."""
         pipeline = self._pipeline
         if pipeline is None or pipeline.closed or pipeline.step != step or step >= pipeline.stop:
-            pipeline = self._start(partial(self.delivery.place, self.plan), step, stop)
+            placing = Placing(self.delivery.prepare, partial(self.delivery.place, self.plan))
+            pipeline = self._start(placing, step, stop)
         return pipeline
 
-    def _start(self, place: Place, step: int, stop: int, count: int | None = None) -> Pipeline:
+    def _start(self, placing: Placing, step: int, stop: int, count: int | None = None) -> Pipeline:
         """Starts a pipeline. `count` fixes the steps in a chunk."""
         self.close()
         check_not_forked(self.delivery.layout)
@@ -139,7 +143,7 @@ class Feed:
             tuner, stop = Autotuner(1, None, (count, count)), ENDLESS
         elif count is not None:
             tuner = Autotuner(self._threads, self._prefetch, (count, count))
-        work = _Steps(reader, processes, place, stop)
+        work = _Steps(reader, processes, placing, stop)
         self._pipeline = Pipeline(work, step, stop, tuner, self.meter)
         return self._pipeline
 
@@ -159,9 +163,13 @@ class Feed:
         # Every host must launch the same programs, so the length follows from the data alone.
         leaves = jax.tree.leaves(plan.source.spec)
         row_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
-        fitting = _STACK_BYTES // max(row_bytes * plan.schedule.batch_size, 1)
+        fitting = PART_BYTES // max(row_bytes * plan.schedule.batch_size, 1)
         length = max(min(fitting, _LONGEST_STACK, longest_loop), 1)
         placer = Placer(delivery.layout, delivery.x64, stack=length)
+
+        def prepare(rows: StepRows) -> list[tuple[StepRows, int]]:
+            # However few its steps, a stack is filled up to its length.
+            return [(rows._replace(batch=placer.prepare(rows.batch)[0]), PART_BYTES)]
 
         def place(rows: StepRows, items: list[Any]) -> None:
             [staged] = delivery.stage(placer, plan, rows)
@@ -179,7 +187,7 @@ class Feed:
 
         data = delivery.resident.data if delivery.resident else None
         try:
-            pipeline = self._start(place, step, end, length)
+            pipeline = self._start(Placing(prepare, place), step, end, length)
             return self._scanner.scan(fn, carry, stacks(pipeline), data)
         finally:
             self.close()

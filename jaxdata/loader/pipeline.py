@@ -1,4 +1,8 @@
-"""Makes numbered items on background threads, several at a time, and hands them over in order."""
+"""Makes numbered items in the background, and hands them over in order.
+
+Several threads read chunks, far ahead, into the host's memory. One more places them, and only
+just ahead of the caller, since the devices' memory belongs to the model.
+"""
 
 import atexit
 import threading
@@ -9,7 +13,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from jaxdata.loader.autotuner import Autotuner, Chunk
+from jaxdata.loader.autotuner import Autotuner
+from jaxdata.loader.chunk import Chunk, Part
 from jaxdata.loader.stats import Meter
 from jaxdata.runtime.buffers import reusing
 from jaxdata.runtime.locks import watch_forks
@@ -18,21 +23,23 @@ _THREAD_NAME = "jaxdata-worker"
 _IDLE_SECONDS = 1.0
 _SECONDS_TO_WAIT_AT_EXIT = 1.0
 _SECONDS_BEFORE_COMPLAINING = 15.0
+# Placing pauses once this many steps wait on the devices, besides the part that the caller is in.
+_STEPS_PLACED_AHEAD = 2
 
 
 class Work(ABC):
     """What a pipeline does. It must not refer to the pipeline's owner, or keep it alive."""
 
-    # Whether a thread waits for room however long it takes, rather than ends when idle.
+    # Whether a reading thread waits for room however long it takes, rather than ends when idle.
     keeps_thread = False
 
     @abstractmethod
     def read(self, chunk: Chunk) -> None:
-        """Appends to `chunk.unplaced`, up to the first step that fails."""
+        """Calls `chunk.add`, up to the first step that fails."""
 
     @abstractmethod
-    def place(self, chunk: Chunk) -> None:
-        """Turns `chunk.unplaced` into `chunk.items`, up to the first step that fails."""
+    def place(self, entry: Any, items: list[Any]) -> None:
+        """Appends an item for each step of what `read` added, up to the first that fails."""
 
     @abstractmethod
     def stalled(self, step: int, seconds: float) -> None:
@@ -42,8 +49,34 @@ class Work(ABC):
         """Called when the pipeline closes, perhaps more than once."""
 
 
+class _Crew:
+    """Threads that start on demand, and end when idle. Call it with the lock held."""
+
+    def __init__(self, lock: threading.Lock) -> None:
+        self.called = threading.Condition(lock)
+        self._size = self._idle = 0
+
+    def rouse(self, run: Callable[[], None], most: int) -> None:
+        if self._idle:
+            self.called.notify()
+        elif self._size < most:
+            threading.Thread(target=run, name=_THREAD_NAME, daemon=True).start()
+            self._size += 1
+
+    def wait_for(self, job: Callable[[], Any], stays: Callable[[], bool], idle_ends: bool) -> Any:
+        """What `job` gives once that is true. Otherwise the thread must end."""
+        self._idle += 1
+        while stays() and not job():
+            if not self.called.wait(_IDLE_SECONDS) and idle_ends:
+                break
+        self._idle -= 1
+        if not (found := job()):
+            self._size -= 1
+        return found
+
+
 class Pipeline:
-    """Items `step` up to `stop`, one a step. Threads end when idle, and start again on demand."""
+    """Items `step` up to `stop`, one a step."""
 
     def __init__(self, work: Work, step: int, stop: int, tuner: Autotuner, meter: Meter) -> None:
         self.stop = stop
@@ -56,13 +89,19 @@ class Pipeline:
         self._first_step = self._unclaimed = self._after_ready = self._counted_from = step
         self._last_refill: tuple[int, float] | None = None
         self._error: BaseException | None = None
+        # What follows `ready`: the parts that have been read, and then the chunks being read.
+        self._parts: deque[Part] = deque()
         self._chunks: deque[Chunk] = deque()
-        self._room, self._finished = _conditions()
-        self._workers = self._idle = 0
+        self._new_lock()
         _pipelines.add(self)
         watch_forks(self)
-        with self._room:
+        with self._lock:
             self._rouse()
+
+    def _new_lock(self) -> None:
+        self._lock = threading.Lock()
+        self._readers, self._placers = _Crew(self._lock), _Crew(self._lock)
+        self._progress = threading.Condition(self._lock)
 
     @property
     def step(self) -> int:
@@ -77,7 +116,7 @@ class Pipeline:
                     raise self._error
                 self._receive()
         except BaseException:
-            # After Ctrl-C too, since a chunk may be half handed over.
+            # After Ctrl-C too, since a part may be half handed over.
             self._error = None
             self.close()
             raise
@@ -86,18 +125,19 @@ class Pipeline:
         """Lets the threads end once they finish what they are doing. Does not wait."""
         self.closed = True
         self.ready.clear()
+        self._parts = deque()  # Another thread may be going through the old one.
         # The garbage collector may call this on a thread that holds the lock.
-        if self._room.acquire(blocking=False):
-            self._room.notify_all()
-            self._finished.notify_all()
-            self._room.release()
+        if self._lock.acquire(blocking=False):
+            for condition in (self._readers.called, self._placers.called, self._progress):
+                condition.notify_all()
+            self._lock.release()
         self._work.close()
 
     def after_fork(self) -> None:
         """A child has none of the threads. Its loader starts another pipeline."""
         self.closed = True
         self.ready.clear()
-        self._room, self._finished = _conditions()
+        self._new_lock()
 
     def _receive(self) -> None:
         start, step = time.perf_counter(), self._after_ready
@@ -105,58 +145,70 @@ class Pipeline:
             steps, since = self._last_refill
             self._tuner.caller_took((start - since) / steps)
         if self._tuner.background:
-            chunk = self._wait_for_chunk()
+            part = self._wait_for_part()
         else:
-            self._read(chunk := Chunk(step, min(self._tuner.count, self.stop - step)))
-        self._place(chunk)
-        self.ready.extend(chunk.items)
-        self._after_ready += len(chunk.items)
-        self._error = chunk.error
-        self._last_refill = chunk.count, time.perf_counter()
-        self._meter.received(chunk.report, self._last_refill[1] - start)
+            if not (parts := self._parts):
+                self._read(chunk := Chunk(step, min(self._tuner.count, self.stop - step)))
+                parts.extend(chunk.parts)
+            part = parts.popleft()
+        if not part.placed:
+            self._place(part)
+        self.ready.extend(part.items)
+        self._after_ready += len(part.items)
+        self._last_refill = len(part.items) or 1, time.perf_counter()
+        self._error, part.items = part.error, []
+        self._meter.received(part.report, self._last_refill[1] - start)
 
-    def _wait_for_chunk(self) -> Chunk:
-        with self._finished:
-            waited = 0.0
-            while not (self._chunks and self._chunks[0].done):
+    def _wait_for_part(self) -> Part:
+        with self._lock:
+            waited, parts = 0.0, self._parts
+            while self.closed or not (parts and self._is_due(parts[0])):
                 if self.closed:
                     raise RuntimeError("The loader was closed while a loop waited for a batch.")
-                if self._after_ready > self._first_step:
+                if not parts and self._after_ready > self._first_step:
                     self._tuner.caller_waited()
                 self._rouse()
-                if not self._finished.wait(_SECONDS_BEFORE_COMPLAINING):
+                if not self._progress.wait(_SECONDS_BEFORE_COMPLAINING):
                     waited += _SECONDS_BEFORE_COMPLAINING
                     self._work.stalled(self._after_ready, waited)
-            chunk = self._chunks.popleft()
-            self._counted_from = chunk.step + 1
+            part = parts.popleft()
+            self._counted_from = self._after_ready + 1
             self._rouse()
-            return chunk
+            return part
+
+    def _is_due(self, part: Part) -> bool:
+        """Whether the caller can take a part, either as it is or to place it."""
+        return part.placed or (self._tuner.caller_places and not part.claimed)
 
     def _has_room(self) -> bool:
         if self.closed or self._unclaimed >= self.stop:
             return False
         claimed = self._unclaimed - self._counted_from
-        return not self._chunks or claimed + self._tuner.count <= self._tuner.ahead
+        return not (self._chunks or self._parts) or claimed + self._tuner.count <= self._tuner.ahead
+
+    def _next_to_place(self) -> Part | None:
+        steps = 0
+        for part in () if self.closed or self._tuner.caller_places else self._parts:
+            if not part.claimed:
+                return part
+            steps += len(part.items)
+            if steps >= _STEPS_PLACED_AHEAD or not part.placed:
+                break
+        return None
 
     def _rouse(self) -> None:
-        """Sets one more thread to work if there is room. That one rouses the next."""
-        if not (self._tuner.background and self._has_room()):
-            return
-        if self._idle:
-            self._room.notify()
-        elif self._workers < self._tuner.threads:
-            threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True).start()
-            self._workers += 1
+        """Sets the placing thread to work, and one more reader, which rouses the next."""
+        if self._next_to_place():
+            self._placers.rouse(self._keep_placing, 1)
+        if self._tuner.background and self._has_room():
+            self._readers.rouse(self._keep_reading, self._tuner.threads)
 
-    def _claim(self) -> Chunk | None:
-        with self._room:
-            self._idle += 1
-            while not self._room.wait_for(lambda: self.closed or self._has_room(), _IDLE_SECONDS):
-                if not self._work.keeps_thread or self._unclaimed >= self.stop:
-                    break
-            self._idle -= 1
-            if not self._has_room():
-                self._workers -= 1
+    def _claim_chunk(self) -> Chunk | None:
+        def stays() -> bool:
+            return not self.closed and self._unclaimed < self.stop
+
+        with self._lock:
+            if not self._readers.wait_for(self._has_room, stays, not self._work.keeps_thread):
                 return None
             count = min(self._tuner.count, self.stop - self._unclaimed)
             self._chunks.append(chunk := Chunk(self._unclaimed, count, self._tuner.sharing))
@@ -165,48 +217,69 @@ class Pipeline:
             return chunk
 
     @reusing()
-    def _run(self) -> None:
-        while chunk := self._claim():
+    def _keep_reading(self) -> None:
+        while chunk := self._claim_chunk():
             self._read(chunk)
-            if not (self._tuner.caller_places or self.closed):
-                self._place(chunk)
-            with self._finished:
-                chunk.done = True
-                if chunk.error is not None:
+            with self._lock:
+                chunk.done, parts = True, self._parts
+                if chunk.parts[-1].error is not None:
                     self.stop = min(self.stop, self._unclaimed)
-                self._finished.notify()
+                while self._chunks and self._chunks[0].done and not self.closed:
+                    parts.extend(self._chunks.popleft().parts)
+                if self._next_to_place():
+                    self._placers.rouse(self._keep_placing, 1)
+                elif self._tuner.caller_places:
+                    self._progress.notify()
             del chunk  # An idle thread must not keep batches alive.
 
+    def _claim_part(self) -> Part | None:
+        with self._lock:
+            part: Part | None
+            if part := self._placers.wait_for(self._next_to_place, lambda: not self.closed, True):
+                part.claimed = True
+            return part
+
+    def _keep_placing(self) -> None:
+        while part := self._claim_part():
+            self._place(part)
+            with self._lock:
+                part.placed = True
+                self._progress.notify()
+            del part
+
     def _read(self, chunk: Chunk) -> None:
-        chunk.read_seconds = _attempt(self._work.read, chunk)
+        start = time.perf_counter()
+        try:
+            self._work.read(chunk)
+        except KeyboardInterrupt as error:
+            chunk.parts = [Part(error=error)]  # Ctrl-C does not wait for its step.
+        except BaseException as error:
+            chunk.parts[-1].error = _safe_to_raise(error)
+        else:
+            chunk.read_seconds = time.perf_counter() - start
+            self._tuner.learn(chunk)
 
-    def _place(self, chunk: Chunk) -> None:
-        if chunk.unplaced:
-            seconds = _attempt(self._work.place, chunk)
-            chunk.unplaced = []
-            if chunk.error is None:
-                self._tuner.learn(chunk, seconds)
+    def _place(self, part: Part) -> None:
+        start = time.perf_counter()
+        try:
+            with part.report.stage("transfer"):
+                for entry in part.unplaced:
+                    self._work.place(entry, part.items)
+        except KeyboardInterrupt as error:
+            part.items, part.error = [], error
+        except BaseException as error:
+            part.error = _safe_to_raise(error)
+        self._tuner.placing_took((time.perf_counter() - start) / (len(part.items) or 1))
+        part.unplaced = []
 
 
-def _conditions() -> tuple[threading.Condition, threading.Condition]:
-    lock = threading.Lock()
-    return threading.Condition(lock), threading.Condition(lock)
-
-
-def _attempt(stage: Callable[[Chunk], None], chunk: Chunk) -> float:
-    """Runs a stage, keeps any error in the chunk, and returns the seconds that it took."""
-    start = time.perf_counter()
-    try:
-        stage(chunk)
-    except StopIteration as error:
-        # Passed on as it is, it would end the caller's loop as if the data had run out.
-        chunk.error = RuntimeError("Reading a batch raised StopIteration.")
-        chunk.error.__cause__ = error
-    except BaseException as error:
-        chunk.error = error
-        if isinstance(error, KeyboardInterrupt):
-            chunk.unplaced, chunk.items = [], []  # Ctrl-C does not wait for its step.
-    return time.perf_counter() - start
+def _safe_to_raise(error: BaseException) -> BaseException:
+    if not isinstance(error, StopIteration):
+        return error
+    # Passed on as it is, it would end the caller's loop as if the data had run out.
+    wrapped = RuntimeError("Reading a batch raised StopIteration.")
+    wrapped.__cause__ = error
+    return wrapped
 
 
 _pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()

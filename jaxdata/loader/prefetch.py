@@ -10,19 +10,21 @@ import numpy as np
 
 from jaxdata.core.batches import Batch, adopt, host_bytes, is_plain_list, plain
 from jaxdata.core.source import ENDLESS
-from jaxdata.device.hosts import exchange
+from jaxdata.device.hosts import has_company
 from jaxdata.device.layout import Layout, layout_of
 from jaxdata.device.placement import Placer, x64_enabled
 from jaxdata.errors import whole_number
-from jaxdata.loader.autotuner import Autotuner, Chunk
+from jaxdata.loader.autotuner import Autotuner
 from jaxdata.loader.checks import check_not_forked
+from jaxdata.loader.chunk import Chunk
 from jaxdata.loader.pipeline import Pipeline, Work
 from jaxdata.loader.stats import Meter, Stats
+from jaxdata.loader.supply import RAN_DRY, Supply
 from jaxdata.runtime.locks import Lock
 
 _log = logging.getLogger("jaxdata")
 _MOST_STEPS_A_CHUNK = 16
-_RAN_DRY = object()
+_NO_BATCH = object()
 
 
 def host_shard(sharding: Any = None) -> tuple[int, int]:
@@ -42,8 +44,8 @@ def prefetch(
     Args:
         batches: Pytrees of arrays that hold this host's rows, as `host_shard` divides them.
         sharding: As for `Loader`.
-        steps: How many batches to take. Without it, hosts agree at each step on whether data is
-            left, and all raise if only some ran dry.
+        steps: How many batches to take. Without it, hosts agree a few steps ahead on whether data
+            is left, and all raise if only some ran dry.
     """
     limit = None if steps is None else whole_number("steps", steps)
     return Prefetcher(iter(batches), layout_of(sharding), limit)
@@ -63,7 +65,11 @@ class Prefetcher:
 
     def _start(self) -> None:
         check_not_forked(self._layout)
-        self._work = _Pulling(self._batches, self._placer)
+        self._supply = None
+        devices = self._layout.devices if self._layout else []
+        if self._steps is None and has_company(devices):
+            self._supply = Supply(devices)
+        self._work = _Pulling(self._batches, self._placer, self._supply)
         self._state = self._work.state()
         self._ended = False
         tuner = Autotuner(
@@ -130,29 +136,22 @@ class Prefetcher:
         return batch
 
     def _check_supply(self, height: int) -> None:
-        """Raises `StopIteration` where the data has ended on every host, as a height of -1 says."""
-        if self._steps is None and self._layout is not None and self._layout.spans_hosts:
-            heard = exchange(np.array([height]), self._layout.devices)
-            heights = {host: int(message[0]) for host, message in sorted(heard.items())}
-            if len(set(heights.values())) > 1:
-                dry = [host for host, rows in heights.items() if rows < 0]
-                problem = f"processes {dry} ran dry" if dry else "the hosts' batch sizes differ"
-                raise ValueError(
-                    f"At step {self._step} {problem}. Give every host as many batches of one size, "
-                    "or pass steps=."
-                )
-        if height < 0 and self._steps is not None:
+        """Raises `StopIteration` where the data has ended on every host."""
+        if self._supply is not None:
+            self._supply.check(self._step)
+        if height == RAN_DRY and self._steps is not None:
             raise ValueError(f"steps={self._steps}, but the data ran dry after {self._step}.")
-        if height < 0:
+        if height == RAN_DRY:
             raise StopIteration
 
 
 class _Pulling(Work):
     keeps_thread = True  # A generator may be inside a context that holds for its thread alone.
 
-    def __init__(self, batches: Iterator[Any], placer: Placer) -> None:
+    def __init__(self, batches: Iterator[Any], placer: Placer, supply: Supply | None) -> None:
         self._batches = batches
         self._placer = placer
+        self._supply = supply
         self._hosts = 1 if placer.layout is None else placer.layout.host_shard()[1]
         self._over = False
         self.pulling = Lock()
@@ -160,19 +159,25 @@ class _Pulling(Work):
 
     def read(self, chunk: Chunk) -> None:
         with self.pulling, chunk.report.stage("read"):
-            while len(chunk.unplaced) < chunk.count and not self._over:
+            for _ in range(chunk.count):
+                if self._over:
+                    # Raised, its traceback would keep the batches before it alive.
+                    chunk.parts[-1].error = RuntimeError("The iterator has ended.")
+                    break
                 try:
-                    batch = next(self._batches, _RAN_DRY)
+                    batch = next(self._batches, _NO_BATCH)
                     # The copy lets the iterator reuse its buffers.
-                    entry = (None, -1, None) if batch is _RAN_DRY else self._copied(batch)
+                    entry = (None, RAN_DRY, None) if batch is _NO_BATCH else self._copied(batch)
                 except BaseException:
                     self._over = True
                     raise
-                self._over |= batch is _RAN_DRY
-                chunk.unplaced.append(entry)
-                chunk.nbytes += host_bytes(entry[0])
-        if self._over:
-            chunk.error = RuntimeError("The iterator has ended.")
+                self._over |= batch is _NO_BATCH
+                copy, height, state = entry
+                copy, device_bytes = self._placer.prepare(copy)
+                chunk.add((copy, height, state), device_bytes)
+                chunk.nbytes += host_bytes(copy)
+                if self._supply is not None:
+                    self._supply.add(height)
 
     def _copied(self, batch: Any) -> tuple[Batch, int, Any]:
         columns = jax.tree.leaves(batch, is_leaf=is_plain_list)
@@ -184,11 +189,9 @@ class _Pulling(Work):
         rows = len(columns[0])
         return plain(adopt(batch, rows, "The iterator")), rows * self._hosts, self.state()
 
-    def place(self, chunk: Chunk) -> None:
-        with chunk.report.stage("transfer"):
-            for batch, height, state in chunk.unplaced:
-                placed = None if height < 0 else self._placed(batch, height)
-                chunk.items.append((placed, height, state))
+    def place(self, entry: tuple[Batch, int, Any], items: list[Any]) -> None:
+        batch, height, state = entry
+        items.append((None if height == RAN_DRY else self._placed(batch, height), height, state))
 
     def _placed(self, batch: Batch, height: int) -> Batch:
         layout = self._placer.layout

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from itertools import pairwise
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -40,11 +41,16 @@ class StepRows(NamedTuple):
         by_step = self.substituted.reshape(self.steps, len(self.substituted) // self.steps)
         return schedule.real_rows(self.step, self.steps), by_step.sum(axis=1).tolist()
 
-    def single_steps(self) -> Iterator["StepRows"]:
-        arrays = (self.batch, self.mask, self.substituted)
-        for number, rows in enumerate(np.split(np.arange(len(self.mask)), self.steps)):
-            parts = jax.tree.map(itemgetter(rows), arrays)
-            yield StepRows(self.step + number, 1, parts[0], parts[1], parts[2], self.report)
+    def split(self, most: int) -> Iterator["StepRows"]:
+        """Views of these rows, in runs of at most `most` steps that are about equally long."""
+        runs, height = -(-self.steps // most), len(self.mask) // self.steps
+        if runs == 1:
+            yield self
+            return
+        for first, end in pairwise(self.steps * run // runs for run in range(runs + 1)):
+            rows = itemgetter(slice(first * height, end * height))
+            arrays = jax.tree.map(rows, self.batch), rows(self.mask), rows(self.substituted)
+            yield StepRows(self.step + first, end - first, *arrays, self.report)
 
 
 class Reader:

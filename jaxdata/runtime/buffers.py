@@ -7,6 +7,7 @@ import mmap
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from threading import get_ident
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,16 @@ from numpy.typing import DTypeLike, NDArray
 
 _ALIGNMENT = 64
 _LEAST_REUSED = 1 << 17
-_MOST_SPARE_BYTES = 128 << 20
+_USUAL_SPARE_BYTES = 128 << 20
+# Where blocks are large, there is room for this many of the largest.
+_LEAST_SPARE_BLOCKS = 4
 
 # Memory that no array refers to any more, oldest first. Faulting new memory in costs as much as
 # filling it. Threads and the garbage collector both come here, so there is no lock, and only
 # operations that are atomic.
 _spare: dict[int, mmap.mmap] = {}
-_reusers: set[object] = set()
+# The threads that are in `reusing`.
+_reusers: set[int] = set()
 
 
 def empty(shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
@@ -29,7 +33,7 @@ def empty(shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
     if dtype.hasobject:
         return np.empty(shape, dtype)
     nbytes = int(math.prod(shape)) * dtype.itemsize + _ALIGNMENT
-    reused = _reusers and _LEAST_REUSED <= nbytes <= _MOST_SPARE_BYTES // 2
+    reused = nbytes >= _LEAST_REUSED and _is_reused(nbytes, get_ident())
     memory = _lease(nbytes) if reused else np.empty(nbytes, np.uint8)
     address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))  # quicker than numpy's
     return np.ndarray(shape, dtype, memory, -address % _ALIGNMENT)
@@ -37,15 +41,19 @@ def empty(shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
 
 @contextmanager
 def reusing() -> Iterator[None]:
-    """Keeps freed memory for reuse while any thread is in here, and then gives it back."""
+    """Keeps freed memory for reuse while any thread is in here. Each gives it back on leaving."""
     _raise_mmap_threshold()
-    _reusers.add(entry := object())
+    _reusers.add(get_ident())
     try:
         yield
     finally:
-        _reusers.discard(entry)
-        if not _reusers:
-            _spare.clear()
+        _reusers.discard(get_ident())
+        _spare.clear()
+
+
+def _is_reused(nbytes: int, thread: int) -> bool:
+    """Other threads' large arrays are no batches, and would be kept for nothing."""
+    return thread in _reusers or (bool(_reusers) and nbytes <= _USUAL_SPARE_BYTES // 2)
 
 
 @functools.cache
@@ -89,7 +97,7 @@ def _lease(nbytes: int) -> NDArray[np.uint8]:
     else:
         block = _mapped(nbytes)
     lease = np.frombuffer(block, np.uint8)
-    weakref.finalize(lease, _keep_spare, block).atexit = False
+    weakref.finalize(lease, _keep_spare, block, get_ident()).atexit = False
     return lease
 
 
@@ -101,11 +109,15 @@ def _mapped(nbytes: int) -> mmap.mmap:
     return block
 
 
-def _keep_spare(block: mmap.mmap) -> None:
-    if not _reusers:
+def _keep_spare(block: mmap.mmap, thread: int) -> None:
+    if not _is_reused(len(block), thread):
         return
     _spare[id(block)] = block
-    total = 0
-    for key, each in reversed(_spare.copy().items()):
-        if (total := total + len(each)) > _MOST_SPARE_BYTES:
-            _spare.pop(key, None)
+    spare = _spare.copy()
+    sizes = list(map(len, spare.values()))
+    excess = sum(sizes) - max(_USUAL_SPARE_BYTES, _LEAST_SPARE_BLOCKS * max(sizes, default=0))
+    for key, size in zip(spare, sizes, strict=True):
+        if excess <= 0:
+            break
+        _spare.pop(key, None)
+        excess -= size

@@ -1,7 +1,8 @@
-"""Newer JAX's calls, for releases back to 0.7.2. Every workaround for an old JAX belongs here."""
+"""Newer JAX's calls for releases back to 0.7.2, and what JAX tells only in private or in part."""
 
 import contextlib
 import importlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -31,3 +32,24 @@ _NO_MESH: Any = None if jax.__version_info__ >= (0, 10, 2) else Mesh(np.empty(()
 def set_mesh(mesh: Mesh | None) -> Any:
     """`jax.set_mesh`. With `None`, it hides the caller's mesh."""
     return jax.set_mesh(_NO_MESH if mesh is None else mesh)
+
+
+def backends_started() -> bool:
+    """If JAX's inside has changed, assume that they have."""
+    return bool(getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", True))
+
+
+def coordinator_port() -> int | None:
+    """JAX has no public way to ask. Without this one, the process counts as alone."""
+    with contextlib.suppress(AttributeError, ValueError):
+        address = jax._src.distributed.global_state.coordinator_address
+        if address and jax.distributed.is_initialized():
+            return int(address.rpartition(":")[2])
+    return None
+
+
+def memory_stats(device: Any) -> dict[str, int]:
+    """Empty for CPU devices, and for those that are not PjRt's, which raise."""
+    with contextlib.suppress(AttributeError, RuntimeError):
+        return device.memory_stats() or {}
+    return {}

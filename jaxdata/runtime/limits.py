@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import jax
+from jaxdata.runtime.jax_compat import coordinator_port
 
 _PROC = Path("/proc")
 _ESTABLISHED = "01"
@@ -19,7 +19,7 @@ _ESTABLISHED = "01"
 
 def usable_cores() -> int:
     """How many threads of this process can run at once."""
-    peers = _peers(_coordinator_port())
+    peers = _peers(coordinator_port())
     theirs = list(map(_cores_of, peers))
     cores = sum(1 / (1 + sum(core in each for each in theirs)) for core in _cores_of(0))
     return max(math.ceil(round(min(cores, _share("cpu", _cpu_quota, peers)), 3)), 1)
@@ -27,9 +27,15 @@ def usable_cores() -> int:
 
 def usable_memory() -> int:
     """How many bytes this process can take."""
-    peers = _peers(_coordinator_port())
+    peers = _peers(coordinator_port())
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return int(min(physical / (1 + len(peers)), _share("memory", _memory_limit, peers)))
+
+
+def held_memory() -> int:
+    """How many bytes this process has taken, apart from mapped files. Only Linux tells."""
+    lines = (line.split() for line in _lines(_PROC / "self" / "status"))
+    return sum(int(words[1]) << 10 for words in lines if words[:1] == ["RssAnon:"])
 
 
 def _cores_of(process: int) -> set[int]:
@@ -85,15 +91,6 @@ def _lines(path: Path) -> list[str]:
     with suppress(OSError):
         return os.fsdecode(path.read_bytes()).splitlines()
     return []
-
-
-def _coordinator_port() -> int | None:
-    """JAX has no public way to ask. Without this one, the process counts as alone."""
-    with suppress(AttributeError, ValueError):
-        address = jax._src.distributed.global_state.coordinator_address
-        if address and jax.distributed.is_initialized():
-            return int(address.rpartition(":")[2])
-    return None
 
 
 @functools.cache

@@ -8,9 +8,12 @@ import itertools
 import json
 import pickle
 import sys
+import time
 import warnings
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +23,8 @@ from jax.sharding import AxisType, Mesh
 
 import jaxdata as jd
 from jaxdata import features as F
+from jaxdata.device import hosts
+from jaxdata.loader import supply
 
 BATCH = 24
 SCENARIOS = {}
@@ -252,7 +257,48 @@ def prefetched(folder):
 
 @scenario
 def ran_dry(folder):
-    return message_of(lambda: list(jd.prefetch([np.ones(12)] * (2 + (jax.process_index() > 0)))))
+    first = jax.process_index() == 0
+    supplies = {
+        "At step 2 processes [0] ran dry": [np.ones(12)] * (3 - first),
+        "At step 0 processes [0] ran dry": [np.ones(12)] * (not first),
+        "At step 150 processes [0] ran dry": [np.ones(12)] * (200 - 50 * first),
+        "At step 70 the hosts' batch sizes differ": [np.ones(12)] * 70 + [np.ones(12 << first)] * 9,
+    }
+    return {due: message_of(partial(list, jd.prefetch(own))) for due, own in supplies.items()}
+
+
+@scenario
+def talk(folder):
+    """How often hosts that read ahead speak, and the last step that waits for an answer at once."""
+    spoke, blocked, step = [], [], 0
+
+    def start_exchange(*arguments):
+        spoke.append(started := step)
+        wait = hosts.start_exchange(*arguments)
+        return lambda: blocked.append(step * (step == started)) or wait()
+
+    with mock.patch.object(supply, "start_exchange", start_exchange):
+        batches = jd.prefetch(np.ones(12) for _ in range(100))
+        for _ in batches:
+            step += 1
+            pipeline = batches._pipeline
+            while pipeline._chunks or pipeline._has_room():
+                time.sleep(0.001)
+    return step, len(spoke), max(blocked)
+
+
+@scenario
+def messages(folder):
+    """Among hosts with unequal numbers of devices. All of these must take part."""
+    devices, used, put = jax.devices()[:11], set(), hosts.Target.put
+
+    def noting_put(target, rows):
+        used.update(target.spec.sharding.device_set)
+        return put(target, rows)
+
+    with mock.patch.object(hosts.Target, "put", noting_put):
+        heard = hosts.exchange(np.arange(7, dtype=np.int16) + jax.process_index(), devices)
+    return {host: message.tolist() for host, message in heard.items()}, used == set(devices)
 
 
 @scenario

@@ -105,8 +105,23 @@ def test_hosts_that_disagree_all_get_one_error(results, count):
     for name, message in first.items():
         assert f"disagree on the {name}" in message
         assert f"against [{count - 1}]" in message
-    assert set(results(count, "ran_dry")) == {results(count, "ran_dry")[0]}
-    assert "At step 2 processes [0] ran dry" in results(count, "ran_dry")[0]
+    first, *others = results(count, "ran_dry")
+    assert others == [first] * (count - 1)
+    assert all(message.startswith(due) for due, message in first.items())
+
+
+@several
+def test_prefetch_seldom_speaks_and_waits_only_at_first(results, count):
+    for steps, spoke, last_blocked in results(count, "talk"):
+        assert steps == 100
+        assert last_blocked < 5
+        assert spoke < 50
+
+
+@several
+def test_all_devices_carry_a_message(results, count):
+    said = {host: list(range(host, host + 7)) for host in range(count)}
+    assert results(count, "messages") == [(said, True)] * count
 
 
 @pytest.mark.parametrize(("count", "better"), [(1, None), (2, None), (3, 6), (4, 4)])

@@ -15,7 +15,7 @@ if pinned:
 alone = limits.usable_cores(), limits.usable_memory()
 jax.distributed.initialize(address, count, index, coordinator_bind_address=address)
 
-assert len(limits._peers(limits._coordinator_port())) == count - 1
+assert len(limits._peers(limits.coordinator_port())) == count - 1
 assert limits.usable_memory() == pytest.approx(alone[1] / count, abs=1)
 if limits._share("cpu", limits._cpu_quota, ()) >= len(cores):
     assert limits.usable_cores() == (alone[0] if pinned else -(-alone[0] // count))

@@ -6,7 +6,8 @@ import jax
 import pytest
 from launching import run_hosts
 
-from jaxdata.loader.autotuner import Autotuner, Chunk
+from jaxdata.loader.autotuner import Autotuner
+from jaxdata.loader.chunk import Chunk
 from jaxdata.runtime import budget, limits
 
 GIB = 1 << 30
@@ -81,7 +82,7 @@ def test_the_budget_and_the_bytes_ahead_follow_the_memory(host, mib, expected):
     assert budget.limit() == expected << 20
     assert int(*budget.worker_environment(16).values()) * 16 <= mib / 3
     tuner = Autotuner(32, None)
-    tuner.learn(Chunk(0, 1, nbytes=64 << 20, read_seconds=0.1), 0.001)
+    tuner.learn(Chunk(0, 1, nbytes=64 << 20, read_seconds=0.1))
     assert tuner.ahead * 64 == min(mib // 8, 1024)
 
 
