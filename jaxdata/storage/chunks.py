@@ -47,8 +47,8 @@ _CHUNK_FIELDS = [
 _arrivals = itertools.count()
 
 
-def _address_of(content: bytes) -> int:
-    return ctypes.c_size_t.from_buffer(ctypes.c_char_p(content)).value
+def _address_of(content: bytes | memoryview) -> int:
+    return np.frombuffer(content, np.uint8).ctypes.data
 
 
 class ChunkedFile(NamedTuple):
@@ -76,7 +76,7 @@ class ChunkTable(budget.Holder):
         self.chunks = np.zeros(0, np.dtype(_CHUNK_FIELDS, align=True))
         self._count = 0
         self._paths: list[bytes] = []
-        self._owners: dict[int, bytes | Array] = {}
+        self._owners: dict[int, object] = {}
         # Freed buffers would pile up in the heap of each thread that had made some.
         self._spares: list[Array] = []
         super().__init__(wanted, owner)
@@ -118,7 +118,7 @@ class ChunkTable(budget.Holder):
         columns = (self.chunks[name][numbers].tolist() for name in ("file", "start", "end"))
         return list(map(Chunk, numbers.tolist(), *columns))
 
-    def store(self, chunk: int, content: bytes, offset: int = 0) -> None:
+    def store(self, chunk: int, content: bytes | memoryview, offset: int = 0) -> None:
         """Takes in a chunk that was fetched or inflated, and lies at `offset` in `content`."""
         if self.holds(chunk):
             return
@@ -200,7 +200,7 @@ class ChunkTable(budget.Holder):
         self.held = 0
 
 
-def _give_back(owners: dict[int, bytes | Array], spares: list[Array]) -> None:
+def _give_back(owners: dict[int, object], spares: list[Array]) -> None:
     """Frees a dead table's memory, which glibc would keep in the heaps of its threads."""
     count = len(owners) + len(spares)
     owners.clear()

@@ -3,18 +3,15 @@
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import TYPE_CHECKING, cast
 
 from jaxdata.runtime import budget
 from jaxdata.runtime.locks import watch_forks
 from jaxdata.storage.chunks import Chunk, ChunkTable
+from jaxdata.storage.fetch import Buffer, Fetch
 from jaxdata.storage.file import File
 
-if TYPE_CHECKING:
-    from jaxdata.storage.remote import RemoteFile
-
-# Neighbouring chunks share a request up to this size.
-_REQUEST_BYTES = 1 << 20
+# Neighbouring chunks share a request until it has this size. Its memory is freed with the last.
+_REQUEST_BYTES = 4 << 20
 
 
 class Fetches:
@@ -24,28 +21,31 @@ class Fetches:
         self._table = table
         self._files = files
         # By chunk: its request, and a future that ends once the reply is in the table.
-        self._pending: dict[int, tuple[Future[bytes], Future[None]]] = {}
+        self._pending: dict[int, tuple[Fetch, Future[None]]] = {}
         watch_forks(self)
 
     def after_fork(self) -> None:
         """The replies go to the parent."""
         self._pending, self.pending_bytes = {}, 0
 
-    def start(self, wanted: list[Chunk]) -> list[Future[None]]:
+    def start(self, wanted: list[Chunk], *, ahead: bool = False) -> list[Future[None]]:
         """Fetches those of these sorted chunks that are neither in memory nor on their way.
 
-        Returns what to wait for. A failure that nobody waits for is forgotten.
+        Returns what to wait for. A failure that nobody waits for is forgotten. With `ahead`, the
+        chunks wait their turn, until they are asked for without it.
         """
         with budget.lock:
             absent = [chunk for chunk in wanted if not self._table.holds(chunk.number)]
             pending = self._pending
-            waits = [pending[chunk.number][1] for chunk in absent if chunk.number in pending]
+            coming = dict(pending[chunk.number] for chunk in absent if chunk.number in pending)
             new = [chunk for chunk in absent if chunk.number not in pending]
-            return waits + [self._start_run(run) for run in _runs(new)]
+            for request in () if ahead else coming:
+                request.hurry()
+            return [*coming.values(), *(self._start_run(run, ahead) for run in _runs(new))]
 
-    def _start_run(self, run: list[Chunk]) -> Future[None]:
-        file = cast("RemoteFile", self._files[run[0].file])
-        request, stored = file.fetch(run[0].start, _length(run)), Future[None]()
+    def _start_run(self, run: list[Chunk], ahead: bool) -> Future[None]:
+        request = self._files[run[0].file].fetch(run[0].start, _length(run), ahead=ahead)
+        stored = Future[None]()
         self.pending_bytes += _length(run)
         # First, or Ctrl-C could leave chunks pending that never arrive. It may run at once.
         request.add_done_callback(partial(self._arrived, run, stored))
@@ -54,10 +54,11 @@ class Fetches:
         return stored
 
     def cancel(self) -> None:
-        for request, _ in list(self._pending.values()):
+        # The last first, or each that ends would start one that is about to be cancelled.
+        for request, _ in reversed(list(self._pending.values())):
             request.cancel()
 
-    def _arrived(self, run: list[Chunk], stored: Future[None], request: Future[bytes]) -> None:
+    def _arrived(self, run: list[Chunk], stored: Future[None], request: Future[Buffer]) -> None:
         error = (
             InterruptedError("The fetch was cancelled.")
             if request.cancelled()

@@ -1,11 +1,13 @@
 """One version of one file, on a disk or in a bucket."""
 
+import gzip
 import hashlib
 import logging
 import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,6 +15,8 @@ from typing import Any, ClassVar, Self, TypeAlias
 
 from jaxdata.errors import DataError
 from jaxdata.storage.atomic import atomic_write
+from jaxdata.storage.fetch import Buffer, Fetch
+from jaxdata.storage.mounts import in_background, is_networked
 
 StorageOptions: TypeAlias = Mapping[str, Any] | None
 
@@ -81,6 +85,20 @@ class File(ABC):
         """The path as its names would be on a disk, without a web address's escapes."""
         return self.path
 
+    @property
+    def distant(self) -> bool:
+        """Whether reads cross a network, and so should be large, early and many at once."""
+        return self.remote
+
+    @property
+    def encoded(self) -> bool:
+        """Whether its server labels it as gzipped on upload. Reads give the gzipped bytes."""
+        return False
+
+    def content(self) -> bytes:
+        """All of it, as it was before any upload."""
+        return gzip.decompress(self.read()) if self.encoded else self.read()
+
     def read(self, offset: int = 0, length: int | None = None) -> bytes:
         """`length` bytes from `offset`, fewer only at the end. A changed file is a `DataError`."""
         left = self.size - offset
@@ -90,9 +108,18 @@ class File(ABC):
         warn_if_slow(started, [self.path])
         return content
 
+    def fetch(self, offset: int, length: int, *, ahead: bool = False) -> Fetch:
+        """Starts to read a range that lies inside the file. With `ahead`, it waits its turn."""
+        return Fetch(partial(self._start_read, offset, length), ahead)
+
     def read_later(self, offset: int, length: int) -> Callable[[], bytes]:
         """Starts a `read`, if starting early helps. The function returned waits for it."""
-        return partial(self.read, offset, length)
+        now = partial(self.read, offset, length)
+        if not self.distant or (length := min(length, self.size - offset)) <= 0:
+            return now
+        started, pid = self.fetch(offset, length, ahead=True), os.getpid()
+        # A forked child never hears of its parent's request again.
+        return lambda: bytes(started.result()) if os.getpid() == pid else now()
 
     def sample(self) -> str:
         """A digest of both ends, by which sidecars and states know a copy of the file."""
@@ -112,6 +139,9 @@ class File(ABC):
             file=self.path,
         )
 
+    def _start_read(self, offset: int, length: int) -> Future[Buffer]:
+        return in_background(partial(self._read, offset, length))
+
     @abstractmethod
     def _read(self, offset: int, length: int) -> bytes: ...
 
@@ -129,13 +159,19 @@ class LocalFile(File):
     # Only for a `held` file: a mounted bucket may number anew a file that nobody has open.
     _inode: int | None = field(default=None, repr=False, compare=False)
     _writable: bool = field(default=False, repr=False, compare=False)
+    _networked: bool = field(default=False, repr=False, compare=False)
     remote = False
+
+    @property
+    def distant(self) -> bool:
+        return self._networked
 
     @classmethod
     def at(cls, path: str | os.PathLike[str]) -> Self:
         """The file that is at `path` now."""
         status = os.stat(path)
-        return cls(os.path.abspath(path), status.st_size, str(status.st_mtime_ns))
+        facts = os.path.abspath(path), status.st_size, str(status.st_mtime_ns)
+        return cls(*facts, _networked=is_networked(status.st_dev))
 
     @classmethod
     def held(cls, path: str | os.PathLike[str], writable: bool) -> Self:

@@ -135,7 +135,7 @@ class RangeReader:
         # Rows that are scattered over large data would need more blocks than the cache holds.
         room = budget.limit() // 2 - self._fetches.pending_bytes
         if fits or sum(each.end - each.start for each in plain) <= room:
-            self._fetches.start(plain)
+            self._fetches.start(plain, ahead=True)
 
     def read(
         self, numbers: Indices, offsets: Indices, lengths: Indices, report: Report, streaming: bool

@@ -5,18 +5,31 @@ A client's own error never gets out, not even as a cause, since it may hold a UR
 
 import asyncio
 import logging
+import os
 import random
+import re
+import time
 from collections.abc import Callable
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from functools import cache
 from typing import Any
 
 from jaxdata.storage.urls import scrubbed, shown
 
+# For the whole process: enough for gigabytes a second, and few enough for `ulimit -n 256`.
+CONNECTIONS = 100
+_TRIES = 11
+# Fewer, so that a mistyped host shows quickly.
+_TRIES_FOR_A_NEW_HOST = 6
 _FIRST_WAIT_SECONDS = 0.05
 _LONGEST_WAIT_SECONDS = 20.0
+_LONGEST_PAUSE_SECONDS = 600.0
+_LONGEST_SILENT_PAUSE_SECONDS = 5.0
 _TIMEOUT_SECONDS = 60.0
 _SLOWEST_BYTES_A_SECOND = 50_000
 _TRIES_BEFORE_WARNING = 6
-# By name, since aiohttp, botocore and requests each have their own, and may not be installed.
+# By name, since each client has its own, and may not be installed.
 _TRANSIENT_ERRORS = {
     "ConnectionError",
     "TimeoutError",
@@ -24,6 +37,8 @@ _TRANSIENT_ERRORS = {
     "ClientPayloadError",
     "HTTPClientError",
     "IncompleteReadError",
+    "ServiceRequestError",
+    "ServiceResponseError",
 }
 
 _log = logging.getLogger("jaxdata")
@@ -39,35 +54,80 @@ def status_of(error: BaseException) -> int | None:
     elif str(error).startswith("Forbidden:"):  # gcsfs's
         status = 403
     else:
-        status = getattr(error, "status", None) or getattr(error, "code", None)
+        found = (getattr(error, name, None) for name in ("status", "status_code", "code"))
+        status = next(filter(None, found), None)
     return status if isinstance(status, int) else None
 
 
-async def with_retries(
-    call: Callable[[], Any],
-    url: str,
-    options: object,
-    slots: asyncio.Semaphore,
-    tries: int,
-    nbytes: int = 0,
-) -> Any:
-    """Awaits `call()`, which moves `nbytes`, until it works. What does not pass raises at once."""
-    tried = 0
-    while True:
-        try:
-            async with slots, asyncio.timeout(_TIMEOUT_SECONDS + nbytes / _SLOWEST_BYTES_A_SECOND):
-                return await call()
-        except Exception as error:
-            failure = in_our_words(error, url, options)
-        tried += 1
-        if not isinstance(failure, ConnectionError):
-            raise failure
-        if tried == tries:
-            raise ConnectionError(f"{shown(url)} failed {tries} times, last with: {failure}")
-        level = logging.WARNING if tried == _TRIES_BEFORE_WARNING else logging.DEBUG
-        _log.log(level, "Trying %s again after: %s", shown(url), str(failure))
-        wait = min(_FIRST_WAIT_SECONDS * 2 ** (tried - 1), _LONGEST_WAIT_SECONDS)
-        await asyncio.sleep(wait * _jitter.uniform(0.5, 1.5))
+def headers_of(error: BaseException) -> dict[str, str]:
+    """The headers of the reply behind a client's error, with names in lower case."""
+    response = getattr(error.__cause__ or error, "response", None)
+    if isinstance(response, dict):
+        headers = response.get("ResponseMetadata", {}).get("HTTPHeaders")
+    else:
+        headers = getattr(error if response is None else response, "headers", None)
+    return {name.lower(): value for name, value in (headers or {}).items()}
+
+
+def pause_of(error: BaseException) -> float:
+    """The seconds for which the reply behind an error asks to be left alone."""
+    headers, seconds = headers_of(error), 0.0
+    if re.fullmatch(r"\d+(\.\d+)?", after := headers.get("retry-after", "").strip()):
+        seconds = float(after)
+    elif used_up := re.search(r"\br=0\s*;\s*t=(\d+)", headers.get("ratelimit", "")):
+        seconds = float(used_up[1])  # as in the Hub's `"api";r=0;t=55`
+    else:
+        with suppress(ValueError, OverflowError):
+            seconds = parsedate_to_datetime(after).timestamp() - time.time()
+    return min(seconds, _LONGEST_PAUSE_SECONDS)
+
+
+@cache
+def _slots(pid: int) -> asyncio.Semaphore:
+    return asyncio.Semaphore(CONNECTIONS)
+
+
+class Retrier:
+    """The requests to one host. A pause that it asks of one holds for all."""
+
+    def __init__(self, options: object) -> None:
+        self._options = options
+        self._has_answered = False
+        self._not_before = 0.0
+
+    async def run(self, call: Callable[[], Any], url: str, nbytes: int = 0) -> Any:
+        """Awaits `call()`, which moves `nbytes`, until it works. What does not pass raises."""
+        tried = 0
+        while True:
+            if (pause := self._not_before - time.monotonic()) > 0:
+                await asyncio.sleep(pause)
+            try:
+                limit = _TIMEOUT_SECONDS + nbytes / _SLOWEST_BYTES_A_SECOND
+                async with _slots(os.getpid()), asyncio.timeout(limit):
+                    if self._not_before > time.monotonic():
+                        continue
+                    result = await call()
+            except Exception as error:
+                failure, pause = in_our_words(error, url, self._options), pause_of(error)
+            else:
+                self._has_answered = True
+                return result
+            tried += 1
+            if not isinstance(failure, ConnectionError):
+                raise failure
+            if tried >= (_TRIES if nbytes or self._has_answered else _TRIES_FOR_A_NEW_HOST):
+                raise ConnectionError(f"{shown(url)} failed {tried} times, last with: {failure}")
+            level = logging.WARNING if tried == _TRIES_BEFORE_WARNING else logging.DEBUG
+            _log.log(level, "Trying %s again after: %s", shown(url), str(failure))
+            self._pause(pause, url)
+            wait = min(_FIRST_WAIT_SECONDS * 2 ** (tried - 1), _LONGEST_WAIT_SECONDS)
+            await asyncio.sleep(wait * _jitter.uniform(0.5, 1.5))
+
+    def _pause(self, seconds: float, url: str) -> None:
+        now = time.monotonic()
+        if seconds > _LONGEST_SILENT_PAUSE_SECONDS and self._not_before < now:
+            _log.warning("The server of %s asks for a pause of %.0f s.", shown(url), seconds)
+        self._not_before = max(self._not_before, now + seconds)
 
 
 def in_our_words(error: Exception, url: str, options: object) -> Exception:

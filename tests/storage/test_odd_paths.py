@@ -112,7 +112,7 @@ def test_a_folder_whose_listing_fails_is_not_left_out(bucket, tmp_path, monkeypa
         (tmp_path / name).mkdir()
         (tmp_path / name / "x").write_text(name)
     upload()
-    client = Remote.of(url, options)._client
+    client = Remote.of(url, options)._client.system
     method = "_lsdir" if url.startswith("s3") else "_ls"
     original, failures = getattr(client, method), [failure("no listing")]
 

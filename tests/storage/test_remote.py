@@ -85,7 +85,8 @@ def test_only_passing_faults_are_tried_again(tmp_path, server, status, kind, tri
     assert dataset[0] == records[0]
 
 
-def test_failures_to_list(server):
+def test_failures_to_list(server, monkeypatch):
+    monkeypatch.setattr("jaxdata.storage.remote._remotes", {})  # Ports are used again.
     with pytest.raises(FileNotFoundError, match="No file matches"):
         expand(server.url + "/missing")
     server.status = 403
