@@ -59,7 +59,7 @@ def splits_in(folder: str | os.PathLike[str], options: StorageOptions) -> dict[s
     info_file = _find_info(os.fspath(folder).rstrip("/"), options)
     folder = os.path.dirname(info_file.address)
     with _reading(info_file):
-        info = json.loads(info_file.read())
+        info = json.loads(info_file.content())
         file_format = info.get("fileFormat", "tfrecord")
         if file_format not in ("tfrecord", "array_record"):
             raise ValueError(f"Its shards are {file_format}, not tfrecord or array_record.")
@@ -140,7 +140,7 @@ class Split:
         file = self._file("-".join(path).replace("/", ".") + ".labels.txt")
         if file is None:
             return None
-        lines = lines_of(file.read(), file.path)
+        lines = lines_of(file.content(), file.path)
         return checked_names(lines, count, file.path) if any(map(str.strip, lines)) else None
 
     def _file(self, name: str) -> File | None:

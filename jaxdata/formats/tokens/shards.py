@@ -88,7 +88,7 @@ def paired_files(files: Files, options: StorageOptions) -> list[tuple[File, File
     pairs: list[tuple[File, File | None]] = []
     for file in found:
         partner = _partner(file)
-        if file.path.endswith(_COMPRESSED_SUFFIXES):
+        if file.path.endswith(_COMPRESSED_SUFFIXES) or file.encoded:
             problem = "Token files cannot be read compressed. Unpack it first."
             raise DataError(problem, file=file.path)
         if not file.path.endswith(".idx"):
