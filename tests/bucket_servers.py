@@ -86,6 +86,7 @@ class Azure(Handler):
             return self.send_file(path) if path.is_file() else self.reply(404)
         blobs = "".join(
             f"<Blob><Name>{escape(key)}</Name><Properties><Etag>{self.etag(path)[1:-1]}</Etag>"
+            "<BlobType>BlockBlob</BlobType>"
             f"<Content-Length>{path.stat().st_size}</Content-Length></Properties></Blob>"
             for key, path in files_below(self.server.folder).items()
             if key.startswith(self.query.get("prefix", ""))

@@ -17,6 +17,7 @@ import pytest
 from bucket_servers import Azure, GoogleStorage, Hub
 from forking import assert_in_child
 from fsspec.implementations.memory import MemoryFileSystem
+from google.oauth2.credentials import Credentials
 from tfrecord_files import framed, random_records, write_shards
 from web_server import S3, Handler, WebServer
 
@@ -40,6 +41,8 @@ def short_waits_and_new_clients(monkeypatch):
 @pytest.fixture(params=["http", "s3", "gs", "az"])
 def place(request, tmp_path):
     """A server for a folder that holds the file "x"."""
+    # gcsfs's default class would ask Google itself what kind of bucket this is.
+    assert request.param != "gs" or fsspec.get_filesystem_class("gs").__module__ == "gcsfs.core"
     (folder := tmp_path / "data").mkdir()
     (folder / "x").write_bytes(CONTENT)
     handler = {"http": Handler, "s3": S3, "gs": GoogleStorage, "az": Azure}[request.param]
@@ -109,8 +112,9 @@ def test_retry_after_holds_for_every_request(place):
 
     class Limited(list):
         def append(self, request):
-            times.append(time.monotonic())
-            server.status = 429 if times[-1] < times[0] + 0.2 else None
+            if request[1].endswith("x"):  # and not the listing that gcsfs may have left behind
+                times.append(time.monotonic())
+                server.status = 429 if times[-1] < times[0] + 0.2 else None
 
     server.status_headers, server.requests = {"Retry-After": "0.2"}, Limited()
     first = file.fetch(0, 9)
@@ -163,9 +167,10 @@ def test_obstore_sends_googles_token_as_it_is_renewed(place):
             return super().serve(name) if is_known else self.reply(403)
 
     place.server.RequestHandlerClass, token = Guarded, "first"
-    [file] = expand("gs://data/x", place.options | {"token": token})
+    credentials = Credentials(token)  # Of a bare string, gcsfs would ask Google when it expires.
+    [file] = expand("gs://data/x", place.options | {"token": credentials})
     for token in ("first", "second"):
-        file._place._client.system.credentials.credentials.token = token
+        credentials.token = token
         assert file.read() == CONTENT
         assert natively(place.server)
 

@@ -157,7 +157,7 @@ class Azure(Client):
 
         container, key, version = self.system.split_path(target.url)
         blob = self.system.service_client.get_blob_client(container, key)
-        pin = {"etag": target.version, "match_condition": MatchConditions.IfNotModified}
+        pin = {"etag": _quoted(target.version), "match_condition": MatchConditions.IfNotModified}
         try:
             reply = await blob.download_blob(
                 start, end - start, version_id=version, decompress=False, retry_total=0, **pin
@@ -186,4 +186,9 @@ class Azure(Client):
             settings["token"] = self._token.token
         else:
             settings["skip_signature"] = True
-        return Route("AzureStore", settings, key, {"if_match": target.version})
+        return Route("AzureStore", settings, key, {"if_match": _quoted(target.version)})
+
+
+def _quoted(etag: str) -> str:
+    """Azure's listings leave the quotes out."""
+    return etag if etag.startswith('"') else f'"{etag}"'
