@@ -23,6 +23,7 @@ from jaxdata.formats.images import decode_images
 from jaxdata.formats.mnist import fashion_mnist, kmnist, mnist
 from jaxdata.formats.parquet import parquet
 from jaxdata.formats.sharded import ShardedFiles
+from jaxdata.formats.text import csv, jsonl, text
 from jaxdata.formats.tfds import tfds
 from jaxdata.formats.tfrecord import tfrecord
 from jaxdata.formats.tokens import tokens
@@ -65,6 +66,7 @@ __all__ = [
     "cifar10",
     "cifar100",
     "concat",
+    "csv",
     "decode_images",
     "fashion_mnist",
     "features",
@@ -73,6 +75,7 @@ __all__ = [
     "host_shard",
     "image_folder",
     "infer_features",
+    "jsonl",
     "kmnist",
     "mix",
     "mnist",
@@ -81,6 +84,7 @@ __all__ = [
     "prefetch",
     "read_idx",
     "show",
+    "text",
     "tfds",
     "tfrecord",
     "tokens",

@@ -89,6 +89,15 @@ def parquet(folder):
     return jd.parquet(paths, on_error="substitute"), places
 
 
+def jsonl(folder):
+    def write(path, ids):
+        lines = (b"junk\n" if n == BAD else b'{"id": %d}\n' % n for n in ids)
+        path.write_bytes(pa.compress(b"".join(lines), "zstd", asbytes=True))
+
+    paths, places = in_shards(folder, write)
+    return jd.jsonl(paths, on_error="substitute"), places
+
+
 def tokens(folder):
     paths, places = in_shards(folder, lambda path, ids: write_megatron(path, [[n, n] for n in ids]))
     return jd.tokens(paths).map(lambda example: {"id": example["tokens"][0]}), places
@@ -137,6 +146,7 @@ WITH_A_BAD_RECORD = {
     "array_record": array_record,
     "webdataset": webdataset,
     "parquet": parquet,
+    "jsonl": jsonl,
     "images": images,
 }
 FORMATS = WITH_A_BAD_RECORD | {

@@ -1,11 +1,15 @@
-"""Reading gzip and zlib files from their start."""
+"""Reading gzip, zlib and zstd files from their start."""
 
 import copy
+import importlib
+import re
+import sys
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Literal, Self, TypeAlias
 
 from jaxdata.errors import DataError
+from jaxdata.runtime import budget
 from jaxdata.storage.file import File
 
 Compression: TypeAlias = Literal["gzip", "zlib"]
@@ -15,6 +19,10 @@ _PIECE_BYTES = 128 << 10
 _REMOTE_PIECE_BYTES = 256 << 10
 # zlib's window and tables.
 _STATE_BYTES = 44 << 10
+# The start of a frame, or of one to be skipped.
+_ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
+_ZSTD_STATE_BYTES = 512 << 10
+_USUAL_ZSTD_WINDOW = 8 << 20
 
 
 class BrokenStream(DataError):
@@ -31,6 +39,40 @@ def compression_of(head: bytes) -> Compression | None:
     if len(head) >= 2 and head[0] & 0x8F == 8 and int.from_bytes(head[:2]) % 31 == 0:
         return "zlib"
     return None
+
+
+def compression_in(file: File) -> str | None:
+    """The compression of a file of text, which cannot look like gzip or zstd by chance."""
+    head = file.read(0, 4)
+    return "zstd" if _ZSTD.match(head) else "gzip" if compression_of(head) == "gzip" else None
+
+
+class _ZstdFrame:
+    """zstd's decompressor, behind the interface of zlib's. It cannot be copied."""
+
+    def __init__(self, head: bytes) -> None:
+        zstd = importlib.import_module(
+            "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+        )
+        self.error = zstd.ZstdError
+        # zstd's own limit is 2**27, and what `zstd --long` writes takes up to 2**31.
+        most = min(max(budget.limit().bit_length() - 1, 27), 31)
+        self._inner = zstd.ZstdDecompressor(
+            None, {zstd.DecompressionParameter.window_log_max: most}
+        )
+        self.eof, self.unused_data, self.unconsumed_tail = False, b"", b""
+        self.nbytes = _ZSTD_STATE_BYTES + _USUAL_ZSTD_WINDOW
+        if len(head) > 5 and not head[4] & 0x20:  # The frame states its window.
+            window = (8 + (head[5] & 7)) << (7 + (head[5] >> 3))
+            self.nbytes = _ZSTD_STATE_BYTES + min(window, 1 << most)
+
+    def decompress(self, data: bytes, most: int) -> bytes:
+        # It keeps the input that it has no room for, which would pile up.
+        data, self.unconsumed_tail = (data, b"") if self._inner.needs_input else (b"", data)
+        content: bytes = self._inner.decompress(data, most)
+        if self._inner.eof:
+            self.eof, self.unused_data = True, self._inner.unused_data + self.unconsumed_tail
+        return content
 
 
 class Inflater:
@@ -55,10 +97,16 @@ class Inflater:
     def nbytes(self) -> int:
         """The memory that it holds, with the pieces on their way."""
         coming = len(self._coming) * _REMOTE_PIECE_BYTES * self._file.remote
-        return _STATE_BYTES + len(self._input) + len(self._fetched) + coming
+        state: int = getattr(self._member, "nbytes", _STATE_BYTES)
+        return state + len(self._input) + len(self._fetched) + coming
+
+    @property
+    def consumed(self) -> int:
+        """How many of the file's own bytes it has taken in."""
+        return self._offset - len(self._fetched)
 
     def copy(self) -> Self:
-        """An inflater that goes on from here by itself."""
+        """An inflater that goes on from here by itself. There is none for zstd."""
         twin = copy.copy(self)
         twin._member = self._member and self._member.copy()
         twin._coming = deque()
@@ -83,13 +131,17 @@ class Inflater:
                     if not self._refill():
                         return b""
                 self._input = rest
-                self._member = zlib_ng.decompressobj(_WINDOW_BITS[self._compression])
+                bits = _WINDOW_BITS.get(self._compression)
+                self._member = zlib_ng.decompressobj(bits) if bits else _ZstdFrame(rest)
             # Without input there may still be output, which the last call had no room for.
             exhausted = not (self._input or self._refill())
             member = self._member
             try:
                 content: bytes = member.decompress(self._input, most)
-            except zlib_ng.error as error:  # type: ignore[misc]
+            except getattr(member, "error", zlib_ng.error) as error:
+                if "too much memory" in str(error):
+                    advice = "Raise JAXDATA_READ_CACHE_MIB to 2048, or compress it without --long"
+                    raise self._broken(f"has a window over the memory budget. {advice}") from None
                 raise self._broken(f"is damaged ({error})") from None
             self._input = member.unused_data if member.eof else member.unconsumed_tail
             if content:

@@ -15,9 +15,9 @@ from jaxdata.core.request import Request
 from jaxdata.core.row_cache import RowCache
 from jaxdata.core.selection import is_selected
 from jaxdata.core.source import Source
-from jaxdata.errors import whole_number
 from jaxdata.formats.arrow.columns import ArrowColumn
 from jaxdata.formats.arrow.rows import ArrowRows, chosen_columns, piece_rows
+from jaxdata.formats.arrow.settings import NULL_ADVICE, filled, shaped
 from jaxdata.formats.parquet.cursors import Cursor, Parked, Undecodable
 from jaxdata.formats.parquet.footers import INFLATED, OFFSET, STORED, VALUES, RowGroups
 from jaxdata.formats.parquet.reader import PageReader, lead_bytes
@@ -49,65 +49,11 @@ def open_rows(
 ) -> ShardedFiles:
     groups = RowGroups.of(*table_files(files, options), names)
     columns = chosen_columns(groups.schema, groups.schema.names)
-    columns = _shaped(_filled(columns, fill), shapes, groups)
+    columns = shaped(filled(columns, fill), shapes, partial(_common_shape, groups))
     return _rows(columns, sizes_of(columns, groups), groups)
 
 
-def _named(setting: str, name: str, columns: Sequence[ArrowColumn]) -> list[int]:
-    """The places of the column with this name, or of all columns in the struct with it."""
-    places = [n for n, column in enumerate(columns) if f"{column.name}/".startswith(f"{name}/")]
-    if not places:
-        raise KeyError(
-            f"{setting} names {name!r}, but the columns are {[c.name for c in columns]}."
-        )
-    return places
-
-
-def _filled(columns: list[ArrowColumn], fill: Any) -> list[ArrowColumn]:
-    if fill is None:
-        return columns
-    if not isinstance(fill, Mapping):
-        if not isinstance(fill, int | float | np.number):
-            raise TypeError(f"fill must be a number, or a dict by column, not {fill!r}.")
-        return [c if c.dtype == object else c.filled_with(fill) or c for c in columns]
-    for name, value in fill.items():
-        for place in _named("fill", name, columns):
-            filled = columns[place].filled_with(value)
-            if filled is None:
-                kind = columns[place].kind
-                raise ValueError(
-                    f"Column {columns[place].name!r} is {kind}, so it cannot hold {value!r}."
-                )
-            columns[place] = filled
-    return columns
-
-
-def _shaped(
-    columns: list[ArrowColumn], shapes: Mapping[str, Sequence[int] | None], groups: RowGroups
-) -> list[ArrowColumn]:
-    given = {place: shapes[name] for name in shapes for place in _named("shapes", name, columns)}
-    for place, column in enumerate(columns):
-        holds_lists = column.sizes and column.dtype != object
-        if place not in given:
-            if holds_lists and column.shape is None:
-                columns[place] = replace(column, shape=_common_shape(column, place, groups))
-        elif not holds_lists:
-            raise ValueError(
-                f"shapes is for lists of numbers; {column.name!r} is {column.describe()}."
-            )
-        elif (shape := given[place]) is None:
-            columns[place] = replace(column, shape=None)
-        elif not isinstance(shape, Sequence) or len(column.sizes) not in (1, len(shape)):
-            raise ValueError(
-                f"{column.name!r} is {column.describe()}, so {shape!r} is no shape for it."
-            )
-        else:
-            sizes = tuple(whole_number("A size in shapes", size, 1) for size in shape)
-            columns[place] = replace(column, shape=sizes)
-    return columns
-
-
-def _common_shape(column: ArrowColumn, place: int, groups: RowGroups) -> tuple[int, ...] | None:
+def _common_shape(groups: RowGroups, place: int, column: ArrowColumn) -> tuple[int, ...] | None:
     """The shape of the first rows, if it explains the count of values in every row group."""
     values = groups.chunks[:, place, VALUES]
     if not len(values) or np.any(values != groups.rows * (values[0] // groups.rows[0])):
@@ -133,7 +79,7 @@ def _rows(columns: Sequence[ArrowColumn], sizes: Sequence[Size], groups: RowGrou
 class _Rows(ArrowRows, ShardedFiles):
     """Cuts row groups into pieces, which cursors decode in order and the cache keeps."""
 
-    null_advice = "Say what stands in for one, as in fill=0 or fill={column: value}."
+    null_advice = NULL_ADVICE
 
     def __init__(
         self,

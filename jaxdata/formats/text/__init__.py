@@ -1,0 +1,120 @@
+"""JSON Lines, CSV and plain text, read through pyarrow."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from numpy.typing import DTypeLike
+
+from jaxdata.errors import import_extra
+from jaxdata.storage.file import StorageOptions
+from jaxdata.storage.files import Files, expand
+from jaxdata.views.dataset import Dataset
+from jaxdata.views.substitute import OnError
+
+
+def jsonl(
+    files: Files,
+    columns: Sequence[str] | None = None,
+    *,
+    fill: float | Mapping[str, Any] | None = None,
+    shapes: Mapping[str, Sequence[int] | None] | None = None,
+    on_error: OnError = "raise",
+    storage_options: StorageOptions = None,
+) -> Dataset:
+    """The objects of JSON Lines files, or of files that hold one array of them, as dicts.
+
+    Each column has the narrowest type that holds its values in all files. Lists of numbers become
+    arrays if they all have one length, and are ragged otherwise. A missing key is a null.
+
+    Args:
+        files: A path, URL or glob, or a list of these. They may be compressed with gzip or zstd.
+        columns: The keys to read.
+        fill: What stands in for a null: a number for every numeric column that can hold it, or a
+            value for each named column. Without it, a null among integers is a bad record.
+        shapes: For a column of lists, the shape of its rows, or `None` to keep it ragged.
+        on_error: `"substitute"` puts a good row in place of each bad one.
+        storage_options: What fsspec needs to reach a bucket.
+    """
+    import_extra("pyarrow", "text")
+    from jaxdata.formats.text.json_syntax import Json
+    from jaxdata.formats.text.source import open_rows
+
+    found = expand(files, storage_options)
+    return open_rows(Json(), found, on_error != "raise", columns, fill, shapes).dataset(on_error)
+
+
+def csv(
+    files: Files,
+    columns: Sequence[str] | None = None,
+    *,
+    fill: float | Mapping[str, Any] | None = None,
+    types: Mapping[str, DTypeLike] | None = None,
+    separator: str | None = None,
+    quote: str | None = '"',
+    names: Sequence[str] | None = None,
+    skip_rows: int = 0,
+    decimal: Literal[".", ","] | None = None,
+    thousands: str | None = None,
+    encoding: str = "utf-8",
+    on_error: OnError = "raise",
+    storage_options: StorageOptions = None,
+) -> Dataset:
+    """The rows of CSV or TSV files, as dicts.
+
+    Each column has the narrowest of bool, int64, float64 and text that holds its values in all files.
+
+    Args:
+        files: A path, URL or glob, or a list of these. They may be compressed with gzip or zstd.
+        columns: The columns to read.
+        fill: What stands in for a gap: a number for every numeric column that can hold it, or a
+            value for each named column. Without it, a gap among integers is a bad record.
+        types: The dtype, or `str`, of some columns, as in `{"zip": str}` to keep leading zeros.
+        separator: The character between fields. By default, the header's `,`, `;`, tab or `|`.
+        quote: The character around fields that hold others, or `None` if there is none.
+        names: The names of all columns, for files without a header.
+        skip_rows: How many lines come before the header.
+        decimal: The decimal mark. Numbers with commas need this or `thousands`.
+        thousands: The mark between groups of digits.
+        encoding: The files' encoding, such as `"cp1252"`.
+        on_error: `"substitute"` puts a good row in place of each bad one.
+        storage_options: What fsspec needs to reach a bucket.
+    """
+    import_extra("pyarrow", "text")
+    from jaxdata.formats.text.csv_syntax import Csv
+    from jaxdata.formats.text.source import open_rows
+    from jaxdata.formats.text.syntax import checked_encoding
+
+    encoding = checked_encoding(encoding)
+    syntax = Csv(separator, quote, names, skip_rows, encoding, decimal, thousands, types or {})
+    found = expand(files, storage_options)
+    return open_rows(syntax, found, on_error != "raise", columns, fill).dataset(on_error)
+
+
+def text(
+    files: Files,
+    *,
+    separator: str | None = "\n",
+    encoding: str = "utf-8",
+    on_error: OnError = "raise",
+    storage_options: StorageOptions = None,
+) -> Dataset:
+    """Rows of `{"text": str}` from text files. Empty rows are kept, and CRLF is read as LF.
+
+    Args:
+        files: A path, URL or glob, or a list of these. They may be compressed with gzip or zstd.
+        separator: What ends a row, and is no part of it. With `None`, each file is a row.
+        encoding: The files' encoding, such as `"cp1252"`.
+        on_error: `"substitute"` puts a good row in place of each bad one.
+        storage_options: What fsspec needs to reach a bucket.
+    """
+    import_extra("pyarrow", "text")
+    from jaxdata.formats.text.source import WholeFiles, open_rows
+    from jaxdata.formats.text.syntax import Text, checked_encoding
+
+    found, encoding = expand(files, storage_options), checked_encoding(encoding)
+    if separator is None:
+        return WholeFiles(found, encoding).dataset(on_error)
+    if not separator or "\r" in separator.replace("\r\n", "\n"):
+        raise ValueError(f"separator must be None, or text with no lone CR, not {separator!r}.")
+    syntax = Text(separator.replace("\r\n", "\n"), encoding)
+    return open_rows(syntax, found, on_error != "raise").dataset(on_error)

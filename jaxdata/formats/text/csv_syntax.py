@@ -1,0 +1,209 @@
+"""Tables with a separator. Importing this loads pyarrow."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv as arrow_csv
+
+from jaxdata.errors import DataError, one_of, whole_number
+from jaxdata.formats.text.kinds import WRITTEN, Kind, arrow_type, kind_of
+from jaxdata.formats.text.syntax import Header, Survey, Syntax, as_utf8, one_batch, rows_found
+from jaxdata.indices import Indices
+from jaxdata.storage.file import File
+
+_SEPARATORS = ",;\t|"
+_GAPS = [*arrow_csv.ConvertOptions().null_values, "None", "<NA>"]
+_BOOLS = {"true_values": ["true", "True", "TRUE"], "false_values": ["false", "False", "FALSE"]}
+_INTEGER = r"^ *[-+]?\d+ *$"
+_NUMBER = r"^ *[-+]?(\d+|\d{1,3}([., '’\xa0 ]\d{3})+)([.,]\d+)?([eE][-+]?\d+)? *$"  # noqa: RUF001
+_UNNAMED = "Unnamed: "
+_SKIP_ADVICE = "If lines come before the header, count them in skip_rows=."
+
+
+@dataclass(frozen=True)
+class Csv(Syntax):
+    """The settings are those of `jd.csv`."""
+
+    separator: str | None = None
+    quote: str | None = '"'
+    names: Sequence[str] | None = None
+    skip_rows: int = 0
+    encoding: str = "utf-8"
+    decimal: str | None = None
+    thousands: str | None = None
+    types: Mapping[str, Any] = field(default_factory=dict)
+    name = "csv"
+
+    def __post_init__(self) -> None:
+        whole_number("skip_rows", self.skip_rows)
+        one_of("decimal", self.decimal, None, ".", ",")
+        for setting, mark in {"separator": self.separator, "quote": self.quote}.items():
+            if mark is not None and not (len(mark) == 1 and mark.isascii()):
+                raise ValueError(f"{setting} must be one ASCII character, not {mark!r}.")
+        if self.thousands == (self.decimal or "."):
+            raise ValueError(f"thousands={self.thousands!r} needs another mark as decimal=.")
+        names = self.names
+        if isinstance(names, str) or (names is not None and not 0 < len({*names}) == len(names)):
+            raise ValueError(f"names must be a list of different names, not {names!r}.")
+
+    def settings(self) -> tuple[Any, ...]:
+        names = self.names and tuple(self.names)
+        return self.separator, self.quote, names, self.skip_rows, self.encoding
+
+    def key(self) -> tuple[Any, ...]:
+        return *self.settings(), self.decimal, self.thousands
+
+    def header(self, head: bytes, final: bool) -> tuple[Header, int] | None:
+        start = sum(map(len, head.splitlines(keepends=True)[: self.skip_rows]))
+        first_line = re.match(rb"[\s,;]*[^\r\n]*", head[start:])
+        header: Header = {"separator": self.separator or ",", "names": []}
+        if first_line and not self.separator:
+            with suppress(csv.Error):  # There is one column.
+                sample = first_line[0].strip(b"\r\n")[:4096].decode("latin-1")
+                header["separator"] = csv.Sniffer().sniff(sample, _SEPARATORS).delimiter
+        rows = self.split(head[start:], header, final)
+        if not (len(rows) or final):
+            return None
+        if self.names or not len(rows):
+            return header | {"names": list(self.names or [])}, start
+        first, end, flaw = rows[0].tolist()
+        if flaw:
+            raise ValueError(self.problem_of(flaw, header))
+        line = as_utf8(head[start:][first:end], self.encoding) + b"\n"
+        names = [name.strip() for name in self._read(line, header).schema.names]
+        _check_names(names)
+        names = [name or f"{_UNNAMED}{place}" for place, name in enumerate(names)]
+        return header | {"names": names}, start + end
+
+    def check_columns(self, names: Sequence[str], headers: Mapping[File, Header]) -> None:
+        for file, header in headers.items():
+            if missing := {*names} - {*header["names"]}:
+                raise DataError(
+                    f"Its columns are {header['names']}, without {min(missing)!r}, which another "
+                    "file has. Choose those that all files have with columns=.",
+                    file=file.path,
+                )
+            for name in self.types.keys() - {*header["names"], *names}:
+                raise KeyError(f"types names {name!r}, but the columns are {header['names']}.")
+
+    def is_filler(self, name: str, kind: Kind) -> bool:
+        return kind is None and name.startswith(_UNNAMED)  # Spreadsheets leave these.
+
+    def type_of(self, name: str, kind: Kind) -> pa.DataType:
+        if name in self.types:
+            return pa.from_numpy_dtype(np.dtype(self.types[name]))
+        if kind == WRITTEN and not (self.decimal or self.thousands):
+            raise ValueError(
+                f"Column {name!r} has numbers with commas or groups of digits, as in 1,234. Pass "
+                f'decimal="," or thousands="," to say what they mean, or types={{{name!r}: str}}.'
+            )
+        if kind and name[len(_UNNAMED) :] not in ("", "0") and name.startswith(_UNNAMED):
+            raise ValueError(
+                f"The header has no name for column {name[len(_UNNAMED) :]}, so it may be a title. "
+                f"{_SKIP_ADVICE} Otherwise pass names= and skip_rows=1."
+            )
+        return arrow_type(kind or "float64")
+
+    def split(self, data: bytes, header: Header, final: bool) -> Indices:
+        from jaxdata.formats.text.kernels import csv_rows
+
+        marks = ord(header["separator"]), ord(self.quote) if self.quote else -1
+        return rows_found(csv_rows, data, final, *marks, len(header["names"]))
+
+    def join(self, rows: list[bytes]) -> bytes:
+        return b"\n".join(rows)
+
+    def problem_of(self, flaw: int, header: Header) -> str:
+        from jaxdata.formats.text.kernels import OPEN_QUOTE
+
+        if flaw < 0:
+            fault = "is never closed" if flaw == OPEN_QUOTE else "closes before its field ends"
+            return f"A quote {fault}. If quotes mean nothing in this file, pass quote=None."
+        names = header["names"]
+        return (
+            f"With separator={header['separator']!r} it has {flaw} fields, but the header has "
+            f"{len(names)}: {str(names)[:200]}. {_SKIP_ADVICE}"
+        )
+
+    def survey(self, data: bytes, header: Header) -> Survey:
+        data = as_utf8(data, self.encoding)
+        batch = self._read(data, header, strings_can_be_null=True)
+        kinds = {}
+        for name, array in zip(header["names"], batch.columns, strict=True):
+            try:
+                kinds[name] = WRITTEN if _all_match(array, _NUMBER) else kind_of(array)
+            except OverflowError:
+                as_text = {"column_types": {name: pa.string()}, "include_columns": [name]}
+                digits = self._read(data, header, strings_can_be_null=True, **as_text)[0]
+                kinds[name] = "text" if _all_match(digits, _INTEGER) else "float64"
+        return Survey(batch.num_rows, kinds, {})
+
+    def parse(self, data: bytes, header: Header, schema: pa.Schema) -> pa.RecordBatch:
+        types = dict(zip(schema.names, schema.types, strict=True))
+        is_written = self.decimal == "," or self.thousands
+        written = {n: pa.string() for n in types if is_written and pa.types.is_floating(types[n])}
+        data = as_utf8(data, self.encoding)
+        batch = self._read(data, header, column_types=types | written, include_columns=[*types])
+        arrays = [
+            self._numbers(array, types[name]) if name in written else _null_if(array, [""])
+            for name, array in zip(types, batch.columns, strict=True)
+        ]
+        return pa.record_batch(arrays, schema=schema)
+
+    def _numbers(self, array: pa.Array, kind: pa.DataType) -> pa.Array:
+        array = pc.utf8_trim_whitespace(_null_if(array, _GAPS))
+        if self.thousands:
+            array = pc.replace_substring(array, self.thousands, "")
+        if self.decimal == ",":
+            if pc.any(pc.match_substring(array, ".")).as_py():
+                raise ValueError('A number has a point, though decimal=",". Pass thousands=".".')
+            array = pc.replace_substring(array, ",", ".")
+        return array.cast(kind)
+
+    def _read(self, data: bytes, header: Header, **conversion: Any) -> pa.RecordBatch:
+        """Without names in `header`, the first row has them."""
+        table = arrow_csv.read_csv(
+            pa.BufferReader(data),
+            arrow_csv.ReadOptions(False, len(data) + 1, column_names=header["names"]),
+            arrow_csv.ParseOptions(
+                header["separator"], self.quote or False, newlines_in_values=True
+            ),
+            arrow_csv.ConvertOptions(False, null_values=_GAPS, **_BOOLS, **conversion),
+        )
+        return one_batch(table)
+
+
+def _check_names(names: list[str]) -> None:
+    # pandas numbers the columns of a table without names, and a first column may hold years.
+    is_numbered = [*filter(None, names)] == [*map(str, range(len([*filter(None, names)])))]
+    if all(re.match(_NUMBER, name) for name in names) and not is_numbered:
+        raise ValueError("It holds numbers, not names. For a file without a header, pass names=.")
+    name, count = (Counter(filter(None, names)).most_common(1) or [("", 0)])[0]
+    if count > 1:
+        raise ValueError(
+            f"The header has {name!r} more than once. Name the columns with names=, and pass "
+            "skip_rows=1 if the file has a header."
+        )
+
+
+def _all_match(array: pa.Array, pattern: str) -> bool:
+    """Whether these are texts that all match. The first few mostly settle it."""
+    return array.type == pa.string() and all(
+        pc.all(pc.match_substring_regex(part, pattern), min_count=0).as_py()
+        for part in (array[:16], array)
+    )
+
+
+def _null_if(array: pa.Array, texts: list[str]) -> pa.Array:
+    if array.type != pa.string():
+        return array
+    is_gap = pc.equal(array, "") if texts == [""] else pc.is_in(array, pa.array(texts))
+    return pc.if_else(is_gap, None, array) if is_gap.true_count else array

@@ -1,0 +1,151 @@
+"""Finds where rows start and end. What is in them is left to pyarrow.
+
+Each kernel fills the columns of `out` with a row's start, end and flaw, and returns how many whole
+rows it found. With `final`, the end of the data ends a row too.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from jaxdata.indices import Array
+from jaxdata.runtime.intrinsics import byte_at
+from jaxdata.runtime.jit import inlined, kernel, uncounted
+
+# A CSV row that has the wrong number of fields has that number as its flaw.
+TOO_DEEP, NO_OBJECT, OPEN_QUOTE, STRAY_QUOTE = -1, -2, -3, -4
+_LF, _CR, _SPACE, _QUOTE, _COMMA, _BACKSLASH, _BRACKET_END, _BRACE, _BRACE_END = b'\n\r ",\\]{}'
+# Setting this bit turns brackets into braces.
+_CURLY = 32
+
+
+@inlined
+def _add(out: Array, count: int, start: int, end: int, flaw: int) -> int:
+    if count < len(out):
+        out[count, 0], out[count, 1], out[count, 2] = start, end, flaw
+    return count + 1
+
+
+@inlined
+def _value_end(data: Array, at: int, end: int) -> tuple[int, int]:
+    """Where a JSON value ends, or -1 if it goes on, and how deep it is."""
+    depth = deepest = 0
+    quoted = False
+    while at < end:
+        byte = byte_at(data, at)
+        at += 1
+        if quoted:
+            at += byte == _BACKSLASH
+            quoted = byte != _QUOTE
+        elif byte == _QUOTE:
+            quoted = True
+        elif byte | _CURLY == _BRACE:
+            depth += 1
+            deepest = max(deepest, depth)
+        elif byte | _CURLY == _BRACE_END or (byte == _COMMA and not depth):
+            depth -= 1
+            if depth <= 0:
+                return at + depth, deepest
+    return -1, deepest
+
+
+@uncounted
+@kernel
+def json_lines(data: Array, line_ends: Array, most_depth: int, out: Array) -> Any:
+    count = start = 0
+    for end in line_ends:
+        while start < end and byte_at(data, start) <= _SPACE:
+            start += 1
+        if start < end:
+            flaw = 0 if byte_at(data, start) == _BRACE else NO_OBJECT
+            # Counting is many times quicker than following strings, and mostly settles it.
+            opened = 0
+            for at in range(start, end):
+                opened += np.uint8(byte_at(data, at) | _CURLY) == _BRACE
+            if opened > most_depth:
+                at = start
+                while not flaw and 0 <= at < end:
+                    after, depth = _value_end(data, at, end)
+                    flaw = TOO_DEEP if depth > most_depth else 0
+                    at = after + (after == at)
+            count = _add(out, count, start, end, flaw)
+        start = end + 1
+    return count
+
+
+@uncounted
+@kernel
+def json_elements(data: Array, final: bool, most_depth: int, out: Array) -> Any:
+    """The data starts inside an array, between two elements."""
+    count = start = 0
+    while start < len(data):
+        byte = byte_at(data, start)
+        if byte <= _SPACE or byte == _COMMA or byte == _BRACKET_END:  # noqa: SIM109
+            start += 1
+            continue
+        end, depth = _value_end(data, start, len(data))
+        if end < 0 and not final:
+            break
+        end = len(data) if end < 0 else max(end, start + 1)
+        flaw = NO_OBJECT if byte != _BRACE else TOO_DEEP if depth > most_depth else 0
+        count = _add(out, count, start, end, flaw)
+        start = end
+    return count
+
+
+@uncounted
+@kernel
+def csv_rows(data: Array, final: bool, separator: int, quote: int, width: int, out: Array) -> Any:
+    """Rows of `width` fields, or of any number if that is 0. Empty rows are left out."""
+    count = start = at = flaw = separators = 0
+    size = len(data)
+    while at < size + final:
+        byte = byte_at(data, at) if at < size else _LF
+        separators += byte == separator
+        if byte == _LF or byte == _CR:  # noqa: SIM109
+            first = start
+            while first < at and (
+                byte_at(data, first) <= _SPACE or byte_at(data, first) == separator
+            ):
+                first += 1
+            if first < at:
+                misfit = separators + 1 if width and separators + 1 != width else 0
+                count = _add(out, count, start, at, flaw or misfit)
+            start, flaw, separators = at + 1, 0, 0
+        elif byte == quote and (at == start or byte_at(data, at - 1) == separator):
+            after = quote
+            while after == quote:  # two stand for one
+                at += 1
+                while at < size and byte_at(data, at) != quote:
+                    at += 1
+                after = byte_at(data, at + 1) if at + 1 < size else _LF
+                at += after == quote
+            if at >= size:
+                return _add(out, count, start, size, OPEN_QUOTE) if final else count
+            if after > _SPACE and after != separator:
+                flaw = STRAY_QUOTE
+        at += 1
+    return count
+
+
+@uncounted
+@kernel
+def separated(data: Array, final: bool, separator: Array, out: Array) -> Any:
+    """Rows with their separators, in which a line break may also be CRLF."""
+    count = start = at = 0
+    size, first = len(data), byte_at(separator, 0)
+    while at < size:
+        at += 1
+        if byte_at(data, at - 1) != first:
+            continue
+        end, matched = at, 1
+        while matched < len(separator) and end < size:
+            wanted = byte_at(separator, matched)
+            end += wanted == _LF and byte_at(data, end) == _CR and end + 1 < size
+            if byte_at(data, end) != wanted:
+                break
+            end, matched = end + 1, matched + 1
+        if matched == len(separator):
+            count = _add(out, count, start, end, 0)
+            start = at = end
+    return _add(out, count, start, size, 0) if final and start < size else count
