@@ -78,6 +78,12 @@ def _add_shared(command: ArgumentParser) -> None:
         "--length", type=_at_least(1), help=f"tokens a row (default: a document, or {ROW_TOKENS})"
     )
     option(
+        "--options",
+        type=_json_object,
+        metavar="JSON",
+        help="""more arguments for the reader, such as '{"skip_rows": 2}'""",
+    )
+    option(
         "--storage-options",
         type=_json_object,
         metavar="JSON",

@@ -20,8 +20,9 @@ ROW_TOKENS = 1024
 _FILES_TRIED = 16
 _TOKENS, _TFDS, _PARQUET = FORMATS["tokens"], FORMATS["tfds"], FORMATS["parquet"]
 # A folder's other files all count as data, so that a damaged shard is never passed over.
+_NOTES = re.compile(r"^[._]|^(README|LICENSE|dataset_info\.json)")
 _NOT_DATA = re.compile(
-    r"^[._]|^(README|LICENSE)|\.(json|txt|md|csv|ya?ml|pkl|py|log|crc|index|sha256|md5)$"
+    _NOTES.pattern + r"|\.(json|txt|md|csv|ya?ml|pkl|py|log|crc|index|sha256|md5)$"
 )
 
 
@@ -69,13 +70,16 @@ def _in_folder(folder: str, format: Format | None, options: StorageOptions) -> T
         everything = expand(f"{folder}/*", options, whole=False)
     files = [file for file in everything if not _NOT_DATA.search(os.path.basename(file.path))]
     found = format or _common_format(files)
+    if found is None or found.suffixes:
+        # Text comes last, since labels and notes lie beside other data.
+        found, files = None, []
     loose = None
     if found and files:
         loose = Target(found, _paths_for(folder, files, options), options, files)
     is_tfds = any(file.path.endswith("/dataset_info.json") for file in everything)
     # Hugging Face keeps a file of that name beside Parquet.
     if format or found is _PARQUET or (found and found.is_sharded and not is_tfds):
-        return loose
+        return loose or _texts(folder, everything, format, options)
     for candidate in _folder_formats(folder):
         target = Target(candidate, [folder], options)
         with contextlib.suppress(FileNotFoundError):
@@ -85,7 +89,21 @@ def _in_folder(folder: str, format: Format | None, options: StorageOptions) -> T
             if candidate is _TFDS and not is_tfds:
                 _require_only_tfds(folder, loose)
             return target
-    return loose
+    return loose or _texts(folder, everything, None, options)
+
+
+def _texts(
+    folder: str, files: list[File], format: Format | None, options: StorageOptions
+) -> Target | None:
+    """The files of the text format that takes up most of a folder, going by their names."""
+    files = [file for file in files if not _NOTES.search(os.path.basename(file.path))]
+    named = {
+        each: list(filter(each.is_named_in, files))
+        for each in ([format] if format else FORMATS.values())
+    }
+    found = max(named, key=lambda each: sum(file.size for file in named[each]))
+    chosen = named[found]
+    return Target(found, _paths_for(folder, chosen, options), options, chosen) if chosen else None
 
 
 def _require_only_tfds(folder: str, loose: Target | None) -> None:

@@ -42,7 +42,7 @@ def _run(argv: Sequence[str] | None) -> int:
     target = find(arguments.paths, FORMATS[format] if format else None, arguments.storage_options)
     if target.format.takes("dtype"):
         target = with_token_settings(target, arguments.dtype, arguments.length)
-    report = arguments.run(target, arguments)
+    report = arguments.run(target.with_options(arguments.options or {}), arguments)
     _write(
         json.dumps(report.facts, indent=2).split("\n") if arguments.json else report.lines,
         sys.stdout,

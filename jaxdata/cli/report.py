@@ -1,5 +1,6 @@
 """What a command gives back."""
 
+import re
 from typing import Any, NamedTuple
 
 from jaxdata.errors import DataError
@@ -13,7 +14,10 @@ _WITH_FLAG = {
     **{words: words.replace("dtype", "--dtype") for words in ("Pass dtype", "Leave dtype")},
     **{words: f"--{words}" for words in ("dtype must", "dtype is ")},
 }
-_WITHOUT_FLAG = ("on_error=", "features=", "fields=", "columns=", "shapes=", "fill=")
+_IN_OPTIONS = re.compile(
+    r" (on_error|fields|columns|shapes|fill|types|names|skip_rows|quote|decimal|thousands"
+    r"|encoding)="
+)
 
 
 class Report(NamedTuple):
@@ -35,9 +39,10 @@ def in_flags(message: str) -> str:
     """The message, for a reader who has typed a command."""
     for words, with_flag in _WITH_FLAG.items():
         message = message.replace(words, with_flag)
-    for setting in _WITHOUT_FLAG:
-        if f" {setting}" in message:
-            return f"{message} ({setting} is an argument of the reader in Python, and has no flag.)"
+    if " features=" in message:
+        return f"{message} (features= is an argument of the reader in Python, and has no flag.)"
+    if setting := _IN_OPTIONS.search(message):
+        return f"{message} (Here, {setting[1]}= goes in --options, as JSON.)"
     return message
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import filterfalse
 from typing import Any, Self
 
 from jaxdata import features as F
@@ -36,11 +37,20 @@ class Target:
     def of(self, files: Sequence[File]) -> Self:
         return replace(self, paths=[file.address for file in files], files=files)
 
+    def with_options(self, options: dict[str, Any]) -> Self:
+        """With more arguments for the reader. Those of text shape its indexes too."""
+        for name in filterfalse(self.format.takes, options):
+            raise ValueError(f"--options has {name!r}, which {self.format.name} does not take.")
+        format = self.format
+        if format.suffixes and format.indexer:
+            format = replace(format, indexer=partial(format.indexer, **options))
+        return replace(self, format=format, settings=self.settings | options)
+
     def open(self, **settings: Any) -> Splits:
         """Its datasets, each opened on first use. Where there are no splits, one is named ""."""
         if self.format.takes("storage_options"):
             settings["storage_options"] = self.storage_options
-        read = partial(self.format.reader, **self.settings, **settings)
+        read = partial(self.format.reader, **self.settings | settings)
         if self.format.gives_array:
             paths = {os.path.basename(file.path): file.path for file in self.files}
             return Splits({n: partial(lambda p: from_arrays(read(p)), p) for n, p in paths.items()})

@@ -17,12 +17,11 @@ from jaxdata.core.view import View
 from jaxdata.display.columns import by_name
 from jaxdata.errors import DataError
 from jaxdata.formats.images import decode_rgb
-from jaxdata.formats.registry import is_gzip
 from jaxdata.indices import Indices
 from jaxdata.progress import progress_bar
 from jaxdata.rendering import counted
 from jaxdata.storage.file import File
-from jaxdata.storage.inflate import BrokenStream, Inflater
+from jaxdata.storage.inflate import BrokenStream, Inflater, compression_in
 from jaxdata.views.dataset import Dataset, SourceDataset
 from jaxdata.views.substitute import Substituting, failing_rows
 
@@ -84,7 +83,7 @@ def _files_that_open(target: Target, findings: _Findings) -> Sequence[File]:
 
 def _inflate_all(files: Sequence[File]) -> None:
     """A tar's only checksum is gzip's, which a reader that has an index never reaches."""
-    gzipped = list(filter(is_gzip, files))
+    gzipped = [file for file in files if compression_in(file) == "gzip"]
     with progress_bar("Inflating", sum(file.size for file in gzipped), "B") as bar:
         for file in gzipped:
             inflater = Inflater(file, "gzip")

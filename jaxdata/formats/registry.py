@@ -4,6 +4,8 @@ import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from typing import Any
 
 from jaxdata.errors import DataError
@@ -15,19 +17,21 @@ from jaxdata.formats.image_folder import image_folder
 from jaxdata.formats.images.headers import is_encoded_image
 from jaxdata.formats.mnist import fashion_mnist, kmnist, mnist
 from jaxdata.formats.parquet import parquet
+from jaxdata.formats.text import csv, jsonl, text, text_indexer
 from jaxdata.formats.tfds import tfds
 from jaxdata.formats.tfrecord import TFRecordFiles, is_tfrecord, tfrecord
 from jaxdata.formats.tokens import tokens
 from jaxdata.formats.webdataset import webdataset
 from jaxdata.storage.file import File
 from jaxdata.storage.index import Indexer
-from jaxdata.storage.inflate import Inflater, compression_of
+from jaxdata.storage.inflate import Inflater, compression_in
 
 _HEAD_BYTES = 512
 _RIEGELI = re.escape(bytes.fromhex("83af70d10d884a3f 0000000000000000 4000000000000000"))
 _TAR = rb".{257}ustar"
 # .npy, a Megatron index, and llm.c's two magic numbers.
 _TOKENS = rb"\x93NUMPY|MMIDIDX|\x88\xd8\x34\x01|\xa1\xd9\x34\x01"
+_JSON = re.compile(rb'(\xef\xbb\xbf)?[\s\[]*\{\s*"')
 _IDX = re.compile(rb"\0\0[\x08\x09\x0b-\x0e][\x01-\x08]")
 
 
@@ -45,22 +49,28 @@ class Format:
         gives_array: Whether the reader takes one file and returns an array.
         image_columns: The columns that hold encoded images, whatever the first rows look like.
         needs_inflating: Whether gzip's checksum, at the very end, is the only one that it has.
+        suffixes: For text, which no content tells apart, a pattern for the ends of its names.
     """
 
     name: str
     reader: Callable[..., Any]
     signature: bytes | None = None
     guess: Callable[[File, bytes], object] = lambda file, head: False
-    indexer: Callable[[], Indexer] | None = None
+    indexer: Callable[..., Indexer] | None = None
     has_splits: bool = False
     reads_folder: bool = False
     folder_word: str | None = None
     gives_array: bool = False
     image_columns: tuple[str, ...] = ()
     needs_inflating: bool = False
+    suffixes: str | None = None
 
     def takes(self, setting: str) -> bool:
         return setting in inspect.signature(self.reader).parameters
+
+    def is_named_in(self, file: File) -> bool:
+        pattern = rf"\.({self.suffixes})(\.(gz|zstd?))?$"
+        return bool(self.suffixes and re.search(pattern, file.plain_path, re.I))
 
     @property
     def is_sharded(self) -> bool:
@@ -70,6 +80,11 @@ class Format:
 
 def _with_splits(reader: Callable[..., Any], **traits: Any) -> Format:
     return Format(reader.__name__, reader, has_splits=True, reads_folder=True, **traits)
+
+
+def _text(reader: Callable[..., Any], suffixes: str, **traits: Any) -> Format:
+    indexer = partial(text_indexer, reader.__name__)
+    return Format(reader.__name__, reader, indexer=indexer, suffixes=suffixes, **traits)
 
 
 def _tar_indexer() -> Indexer:
@@ -100,22 +115,26 @@ _LISTED = (
         reads_folder=True,
         image_columns=("image",),
     ),
+    _text(jsonl, "jsonl?|ndjson", guess=lambda _, head: _JSON.match(head)),
+    _text(csv, "[ct]sv"),
+    _text(text, "txt"),
 )
 FORMATS = {format.name: format for format in _LISTED}
 
 
 def format_of(file: File) -> Format | None:
-    """A file's format, if its content tells."""
+    """A file's format, if its content tells, or else its name."""
     if not file.size:
         return None
     try:
-        head = Inflater(file, "gzip").read(_HEAD_BYTES) if is_gzip(file) else None
-        head = file.read(0, _HEAD_BYTES) if head is None else head
+        compression = compression_in(file)
+        head = (
+            Inflater(file, compression).read(_HEAD_BYTES)
+            if compression
+            else file.read(0, _HEAD_BYTES)
+        )
     except DataError:
         head = b""
     signed = (each for each in _LISTED if each.signature and re.match(each.signature, head, re.S))
-    return next(signed, None) or next((each for each in _LISTED if each.guess(file, head)), None)
-
-
-def is_gzip(file: File) -> bool:
-    return compression_of(file.read(0, 3)) == "gzip"
+    guessed = (each for each in _LISTED if each.guess(file, head))
+    return next(chain(signed, guessed, (each for each in _LISTED if each.is_named_in(file))), None)

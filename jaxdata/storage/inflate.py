@@ -1,14 +1,13 @@
 """Reading gzip, zlib and zstd files from their start."""
 
 import copy
-import importlib
 import re
 import sys
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Literal, Self, TypeAlias
 
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, import_extra
 from jaxdata.runtime import budget
 from jaxdata.storage.file import File
 
@@ -51,9 +50,8 @@ class _ZstdFrame:
     """zstd's decompressor, behind the interface of zlib's. It cannot be copied."""
 
     def __init__(self, head: bytes) -> None:
-        zstd = importlib.import_module(
-            "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
-        )
+        package = "compression" if sys.version_info >= (3, 14) else "backports"
+        zstd = import_extra(f"{package}.zstd", "text")
         self.error = zstd.ZstdError
         # zstd's own limit is 2**27, and what `zstd --long` writes takes up to 2**31.
         most = min(max(budget.limit().bit_length() - 1, 27), 31)

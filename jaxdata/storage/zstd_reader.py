@@ -1,8 +1,8 @@
 """Reaching any piece of a zstd file while inflating each byte about once.
 
 A zstd decompressor cannot be copied, so there are no checkpoints, and it holds a window of MiBs. A
-*cursor* serves a file that is read forwards. A file that is read at several places, or whose cursors
-the budget keeps dropping, is inflated once into a temporary file.
+*cursor* serves a file that is read forwards. A file that is read at several places, or whose
+cursors the budget keeps dropping, is inflated once into a temporary file.
 """
 
 import logging
@@ -35,7 +35,7 @@ _log = logging.getLogger("jaxdata")
 
 
 class _Copy:
-    """A file's first `size` inflated bytes, in a file without a name, which no crash leaves behind."""
+    """The first `size` inflated bytes, in a file without a name, which no crash leaves behind."""
 
     def __init__(self, file: File, size: int, folder: str, now: int) -> None:
         self.size, self.last_read = size, now

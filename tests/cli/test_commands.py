@@ -70,6 +70,12 @@ def write_shard_folder(path):
     (path / "labels.txt").write_text("cat")
 
 
+def write_texts(path, name, content):
+    path.mkdir()
+    (path / "README.txt").write_text("Not data. " * 9)
+    (path / name).write_text(content)
+
+
 def write_cifar_archive(path):
     write_cifar10(folder := path.with_name("cifar-10-batches-bin"), "binary")
     members = {f"{folder.name}/{file.name}": file.read_bytes() for file in folder.iterdir()}
@@ -87,6 +93,9 @@ KINDS = {
     "tar": ("webdataset", [10], lambda path: path.write_bytes(SAMPLES)),
     "tgz": ("webdataset", [10], lambda path: path.write_bytes(gzip.compress(SAMPLES))),
     "parquet": ("parquet", [2], lambda path: pq.write_table(pa.table({"x": [1, np.nan]}), path)),
+    "jsonl": ("jsonl", [9], lambda path: path.write_bytes(pa.compress(b'{"x": 1}\n' * 9, "zstd"))),
+    "csv": ("csv", [2], lambda path: write_texts(path, "a.tsv", "x\ty\n1\t2\n3\t4\n")),
+    "text": ("text", [3], lambda path: write_texts(path, "a.txt", "one\ntwo\nthree")),
     "llm.c": ("tokens", [2], lambda path: write_llmc(path, range(3000))),
     "idx": ("idx", [10], lambda path: path.write_bytes(gzip.compress(idx(np.ones((10, 3), "u1"))))),
     "tfds": ("tfds", [10], write_tfds),
@@ -135,13 +144,24 @@ def test_every_command_on_every_format(run, path, kind):
 
     sidecars = run("index", path, "--json")["sidecars"]
     assert all(os.path.isfile(sidecar["path"]) for sidecar in sidecars)
-    indexed = format in ("tfrecord", "webdataset", "tfds")
+    indexed = format in ("jsonl", "csv", "text", "tfrecord", "webdataset", "tfds")
     assert sum(sidecar["records"] for sidecar in sidecars) == (counts[0] if indexed else 0)
 
     report = run("verify", path, "--json")
     assert report == {"format": format, "checked": sum(counts), "complete": True, "bad": []}
     speed = run("bench", path, "--seconds", 0, "--batch-size", 8, "--image-size", 8, "--json")
     assert speed["examples_per_second"] > 0 and speed["batches"] == 2
+
+
+def test_options_reach_the_reader_and_its_index(run, path, monkeypatch):
+    (path := path.with_suffix(".csv")).write_text("Title\nx,y\n1,2\n3\n5,\n")
+    assert "skip_rows= goes in --options" in run("inspect", path, status=2)
+    assert "csv does not take" in run("inspect", path, "--options", '{"sep": 1}', status=2)
+    options = "--options", '{"skip_rows": 1}'
+    run("index", path, *options)
+    monkeypatch.setattr("jaxdata.formats.text.scan._scan", None)
+    bad = run("verify", path, *options, "--json", status=1)["bad"]
+    assert [each["problem"][:7] for each in bad] == ["Line 4:", "Line 5:"]
 
 
 def test_inspect_gives_sizes_samples_and_features(run, path):

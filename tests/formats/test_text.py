@@ -122,7 +122,7 @@ def test_each_file_may_be_a_row_of_text():
     names = [written(pack("é\r\n".encode() * 900), name) for name, pack in PACKERS.items()]
     data = jd.text([*names, written(""), written(b"\xff", "bad")], separator=None)
     assert plain(check_dataset(data[:4]))["text"] == ["é\n" * 900] * 3 + [""]
-    with pytest.raises(jd.DataError, match="bad, record 0.*encoding="):
+    with pytest.raises(jd.DataError, match=r"bad, record 0.*encoding="):
         data[4]
     assert jd.text("bad", separator=None, encoding="latin-1")[0] == {"text": "ÿ"}
     assert len(jd.text("data")) == 0
@@ -177,11 +177,11 @@ def test_gaps_and_chosen_types():
     expected = {"n": [1, -1], "x": [1.5, 0], "word": ["NA", None], "zip": ["007", "1,234"]}
     assert (columns(data), data.spec["x"].dtype) == (expected | {"none": [9, 9]}, np.float32)
     assert columns(jd.csv(name, ["zip"], thousands=",")) == {"zip": [7, 1234]}
-    with pytest.raises(jd.DataError, match="column 'n': Line 3: .*fill="):
+    with pytest.raises(jd.DataError, match=r"column 'n': Line 3: .*fill="):
         jd.csv(name, ["n"])[1]
-    with pytest.raises(jd.DataError, match="Line 2: .*1.5"):
+    with pytest.raises(jd.DataError, match=r"Line 2: .*1.5"):
         jd.csv(name, ["x"], types={"x": int})[0]
-    with pytest.raises(jd.DataError, match='Line 2: .*thousands="."'):
+    with pytest.raises(jd.DataError, match=r'Line 2: .*thousands="."'):
         jd.csv(name, ["x"], decimal=",")[0]
     with pytest.raises(KeyError, match="types names 'y'"):
         jd.csv(name, ["x"], types={"y": int})
@@ -190,7 +190,7 @@ def test_gaps_and_chosen_types():
 def test_shards_of_a_table_are_matched_by_name():
     names = [written("a,b\n1,2\n", "0"), written("b;a;c\n3;4;5\n", "1"), written("", "2")]
     assert columns(jd.csv(names, ["a", "b"])) == {"a": [1, 4], "b": [2, 3]}
-    with pytest.raises(jd.DataError, match="/0: .*without 'c'.*columns="):
+    with pytest.raises(jd.DataError, match=r"/0: .*without 'c'.*columns="):
         jd.csv(names)
 
 

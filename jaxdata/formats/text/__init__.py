@@ -1,5 +1,6 @@
 """JSON Lines, CSV and plain text, read through pyarrow."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -8,6 +9,7 @@ from numpy.typing import DTypeLike
 from jaxdata.errors import import_extra
 from jaxdata.storage.file import StorageOptions
 from jaxdata.storage.files import Files, expand
+from jaxdata.storage.index import Indexer
 from jaxdata.views.dataset import Dataset
 from jaxdata.views.substitute import OnError
 
@@ -61,7 +63,7 @@ def csv(
 ) -> Dataset:
     """The rows of CSV or TSV files, as dicts.
 
-    Each column has the narrowest of bool, int64, float64 and text that holds its values in all files.
+    Each column has the narrowest of bool, int64, float64 and text that holds all its values.
 
     Args:
         files: A path, URL or glob, or a list of these. They may be compressed with gzip or zstd.
@@ -82,9 +84,7 @@ def csv(
     import_extra("pyarrow", "text")
     from jaxdata.formats.text.csv_syntax import Csv
     from jaxdata.formats.text.source import open_rows
-    from jaxdata.formats.text.syntax import checked_encoding
 
-    encoding = checked_encoding(encoding)
     syntax = Csv(separator, quote, names, skip_rows, encoding, decimal, thousands, types or {})
     found = expand(files, storage_options)
     return open_rows(syntax, found, on_error != "raise", columns, fill).dataset(on_error)
@@ -111,10 +111,20 @@ def text(
     from jaxdata.formats.text.source import WholeFiles, open_rows
     from jaxdata.formats.text.syntax import Text, checked_encoding
 
-    found, encoding = expand(files, storage_options), checked_encoding(encoding)
+    found = expand(files, storage_options)
     if separator is None:
-        return WholeFiles(found, encoding).dataset(on_error)
-    if not separator or "\r" in separator.replace("\r\n", "\n"):
-        raise ValueError(f"separator must be None, or text with no lone CR, not {separator!r}.")
-    syntax = Text(separator.replace("\r\n", "\n"), encoding)
-    return open_rows(syntax, found, on_error != "raise").dataset(on_error)
+        return WholeFiles(found, checked_encoding(encoding)).dataset(on_error)
+    return open_rows(Text(separator, encoding), found, on_error != "raise").dataset(on_error)
+
+
+def text_indexer(name: str, **settings: Any) -> Indexer:
+    """The indexer that the reader of this name uses with these settings."""
+    import_extra("pyarrow", "text")
+    from jaxdata.formats.text.csv_syntax import Csv
+    from jaxdata.formats.text.json_syntax import Json
+    from jaxdata.formats.text.scan import indexer_of
+    from jaxdata.formats.text.syntax import Text
+
+    syntax = {"jsonl": Json, "csv": Csv, "text": Text}[name]
+    taken = settings.keys() & inspect.signature(syntax).parameters
+    return indexer_of(syntax(**{setting: settings[setting] for setting in taken}))

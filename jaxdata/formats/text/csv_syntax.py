@@ -15,7 +15,15 @@ import pyarrow.csv as arrow_csv
 
 from jaxdata.errors import DataError, one_of, whole_number
 from jaxdata.formats.text.kinds import WRITTEN, Kind, arrow_type, kind_of
-from jaxdata.formats.text.syntax import Header, Survey, Syntax, as_utf8, one_batch, rows_found
+from jaxdata.formats.text.syntax import (
+    Header,
+    Survey,
+    Syntax,
+    as_utf8,
+    checked_encoding,
+    one_batch,
+    rows_found,
+)
 from jaxdata.indices import Indices
 from jaxdata.storage.file import File
 
@@ -28,7 +36,7 @@ _UNNAMED = "Unnamed: "
 _SKIP_ADVICE = "If lines come before the header, count them in skip_rows=."
 
 
-@dataclass(frozen=True)
+@dataclass
 class Csv(Syntax):
     """The settings are those of `jd.csv`."""
 
@@ -43,6 +51,7 @@ class Csv(Syntax):
     name = "csv"
 
     def __post_init__(self) -> None:
+        self.encoding = checked_encoding(self.encoding)
         whole_number("skip_rows", self.skip_rows)
         one_of("decimal", self.decimal, None, ".", ",")
         for setting, mark in {"separator": self.separator, "quote": self.quote}.items():

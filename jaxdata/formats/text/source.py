@@ -85,7 +85,7 @@ def _first_error(lenient: bool, file: File, index: Index) -> DataError | None:
 class _Rows(ArrowRows, ShardedFiles):
     """Parses a piece at a time, and the cache keeps its rows.
 
-    What follows a break in a file cannot be counted, so it makes one bad row, in a piece of its own.
+    What follows a break in a file cannot be counted, so it is one bad row, in a piece of its own.
     """
 
     null_advice = NULL_ADVICE

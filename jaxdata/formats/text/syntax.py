@@ -157,12 +157,17 @@ def _as_array(data: bytes) -> pa.Array:
     return pa.StringArray.from_buffers(1, ends, pa.py_buffer(data))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Text(Syntax):
-    separator: str
-    encoding: str
+    separator: str = "\n"
+    encoding: str = "utf-8"
     name = "text"
     columns: ClassVar[dict[str, Kind]] = {"text": "text"}
+
+    def __post_init__(self) -> None:
+        if not self.separator or "\r" in self.separator:
+            raise ValueError(f"separator must be text without CR, not {self.separator!r}.")
+        self.encoding = checked_encoding(self.encoding)
 
     def settings(self) -> tuple[Any, ...]:
         return self.separator, self.encoding
