@@ -3,19 +3,24 @@ import gzip
 import io
 import json
 import logging
+import os
 import pickle
 import random
+import shutil
 import sys
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import fsspec
+import jax
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.json
 import pytest
 from contract import assert_same, check_dataset
+from mutations import fuzz, mutated
 
 import jaxdata as jd
 from jaxdata.formats.text import scan
@@ -183,6 +188,8 @@ def test_gaps_and_chosen_types():
         jd.csv(name, ["x"], types={"x": int})[0]
     with pytest.raises(jd.DataError, match=r'Line 2: .*thousands="."'):
         jd.csv(name, ["x"], decimal=",")[0]
+    marked = jd.csv(written("a,b\n1.5,?\n ?,x\n ,y\n", "marked"), gaps=["?"], fill=0)
+    assert columns(marked) == {"a": [1.5, 0, 0], "b": [None, "x", "y"]}
     with pytest.raises(KeyError, match="types names 'y'"):
         jd.csv(name, ["x"], types={"y": int})
 
@@ -345,3 +352,33 @@ def test_copies_of_zstd_files_give_way_or_are_done_without(monkeypatch, caplog):
     assert list(copies) == [0] and "part-1 is inflated many times" in caplog.text
     monkeypatch.setattr(zstd_reader, "_IDLE_READS", 0)
     assert (data[1100]["n"], list(copies)) == (1100, [1])
+
+
+def test_stored_indexes_open(monkeypatch):
+    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "text-index-1", ".", dirs_exist_ok=True)
+    monkeypatch.setattr(scan, "_scan", None)
+    for data in (jd.csv("table.csv"), jd.jsonl("table.jsonl")):
+        assert columns(data) == ROWS
+
+
+@pytest.mark.parametrize("kind", ["lines", "array", "csv", "text"])
+def test_fuzz_text(kind, monkeypatch):
+    monkeypatch.setenv("JAXDATA_CACHE", os.devnull)
+    rows = [row | {"inner": {"list": [1, 2]}} for row in flat_rows(kind, 3)]
+    read, content = {
+        "lines": (jd.jsonl, json_lines(rows)),
+        "array": (jd.jsonl, json.dumps(rows, indent=1).encode()),
+        "csv": (jd.csv, TABLE.encode()),
+        "text": (partial(jd.text, separator="\n2"), TABLE.encode()),
+    }[kind]
+    marks = [bytes([byte]) for byte in b'\n\r",;\\[]{}'] + [b"null", b"\\ud800"]
+
+    def attempt(rng):
+        data = read(written(mutated(content, rng, words=marks)), on_error="substitute")
+        try:
+            assert all(len(column) == len(data) for column in jax.tree.leaves(data.to_numpy()))
+        except jd.DataError as error:
+            assert "does not match its index" not in str(error)
+            raise
+
+    fuzz(attempt, 20_000, "Pass decimal=|no name for column|is good", some_are_read=True)

@@ -51,6 +51,7 @@ def csv(
     *,
     fill: float | Mapping[str, Any] | None = None,
     types: Mapping[str, DTypeLike] | None = None,
+    gaps: Sequence[str] = (),
     separator: str | None = None,
     quote: str | None = '"',
     names: Sequence[str] | None = None,
@@ -71,6 +72,7 @@ def csv(
         fill: What stands in for a gap: a number for every numeric column that can hold it, or a
             value for each named column. Without it, a gap among integers is a bad record.
         types: The dtype, or `str`, of some columns, as in `{"zip": str}` to keep leading zeros.
+        gaps: More spellings of a missing value, such as `["?"]`.
         separator: The character between fields. By default, the header's `,`, `;`, tab or `|`.
         quote: The character around fields that hold others, or `None` if there is none.
         names: The names of all columns, for files without a header.
@@ -85,7 +87,7 @@ def csv(
     from jaxdata.formats.text.csv_syntax import Csv
     from jaxdata.formats.text.source import open_rows
 
-    syntax = Csv(separator, quote, names, skip_rows, encoding, decimal, thousands, types or {})
+    syntax = Csv(separator, quote, names, skip_rows, encoding, decimal, thousands, types or {}, gaps)
     found = expand(files, storage_options)
     return open_rows(syntax, found, on_error != "raise", columns, fill).dataset(on_error)
 

@@ -48,6 +48,7 @@ class Csv(Syntax):
     decimal: str | None = None
     thousands: str | None = None
     types: Mapping[str, Any] = field(default_factory=dict)
+    gaps: Sequence[str] = ()
     name = "csv"
 
     def __post_init__(self) -> None:
@@ -59,13 +60,16 @@ class Csv(Syntax):
                 raise ValueError(f"{setting} must be one ASCII character, not {mark!r}.")
         if self.thousands == (self.decimal or "."):
             raise ValueError(f"thousands={self.thousands!r} needs another mark as decimal=.")
+        if isinstance(self.gaps, str):
+            raise TypeError(f"gaps must be a list, as in [{self.gaps!r}].")
+        self._nulls = [space + gap for gap in (*_GAPS, *self.gaps) for space in ("", " ")]
         names = self.names
         if isinstance(names, str) or (names is not None and not 0 < len({*names}) == len(names)):
             raise ValueError(f"names must be a list of different names, not {names!r}.")
 
     def settings(self) -> tuple[Any, ...]:
         names = self.names and tuple(self.names)
-        return self.separator, self.quote, names, self.skip_rows, self.encoding
+        return self.separator, self.quote, names, self.skip_rows, self.encoding, tuple(self.gaps)
 
     def key(self) -> tuple[Any, ...]:
         return *self.settings(), self.decimal, self.thousands
@@ -162,13 +166,13 @@ class Csv(Syntax):
         data = as_utf8(data, self.encoding)
         batch = self._read(data, header, column_types=types | written, include_columns=[*types])
         arrays = [
-            self._numbers(array, types[name]) if name in written else _null_if(array, [""])
+            self._numbers(array, types[name]) if name in written else _null_if(array, ["", *self.gaps])
             for name, array in zip(types, batch.columns, strict=True)
         ]
         return pa.record_batch(arrays, schema=schema)
 
     def _numbers(self, array: pa.Array, kind: pa.DataType) -> pa.Array:
-        array = pc.utf8_trim_whitespace(_null_if(array, _GAPS))
+        array = pc.utf8_trim_whitespace(_null_if(array, self._nulls))
         if self.thousands:
             array = pc.replace_substring(array, self.thousands, "")
         if self.decimal == ",":
@@ -185,7 +189,7 @@ class Csv(Syntax):
             arrow_csv.ParseOptions(
                 header["separator"], self.quote or False, newlines_in_values=True
             ),
-            arrow_csv.ConvertOptions(False, null_values=_GAPS, **_BOOLS, **conversion),
+            arrow_csv.ConvertOptions(False, null_values=self._nulls, **_BOOLS, **conversion),
         )
         return one_batch(table)
 
