@@ -355,7 +355,9 @@ def test_copies_of_zstd_files_give_way_or_are_done_without(monkeypatch, caplog):
 
 
 def test_stored_indexes_open(monkeypatch):
-    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "text-index-1", ".", dirs_exist_ok=True)
+    shutil.copytree(
+        Path(__file__).parents[1] / "fixtures" / "text-index-1", ".", dirs_exist_ok=True
+    )
     monkeypatch.setattr(scan, "_scan", None)
     for data in (jd.csv("table.csv"), jd.jsonl("table.jsonl")):
         assert columns(data) == ROWS

@@ -12,13 +12,13 @@ from jaxdata.formats.arrow.columns import ArrowColumn
 NULL_ADVICE = "Say what stands in for one, as in fill=0 or fill={column: value}."
 
 
-def checked_names(names: Sequence[str] | None, present: list[str]) -> list[str]:
-    if names is None:
-        names = [name for name in present if not name.startswith("__index_level_")]  # pandas's
+def checked_names(
+    names: Sequence[str], present: list[str], is_repeated: Callable[[str], bool] = lambda _: False
+) -> list[str]:
     if isinstance(names, str) or not len(names):
         raise TypeError(f'columns must be a list of names, as in ["text"], not {names!r}.')
     for name in names:
-        if present.count(name) != 1:
+        if name not in present or is_repeated(name):
             amount = "more than one" if name in present else "no"
             raise KeyError(f"There is {amount} column {name!r}. The columns are {present}.")
     return list(dict.fromkeys(names))

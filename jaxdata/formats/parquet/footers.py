@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 from jaxdata.errors import DataError
 from jaxdata.formats.arrow.columns import ArrowColumn, columns_of
 from jaxdata.formats.arrow.rows import chosen_columns
+from jaxdata.formats.arrow.settings import checked_names
 from jaxdata.formats.parquet.tables import unified
 from jaxdata.indices import Indices
 from jaxdata.storage import manifest
@@ -248,13 +249,7 @@ def _checked_names(names: Sequence[str] | None, schemas: list[Any], keys: list[s
     present = list(dict.fromkeys([*(name for each in schemas for name in each.names), *keys]))
     if names is None:  # pyarrow goes by the first file too. pandas adds the index.
         names = [n for n in [*schemas[0].names, *keys] if not n.startswith("__index_level_")]
-    if isinstance(names, str) or not len(names):
-        raise TypeError(f'columns must be a list of names, as in ["text"], not {names!r}.')
-    for name in names:
-        if name not in present or any(each.names.count(name) > 1 for each in schemas):
-            amount = "more than one" if name in present else "no"
-            raise KeyError(f"There is {amount} column {name!r}. The columns are {present}.")
-    return list(dict.fromkeys(names))
+    return checked_names(names, present, lambda n: any(s.names.count(n) > 1 for s in schemas))
 
 
 def _chosen(

@@ -87,7 +87,9 @@ def csv(
     from jaxdata.formats.text.csv_syntax import Csv
     from jaxdata.formats.text.source import open_rows
 
-    syntax = Csv(separator, quote, names, skip_rows, encoding, decimal, thousands, types or {}, gaps)
+    syntax = Csv(
+        separator, quote, names, skip_rows, encoding, decimal, thousands, types or {}, gaps
+    )
     found = expand(files, storage_options)
     return open_rows(syntax, found, on_error != "raise", columns, fill).dataset(on_error)
 

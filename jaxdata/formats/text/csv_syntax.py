@@ -166,7 +166,9 @@ class Csv(Syntax):
         data = as_utf8(data, self.encoding)
         batch = self._read(data, header, column_types=types | written, include_columns=[*types])
         arrays = [
-            self._numbers(array, types[name]) if name in written else _null_if(array, ["", *self.gaps])
+            self._numbers(array, types[name])
+            if name in written
+            else _null_if(array, ["", *self.gaps])
             for name, array in zip(types, batch.columns, strict=True)
         ]
         return pa.record_batch(arrays, schema=schema)
@@ -185,11 +187,17 @@ class Csv(Syntax):
         """Without names in `header`, the first row has them."""
         table = arrow_csv.read_csv(
             pa.BufferReader(data),
-            arrow_csv.ReadOptions(False, len(data) + 1, column_names=header["names"]),
-            arrow_csv.ParseOptions(
-                header["separator"], self.quote or False, newlines_in_values=True
+            arrow_csv.ReadOptions(
+                use_threads=False, block_size=len(data) + 1, column_names=header["names"]
             ),
-            arrow_csv.ConvertOptions(False, null_values=self._nulls, **_BOOLS, **conversion),
+            arrow_csv.ParseOptions(
+                delimiter=header["separator"],
+                quote_char=self.quote or False,
+                newlines_in_values=True,
+            ),
+            arrow_csv.ConvertOptions(
+                check_utf8=False, null_values=self._nulls, **_BOOLS, **conversion
+            ),
         )
         return one_batch(table)
 
