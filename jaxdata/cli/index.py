@@ -21,7 +21,7 @@ def index(target: Target, arguments: Namespace) -> Report:
     if format.indexer is None:
         return Report(facts, [f"{format.name} needs no index, so nothing was written."])
     indexes = format.indexer().write_sidecars(files)
-    counts = [len(each["offsets"]) - 1 for each in indexes]
+    counts = [each.get("count", len(each["offsets"]) - 1) for each in indexes]
     for file, count in zip(files, counts, strict=True):
         facts["sidecars"].append({"path": file.path + SIDECAR_SUFFIX, "records": count})
     bad = list(filter(None, map(break_in, files, indexes)))

@@ -1,8 +1,9 @@
 """JSON Lines and CSV beside Hugging Face datasets and Ray Data, from a cold start.
 
-`JAXDATA_BENCH_TEXT_MB` sets the size of the text, 2,000 by default. Each contender has a process and
-a cache folder of its own, and its clock starts after its imports, and after Ray has started. A peer's
-epoch is stopped after a few seconds of batches, and the rest is taken to go at the same rate.
+`JAXDATA_BENCH_TEXT_MB` sets the size of the text, 2,000 by default. Each contender has a process
+and a cache folder of its own, and its clock starts after its imports, and after Ray has started. A
+peer's epoch is stopped after a few seconds of batches, and the rest is taken to go at the same
+rate.
 """
 
 import json

@@ -159,7 +159,7 @@ def test_options_reach_the_reader_and_its_index(run, path, monkeypatch):
     assert "csv does not take" in run("inspect", path, "--options", '{"sep": 1}', status=2)
     options = "--options", '{"skip_rows": 1}'
     run("index", path, *options)
-    monkeypatch.setattr("jaxdata.formats.text.scan._scan", None)
+    monkeypatch.setattr("jaxdata.formats.text.scan._Cutter", None)
     bad = run("verify", path, *options, "--json", status=1)["bad"]
     assert [each["problem"][:7] for each in bad] == ["Line 4:", "Line 5:"]
 

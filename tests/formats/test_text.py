@@ -105,7 +105,7 @@ def test_csv_values_equal_those_of_pyarrow_and_pandas(separator, packer):
     writer.writerows(rows)
     data = jd.csv(written(PACKERS[packer](stream.getvalue().encode())))
     assert [plain(row) for row in data] == rows
-    options = pa.csv.ParseOptions(separator, newlines_in_values=True)
+    options = pa.csv.ParseOptions(delimiter=separator, newlines_in_values=True)
     theirs = pa.csv.read_csv(written(stream.getvalue(), "plain"), parse_options=options)
     assert columns(data) == theirs.to_pydict()
     pandas = pytest.importorskip("pandas")
@@ -178,7 +178,9 @@ def test_an_ambiguous_table_names_the_cause_and_the_setting(content, message):
 
 def test_gaps_and_chosen_types():
     name = written('n,x,word,zip,none\n1,1.5,NA,007,\n,NA,,"1,234",\n')
-    data = jd.csv(name, types={"zip": str, "x": "float32"}, fill={"n": -1, "x": 0, "none": 9})
+    data = jd.csv(
+        name, types={"zip": str, "word": str, "x": "float32"}, fill={"n": -1, "x": 0, "none": 9}
+    )
     expected = {"n": [1, -1], "x": [1.5, 0], "word": ["NA", None], "zip": ["007", "1,234"]}
     assert (columns(data), data.spec["x"].dtype) == (expected | {"none": [9, 9]}, np.float32)
     assert columns(jd.csv(name, ["zip"], thousands=",")) == {"zip": [7, 1234]}
@@ -358,7 +360,7 @@ def test_stored_indexes_open(monkeypatch):
     shutil.copytree(
         Path(__file__).parents[1] / "fixtures" / "text-index-1", ".", dirs_exist_ok=True
     )
-    monkeypatch.setattr(scan, "_scan", None)
+    monkeypatch.setattr(scan, "_Cutter", None)
     for data in (jd.csv("table.csv"), jd.jsonl("table.jsonl")):
         assert columns(data) == ROWS
 

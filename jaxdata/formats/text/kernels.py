@@ -122,7 +122,10 @@ def csv_rows(data: Array, final: bool, separator: int, quote: int, width: int, o
                 at += after == quote
             if at >= size:
                 return _add(out, count, start, size, OPEN_QUOTE) if final else count
-            if after > _SPACE and after != separator:
+            while after == _SPACE != separator:
+                at += 1
+                after = byte_at(data, at + 1) if at + 1 < size else _LF
+            if after > _CR and after != separator:
                 flaw = STRAY_QUOTE
         at += 1
     return count
