@@ -6,6 +6,7 @@ from jaxdata.runtime.limits import usable_cores, usable_memory
 # (bytes, seconds) that a chunk stays within, for one pair at least. A small chunk stays in the
 # processor's cache, but one that is very quick to read is worth less than its handover costs.
 _CHUNK_LIMITS = ((8 << 20, 0.01), (16 << 20, 0.003))
+_MOST_SLACK = 8
 _SLOW_STEP_SECONDS = 0.02
 _MEMORY = 0.85
 _MOST_AHEAD_BYTES = 1 << 30
@@ -46,6 +47,14 @@ class Autotuner:
         self.sharing = 1
         self.caller_places = False
 
+    @property
+    def slack(self) -> float:
+        """How many times the usual seconds a chunk may take.
+
+        Many threads queue for the GIL. Smaller chunks would make up for that by queueing more.
+        """
+        return min(max(self.threads / 2, 1), _MOST_SLACK)
+
     def caller_waited(self) -> None:
         self.threads = min(self.threads * 2, self._most_threads)
 
@@ -66,7 +75,8 @@ class Autotuner:
         self._seconds = self._seconds * _MEMORY + chunk.read_seconds * chunk.threads
         step_seconds = self._seconds / self._steps + self._place_seconds
         slots = self.threads + 2
-        fitting = (min(size / step_bytes, time / step_seconds) for size, time in _CHUNK_LIMITS)
+        cost = step_seconds / self.slack
+        fitting = (min(size / step_bytes, time / cost) for size, time in _CHUNK_LIMITS)
         count = min(max(fitting), 4 * chunk.count)
         if self._prefetch is not None:
             count = min(count, self._prefetch / slots)

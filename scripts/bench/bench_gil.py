@@ -1,7 +1,8 @@
 """The share of a reading thread's work that only one thread can do at a time, sampled by py-spy.
 
 That is the time under the GIL, or inside a `with` block on a lock. A share of 5% caps a loader at
-about 20 cores, and can be measured on a machine that has far fewer.
+about 20 cores, and can be measured on a machine that has far fewer. It must be idle: samples
+pile up wherever a thread loses its core.
 """
 
 import ast
@@ -15,6 +16,7 @@ import tempfile
 from collections import Counter
 from contextlib import closing
 from pathlib import Path
+from unittest import mock
 
 import bench_examples
 import bench_images
@@ -26,6 +28,7 @@ from harness import Figure, case
 
 import jaxdata as jd
 from jaxdata import features as F
+from jaxdata.loader.autotuner import Autotuner
 
 # Each of the two passes takes this many samples, so their counts can be divided.
 RATE, SECONDS = 400, 6
@@ -79,7 +82,9 @@ def serial_share(name, dataset, batch_size, most=None):
     """Prints where one reading thread holds up all others, and gives the share of its time."""
     # Placing is left out: on CPU devices it is all Python's, and on others mostly a copy.
     settings = {"shuffle": True, "epochs": None, "threads": 1, "sharding": "host"}
-    with closing(jd.Loader(dataset, batch_size, **settings)) as loader:
+    # Chunks are sized as for 16 threads, whose limit this is, and py-spy's pauses shrink them less.
+    slack = mock.patch.object(Autotuner, "slack", Autotuner(16, None).slack)
+    with slack, closing(jd.Loader(dataset, batch_size, **settings)) as loader:
         batches = iter(loader)
         # Past compiling, and the first epoch of data that is then kept in memory.
         while loader.stats.seconds < (2 if loader.epoch else SECONDS):
@@ -92,7 +97,7 @@ def serial_share(name, dataset, batch_size, most=None):
         function, file, line = next((f for f in stack[::-1] if "/jaxdata/" in f[1]), stack[-1])
         place = f"{file.rpartition('/jaxdata/')[2]}:{line} {function}"
         places[f"{place}, locked" if is_locked(stack) else place] += count
-    for place, count in places.most_common(8):
+    for place, count in places.most_common(12):
         print(f"    {count / working.total():6.1%}  {place}")
     share = 100 * places.total() / working.total()
     return Figure(f"{name}, batch {batch_size:,}", share, "% of the time", most=most)

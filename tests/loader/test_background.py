@@ -17,6 +17,8 @@ from contract import assert_same
 
 import jaxdata as jd
 from jaxdata.loader import pipeline
+from jaxdata.loader.autotuner import Autotuner
+from jaxdata.loader.chunk import Chunk
 from jaxdata.runtime import buffers
 
 
@@ -82,6 +84,15 @@ def test_threads_share_one_slow_batch_when_few_may_be_ahead():
     batches = list(jd.Loader(dataset, 32, threads=4, prefetch=1))
     assert np.concatenate(batches).tolist() == list(range(256))
     assert any(name.startswith("jaxdata-map") for name in threads)
+
+
+def test_threads_that_slow_each_other_down_keep_their_chunks():
+    def steps_a_chunk(threads):
+        tuner = Autotuner(threads, None)
+        tuner.learn(Chunk(0, 100, nbytes=100, read_seconds=0.01 * threads))
+        return tuner.count
+
+    assert steps_a_chunk(2) == steps_a_chunk(16) == 50
 
 
 def test_abandoned_loops_leave_nothing_behind():
