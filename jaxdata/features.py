@@ -121,17 +121,25 @@ class Bytes(Feature):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Image(Feature):
-    """One PNG or JPEG of a known (height, width, channels), as uint8 pixels."""
+    """One encoded image of a known (height, width, channels), as pixels.
+
+    With one channel, a palette image gives its indices. `dtype` is "uint16" or "float32" for
+    images that hold those, such as depth maps.
+    """
 
     shape: Any
+    dtype: Any = "uint8"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         advice = "Read images of varying size with F.Bytes(), and then use jd.decode_images."
-        shape = _shape(self.shape, np.dtype(np.uint8), advice)
-        if len(shape) != 3 or 0 in shape or shape[2] not in (1, 3, 4):
+        dtype = _dtype(self.dtype).newbyteorder("=")
+        one_of("The dtype of F.Image", dtype.name, "uint8", "uint16", "int32", "float32")
+        shape = _shape(self.shape, dtype, advice)
+        channels = (1, 3, 4) if dtype == np.uint8 else (1, 2, 3, 4)
+        if len(shape) != 3 or 0 in shape or shape[2] not in channels:
             raise ValueError(f"F.Image needs (height, width, 1, 3 or 4 channels), not {shape}.")
-        self._settle(shape=shape)
+        self._settle(shape=shape, dtype=dtype)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -204,7 +212,7 @@ class Sequence(Repeated):
 def row_type(feature: Feature) -> tuple[tuple[int, ...], np.dtype[Any]]:
     """The shape and dtype of one row of a feature's column."""
     if isinstance(feature, Image):
-        return feature.shape, np.dtype(np.uint8)
+        return feature.shape, feature.dtype
     if isinstance(feature, Fixed | Raw) and None not in feature.shape:
         return feature.shape, feature.dtype.newbyteorder("=")
     if isinstance(feature, Repeated) and feature.max_len is not None:

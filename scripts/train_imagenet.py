@@ -52,7 +52,9 @@ def run(folder, args):
 
     def images(split, **settings):
         records = jd.tfrecord(f"{folder}/{split}-*", features=features)
-        return jd.decode_images(records, args.size, column=IMAGE, cache=args.cache, **settings)
+        return jd.decode_images(
+            records, args.size, column=IMAGE, mode="RGB", cache=args.cache, **settings
+        )
 
     train = jd.Loader(
         images("train", crop="random"),

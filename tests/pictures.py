@@ -2,6 +2,8 @@
 
 import functools
 import io
+import struct
+import zlib
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -37,3 +39,16 @@ def exif(orientation, endian="<"):
     tags.endian = endian
     tags[0x010F], tags[0x0112] = "A camera", orientation
     return tags
+
+
+def png_chunk(body):
+    return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+
+def png_file(width, height, bits, colour_type, lines):
+    header, deflated = (
+        struct.pack(">IIBB3x", width, height, bits, colour_type),
+        zlib.compress(lines),
+    )
+    bodies = b"IHDR" + header, b"IDAT" + deflated[:9], b"IDAT" + deflated[9:], b"IEND"
+    return b"\x89PNG\r\n\x1a\n" + b"".join(map(png_chunk, bodies))

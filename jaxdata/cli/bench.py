@@ -64,7 +64,8 @@ def _dataset(target: Target, arguments: Namespace) -> tuple[Dataset, list[str]]:
         dataset = dataset.select(*arguments.columns.split(","))
     if not arguments.raw and dataset and isinstance(dataset.spec, dict):
         for column in filter(dataset.spec.__contains__, encoded_image_columns(dataset)):
-            dataset = decode_images(dataset, arguments.image_size, crop="random", column=column)
+            side = arguments.image_size
+            dataset = decode_images(dataset, side, crop="random", column=column, mode="RGB")
             work.append(f"decode {column} to {arguments.image_size} pixels square")
     return dataset, work
 

@@ -210,6 +210,7 @@ def test_a_bad_image_is_named_or_substituted(tmp_path, encoded):
         ({"crop": "centre"}, ValueError, "crop must be one of"),
         ({"crop": "random", "size": None}, ValueError, "needs a size"),
         ({"crop": "random", "fraction": 0.9}, ValueError, "takes scale="),
+        ({"mode": "gray"}, ValueError, "mode must be one of"),
         ({"fraction": 1.14}, ValueError, "at most 1"),
         ({"scale": (0.5, 2)}, ValueError, "scale must be"),
         ({"scale": (0.5, 1)}, ValueError, 'need crop="random"'),
@@ -232,7 +233,7 @@ def test_substituting_after_a_mix_is_refused(images):
 
 
 def test_a_column_of_paths_is_explained():
-    with pytest.raises(jd.DataError, match="read the files in a map"):
+    with pytest.raises(jd.DataError, match="read the files with jd"):
         jd.decode_images(jd.from_arrays({"image": ["cat.jpg"]}), 8)[0]
 
 

@@ -1,12 +1,11 @@
 import io
 import struct
-import zlib
 
 import jax
 import numpy as np
 import pytest
 from mutations import fuzz, mutated
-from pictures import difference, encode, exif, opened, photo
+from pictures import difference, encode, exif, opened, photo, png_file
 from PIL import Image
 
 import jaxdata as jd
@@ -52,18 +51,6 @@ def test_exif_rotation_is_applied(format, orientation):
 
 def test_damaged_exif_means_upright():
     assert decode_rgb(encode(photo(), exif=b"Exif\0\0II*\0\xff\xff\0\0")).shape == (75, 101, 3)
-
-
-def png_file(width, height, bits, colour_type, lines):
-    def chunk(body):
-        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
-
-    header, deflated = (
-        struct.pack(">IIBB3x", width, height, bits, colour_type),
-        zlib.compress(lines),
-    )
-    bodies = b"IHDR" + header, b"IDAT" + deflated[:9], b"IDAT" + deflated[9:], b"IEND"
-    return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, bodies))
 
 
 def test_16_bit_images_keep_their_high_bytes():
@@ -316,7 +303,9 @@ def test_pngs_of_the_right_size_come_out_the_same_among_other_images(crop):
         Image.fromarray(pixels).save(stream := io.BytesIO(), "PNG", optimize=True)
         images.append(stream.getvalue())
     dataset = jd.from_arrays({"image": images})
-    together = jd.decode_images(dataset, (6, 9), crop=crop).to_numpy()["image"]
-    singly = jd.decode_images(dataset, (6, 9), crop=crop, cache=True).to_numpy()["image"]
+    together = jd.decode_images(dataset, (6, 9), crop=crop, mode="RGB").to_numpy()["image"]
+    singly = jd.decode_images(dataset, (6, 9), crop=crop, mode="RGB", cache=True).to_numpy()[
+        "image"
+    ]
     np.testing.assert_array_equal(together, singly)
     np.testing.assert_array_equal(together[3], Image.open(io.BytesIO(images[3])))

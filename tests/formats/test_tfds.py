@@ -98,6 +98,21 @@ def prepare(folder, features=DIALECTS["new"], records=RECORDS, **info):
     return folder
 
 
+def test_depth_images_are_exact(tmp_path):
+    metres = np.random.default_rng(0).uniform(0.3, 4, (2, 4, 5, 1)).astype(np.float32)
+    millimetres = (metres * 1000).astype(np.uint16)
+    features, records = {}, [{}, {}]
+    for name, shape in {"": [4, 5, 1], "_any": [-1, -1, 1]}.items():
+        features[f"m{name}"] = new("image", shape=shape, dtype="float32")
+        features[f"mm{name}"] = new("image", shape=shape, dtype="uint16")
+        for record, m, mm in zip(records, metres, millimetres, strict=True):
+            record |= {f"m{name}": png(m.view(np.uint8)), f"mm{name}": png(mm[..., 0])}
+    train = jd.tfds(prepare(tmp_path, new_dict(features), list(map(example, records)))).train
+    rows = check_dataset(jd.decode_images(train, column="mm_any", mode="stored"))
+    assert_same([rows["m"], np.stack(rows["m_any"])], [metres] * 2)
+    assert_same([rows["mm"], rows["mm_any"]], [millimetres] * 2)
+
+
 @pytest.mark.parametrize(
     ("dialect", "info"), [("new", {"fileFormat": "array_record"}), ("old", {}), ("mixed", {})]
 )

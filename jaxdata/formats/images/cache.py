@@ -8,22 +8,27 @@ import os
 import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxdata.errors import import_extra, whole_number
-from jaxdata.formats.images.pixels import Pixels
+from jaxdata.formats.images.headers import jpeg_header, png_header
+from jaxdata.formats.images.pixels import CHANNELS, Mode
 from jaxdata.hashing import derive
+from jaxdata.indices import Array
 from jaxdata.runtime import budget
 from jaxdata.storage.atomic import atomic_write
 from jaxdata.storage.urls import is_url, shown
 
 # Raise it whenever the layout changes, or the pixels that the same settings give.
-_FORMAT_VERSION = 1
-# Height, width and a checksum of the pixels, which follow.
-_HEADER = struct.Struct("<IIQ")
+_FORMAT_VERSION = 2
+# Height, width, channels and dtype, before the pixels. A checksum of it all comes last.
+_HEADER = struct.Struct("<III4s")
+# Height, width and a checksum of the RGB pixels, which follow.
+_HEADER_1 = struct.Struct("<IIQ")
 # What Python spends on an entry in memory, besides its pixels.
 _ENTRY_BYTES = 400
 # The budget counts reads, and this many images make a large one.
@@ -32,7 +37,9 @@ _IMAGES_A_READ = 1024
 _log = logging.getLogger("jaxdata")
 
 
-def pixel_cache(cache: bool | int | str | os.PathLike[str], settings: str) -> "PixelCache | None":
+def pixel_cache(
+    cache: bool | int | str | os.PathLike[str], settings: str, mode: Mode
+) -> "PixelCache | None":
     """The cache that a `cache=` argument asks for. `settings` spells out what shapes the pixels."""
     if isinstance(cache, bool):
         return _InMemory(None) if cache else None
@@ -40,8 +47,10 @@ def pixel_cache(cache: bool | int | str | os.PathLike[str], settings: str) -> "P
         return _InMemory(whole_number("cache, if it is neither a bool nor a folder,", cache))
     if is_url(cache) or os.path.isfile(cache):
         raise ValueError(f"cache must be a folder on a local disk, not {shown(cache)!r}.")
-    name = f"pixels-v{_FORMAT_VERSION}-{derive(settings):016x}"
-    return _InFolder(Path(cache).expanduser().absolute() / name)
+    folder, name = Path(cache).expanduser().absolute(), f"{derive(settings, mode):016x}"
+    earlier = folder / f"pixels-v1-{derive(settings):016x}" if CHANNELS.get(mode) == 3 else None
+    earlier = earlier if earlier and os.path.isdir(earlier) else None
+    return _InFolder(folder / f"pixels-v{_FORMAT_VERSION}-{name}", earlier)
 
 
 class PixelCache(ABC):
@@ -50,20 +59,20 @@ class PixelCache(ABC):
     def __init__(self) -> None:
         self._xxhash = import_extra("xxhash", "images")
 
-    def pixels(self, encoded: bytes, decode: Callable[[bytes], Pixels]) -> Pixels:
+    def pixels(self, encoded: bytes, decode: Callable[[bytes], Array]) -> Array:
         """`decode(encoded)`, from the cache if it is there."""
         key = self._xxhash.xxh3_128_hexdigest(encoded)
-        pixels = self._load(key)
+        pixels = self._load(key, encoded)
         if pixels is None:
             pixels = decode(encoded)
             self._store(key, pixels)
         return pixels
 
     @abstractmethod
-    def _load(self, key: str) -> Pixels | None: ...
+    def _load(self, key: str, encoded: bytes) -> Array | None: ...
 
     @abstractmethod
-    def _store(self, key: str, pixels: Pixels) -> None: ...
+    def _store(self, key: str, pixels: Array) -> None: ...
 
 
 class _InMemory(PixelCache):
@@ -76,19 +85,19 @@ class _InMemory(PixelCache):
     def __init__(self, nbytes: int | None) -> None:
         super().__init__()
         self._nbytes = nbytes
-        self._entries = budget.Shelf[str, Pixels](budget.Kind.OPTIONAL)
+        self._entries = budget.Shelf[str, Array](budget.Kind.OPTIONAL)
         self._used = 0
         self._reported = False
 
     def __reduce__(self) -> Any:
         return _InMemory, (self._nbytes,)
 
-    def _load(self, key: str) -> Pixels | None:
+    def _load(self, key: str, encoded: bytes) -> Array | None:
         if self._nbytes is None:
             self._entries.use(1 / _IMAGES_A_READ)
         return self._entries.values.get(key)
 
-    def _store(self, key: str, pixels: Pixels) -> None:
+    def _store(self, key: str, pixels: Array) -> None:
         cost = pixels.nbytes + _ENTRY_BYTES
         with budget.lock:
             if key in self._entries.values:
@@ -109,40 +118,45 @@ class _InMemory(PixelCache):
 
 
 class _InFolder(PixelCache):
-    """One file an image. An entry that is missing or damaged is simply made again."""
+    """One file an image. An entry that is missing or damaged is simply made again.
 
-    def __init__(self, folder: Path) -> None:
+    Args:
+        earlier: The entries of format 1 for the same settings, if there are any.
+    """
+
+    def __init__(self, folder: Path, earlier: Path | None) -> None:
         super().__init__()
-        self._folder = folder
+        self._folder, self._earlier = folder, earlier
         self._writable = True
 
     def __reduce__(self) -> Any:
-        return _InFolder, (self._folder,)
+        return _InFolder, (self._folder, self._earlier)
 
-    def _path(self, key: str) -> str:
-        return f"{self._folder}/{key[:2]}/{key[2:]}"
-
-    def _checksum(self, key: str, pixels: Pixels) -> int:
-        checksum: int = self._xxhash.xxh3_64_intdigest(pixels, seed=int(key[:16], 16))
+    def _checksum(self, key: str, content: Any) -> int:
+        checksum: int = self._xxhash.xxh3_64_intdigest(content, seed=int(key[:16], 16))
         return checksum
 
-    def _load(self, key: str) -> Pixels | None:
-        try:
-            with open(self._path(key), "rb", buffering=0) as stream:
-                entry = stream.readall()
-            height, width, checksum = _HEADER.unpack_from(entry)
-            pixels = np.frombuffer(entry, np.uint8, offset=_HEADER.size).reshape(height, width, 3)
-        except (OSError, ValueError, struct.error):
-            return None
-        return pixels if self._checksum(key, pixels) == checksum else None
+    def _load(self, key: str, encoded: bytes) -> Array | None:
+        entry = _content(self._folder, key)
+        if entry and self._checksum(key, entry[:-8]).to_bytes(8, "little") == entry[-8:]:
+            *shape, dtype = _HEADER.unpack_from(entry)
+            return np.frombuffer(entry[_HEADER.size : -8], dtype.decode().strip()).reshape(shape)
+        if self._earlier and _decodes_as_in_format_1(encoded):
+            entry = _content(self._earlier, key)
+            with suppress(ValueError, struct.error):
+                height, width, checksum = _HEADER_1.unpack_from(entry)
+                if self._checksum(key, pixels := entry[_HEADER_1.size :]) == checksum:
+                    return np.frombuffer(pixels, np.uint8).reshape(height, width, 3)
+        return None
 
-    def _store(self, key: str, pixels: Pixels) -> None:
+    def _store(self, key: str, pixels: Array) -> None:
         if not self._writable:
             return
+        entry = _HEADER.pack(*pixels.shape, pixels.dtype.str.ljust(4).encode()) + pixels.tobytes()
         try:
-            with atomic_write(self._path(key), durable=False) as stream:
-                stream.write(_HEADER.pack(*pixels.shape[:2], self._checksum(key, pixels)))
-                stream.write(pixels.data)
+            with atomic_write(_path(self._folder, key), durable=False) as stream:
+                stream.write(entry)
+                stream.write(self._checksum(key, entry).to_bytes(8, "little"))
         except OSError as error:
             self._writable = False
             _log.warning(
@@ -150,3 +164,21 @@ class _InFolder(PixelCache):
                 self._folder.parent,
                 error,
             )
+
+
+def _path(folder: Path, key: str) -> str:
+    return f"{folder}/{key[:2]}/{key[2:]}"
+
+
+def _content(folder: Path, key: str) -> memoryview:
+    with suppress(OSError), open(_path(folder, key), "rb", buffering=0) as stream:
+        return memoryview(stream.readall())
+    return memoryview(b"")
+
+
+def _decodes_as_in_format_1(encoded: bytes) -> bool:
+    """Its writers missed some orientations, and made RGB of anything."""
+    if jpeg := jpeg_header(encoded):
+        return jpeg.orientation == 1
+    png = png_header(encoded)
+    return png is not None and png.channels in (1, 3) and (png.bits, png.orientation) == (8, 1)

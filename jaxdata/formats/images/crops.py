@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from jaxdata.formats.images.cache import PixelCache
-from jaxdata.formats.images.pixels import Pixels, Window, open_image
+from jaxdata.formats.images.pixels import CHANNELS, Mode, Pixels, Window, open_image
 from jaxdata.hashing import scramble
 from jaxdata.indices import Array
 
@@ -34,6 +34,7 @@ class Crop(ABC):
 
     shape: tuple[int, int]
     antialias: bool
+    mode: Mode
     draws_per_image: ClassVar[int] = 0
 
     @property
@@ -52,6 +53,19 @@ class Crop(ABC):
     ) -> None:
         """Writes the crop of one image to `out`."""
 
+    @abstractmethod
+    def box(self, height: int, width: int, draws: Sequence[float]) -> Box:
+        """The part of an image of this size that is kept."""
+
+    def nearest(self, values: Array, draws: Sequence[float]) -> Array:
+        """The crop of an image, in which each pixel is one of its own, so no value is made up."""
+        box = self.box(values.shape[0], values.shape[1], draws)
+        rows, columns = (
+            (start + (np.arange(count) + 0.5) * (length / count)).astype(np.int64)
+            for start, length, count in zip(box[:2], box[2:], self.shape, strict=True)
+        )
+        return values.take(rows, 0).take(columns, 1)
+
     @property
     @abstractmethod
     def cache_settings(self) -> str:
@@ -67,6 +81,12 @@ class Crop(ABC):
     def _resize(self, pixels: Pixels, box: Box, out: Pixels) -> None:
         from jaxdata.formats.images.resize import resize
 
+        if out.shape[2] != 3:  # The kernel weighs three channels at once.
+            three = np.empty((*self.shape, 3), np.uint8)
+            for channels in ([0, 0, 0],) if out.shape[2] == 1 else ([0, 1, 2], [3, 3, 3]):
+                self._resize(pixels.take(channels, 2), box, three)
+                out[..., channels] = three
+            return
         pixels.flags.writeable = False  # or numba would compile once for each kind
         resize(pixels, *map(float, box), self.antialias, out)
 
@@ -94,16 +114,16 @@ class FixedCrop(Crop):
             out[...] = cache.pixels(encoded, lambda data: self._decode(data, np.empty_like(out)))
 
     def _decode(self, encoded: bytes, out: Pixels) -> Pixels:
-        image = open_image(encoded)
-        box = self._box(image.height, image.width)
+        image = open_image(encoded, self.mode)
+        box = self.box(image.height, image.width, ())
         reduction = _reduction(min(box.height / self.shape[0], box.width / self.shape[1]) / _MARGIN)
         top, left, height, width = (side / reduction for side in box)
         above, before = image.corner(reduction)
         box = Box(above + top, before + left, height, width)
-        self._resize(image.decode(reduction=reduction, window=self._reach(box)), box, out)
+        self._resize(image.decode(out.shape[2], reduction, self._reach(box)), box, out)
         return out
 
-    def _box(self, height: int, width: int) -> Box:
+    def box(self, height: int, width: int, draws: Sequence[float]) -> Box:
         if self.fraction is None:
             return Box(0, 0, height, width)
         zoom = self.fraction * min(height / self.shape[0], width / self.shape[1])
@@ -128,10 +148,10 @@ class RandomCrop(Crop):
         self, out: Pixels, encoded: bytes, draws: Sequence[float], cache: PixelCache | None
     ) -> None:
         if cache is None:
-            image = open_image(encoded)
+            image = open_image(encoded, self.mode)
             reduction = self._reduction(image.height, image.width)
             box = self.box(*image.shape(reduction), draws)
-            pixels = image.decode(reduction=reduction, window=self._reach(box))
+            pixels = image.decode(out.shape[2], reduction, self._reach(box))
         else:
             pixels = cache.pixels(encoded, self._reduced)
             box = self.box(pixels.shape[0], pixels.shape[1], draws)
@@ -155,8 +175,8 @@ class RandomCrop(Crop):
         return Box((height - rows) // 2, (width - columns) // 2, rows, columns)
 
     def _reduced(self, encoded: bytes) -> Pixels:
-        image = open_image(encoded)
-        return image.decode(reduction=self._reduction(image.height, image.width))
+        image = open_image(encoded, self.mode)
+        return image.decode(CHANNELS[self.mode], self._reduction(image.height, image.width))
 
     def _reduction(self, height: int, width: int) -> int:
         """The reduction at which even the smallest box holds as many pixels as the result."""

@@ -3,25 +3,27 @@
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
+from itertools import pairwise
 from typing import Any, Literal
 
 import jax
 import numpy as np
 
-from jaxdata.core.batches import Batch, column_name
+from jaxdata.core.batches import Batch, column_name, objects
 from jaxdata.core.blame import BadRow
 from jaxdata.core.collate import collate
 from jaxdata.core.request import Request
 from jaxdata.core.selection import is_selected
 from jaxdata.core.source import Source, source_of
 from jaxdata.core.view import View
-from jaxdata.errors import one_of, sides_of
+from jaxdata.errors import DataError, one_of, sides_of
 from jaxdata.formats.images.cache import PixelCache, pixel_cache
 from jaxdata.formats.images.crops import Crop, FixedCrop, RandomCrop
-from jaxdata.formats.images.pixels import Pixels, decode_rgb
-from jaxdata.indices import Array
+from jaxdata.formats.images.pixels import CHANNELS, Lossy, Mode, decode_whole, open_image
+from jaxdata.indices import Array, Indices, starts_of
 from jaxdata.runtime.buffers import empty
 from jaxdata.runtime.lazy import cached_property
 from jaxdata.runtime.turns import Turns
@@ -38,21 +40,25 @@ def decode_images(
     crop: Literal["center", "random"] | None = "center",
     antialias: bool = True,
     column: str = "image",
+    mode: Literal["RGB", "L", "RGBA", "stored"] | None = None,
     cache: bool | int | str | os.PathLike[str] | None = False,
     fraction: float = 1.0,
     scale: tuple[float, float] = _SCALE,
     ratio: tuple[float, float] = _RATIO,
     on_error: OnError = "raise",
 ) -> Dataset:
-    """The dataset with a column of encoded images turned into upright RGB pixels, as uint8.
+    """The dataset with a column of encoded images turned into upright pixels.
 
     Args:
-        dataset: Any dataset that holds encoded images.
+        dataset: Any dataset that holds an encoded image a row, or a list of them.
         size: The side of the result, or its (height, width). None keeps each image's own size.
         crop: "center", "random" for the Inception random resized crop, or None to resize the
             whole image whatever its proportions.
         antialias: Whether to filter when shrinking. Without it, the resize is plain bilinear.
         column: The column's name. Join the names of nested columns with "/".
+        mode: "RGB", "L" for gray or "RGBA" converts to that, as uint8. "stored" keeps the depth,
+            the channels and palette indices, and resizes to the nearest pixel, as depth maps and
+            masks need. None is RGB, but refuses images that would lose any of those.
         cache: Keeps the pixels from before the random crop: True for 4 GiB of memory, a number
             of bytes, or a folder.
         fraction: How much of each side a centre crop keeps. ImageNet evaluation uses 0.875.
@@ -61,6 +67,7 @@ def decode_images(
         on_error: "substitute" puts a good row in place of one whose image cannot be decoded.
     """
     one_of("crop", crop, "center", "random", None)
+    one_of("mode", mode, None, "RGB", "L", "RGBA", "stored")
     if not 0 < fraction <= 1:
         raise ValueError(f"fraction must be above 0 and at most 1, not {fraction!r}.")
     if fraction != 1 and (crop != "center" or size is None):
@@ -68,15 +75,22 @@ def decode_images(
     ranges = _range("scale", scale, 1), _range("ratio", ratio, math.inf)
     if crop != "random" and ranges != (_SCALE, _RATIO):
         raise ValueError(f'scale and ratio need crop="random", not crop={crop!r}.')
+    if crop == "random" and size is None:
+        raise ValueError('crop="random" needs a size, as in decode_images(dataset, 224, ...).')
+    parent = source_of(dataset)
+    path, first = _find(parent.spec, column), None
+    with suppress(DataError, OSError):  # It comes again at its own step.
+        first = _at(parent.get(Request.direct([0])), path)[0] if parent.size else None
+    settled = mode or _default_mode(first, column)
     cropping: Crop | None = None
     if crop == "random":
-        if size is None:
-            raise ValueError('crop="random" needs a size, as in decode_images(dataset, 224, ...).')
-        cropping = RandomCrop(sides_of(size), bool(antialias), *ranges)
+        cropping = RandomCrop(sides_of(size), bool(antialias), settled, *ranges)
     elif size is not None:
-        cropping = FixedCrop(sides_of(size), bool(antialias), float(fraction) if crop else None)
-    kept = pixel_cache(cache or False, cropping.cache_settings if cropping else "whole")
-    source = Decoded(source_of(dataset), column, cropping, kept)
+        share = float(fraction) if crop else None
+        cropping = FixedCrop(sides_of(size), bool(antialias), settled, share)
+    settings = cropping.cache_settings if cropping and mode != "stored" else "whole"
+    kept = pixel_cache(cache or False, settings, settled)
+    source = Decoded(parent, column, _is_list(first), settled, cropping, kept)
     if source.mixture and on_error == "substitute":
         raise ValueError(
             'on_error="substitute" needs a fixed good row, and a shuffled mix has none. '
@@ -90,6 +104,28 @@ def _range(name: str, pair: Any, most: float) -> tuple[float, float]:
         limit = f" <= {most}" if most < math.inf else ""
         raise ValueError(f"{name} must be (low, high) with 0 < low <= high{limit}, not {pair!r}.")
     return float(pair[0]), float(pair[1])
+
+
+def _default_mode(first: Any, column: str) -> Mode:
+    """An odd image among photographs must not end a job. In any other column, it may be data."""
+    try:
+        data = _as_bytes(first[0] if _is_list(first) else first)
+        if data.startswith(b"\xff\xd8"):
+            return "photos"
+        open_image(data, "checked")
+    except Lossy as error:
+        raise ValueError(f"Column {column!r}, row 0: {error}") from None
+    except (ValueError, IndexError):
+        pass  # A bad image is reported at its own step.
+    return "checked"
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) or getattr(value, "dtype", np.uint8) == np.dtype(object)
+
+
+def _at(tree: Any, path: tuple[Any, ...]) -> Any:
+    return _encoded(dict(jax.tree.leaves_with_path(tree, is_leaf=_is_struct))[path])
 
 
 def _is_struct(node: Any) -> bool:
@@ -106,7 +142,7 @@ def _find(spec: Any, column: str) -> tuple[Any, ...]:
     encoded = {}
     for path, node in jax.tree.leaves_with_path(spec, is_leaf=_is_struct):
         leaf = _encoded(node)
-        if leaf.dtype == object and not leaf.shape:
+        if leaf.dtype == object and len(leaf.shape) <= 1:
             encoded[column_name(path) if path else column] = path
         elif not path or column_name(path) == column:
             raise TypeError(
@@ -125,49 +161,73 @@ class Decoded(View):
     """The parent with one column decoded. With no `crop`, each image keeps its own size."""
 
     def __init__(
-        self, parent: Source, column: str, crop: Crop | None, cache: PixelCache | None
+        self,
+        parent: Source,
+        column: str,
+        holds_lists: bool,
+        mode: Mode,
+        crop: Crop | None,
+        cache: PixelCache | None,
     ) -> None:
         super().__init__([parent])
-        self.column = column
+        self.column, self.holds_lists, self.mode, self.crop = column, holds_lists, mode, crop
         self.path = _find(parent.spec, column)
-        self.crop = crop
         self._cache = cache
         self._turns, self._png_turns = Turns(), Turns()
         self.random = isinstance(crop, RandomCrop)
 
     def key(self) -> tuple[Any, ...]:
-        return "decode_images-1", self.column, self.random, self.crop and asdict(self.crop)
+        return "decode_images-2", self.column, self.mode, self.crop and asdict(self.crop)
 
     def combine(self, batches: list[Batch], request: Request) -> Batch:
+        decode = self._decode_lists if self.holds_lists else self._decode
         with request.report.stage("decode"):
-            return self._replaced(batches[0], lambda images: self._decode(images, request))
+            return self._replaced(batches[0], lambda images: decode(images, request))
 
     def _decode(self, images: Array, request: Request) -> Batch:
-        if self.crop is None:
+        pixels = self._pixels(images, np.arange(len(request)), request)
+        return collate(pixels, request) if isinstance(pixels, list) else pixels
+
+    def _decode_lists(self, lists: Array, request: Request) -> Batch:
+        for row in (row for row, value in enumerate(lists) if not _is_list(value)):
+            problem = f"Expected a list of images, as in row 0, not {type(lists[row]).__name__}."
+            raise BadRow(row, problem, self.column)
+        counts = list(map(len, lists))
+        images = objects(image for value in lists for image in value)
+        pixels = self._pixels(images, np.arange(len(request)).repeat(counts), request)
+        if not isinstance(pixels, list) and len(set(counts)) == 1:
+            return pixels.reshape(len(counts), counts[0], *pixels.shape[1:])
+        spans = pairwise(starts_of(counts).tolist())
+        return collate([_stacked(pixels[start:end]) for start, end in spans], request)
+
+    def _pixels(self, images: Array, rows: Indices, request: Request) -> Array | list[Array]:
+        """The pixels of images that lie in these rows. Those of one row share their draws."""
+        crop, owners = self.crop, rows.tolist()
+        draws: Sequence[Sequence[float]] = [()] * len(images)
+        if crop and self.random:
+            draws = crop.draws(request.random_keys(self.ordinal)[rows])
+        if crop is None or self.mode == "stored":
             with self._turns.over(len(images)):
-                wholes = [self._whole(value, row) for row, value in enumerate(images)]
-            return collate(wholes, request)
-        out = empty((len(images), *self.crop.shape, 3), np.uint8)
-        rows = list(range(len(images)))
-        if self._cache is None and self.crop.keeps_an_image_of_its_shape:
+                return list(map(self._unfiltered, images, owners, draws))
+        out = empty((len(images), *crop.shape, CHANNELS[self.mode]), np.uint8)
+        places = list(range(len(images)))
+        if self._cache is None and crop.keeps_an_image_of_its_shape:
             from jaxdata.formats.images.png import decode_plain_pngs
 
             encoded = [value if isinstance(value, bytes) else b"" for value in images]
-            rows = decode_plain_pngs(encoded, out, self._png_turns)
-            if not rows:
+            if not (places := decode_plain_pngs(encoded, out, self._png_turns)):
                 return out
-        keys = request.random_keys(self.ordinal) if self.random else request.indices
-        draws = self.crop.draws(keys)
-        with self._turns.over(len(rows)):
-            for row in rows:
-                with self._naming(row):
-                    self.crop.fill(out[row], _as_bytes(images[row]), draws[row], self._cache)
+        with self._turns.over(len(places)):
+            for place in places:
+                with self._naming(owners[place]):
+                    crop.fill(out[place], _as_bytes(images[place]), draws[place], self._cache)
         return out
 
-    def _whole(self, value: Any, row: int) -> Pixels:
+    def _unfiltered(self, value: Any, row: int, draws: Sequence[float]) -> Array:
         with self._naming(row):
-            data = _as_bytes(value)
-            return self._cache.pixels(data, decode_rgb) if self._cache else decode_rgb(data)
+            data, decode = _as_bytes(value), partial(decode_whole, mode=self.mode)
+            whole = self._cache.pixels(data, decode) if self._cache else decode(data)
+        return self.crop.nearest(whole, draws) if self.crop else whole
 
     @contextmanager
     def _naming(self, row: int) -> Iterator[None]:
@@ -177,6 +237,15 @@ class Decoded(View):
         except ValueError as error:
             raise BadRow(row, str(error), self.column) from error
 
+    def error_at(
+        self, request: Request, row: int, problem: str, column: str | None = None
+    ) -> DataError:
+        """Of a row's several records, as beside a table of labels, it names the image's."""
+        [origins] = self.origins(request.take(slice(row, row + 1)))
+        narrows = len(origins) > 1 and isinstance(self.child.spec, Mapping)
+        images = self.child.select_columns([column_name(self.path[:1])]) if narrows else self.child
+        return images.error_at(request, row, problem, column)
+
     def _replaced(self, tree: Any, change: Callable[[Any], Any]) -> Any:
         def visit(path: tuple[Any, ...], node: Any) -> Any:
             return change(_encoded(node)) if path == self.path else node
@@ -185,9 +254,9 @@ class Decoded(View):
 
     @cached_property
     def spec(self) -> Any:
-        if self.crop is None:
+        if self.crop is None or self.mode == "stored" or self.holds_lists:
             return super().spec
-        pixels = jax.ShapeDtypeStruct((*self.crop.shape, 3), np.uint8)
+        pixels = jax.ShapeDtypeStruct((*self.crop.shape, CHANNELS[self.mode]), np.uint8)
         return self._replaced(self.child.spec, lambda _: pixels)
 
     def select_columns(self, columns: Sequence[str]) -> Source:
@@ -199,11 +268,18 @@ class Decoded(View):
         return f"{self.child.describe()}.decode_images"
 
 
+def _stacked(images: Array | list[Array]) -> Array:
+    """The images of one row."""
+    if isinstance(images, list) and len({image.shape for image in images}) > 1:
+        return objects(map(np.array, images))
+    return np.asarray(images)
+
+
 def _as_bytes(value: Any) -> bytes:
     is_byte_array = isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim == 1
     if not (isinstance(value, bytes | bytearray | memoryview) or is_byte_array):
         raise ValueError(
             f"Expected the bytes of one image, not {type(value).__name__}. If the column holds "
-            "paths, read the files in a map, or use jd.image_folder."
+            "paths, read the files with jd.files, and put them beside it with jd.zip."
         )
     return bytes(value)

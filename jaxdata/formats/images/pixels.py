@@ -2,10 +2,11 @@
 
 import functools
 import io
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,15 +16,22 @@ from jaxdata.formats.images.headers import (
     RESTART_INTERVAL,
     JpegHeader,
     PngHeader,
-    exif_orientation,
+    bare_jpeg,
     jpeg_header,
+    orientation_in,
     png_header,
 )
+from jaxdata.indices import Array
+from jaxdata.runtime.lazy import cached_property
 
 Pixels: TypeAlias = NDArray[np.uint8]
 # Top, left, bottom and right.
 Window: TypeAlias = tuple[int, int, int, int]
+# What pixels come as. The last two are RGB: where that loses something, "checked" raises and
+# "photos" logs a warning.
+Mode: TypeAlias = Literal["RGB", "L", "RGBA", "stored", "checked", "photos"]
 
+CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4, "checked": 3, "photos": 3}
 MOST_PIXELS = 1 << 27
 # A block of 64 samples takes at least a bit, and no sampling halves the count of blocks.
 _MOST_JPEG_PIXELS_A_BYTE = 1024
@@ -36,7 +44,16 @@ _CHROMA_REACH = 4
 # What each EXIF orientation needs, in this order.
 _TRANSPOSED, _MIRRORED, _UPSIDE_DOWN = (5, 6, 7, 8), (2, 3, 6, 7), (3, 4, 7, 8)
 
+_BITS_A_SAMPLE_TAG = 258
+# They point to further metadata in a TIFF, which Pillow would parse.
+_TIFF_METADATA_TAGS = (34665, 34853, 40965)
+_KEEP_OR_CONVERT = 'Pass mode="stored" to decode_images to keep that, or mode="RGB" to convert.'
+
 _codec = functools.cache(functools.partial(import_extra, extra="images"))
+
+
+class Lossy(ValueError):
+    """An image holds more than the pixels that were asked for."""
 
 
 def decode_rgb(encoded: Any) -> Pixels:
@@ -44,10 +61,15 @@ def decode_rgb(encoded: Any) -> Pixels:
     return open_image(encoded).decode()
 
 
-def decode_into(encoded: Any, out: Pixels) -> None:
-    """Fills `out`, of shape (height, width, channels), with gray, RGB or RGBA pixels.
+def decode_whole(encoded: bytes, mode: Mode) -> Array:
+    image = open_image(encoded, mode)
+    return image.values() if mode == "stored" else image.decode(CHANNELS[mode])
 
-    Raises a ValueError that says what is wrong, also when the image has another size.
+
+def decode_into(encoded: Any, out: Array) -> None:
+    """Fills `out`, whose (height, width, channels) and dtype say what the image is declared to be.
+
+    Raises a ValueError that says what is wrong, also when the image has another size or depth.
     """
     height, width, channels = out.shape
     image = open_image(encoded)
@@ -56,21 +78,47 @@ def decode_into(encoded: Any, out: Pixels) -> None:
             f"The image is {image.height} high and {image.width} wide, not {height} and {width}. "
             "Keep images of varying size as bytes, and pass the dataset to jd.decode_images."
         )
-    out[...] = image.decode(channels)
+    if out.dtype == np.uint8 and not (image.is_deep or (channels == 1 and image.has_indices)):
+        out[...] = image.decode(channels)
+        return
+    values = as_floats(image.values()) if out.dtype == np.float32 else image.values()
+    if values.shape != out.shape or values.dtype != out.dtype:
+        raise ValueError(
+            f"The image holds {values.dtype}{list(values.shape)}, not {out.dtype}"
+            f'{list(out.shape)}. Read it with F.Image({values.shape}, "{values.dtype}").'
+        )
+    out[...] = values
 
 
-def open_image(encoded: Any) -> "EncodedImage":
-    """Reads the header of an image held in a bytes-like object."""
+def as_floats(values: Array) -> Array:
+    """TFDS keeps the four bytes of each float as the channels of a PNG."""
+    return values.view("<f4") if (values.dtype, values.shape[2]) == (np.uint8, 4) else values
+
+
+def open_image(encoded: Any, mode: Mode = "RGB") -> "EncodedImage":
+    """Reads the header of an image held in a bytes-like object, which is to be decoded so."""
     data = bytes(encoded)
     if jpeg := jpeg_header(data):
         return _Jpeg(data, jpeg)
-    if png := png_header(data):
-        return _Png(data, png)
-    return _PillowImage(data)
+    image = _Png(data, png) if (png := png_header(data)) else _PillowImage(data)
+    if mode in ("checked", "photos") and (lost := image.lost_in_rgb()):
+        if mode == "checked":
+            raise Lossy(f"The image has {lost}, which 8-bit RGB would lose. {_KEEP_OR_CONVERT}")
+        _warn_once(lost)
+    return image
+
+
+@functools.cache
+def _warn_once(lost: str) -> None:
+    message = "Among the JPEGs are images with %s, which they lose as 8-bit RGB. %s"
+    logging.getLogger("jaxdata").warning(message, lost, _KEEP_OR_CONVERT)
 
 
 class EncodedImage(ABC):
     """An image whose header has been read. `height` and `width` are its upright size."""
+
+    # Whether its values have more than 8 bits, and whether they are indices to a palette's colours.
+    is_deep = has_indices = False
 
     def __init__(self, height: int, width: int, orientation: int) -> None:
         if height * width > MOST_PIXELS:
@@ -106,6 +154,13 @@ class EncodedImage(ABC):
         self._as_stored(pixels.view(f"V{channels}"))[part] = stored.view(f"V{channels}")[part]
         return pixels
 
+    def values(self) -> Array:
+        """The upright values, with the channels and the depth that they are stored in."""
+        stored = self._values()
+        upright = np.empty((self.height, self.width, stored.shape[2]), stored.dtype.name)
+        self._as_stored(upright)[...] = stored
+        return upright
+
     def _as_stored(self, upright: Any) -> Any:
         """A view of an upright image, turned as the file has it."""
         view = upright[::-1] if self.orientation in _UPSIDE_DOWN else upright
@@ -125,6 +180,9 @@ class EncodedImage(ABC):
     @abstractmethod
     def _stored(self, channels: int, reduction: int, window: Window) -> Pixels: ...
 
+    @abstractmethod
+    def _values(self) -> Array: ...
+
 
 class _Jpeg(EncodedImage):
     def __init__(self, data: bytes, header: JpegHeader) -> None:
@@ -137,6 +195,10 @@ class _Jpeg(EncodedImage):
             )
         self.data = data
         self.header = header
+
+    def _values(self) -> Array:
+        height, width = self.header[:2]
+        return self._stored(self.data[self.header.height_offset + 4], 1, (0, 0, height, width))
 
     def _stored(self, channels: int, reduction: int, window: Window) -> Pixels:
         if reduction >= 4 and channels == 3 and self.header.one_scan:
@@ -172,33 +234,79 @@ class _Jpeg(EncodedImage):
 
 class _Png(EncodedImage):
     def __init__(self, data: bytes, header: PngHeader) -> None:
-        super().__init__(header.height, header.width, 1)
+        super().__init__(header.height, header.width, header.orientation)
         self.data = data
         self.header = header
+        self.is_deep = header.bits == 16
+        self.has_indices = not header.channels and self._pillow.has_indices
 
-    def _stored(self, channels: int, reduction: int, window: Window) -> Pixels:
+    @cached_property
+    def _pillow(self) -> "_PillowImage":
+        return _PillowImage(self.header.bare(self.data))
+
+    def lost_in_rgb(self) -> str | None:
+        is_kept = self.header.channels in (1, 3) and not self.is_deep
+        return None if is_kept else self._pillow.lost_in_rgb()
+
+    def _values(self) -> Array:
         from jaxdata.formats.images.png import decode_plain_png
 
+        values = decode_plain_png(self.header)
+        return self._pillow._values() if values is None else values
+
+    def _stored(self, channels: int, reduction: int, window: Window) -> Pixels:
         stored = self.header.channels
-        plain = reduction == 1 and (stored == channels or (stored, channels) == (1, 3))
-        if not plain or (pixels := decode_plain_png(self.header)) is None:
-            return _PillowImage(self.data)._stored(channels, reduction, window)
+        fits = stored == channels or (stored, channels) == (1, 3)
+        if reduction > 1 or self.is_deep or not fits:
+            return self._pillow._stored(channels, reduction, window)
+        pixels = self._values()
         return pixels if stored == channels else pixels.repeat(channels, 2)
 
 
 class _PillowImage(EncodedImage):
     def __init__(self, data: bytes) -> None:
-        pillow = _codec("PIL.Image")
+        bare, orientation = bare_jpeg(data) if data.startswith(b"\xff\xd8\xff") else (data, 1)
         with _explained(data):
-            self.image = pillow.open(io.BytesIO(data), formats=_FORMATS)
+            self.image = image = _codec("PIL.Image").open(io.BytesIO(bare), formats=_FORMATS)
+            self.is_deep = image.mode[0] in "IF" or _has_deep_colours(image)
+            if image.format not in ("JPEG", "TIFF"):
+                orientation = orientation_in(image.info.get("exif"), image.info.get("xmp"))
+            elif image.format == "TIFF" and image.height * image.width <= MOST_PIXELS:
+                for tag in _TIFF_METADATA_TAGS:
+                    image.getexif().pop(tag, None)
+                image.load()  # which turns it upright, and only then is its size sure
         self.data = data
-        orientation = exif_orientation(self.image.info.get("exif", b""))
-        super().__init__(self.image.height, self.image.width, orientation)
+        super().__init__(image.height, image.width, orientation)
+        # A GIF has a palette whatever it shows, and one of grays is only a way to store gray.
+        colours = image.palette.palette if image.mode == "P" and image.format != "GIF" else b""
+        step = 4 if colours and "X" in (image.palette.rawmode or "") else 3
+        self.has_indices = not colours[::step] == colours[1::step] == colours[2::step]
+
+    def lost_in_rgb(self) -> str | None:
+        if self.is_deep or self.has_indices:
+            return "more than 8 bits a value" if self.is_deep else "palette indices"
+        with _explained(self.data):
+            has_alpha = self.image.has_transparency_data
+            is_opaque = not has_alpha or self.image.convert("RGBA").getextrema()[3][0] == 255
+        return None if is_opaque else "transparency"
+
+    def _values(self) -> Array:
+        image = self.image
+        if self.is_deep and image.mode[0] not in "IF":
+            raise ValueError(
+                f"Pillow gives only 8 bits of this {image.format}'s colours. Decode it in a map, "
+                "or save it as a PNG with no interlacing or transparent colour."
+            )
+        with _explained(self.data):
+            values = np.atleast_3d(image)
+        if image.mode == "1" or (image.mode, image.format) == ("I", "PPM"):
+            return values.astype(np.uint8 if image.mode == "1" else np.uint16)
+        return values
 
     def _stored(self, channels: int, reduction: int, window: Window) -> Pixels:
         image, mode = self.image, _PILLOW_MODES[channels]
         if image.mode == "F":
-            raise ValueError("The image holds floats, which have no set range. Decode it in a map.")
+            raise ValueError('The image holds floats, which have no set range. Use mode="stored".')
         with _explained(self.data):
             # Only a JPEG heeds this, and may then decode at a smaller scale.
             if image.draft(None, (image.width // reduction, image.height // reduction)):
@@ -214,6 +322,15 @@ class _PillowImage(EncodedImage):
                 image = image.reduce(reduction)
             pixels = np.frombuffer(image.tobytes(), np.uint8)
         return pixels.reshape(image.height, image.width, channels)
+
+
+def _has_deep_colours(image: Any) -> bool:
+    """Whether Pillow will cut the values of a newly opened image to 8 bits, as far as it tells."""
+    if image.format == "TIFF":
+        return bool(np.max(image.tag_v2.get(_BITS_A_SAMPLE_TAG, 1)) > 8)
+    if image.format == "PPM":  # The last of these is the largest value.
+        return isinstance(most := image.tile[0][3][-1], int) and most > 255
+    return image.format == "PNG" and ";16" in str(image.tile)
 
 
 @contextmanager

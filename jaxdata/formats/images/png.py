@@ -17,30 +17,37 @@ from jaxdata.runtime.turns import Turns
 _SUB, _UP, _AVERAGE, _PAETH = range(1, 5)
 
 
-def decode_plain_png(header: PngHeader) -> NDArray[np.uint8] | None:
-    """The pixels as they are stored, or None if anything is wrong with them."""
-    if (lines := _inflated(header)) is None:
+def decode_plain_png(header: PngHeader) -> Array | None:
+    """The values as they are stored, or None if the PNG is not plain or anything is wrong."""
+    if not header.channels or (lines := _inflated(header)) is None:
         return None
-    pixels = np.empty((1, header.height, header.width, header.channels), np.uint8)
-    return None if _fill([lines], [0], pixels) else pixels[0]
+    # Filters work on bytes, so each 16-bit channel counts as two.
+    shape = 1, header.height, header.width, header.channels * header.bits // 8
+    if _fill([lines], [0], pixels := np.empty(shape, np.uint8)):
+        return None
+    values: Array = pixels[0] if header.bits == 8 else pixels[0].view(">u2").astype(np.uint16)
+    return values
 
 
 def decode_plain_pngs(images: Sequence[bytes], out: NDArray[np.uint8], turns: Turns) -> list[int]:
     """Fills the rows of `out` whose images are sound, plain PNGs of its shape. Lists the others."""
+    if out.dtype != np.uint8:
+        return list(range(len(images)))
     found: dict[int, bytes] = {}
+    wanted = (*out.shape[1:], 8, 1)  # of 8 bits, and upright
     with turns.over(len(images)):
         for row, image in enumerate(images):
             with suppress(ValueError):
                 header = png_header(image)
-                if header and header[:3] == out.shape[1:] and (lines := _inflated(header)):
+                if header and header[:5] == wanted and (lines := _inflated(header)):
                     found[row] = lines
     failed = _fill(list(found.values()), list(found), out)
     return sorted([*failed, *(row for row in range(len(images)) if row not in found)])
 
 
 def _inflated(header: PngHeader) -> bytes | None:
-    height, width, channels, deflated = header
-    size, inflater = height * (width * channels + 1), zlib_ng.decompressobj()
+    height, width, channels, bits, _, deflated, _ = header
+    size, inflater = height * (width * channels * bits // 8 + 1), zlib_ng.decompressobj()
     try:
         lines: bytes = inflater.decompress(deflated, size + 1)
     except zlib_ng.error:  # type: ignore[misc]

@@ -17,6 +17,7 @@ from jaxdata.core.selection import is_selected
 from jaxdata.core.source import Source
 from jaxdata.core.view import View
 from jaxdata.formats.example.columns import rows_of
+from jaxdata.formats.images.pixels import as_floats, decode_whole
 from jaxdata.formats.sharded import OBJECT_ROW
 from jaxdata.formats.tfds.schema import Leaf, Schema
 from jaxdata.indices import Array
@@ -59,10 +60,11 @@ def _stored(leaf: Leaf) -> Stored:
         return Stored(features, partial(_nested, flat, names))
     if leaf.encoding != "none":
         element = _encoded(leaf)
+        rebuild = _float_images if element == F.Bytes() and leaf.dtype == "float32" else None
         if not leaf.lengths:
-            return Stored(element)
+            return Stored(element, rebuild)
         has_fixed_size = not F.row_type(element)[1].hasobject
-        return Stored(F.VarLen(element, leaf.lengths[0] if has_fixed_size else None))
+        return Stored(F.VarLen(element, leaf.lengths[0] if has_fixed_size else None), rebuild)
 
     shape = (*leaf.lengths, *leaf.shape)
     is_text = leaf.dtype == "string"
@@ -84,7 +86,15 @@ def _encoded(leaf: Leaf) -> F.Feature:
         compression: Literal["zlib"] | None = "zlib" if leaf.encoding == "zlib" else None
         return F.Raw(leaf.shape, leaf.dtype, _default(leaf), compression=compression)
     known = len(leaf.shape) == 3 and None not in leaf.shape and leaf.shape[2] in (1, 3, 4)
-    return F.Image(leaf.shape) if known and leaf.dtype == "uint8" else F.Bytes()
+    decodes = known and leaf.dtype in ("uint8", "uint16", "float32")
+    return F.Image(leaf.shape, leaf.dtype) if decodes else F.Bytes()
+
+
+def _float_images(encoded: Any) -> Array:
+    """These are decoded whatever their size, since their PNGs would pass for RGBA later."""
+    if isinstance(encoded, bytes):
+        return as_floats(decode_whole(encoded, "stored"))
+    return objects(map(_float_images, encoded))
 
 
 def _default(leaf: Leaf) -> Any:
