@@ -20,9 +20,11 @@ from jaxdata.formats.foreign import from_source
 from jaxdata.formats.idx import read_idx
 from jaxdata.formats.image_folder import image_folder
 from jaxdata.formats.images import decode_images
+from jaxdata.formats.loose_files import files
 from jaxdata.formats.mnist import fashion_mnist, kmnist, mnist
 from jaxdata.formats.parquet import parquet
 from jaxdata.formats.sharded import ShardedFiles
+from jaxdata.formats.side_by_side import zip as zip  # not in __all__, or * would hide Python's
 from jaxdata.formats.text import csv, jsonl, text
 from jaxdata.formats.tfds import tfds
 from jaxdata.formats.tfrecord import tfrecord
@@ -70,6 +72,7 @@ __all__ = [
     "decode_images",
     "fashion_mnist",
     "features",
+    "files",
     "from_arrays",
     "from_source",
     "host_shard",

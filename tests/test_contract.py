@@ -5,6 +5,7 @@ A `Case` is a dataset with an "id" column beside what its rows must be.
 
 import gzip
 import itertools
+import zipfile
 from dataclasses import dataclass, replace
 
 import h5py
@@ -18,6 +19,7 @@ from protos import write_array_record
 from tar_files import tar
 from tfrecord_files import framed
 from token_files import write_megatron
+from zip_files import write_zip
 
 import jaxdata as jd
 from jaxdata import features as F
@@ -114,6 +116,15 @@ def images(folder):
     return ids, [(str(path), 0) for path in paths]
 
 
+def zip_archive(folder):
+    stored = {f"{n}.txt": b"<%d>" % n for n in IDS}
+    path = write_zip(folder / "x.zip", stored, zipfile.ZIP_STORED)
+    path.write_bytes(path.read_bytes().replace(b"<%d>" % BAD, b"junk"))
+    files = jd.files([f"{n}.txt" for n in IDS], root=path, on_error="substitute")
+    ids = files.map(lambda content: {"id": int(content[1:-1])})
+    return ids, [(f"{path}/{n}.txt", 0) for n in IDS]
+
+
 def hdf5(folder):
     with h5py.File(folder / "x.h5", "w") as file:
         file.create_dataset("id", data=np.array(IDS), chunks=(5,))
@@ -148,6 +159,7 @@ WITH_A_BAD_RECORD = {
     "parquet": parquet,
     "jsonl": jsonl,
     "images": images,
+    "zip archive": zip_archive,
 }
 FORMATS = WITH_A_BAD_RECORD | {
     "tokens": tokens,
@@ -250,6 +262,8 @@ VIEWS = {
     "subset with repeats": lambda c: picked(c, everywhere(c)),
     "select": lambda c: c.viewed(c.dataset.select(*c.dataset.spec)),
     "with_classes": lambda c: c.viewed(c.dataset.with_classes(None)),
+    "zip": lambda c: c.viewed(jd.zip({"row": c.dataset}).map_batch(lambda rows: rows["row"])),
+    "encode": lambda c: c.viewed(c.dataset.encode("id", IDS)),
     "map": lambda c: c.viewed(c.dataset.map(dict)),
     "map_batch": lambda c: c.viewed(c.dataset.map_batch(dict)),
     "random_map": lambda c: c.viewed(c.dataset.random_map(lambda example, rng: example)),

@@ -11,14 +11,16 @@ from jaxdata.cli.targets import Target
 from jaxdata.errors import DataError
 from jaxdata.formats.registry import FORMATS, Format, format_of
 from jaxdata.formats.tokens.shards import index_of, open_shards
+from jaxdata.storage.archive import archive_at
 from jaxdata.storage.file import File, StorageOptions
 from jaxdata.storage.files import expand
 from jaxdata.storage.shard_sets import require_whole_sets
-from jaxdata.storage.urls import is_url, shown
+from jaxdata.storage.urls import is_url, renamed, shown
 
 ROW_TOKENS = 1024
 _FILES_TRIED = 16
 _TOKENS, _TFDS, _PARQUET = FORMATS["tokens"], FORMATS["tfds"], FORMATS["parquet"]
+_FILES = FORMATS["files"]
 # A folder's other files all count as data, so that a damaged shard is never passed over.
 _NOTES = re.compile(r"^[._]|^(README|LICENSE|dataset_info\.json)")
 _NOT_DATA = re.compile(
@@ -30,6 +32,8 @@ def find(paths: Sequence[str], format: Format | None, options: StorageOptions) -
     """Works out what the paths hold, unless `format` says so."""
     if format and format.has_splits and len(paths) > 1:
         raise ValueError(f"{format.name} takes one folder, not {len(paths)} paths.")
+    if len(paths) == 1 and (target := _in_archive(paths[0], format, options)):
+        return target
     if format and format.reads_folder:
         return Target(format, paths, options)
     try:
@@ -59,6 +63,16 @@ def find(paths: Sequence[str], format: Format | None, options: StorageOptions) -
     return Target(format, paths, options, files)
 
 
+def _in_archive(path: str, format: Format | None, options: StorageOptions) -> Target | None:
+    """A zip holds images by class, or else just files. numpy's .npz is a zip too."""
+    if format not in (None, _FILES) or path.endswith(".npz") or not archive_at(path, options):
+        return None
+    with contextlib.suppress(FileNotFoundError):
+        if not format and (images := Target(FORMATS["image_folder"], [path], options)).open():
+            return images
+    return Target(_FILES, [path if "*" in path else renamed(path, "", "/**")], options)
+
+
 def _common_format(files: Sequence[File]) -> Format | None:
     """That of the first file that tells. A reader then refuses the files of other formats."""
     return next(filter(None, map(format_of, files[:_FILES_TRIED])), None)
@@ -83,9 +97,7 @@ def _in_folder(folder: str, format: Format | None, options: StorageOptions) -> T
     for candidate in _folder_formats(folder):
         target = Target(candidate, [folder], options)
         with contextlib.suppress(FileNotFoundError):
-            splits = target.open()
-            if not candidate.has_splits:
-                splits[""]  # Only this opens it.
+            target.open()
             if candidate is _TFDS and not is_tfds:
                 _require_only_tfds(folder, loose)
             return target
@@ -127,7 +139,7 @@ def _paths_for(folder: str, files: list[File], options: StorageOptions) -> list[
 def _folder_formats(folder: str) -> list[Format]:
     """Those that could read a folder. One whose word is in the folder's path comes first."""
     name = "/".join(os.path.abspath(folder).lower().split(os.sep)[-2:])
-    formats = [each for each in FORMATS.values() if each.reads_folder]
+    formats = [each for each in FORMATS.values() if each.reads_folder and each is not _FILES]
     able = [each for each in formats if each.takes("storage_options") or not is_url(folder)]
     return sorted(able, key=lambda each: not (each.folder_word and each.folder_word in name))
 

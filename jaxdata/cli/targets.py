@@ -57,6 +57,9 @@ class Target:
         if self.format.has_splits:
             splits: Splits = read(self.paths[0])
             return splits
+        if self.format.reads_folder:  # which may turn out to hold splits
+            data = read(_argument(self.paths))
+            return data if isinstance(data, Splits) else Splits({"": data})
         return Splits({"": partial(read, _argument(self.paths))})
 
     def python(self, **settings: str) -> str:

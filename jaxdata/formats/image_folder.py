@@ -2,136 +2,245 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxdata.core.batches import Batch
-from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.core.view import View
-from jaxdata.formats.sharded import OBJECT_ROW, ShardedFiles
+from jaxdata.formats.arrays.source import Arrays
+from jaxdata.formats.loose_files import LooseFiles, members_of
+from jaxdata.formats.sharded import OBJECT_ROW
+from jaxdata.formats.side_by_side import Zipped
 from jaxdata.indices import Array, Indices
 from jaxdata.runtime.lazy import cached_property
+from jaxdata.storage.archive import LITTER, Archive, archive_at
 from jaxdata.storage.file import File, LocalFile, StorageOptions
 from jaxdata.storage.files import Files, expand, is_remote_folder
 from jaxdata.storage.urls import is_url, scrubbed
-from jaxdata.views.dataset import Dataset
+from jaxdata.views.dataset import Dataset, SourceDataset
+from jaxdata.views.splits import Splits
 
 _EXTENSIONS = "jpg jpeg jpe jfif png webp gif bmp ppm pgm tif tiff jp2 avif"
 _IMAGE_NAME = re.compile(rf"\.({_EXTENSIONS.replace(' ', '|')})$", re.IGNORECASE)
+_HIDDEN = re.compile(r"(^|/)\.")
+# Its groups are the kinds of split.
+_SPLIT = re.compile(
+    r"(?i)(?:.*[-_ ])?(?:(train(?:ing)?)|(val(?:id(?:ation)?)?|dev|eval)|(test(?:ing)?))"
+    r"[-_ ]?(?:set|data|images|\d*)"
+)
 
 
 def image_folder(
     files: Files, *, classes: Sequence[str] | None = None, storage_options: StorageOptions = None
-) -> Dataset:
+) -> Any:
     """The encoded images in a folder per class, as "image" and "label". See `decode_images`.
 
+    It gives a `Dataset`, or for a folder of splits such as train/ and val/, `Splits`.
+
     Args:
-        files: The folder that holds the class folders, local or a URL; or a glob or list of
-            image files, each of which lies in its class's folder.
+        files: The folder that holds the class folders: local, a URL, or a zip archive. Or a glob
+            or a list of image files, each of which lies in its class's folder.
         classes: The class names, in the order of their labels. By default they are the sorted
-            names of the folders that hold images.
-        storage_options: Settings for the fsspec file system of a URL.
+            names of the folders that hold images or are empty.
+        storage_options: Settings for the file system of a URL.
     """
-    found = _classified(files, storage_options)
-    if not found:
-        raise FileNotFoundError(
-            f"Found no image in a class folder of {scrubbed(repr(files))}. The layout is "
-            f"FOLDER/cat/1.jpg, FOLDER/dog/2.png, with these extensions: {_EXTENSIONS}. "
-            'For images without classes, pass a glob such as "FOLDER/*".'
-        )
-    present = {name for name, _ in found}
-    given = present if classes is None else classes
     # A set's order differs from process to process.
-    names = tuple(sorted(given) if isinstance(given, set | frozenset) else given)
-    if isinstance(classes, str) or len(set(names)) < len(names):
+    given = sorted(classes) if isinstance(classes, set | frozenset) else classes
+    if given is not None and (isinstance(given, str) or len(set(given)) < len(given)):
         raise ValueError(f"classes must be a list of distinct folder names, not {classes!r}.")
-    if unknown := sorted(present - set(names)):
-        raise ValueError(
-            f"The folders {unknown[:5]} hold images, and are not in classes. Add them, or name "
-            'the wanted ones in a glob such as "photos/{cat,dog}/*".'
+    (tree, root), shown = _tree_at(files, storage_options), scrubbed(repr(files))
+    if root is None:
+        ends = [path.split("/")[-2:] for path in tree.paths]
+        found = [(n, end[0]) for n, end in enumerate(ends) if _is_image("/".join(end))]
+        is_list = not isinstance(files, str | os.PathLike | set | frozenset)
+        names = sorted({name for _, name in found}) if given is None else given
+        return _labelled(tree, found, names, shown, keeps_order=is_list)
+    whole = _Folder.at(tree, root)
+    if set(whole.filled) <= set(given or ()) or not (splits := _splits(whole.filled)):
+        return _labelled(tree, whole.images, whole.classes if given is None else given, shown)
+    parts = {name: _Folder.at(tree, f"{root}{name}/") for name in splits}
+    if not any(part.images for part in parts.values()):
+        raise FileNotFoundError(
+            f"{shown} holds the splits {splits}, and they have no class folders. Read the images "
+            f"with jd.files, or if those are the classes, pass classes={whole.filled}."
         )
-    label_of = {name: label for label, name in enumerate(names)}
-    found.sort(key=lambda entry: (label_of[entry[0]], entry[1].plain_path))
-    labels = np.array([label_of[name] for name, _ in found], np.int32)
-    return ImageFolder([file for _, file in found], labels, names).dataset()
+    # Those of the training split come first, so its labels are the same when it is opened alone.
+    names = list(dict.fromkeys(name for part in parts.values() for name in part.classes))
+    opening = partial(_labelled, tree, classes=names if given is None else given)
+    return Splits(
+        {name: partial(opening, part.images, shown=f"{name}/") for name, part in parts.items()}
+    )
 
 
-def _classified(files: Files, options: StorageOptions) -> list[tuple[str, File]]:
-    """Each image with the name of its class."""
+class _Tree(NamedTuple):
+    """Files, wherever they lie. The paths of folders, which may be among them, end with "/"."""
+
+    paths: list[str]
+    # Gives the files at some places in `paths`, or for an archive a source that reads them.
+    pick: Callable[[list[int]], list[File] | Source]
+
+
+class _Folder(NamedTuple):
+    """A folder's images, as places in a tree and class names, and the class folders."""
+
+    images: list[tuple[int, str]]
+    filled: list[str]
+    classes: list[str]
+
+    @classmethod
+    def at(cls, tree: _Tree, root: str) -> "_Folder":
+        images, folders, used = [], set(), set()
+        for number, path in enumerate(tree.paths):
+            name, slash, rest = path[len(root) :].partition("/")
+            if slash and path.startswith(root) and _is_visible(name):
+                folders.add(name)
+                if rest and not rest.endswith("/") and _is_visible(rest):
+                    used.add(name)
+                    images += [(number, name)] if _IMAGE_NAME.search(rest) else []
+        filled = {name for _, name in images}
+        # A folder with other files, such as annotations, is no class. An empty one is.
+        return cls(images, sorted(filled), sorted(filled | (folders - used)))
+
+
+def _is_visible(path: str) -> bool:
+    return not (_HIDDEN.search(path) or LITTER.search(path))
+
+
+def _is_image(path: str) -> bool:
+    return bool(_IMAGE_NAME.search(path)) and _is_visible(path)
+
+
+def _splits(folders: list[str]) -> list[str]:
+    """The folders, the training split's first, if they are splits. A class may be called train."""
+    kinds = {name: found.lastindex for name in folders if (found := _SPLIT.fullmatch(name))}
+    are_several = len(set(kinds.values())) > 1 or len(folders) == 1
+    are_splits = are_several and 2 * len(kinds) > len(folders)
+    return sorted(folders, key=lambda name: kinds.get(name) or 4) if are_splits else []
+
+
+def _tree_at(files: Files, options: StorageOptions) -> tuple[_Tree, str | None]:
+    """What `files` stands for, and how the paths in its folder start. A glob or a list has none."""
     text = os.fspath(files) if isinstance(files, str | os.PathLike) else ""
     root = os.path.expanduser(text.removeprefix("file://"))
     if os.path.isdir(root):
-        folders = [name for name in os.listdir(root) if not name.startswith(".")]
-        return [
-            (name, file)
-            for name in folders
-            if os.path.isdir(path := os.path.join(root, name))
-            for file in _images_below(path, (os.path.realpath(root),))
-        ]
-    depth = -2
+        paths = list(_paths_below(root, "", ()))
+        return _Tree(paths, partial(_on_disk, os.path.abspath(root), paths)), ""
+    if text and (inside := archive_at(text, options)):
+        return _archived(*inside)
     root = root.rstrip("/")
-    if is_url(root) and not _IMAGE_NAME.search(root) and is_remote_folder(root, options):
-        files, depth = f"{root}/*/**/*", len(_parts(root))
-    found = []
-    for file in expand(files, options, whole=False):
-        parts = _parts(file.plain_path)[depth:]
-        if _IMAGE_NAME.search(parts[-1]) and not any(part.startswith(".") for part in parts):
-            found.append((parts[0], file))
-    return found
+    is_folder = is_url(root) and not _IMAGE_NAME.search(root) and is_remote_folder(root, options)
+    found = expand(f"{root}/*/**/*" if is_folder else files, options, whole=False)
+    paths, pick = [file.plain_path for file in found], partial(_picked, found)
+    if not is_folder:
+        return _Tree(paths, pick), None
+    from jaxdata.storage.remote import Remote
+
+    depth = len(re.findall("[^/]+", root))
+    paths = ["/".join(re.findall("[^/]+", path)[depth:]) for path in paths]
+    # A listing of files misses the empty classes, here and in the splits.
+    folders = Remote.of(root, options).folders
+    names = folders(root)
+    names += [f"{a}/{b}" for a in names if _SPLIT.fullmatch(a) for b in folders(f"{root}/{a}")]
+    return _Tree(paths + [f"{name}/" for name in names], pick), ""
 
 
-def _parts(path: str) -> list[str]:
-    return [part for part in path.replace(os.sep, "/").split("/") if part]
+def _archived(archive: Archive, inner: str) -> tuple[_Tree, str | None]:
+    held = archive.below(inner)
+    numbers = np.array(list(held.values())) if held else archive.find("", [inner or "**"])
+    paths = list(held) or [f"{archive.file.path}/{archive.names[number]}" for number in numbers]
+    tree = _Tree(paths, partial(_in_archive, archive, numbers))
+    if not held:
+        return tree, None
+    # Zipping a folder puts everything inside one of its name.
+    tops = _Folder.at(tree, "").filled
+    is_wrapped = not inner and len(tops) == 1 and _Folder.at(tree, f"{tops[0]}/").images
+    return tree, f"{tops[0]}/" if is_wrapped else ""
 
 
-def _images_below(folder: str, ancestors: tuple[str, ...]) -> Iterator[File]:
+def _on_disk(root: str, paths: list[str], places: list[int]) -> list[File]:
+    return [LocalFile.at(os.path.join(root, paths[place])) for place in places]
+
+
+def _picked(files: list[File], places: list[int]) -> list[File]:
+    return [files[place] for place in places]
+
+
+def _in_archive(archive: Archive, numbers: Indices, places: list[int]) -> Source:
+    return members_of(archive, numbers[places])
+
+
+def _paths_below(folder: str, start: str, ancestors: tuple[str, ...]) -> Iterator[str]:
     """Follows links, but not round a loop. Unlike a glob, it raises on a folder it cannot list."""
     real = os.path.realpath(folder)
     if real in ancestors:
         return
+    yield start
     with os.scandir(folder) as entries:
         visible = [entry for entry in entries if not entry.name.startswith(".")]
     for entry in visible:
         if entry.is_dir():
-            yield from _images_below(entry.path, (*ancestors, real))
-        elif _IMAGE_NAME.search(entry.name):
-            yield LocalFile.at(entry.path)
+            yield from _paths_below(entry.path, f"{start}{entry.name}/", (*ancestors, real))
+        else:
+            yield start + entry.name
 
 
-class ImageFolder(ShardedFiles):
-    """Each file is one row."""
+def _labelled(
+    tree: _Tree,
+    images: list[tuple[int, str]],
+    classes: Iterable[str],
+    shown: str,
+    keeps_order: bool = False,
+) -> Dataset:
+    if not images:
+        raise FileNotFoundError(
+            f"Found no image in a class folder of {shown}. The layout is "
+            f"FOLDER/cat/1.jpg, FOLDER/dog/2.png, with these extensions: {_EXTENSIONS}. "
+            'For images without classes, use jd.files, or pass a glob such as "FOLDER/*".'
+        )
+    label_of = {name: label for label, name in enumerate(classes)}
+    if unknown := sorted({name for _, name in images} - label_of.keys()):
+        raise ValueError(
+            f"The folders {unknown[:5]} hold images, and are not in classes. Add them, or name "
+            'the wanted ones in a glob such as "photos/{cat,dog}/*".'
+        )
+    keys = [(label_of[name], tree.paths[number]) for number, name in images]
+    order = sorted(range(len(images)), key=keys.__getitem__)
+    rows = images if keeps_order else [images[place] for place in order]
+    labels, names = np.array([label_of[name] for _, name in rows], np.int32), tuple(label_of)
+    if isinstance(files := tree.pick([place for place, _ in rows]), Source):
+        return SourceDataset(Zipped({"image": files, "label": Arrays(labels, names)}))
+    is_sorted = not keeps_order or order == list(range(len(order)))
+    return ImageFolder(files, labels, names, None if is_sorted else np.array(order)).dataset()
 
-    def __init__(self, files: Sequence[File], labels: Array, classes: tuple[str, ...]) -> None:
-        super().__init__(files, 1)
-        self.classes, self.labels, self._lengths = classes, labels, np.array(self.sizes, np.int64)
+
+class ImageFolder(LooseFiles):
+    """Files with labels. `sorting` is the order by label and path, if they are in another."""
+
+    def __init__(
+        self, files: Sequence[File], labels: Array, classes: tuple[str, ...], sorting: Array | None
+    ) -> None:
+        super().__init__(files)
+        self.classes, self.labels, self._sorting = classes, labels, sorting
 
     @cached_property
     def spec(self) -> Any:
         return {"image": OBJECT_ROW, "label": jax.ShapeDtypeStruct((), np.int32)}
 
-    @cached_property
-    def blocks(self) -> Blocks:
-        return Blocks.even(self.size)
-
-    def _ranges(self, indices: Indices) -> Sequence[Indices]:
-        return indices, np.zeros_like(indices), self._lengths[indices]
-
     def read(self, request: Request) -> Batch:
         return {"image": super().read(request), "label": self.labels[request.indices]}
-
-    def byte_offset(self, index: int) -> None:
-        return None
 
     def key(self) -> tuple[Any, ...]:
         return "image_folder-1", self.labels
 
     def row_key(self) -> Any:
-        return [self._lengths, self.labels]
+        # Release 0.2.0 sorted lists. Its states would take equally large files for the same rows.
+        return [self._lengths, self.labels, *([] if self._sorting is None else [self._sorting])]
 
     def select_columns(self, columns: Sequence[str]) -> Source:
         return self if "image" in columns else _Labels([self])

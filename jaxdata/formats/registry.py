@@ -15,6 +15,7 @@ from jaxdata.formats.cifar import cifar10, cifar100
 from jaxdata.formats.idx import read_idx
 from jaxdata.formats.image_folder import image_folder
 from jaxdata.formats.images.headers import is_encoded_image
+from jaxdata.formats.loose_files import files
 from jaxdata.formats.mnist import fashion_mnist, kmnist, mnist
 from jaxdata.formats.parquet import parquet
 from jaxdata.formats.text import csv, jsonl, text, text_indexer
@@ -118,6 +119,7 @@ _LISTED = (
     _text(jsonl, "jsonl?|ndjson", guess=lambda _, head: _JSON.match(head)),
     _text(csv, "[ct]sv"),
     _text(text, "txt"),
+    Format("files", files, reads_folder=True),
 )
 FORMATS = {format.name: format for format in _LISTED}
 

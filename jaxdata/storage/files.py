@@ -157,7 +157,7 @@ def _cut(text: str, comma: re.Pattern[str]) -> list[str]:
 def _expand_one(text: str, options: StorageOptions) -> list[Match]:
     place = _place_of(text, options)
     folder = _existing_folder(place, text)
-    names = [folder + rest for rest in _spelt_out(text[len(folder) :])]
+    names = [folder + rest for rest in spelt_out(text[len(folder) :])]
     literal = look_up(names, options) if names != [text] else [None]
     matches: list[Match] = []
     for name, file in zip(names, literal, strict=True):
@@ -185,20 +185,20 @@ def _existing_folder(place: Place, pattern: str) -> str:
     return folder
 
 
-def _spelt_out(text: str) -> list[str]:
+def spelt_out(text: str) -> list[str]:
     """The names that shard counts and braces stand for."""
     if sharded := _SHARDED.fullmatch(text):
         stem, count, suffix = sharded[1], int(sharded[2]), sharded[3]
         _check_count(count)
         return [
             f"{name}-{shard:05d}-of-{count:05d}{suffix}"
-            for name in _spelt_out(stem)
+            for name in spelt_out(stem)
             for shard in range(count)
         ]
     if not (braces := _BRACES.search(text)):
         return [text]
     first, last, words = braces.groups()
-    rests = _spelt_out(text[braces.end() :])
+    rests = spelt_out(text[braces.end() :])
     if words is None:
         _check_count((int(last) - int(first) + 1) * len(rests))
         choices = [str(number).zfill(len(first)) for number in range(int(first), int(last) + 1)]

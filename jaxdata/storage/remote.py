@@ -160,6 +160,12 @@ class Remote:
             return bool(_start(self._entries(path, "")).result())
         return False
 
+    def folders(self, url: str) -> list[str]:
+        """The names of the folders in a folder, as they would be on a disk."""
+        entries = _start(self._entries(url, "")).result()
+        below = [name for name, info in entries.items() if info["type"] == "directory"]
+        return [self.plain(name).rpartition("/")[2] for name in below]
+
     def matches(self, folder: str, pattern: str) -> list[File]:
         # fsspec's glob knows no literal folder, and leaves out a folder whose listing fails.
         return self._listed(_start(self._walk(folder, pattern.split("/")[1:])).result())

@@ -24,6 +24,7 @@ from jaxdata.indices import Indices
 from jaxdata.rendering import html_facts
 from jaxdata.runtime.lazy import cached_property
 from jaxdata.views.cache.build import cached
+from jaxdata.views.classes import encoded, stratified
 from jaxdata.views.combined import Named, check_same_columns, common_classes
 from jaxdata.views.concat import Concat
 from jaxdata.views.filter import filtered
@@ -120,10 +121,13 @@ class Dataset(ABC):
         source = source_of(self)
         return SourceDataset(Subset(source, _checked_indices(indices, source.size)))
 
-    def split(self, fractions: Sequence[float], seed: int = 0) -> list["Dataset"]:
+    def split(
+        self, fractions: Sequence[float], seed: int = 0, *, stratify: str | None = None
+    ) -> list["Dataset"]:
         """Random parts that share no row, each in source order.
 
-        `fractions` add up to 1, or are row counts that add up to the length.
+        `fractions` add up to 1, or are row counts that add up to the length. With `stratify`, the
+        name of a column, which is read now, each part has each of its values in proportion.
         """
         size = len(self)
         total = sum(fractions)
@@ -135,7 +139,10 @@ class Dataset(ABC):
             )
         cuts = np.rint(np.cumsum(fractions[:-1]) * (1 if counts else size)).astype(np.int64)
         order = permutation(derive("split", whole_number("seed", seed)), size)
-        return [self.subset(np.sort(part)) for part in np.split(order, cuts)]
+        parts = np.split(order, cuts)
+        if stratify is not None:
+            parts = stratified(source_of(self), stratify, order, list(map(len, parts)))
+        return [self.subset(np.sort(part)) for part in parts]
 
     def select(self, *columns: str) -> "Dataset":
         """Only these columns, or nested ones such as "steps/action". No others are decoded."""
@@ -146,6 +153,13 @@ class Dataset(ABC):
     def with_classes(self, classes: Sequence[str] | None) -> "Dataset":
         """The same rows, with these names for the labels. No label changes."""
         return SourceDataset(Named(source_of(self), classes))
+
+    def encode(self, column: str, classes: Iterable[Any] | None = None) -> "Dataset":
+        """The names in `column` as int32 labels, which are places in the result's `classes`.
+
+        By default those are the column's distinct values, sorted, and it is read now to find them.
+        """
+        return SourceDataset(encoded(source_of(self), column, classes))
 
     def map(self, fn: Callable[[Any], Any]) -> "Dataset":
         """Applies `fn` to each example as it is read."""

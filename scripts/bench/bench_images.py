@@ -1,11 +1,14 @@
 """JPEGs from record shards, through a random resized crop, to uint8 batches on the device."""
 
+import contextlib
 import functools
 import io
 import itertools
 import math
 import os
 import time
+import tracemalloc
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -227,3 +230,52 @@ def accuracy():
         name = make.__name__.replace("_", " ")
         yield Figure(f"{name}, mean error", errors.mean(), "levels", most=mean)
         yield Figure(f"{name}, largest error", errors.max(), "levels", most=most)
+
+
+def zipped_photos(folder):
+    rng, photos = np.random.default_rng(0), photographs()
+    with zipfile.ZipFile(folder / "photos.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        for number in range(512):
+            archive.writestr(f"{number % 8}/{number}.jpg", imagenet_sized(rng, photos))
+        archive.extractall(folder / "photos")
+
+
+@case("images/zip")
+def from_a_zip():
+    """A deflated archive, as Kaggle serves, against the same files unpacked."""
+    folder = data_folder("zipped-photos", zipped_photos)
+
+    def loader(name):
+        dataset = jd.decode_images(jd.image_folder(folder / name), SIZE, crop="random")
+        return lambda: jd.Loader(dataset, 64, shuffle=True, epochs=None)
+
+    ours, peers = {"jaxdata, zip": loader("photos.zip")}, {"unpacked": loader("photos")}
+    yield Race(64, ours, peers, {"unpacked": 0.7})
+
+
+def zip_bombs(folder):
+    """One says that it holds 2 GB of zeros, and the other that they are 1,000 bytes."""
+    with (
+        zipfile.ZipFile(folder / "honest.zip", "w", zipfile.ZIP_DEFLATED) as archive,
+        archive.open("zeros", "w") as member,
+    ):
+        for _ in range(2000):
+            member.write(bytes(1 << 20))
+    raw = bytearray((folder / "honest.zip").read_bytes())
+    size_at = raw.rindex(b"PK\x01\x02") + 24
+    raw[size_at : size_at + 4] = (1000).to_bytes(4, "little")
+    (folder / "lying.zip").write_bytes(raw)
+
+
+@case("images/zip-bomb")
+def refusing_a_bomb():
+    for path in sorted(data_folder("zip-bombs", zip_bombs).iterdir()):
+        tracemalloc.start()
+        start = time.perf_counter()
+        with contextlib.suppress(jd.DataError):
+            jd.files("zeros", root=path)[0]
+            raise AssertionError(f"{path.name} was read.")
+        seconds, peak = time.perf_counter() - start, tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        yield Figure(f"{path.name}, refused in", seconds, "s", most=1)
+        yield Figure(f"{path.name}, memory", peak / 2**20, "MiB", most=64)

@@ -20,6 +20,7 @@ from small_datasets import idx, write_canned, write_cifar10, write_mnist
 from tfrecord_files import framed
 from token_files import numbered_documents, write_llmc, write_megatron
 from web_server import WebServer
+from zip_files import write_zip
 
 import jaxdata as jd
 from jaxdata.cli import main
@@ -82,6 +83,7 @@ def write_cifar_archive(path):
     path.write_bytes(gzip.compress(tar(members)))
 
 
+SPLITS = ("train", "val")
 SAMPLES = tar({f"{n}.{k}": v for n in range(10) for k, v in [("png", PNG), ("cls", b"1")]})
 # For each kind of data: its format, its records in each split, and what writes it. No name tells.
 KINDS = {
@@ -100,6 +102,13 @@ KINDS = {
     "idx": ("idx", [10], lambda path: path.write_bytes(gzip.compress(idx(np.ones((10, 3), "u1"))))),
     "tfds": ("tfds", [10], write_tfds),
     "images": ("image_folder", [10], write_images),
+    "splits": ("image_folder", [10, 10], lambda path: [write_images(path / n) for n in SPLITS]),
+    "zip": (
+        "image_folder",
+        [10],
+        lambda p: write_zip(p, {f"{n % 2}/{n}.png": PNG for n in range(10)}),
+    ),
+    "flat zip": ("files", [10], lambda p: write_zip(p, {f"train/{n}.txt": "x" for n in range(10)})),
     "mnist": ("mnist", [20, 7], write_mnist),
     "fashion": ("fashion_mnist", [20, 7], lambda path: write_mnist(path / "FashionMNIST/raw")),
     "cifar": ("cifar10", [10, 3], lambda path: write_cifar10(path, "python2")),

@@ -1,10 +1,19 @@
+import json
+import pickle
+from pathlib import Path
+
 import fsspec
 import numpy as np
 import pytest
+from bucket_servers import Pages
 from contract import assert_same, check_dataset
+from web_server import WebServer
+from zip_files import write_zip
 
 import jaxdata as jd
+from jaxdata.hashing import digest
 
+OLD_STATES = Path(__file__).parents[1] / "fixtures" / "release-0.2.0" / "states.json"
 IMAGES = ["Zebra/1.PNG", "cat/a.jpg", "cat/b.JPEG", "cat/kittens/c.webp", "dog [é], 2/a.Jpg"]
 STRAYS = ["README.jpg", "cat/notes.txt", "cat/._a.jpg", "cat/.thumbs/a.jpg", ".git/a.png", "logs/a"]
 EXPECTED = {
@@ -85,3 +94,96 @@ def test_a_wrong_folder_is_explained(root):
         jd.image_folder(root / "Zebra")
     with pytest.raises(FileNotFoundError, match="No file matches"):
         jd.image_folder(root.parent / "missing")
+
+
+@pytest.fixture(params=["folder", "web", "zip", "zip of the folder"])
+def written(request, tmp_path):
+    """Writes files that hold their names, and empty folders, and returns what holds them."""
+
+    def write(*names):
+        if "zip" in request.param:
+            start = "pets/" * ("folder" in request.param)
+            members = {start + name: name.encode() * (name[-1] != "/") for name in names}
+            return str(write_zip(tmp_path / "x.zip", members | {"__MACOSX/cat/1.png": b""}))
+        for name in names:
+            path = tmp_path / "pets" / name
+            (path if name[-1] == "/" else path.parent).mkdir(parents=True, exist_ok=True)
+            if name[-1] != "/":
+                path.write_bytes(name.encode())
+        return f"{server.url if request.param == 'web' else tmp_path}/pets"
+
+    with WebServer(tmp_path, handler=Pages) as server:
+        yield write
+
+
+def labelled(dataset):
+    return [(row["image"].decode(), int(row["label"])) for row in dataset]
+
+
+def test_an_empty_folder_is_a_class(written):
+    names = ["cat/2.png", "cat/1.png", "ant/1.png", "bee/", "bug/.keep", "bug/Thumbs.db", "b/a.txt"]
+    dataset = jd.image_folder(written(*names))
+    assert dataset.classes == ("ant", "bee", "bug", "cat")
+    assert labelled(dataset) == [("ant/1.png", 0), ("cat/1.png", 3), ("cat/2.png", 3)]
+    check_dataset(dataset)
+
+
+def test_splits_share_their_labels(written):
+    names = ["train/cat/1.png", "train/cow/", "train/dog/1.png", "Val/dog/2.png", "Val/ant/1.png"]
+    root = written(*names, "test/1.png", "logs/a.txt")
+    splits = pickle.loads(pickle.dumps(jd.image_folder(root)))
+    assert list(splits) == ["train", "Val", "test"]
+    assert splits.train.classes == splits["Val"].classes == ("cat", "cow", "dog", "ant")
+    assert labelled(splits["Val"]) == [("Val/dog/2.png", 2), ("Val/ant/1.png", 3)]
+    with pytest.raises(FileNotFoundError, match=r"class folder of test/.*jd\.files"):
+        splits["test"]
+
+
+@pytest.mark.parametrize(
+    ("folders", "are_splits"),
+    [
+        (["train"], True),
+        (["training_set", "test_set"], True),
+        (["train2017", "val2017", "unlabeled"], True),
+        (["bus", "train"], False),
+        (["bullet train", "freight train"], False),
+        (["bus", "car", "test", "train"], False),
+    ],
+)
+def test_splits_are_no_classes_unless_named_so(tmp_path, folders, are_splits):
+    path = write_zip(tmp_path / "x.zip", {f"{name}/1.png": b"" for name in folders})
+    assert jd.image_folder(path, classes=folders).classes == tuple(folders)
+    if are_splits:
+        with pytest.raises(FileNotFoundError, match="pass classes="):
+            jd.image_folder(path)
+    else:
+        assert jd.image_folder(path).classes == tuple(folders)
+
+
+def test_paths_lead_into_a_zip(tmp_path):
+    names = ["data/train/dog/1.png", "data/train/cat/1.png", "data/val/cat/1.png"]
+    path = write_zip(tmp_path / "x.zip", {name: name for name in names})
+    for files in (path / "data/train", f"zip://data/train::{path}", f"{path}/*/train/*/*.png"):
+        assert labelled(jd.image_folder(files)) == [(names[1], 0), (names[0], 1)]
+    with pytest.raises(FileNotFoundError, match="matches 'train'"):
+        jd.image_folder(path / "train")
+
+
+def test_a_list_keeps_its_order_and_refuses_a_state_of_the_sorted_one(tmp_path):
+    (tmp_path / "flat").mkdir()
+    paths = [tmp_path / "flat" / f"{n}.png" for n in range(12)]
+    for n, path in enumerate(paths):
+        path.write_bytes(bytes([n]))
+    assert [row["image"][0] for row in jd.image_folder(paths)] == list(range(12))
+    data = {"examples": 12, "digest": digest([np.ones(12, int), np.zeros(12, int)])}
+    old = json.loads(OLD_STATES.read_text())["image_folder, auto"]["state"] | {"data": data}
+    old["checksum"] = digest({name: value for name, value in old.items() if name != "checksum"})
+
+    def resume(files):
+        jd.Loader(
+            jd.image_folder(files), 4, shuffle=True, seed=5, epochs=None, sharding="host"
+        ).set_state(old)
+
+    resume(sorted(paths, key=str))
+    with pytest.raises(ValueError, match="data"):
+        resume(paths)
