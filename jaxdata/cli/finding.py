@@ -65,12 +65,14 @@ def find(paths: Sequence[str], format: Format | None, options: StorageOptions) -
 
 def _in_archive(path: str, format: Format | None, options: StorageOptions) -> Target | None:
     """A zip holds images by class, or else just files. numpy's .npz is a zip too."""
-    if format not in (None, _FILES) or path.endswith(".npz") or not archive_at(path, options):
+    inside = format in (None, _FILES) and not path.endswith(".npz") and archive_at(path, options)
+    if not inside:
         return None
     with contextlib.suppress(FileNotFoundError):
         if not format and (images := Target(FORMATS["image_folder"], [path], options)).open():
             return images
-    return Target(_FILES, [path if "*" in path else renamed(path, "", "/**")], options)
+    archive, inner = inside
+    return Target(_FILES, [renamed(path, "", "/**") if archive.below(inner) else path], options)
 
 
 def _common_format(files: Sequence[File]) -> Format | None:

@@ -163,6 +163,18 @@ def test_a_state_follows_the_order_of_the_names(root):
         loader(NAMES[::-1]).set_state(first.get_state())
 
 
+def test_a_table_is_unpacked_once_and_only_into_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXDATA_CACHE", str(tmp_path / "cache"))
+    path = write_zip(tmp_path / "x.zip", {"a.csv": "n\n1\n", "up/../../../../b.csv": "n\n2\n"})
+    assert jd.csv(f"{path}/a.csv").to_numpy()["n"].tolist() == [1]
+    copy = jd.csv(path).source.files[0]
+    assert copy == jd.csv(f"zip://a.csv::{path}").source.files[0]
+    assert jd.csv(f"zip://../../../b.csv::{path}").locate(0).file.startswith(f"{tmp_path}/cache/")
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["cache", "x.zip"]
+    write_zip(path, {"a.csv": "n\n30\n"})
+    assert jd.csv(path).to_numpy()["n"].tolist() == [30]
+
+
 def test_fuzz_zip(tmp_path):
     whole = write_zip(path := tmp_path / "x.zip", CONTENT).read_bytes()
 

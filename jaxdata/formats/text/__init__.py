@@ -7,8 +7,9 @@ from typing import Any, Literal
 from numpy.typing import DTypeLike
 
 from jaxdata.errors import import_extra
+from jaxdata.storage.archive import expand_or_unpack
 from jaxdata.storage.file import StorageOptions
-from jaxdata.storage.files import Files, expand
+from jaxdata.storage.files import Files
 from jaxdata.storage.index import Indexer
 from jaxdata.views.dataset import Dataset
 from jaxdata.views.substitute import OnError
@@ -41,7 +42,7 @@ def jsonl(
     from jaxdata.formats.text.json_syntax import Json
     from jaxdata.formats.text.source import open_rows
 
-    found = expand(files, storage_options)
+    found = expand_or_unpack(files, storage_options)
     return open_rows(Json(), found, on_error != "raise", columns, fill, shapes).dataset(on_error)
 
 
@@ -90,7 +91,7 @@ def csv(
     syntax = Csv(
         separator, quote, names, skip_rows, encoding, decimal, thousands, types or {}, gaps
     )
-    found = expand(files, storage_options)
+    found = expand_or_unpack(files, storage_options)
     return open_rows(syntax, found, on_error != "raise", columns, fill).dataset(on_error)
 
 
@@ -115,7 +116,7 @@ def text(
     from jaxdata.formats.text.source import WholeFiles, open_rows
     from jaxdata.formats.text.syntax import Text, checked_encoding
 
-    found = expand(files, storage_options)
+    found = expand_or_unpack(files, storage_options)
     if separator is None:
         return WholeFiles(found, checked_encoding(encoding)).dataset(on_error)
     return open_rows(Text(separator, encoding), found, on_error != "raise").dataset(on_error)
