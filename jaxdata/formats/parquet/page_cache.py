@@ -52,10 +52,17 @@ class _Page(NamedTuple):
         spans = self.values.spans
         return np.array([[self.first, len(spans), spans.ctypes.data, self.marks.ctypes.data]])
 
+    def due(self) -> Indices:
+        """The rows that it has, and that nobody has taken."""
+        return np.flatnonzero((self.values.spans[:, 0] != 0) & (self.marks[TAKEN:] == 0))
+
+    def cost_of_trimming(self) -> tuple[bool, int]:
+        """Whether that loses rows that are due, and then what it frees, the most first."""
+        return 2 * len(self.due()) > np.count_nonzero(self.values.spans[:, 0]), -self.nbytes
+
     def trimmed(self) -> "_Page":
         """The page with at most half of the rows that it has: those that are due soonest."""
-        spans = self.values.spans
-        due = np.flatnonzero((spans[:, 0] != 0) & (self.marks[TAKEN:] == 0))
+        spans, due = self.values.spans, self.due()
         nearest = np.abs(due - self.marks[LAST_TAKEN]).argsort()
         rows = due[nearest[: np.count_nonzero(spans[:, 0]) // 2]]
         kept = np.zeros_like(spans)
@@ -278,10 +285,11 @@ class PageCache(budget.Holder):
         goal = self.held - nbytes
         self.tidy()
         while self.held > max(goal, 0):
-            for page in sorted(self._held[1], key=lambda page: -page.nbytes):
+            pages = [p for p in self._held[1] if p.values.data.nbytes >= _LEAST_TRIMMED_BYTES]
+            trims = goal > 0 and bool(pages)
+            for page in sorted(pages, key=_Page.cost_of_trimming) if trims else self._held[1]:
                 if self.held > goal:
-                    is_small = goal <= 0 or page.values.data.nbytes < _LEAST_TRIMMED_BYTES
-                    self._replace(page.first, None if is_small else page.trimmed())
+                    self._replace(page.first, page.trimmed() if trims else None)
 
     def after_fork(self) -> None:
         self.held = sum(page.nbytes for page in self._held[1])
