@@ -12,7 +12,7 @@ from mutations import fuzz, mutated, rewrite
 from web_server import WebServer
 
 import jaxdata as jd
-from jaxdata.formats.parquet import page_cache, reader, source
+from jaxdata.formats.parquet import page_cache, reader, snappy, source
 from jaxdata.formats.parquet.cursors import Cursor
 from jaxdata.formats.parquet.pages import PageDecoder
 from jaxdata.runtime import budget
@@ -164,6 +164,29 @@ def test_fuzz_parquet_pages(write, monkeypatch):
         assert len(values) == 100
 
     assert not fuzz(attempt, 20_000)
+
+
+def test_fuzz_snappy():
+    words = [text.encode() for text in texts(40, 50)] + [b"a" * 100, b"ab" * 9, b"the ", b"\0"]
+    far_copy = b"\x08\x0cabcd\x0f\x04\0\0\0"  # which no encoder at hand writes
+
+    def attempt(rng):
+        content = b"".join(word[: rng.randrange(99)] for word in rng.choices(words, k=200))
+        content = rng.choice([content, content + rng.randbytes(70_000), b"abcdabcd"])
+        sound = far_copy if len(content) == 8 else pa.compress(content, "snappy", asbytes=True)
+        out = np.empty(len(content), np.uint8)
+        assert snappy.inflate(np.frombuffer(sound, np.uint8), out)
+        assert out.tobytes() == content
+        start = next(n for n, byte in enumerate(sound) if byte < 128) + 1
+        damaged = sound[:start] + bytes(mutated(sound[start:], rng))
+        try:
+            wanted = pa.decompress(damaged, len(content), "snappy", asbytes=True)
+        except OSError:
+            wanted = None
+        is_sound = snappy.inflate(np.frombuffer(damaged, np.uint8), out)
+        assert (out.tobytes() if is_sound else None) == wanted
+
+    assert not fuzz(attempt, 50_000)
 
 
 @pytest.mark.parametrize("column", ["text", "numbers"])

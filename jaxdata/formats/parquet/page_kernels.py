@@ -5,6 +5,7 @@ A *span* is a value's address and its length, which is -1 for a null. The addres
 
 import numpy as np
 
+from jaxdata.formats.parquet.snappy import little_endian
 from jaxdata.indices import Array, Indices
 from jaxdata.runtime.intrinsics import byte_at, bytes_at, move, prefetch, put, word_at
 from jaxdata.runtime.jit import inlined, kernel, uncounted
@@ -15,15 +16,6 @@ FIRST_UNTAKEN, LAST_TAKEN, LAST_USED, TAKEN = range(4)
 # fastparquet ends each page with this many zeros.
 _PADDING = 8
 _SPANS_AHEAD = 4
-
-
-@uncounted
-@inlined
-def _little_endian(data: Array, at: int, size: int) -> int:
-    value = 0
-    for place in range(size):
-        value |= byte_at(data, at + place) << 8 * place
-    return value
 
 
 @uncounted
@@ -44,7 +36,7 @@ def unpack(data: Array, width: int, out: Indices) -> bool:
             return False
         for number in range(count):
             bit = number * width * packed
-            word = _little_endian(data, at + bit // 8, (bit % 8 + width + 7) // 8)
+            word = little_endian(data, at + bit // 8, (bit % 8 + width + 7) // 8)
             out[done + number] = word >> bit % 8 & (1 << width) - 1
         at += run * width if packed else (width + 7) // 8
         done += count
@@ -59,7 +51,7 @@ def find_plain(data: Array, spans: Indices) -> bool:
     for number in range(len(spans)):
         if at + 4 > len(data):
             return False
-        length = _little_endian(data, at, 4)
+        length = little_endian(data, at, 4)
         spans[number, 0], spans[number, 1] = address_of(data) + at + 4, length
         at += 4 + length
     return 0 <= len(data) - at <= _PADDING

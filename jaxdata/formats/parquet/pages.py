@@ -11,6 +11,7 @@ import pyarrow as pa
 from zlib_ng.zlib_ng import crc32
 
 from jaxdata.formats.parquet import page_kernels as kernels
+from jaxdata.formats.parquet import snappy
 from jaxdata.indices import Array, Indices
 
 # The numbers of parquet.thrift: kinds of page, encodings, and fields of a page's header.
@@ -18,7 +19,7 @@ _DATA, _DICTIONARY, _DATA_V2 = 0, 2, 3
 _PLAIN, _RLE, _DICTIONARY_CODES = 0, 3, (2, 8)
 _KIND, _INFLATED, _STORED, _CRC = 1, 2, 3, 4
 _DETAILS = {_DATA: 5, _DICTIONARY: 7, _DATA_V2: 8}
-_CODECS = {"SNAPPY": "snappy", "ZSTD": "zstd", "GZIP": "gzip", "BROTLI": "brotli", "LZ4": "lz4_raw"}
+_CODECS = {"ZSTD": "zstd", "GZIP": "gzip", "BROTLI": "brotli", "LZ4": "lz4_raw"}
 # A header has the page's least and greatest value, which most writers leave out if they are long.
 _HEADER_BYTES = (16 << 10, 1 << 20)
 _MOST_DEPTH = 4
@@ -123,7 +124,7 @@ class PageDecoder(NamedTuple):
         leaf, codec = leaves[number], footer.row_group(0).column(number).compression
         is_first = not is_file or f"{name}.path" in paths[number:]
         is_flat = leaf.physical_type == "BYTE_ARRAY" and not leaf.max_repetition_level
-        is_known = codec in _CODECS or codec == "UNCOMPRESSED"
+        is_known = codec in (*_CODECS, "SNAPPY", "UNCOMPRESSED")
         return cls(codec, leaf.max_definition_level) if is_first and is_flat and is_known else None
 
     def decode(
@@ -178,12 +179,16 @@ class PageDecoder(NamedTuple):
         if self.codec == "UNCOMPRESSED":
             _require(len(data) == size)
             return data
+        if self.codec == "SNAPPY":
+            _require(snappy.inflate(data, inflated := np.empty(size, np.uint8)))
+            inflated.flags.writeable = False  # or each kernel would be compiled twice
+            return inflated
         try:
-            inflated = np.frombuffer(pa.decompress(data, size, _CODECS[self.codec]), np.uint8)
+            # Not in pyarrow's memory, by which cursors are measured.
+            content = pa.decompress(data, size, _CODECS[self.codec], asbytes=True)
         except (pa.ArrowException, OSError) as error:
             raise UnusualPage from error
-        inflated.flags.writeable = False  # or each kernel would be compiled twice
-        return inflated
+        return np.frombuffer(content, np.uint8)
 
 
 def _unpacked(data: Array, width: int, count: int) -> Indices:
