@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxdata.cli.report import Report, attributes_of
 from jaxdata.cli.targets import Target, files_of, split_names
-from jaxdata.formats.indexed import break_in
+from jaxdata.formats.indexed_rows import break_in
 from jaxdata.formats.registry import format_of
 from jaxdata.rendering import counted
 from jaxdata.storage.index import SIDECAR_SUFFIX

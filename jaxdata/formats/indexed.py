@@ -1,32 +1,38 @@
 """Sharded files whose rows are found by a scan, since they have no table of contents."""
 
-import logging
+import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar, NoReturn
+from contextlib import suppress
+from typing import ClassVar, NoReturn
 
 import numpy as np
 
 from jaxdata.core.blame import BadRow
 from jaxdata.core.request import Request
 from jaxdata.errors import DataError
-from jaxdata.formats.sharded import ShardedFiles
-from jaxdata.indices import Array, Indices, place_of
-from jaxdata.runtime.locks import Lock
+from jaxdata.formats.indexed_rows import RowOffsets, break_in, check_compression
+from jaxdata.formats.scanner import HEAD_BYTES, Scanner, Walker
+from jaxdata.formats.sharded import ShardedFiles, count_of_each
+from jaxdata.indices import Indices, place_of
 from jaxdata.storage.file import File
-from jaxdata.storage.index import MISPLACED, Index, Indexer
+from jaxdata.storage.index import BEST_DEFLATE, MISPLACED, Index, Indexer, Summary
+from jaxdata.storage.inflate import BrokenStream
 from jaxdata.storage.range_reader import Records
 
-_log = logging.getLogger("jaxdata")
+# The default order follows these.
+_SAMPLED_FILES = 16
+_SAMPLED_BYTES = 256 << 10
 
 
 class IndexedFiles(ShardedFiles):
     """Files that are not among `indexes` are indexed when they are first read.
 
     An index has the "offsets" at which rows start and the last one ends, and a "problem" if the
-    file breaks there. Rows past a break are bad.
+    file breaks there. Rows past a break are bad. A compressed file's size may be an estimate.
     """
 
     indexer: ClassVar[Indexer]
+    walker: ClassVar[Walker | None] = None
 
     def __init__(
         self,
@@ -37,90 +43,109 @@ class IndexedFiles(ShardedFiles):
         indexes: Mapping[int, Index],
     ) -> None:
         super().__init__(files, counts, compressions, sizes)
-        self._lock = Lock()
-        self._offsets: dict[int, Indices] = {}
-        self._problems: dict[int, str] = {}
-        self._start_tables()
-        for number, index in indexes.items():
-            self._admit(number, index)
-        # No read would ever look at these, and find that their count is wrong.
-        self._index([n for n in np.flatnonzero(self.counts == 0).tolist() if files[n].size])
+        self._rows = RowOffsets(type(self), self.reader, self.counts, indexes)
 
-    def _start_tables(self) -> None:
-        # For the kernel: how many rows of each file are known, and the address of their offsets.
-        self._known, self._addresses = np.zeros((2, len(self.files)), np.int64)
-        for number, offsets in self._offsets.items():
-            self._addresses[number], self._known[number] = offsets.ctypes.data, len(offsets) - 1
-
-    def __getstate__(self) -> dict[str, Any]:
-        with self._lock:
-            copies = {"_offsets": dict(self._offsets), "_problems": dict(self._problems)}
-        state = vars(self) | copies
-        return {k: v for k, v in state.items() if k not in ("_known", "_addresses", "blocks")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._start_tables()
-
-    def _admit(self, number: int, index: Index) -> None:
-        offsets, count, file = index["offsets"], self.counts[number], self.files[number]
-        found = len(offsets) - 1
-        if found > count or (found < count and not index["problem"]):
-            problem = f"The file holds {found:,} records, but its count was given as {count:,}."
-            raise DataError(problem, file=file.path)
-        if error := break_in(file, index):
-            _log.warning("Nothing can be read past a break. %s", error)
-            self._problems[number] = f"The file breaks at record {found}. {error.problem}"
-        self.reader.align(number, offsets)
-        self._offsets[number] = offsets
-        self._addresses[number], self._known[number] = offsets.ctypes.data, found
-
-    def _index(self, numbers: Sequence[int]) -> None:
-        with self._lock:
-            new = [number for number in numbers if number not in self._offsets]
-            indexes = self.indexer.indexes([self.files[number] for number in new])
-            for number, index in zip(new, indexes, strict=True):
-                self._admit(number, index)
-
-    def _look_up(self, indices: Indices) -> tuple[Array, int]:
-        """`_ranges` as one array, and the count of unknown rows, whose length it gives as 0."""
-        from jaxdata.formats.indexed_kernels import ranges_of
-
-        ranges = np.empty((3, len(indices)), np.int64)
-        tables = self.file_starts, self._known, self._addresses
-        return ranges, ranges_of(np.array(indices, np.int64), *tables, ranges)
+    def prefetch(self, request: Request) -> None:
+        ranges, unknown = self._rows.look_up(request.indices)
+        if unknown:
+            self._rows.prefetch(request.indices[ranges[2] == 0])
+        self.reader.prefetch(*(ranges[:, ranges[2] > 0] if unknown else ranges))
 
     def _ranges(self, indices: Indices) -> Sequence[Indices]:
-        """Of those rows that are known, so that looking ahead never waits for a scan."""
-        ranges, unknown = self._look_up(indices)
-        return list(ranges[:, ranges[2] > 0] if unknown else ranges)
+        """A row that is not indexed yet has length 0."""
+        return list(self._rows.look_up(indices)[0])
 
     def records(self, request: Request) -> Records:
-        ranges, unknown = self._look_up(request.indices)
+        ranges, unknown = self._rows.look_up(request.indices)
         if unknown:
-            self._index(np.unique(ranges[0, ranges[2] == 0]).tolist())
-            ranges, unknown = self._look_up(request.indices)
+            self._rows.find(request.indices[ranges[2] == 0], request.report)
+            ranges, unknown = self._rows.look_up(request.indices)
         if unknown:
             row = np.argmin(ranges[2])
-            raise BadRow(row, self._problems[ranges[0, row]])
+            raise BadRow(row, self._rows.problems[ranges[0, row]])
         return self._read_ranges((ranges[0], ranges[1], ranges[2]), request)
 
     def byte_offset(self, index: int) -> int | None:
-        number, record = place_of(self.file_starts, index)
-        offsets = self._offsets.get(number)
-        return None if offsets is None else int(offsets[min(record, len(offsets) - 1)])
+        return self._rows.offset_of(*place_of(self.file_starts, index))
 
     def _raise_misplaced(self, index: int) -> NoReturn:
         """The index is at fault. The error names no record, so nothing is substituted."""
         raise DataError(MISPLACED, file=self.locate(index).file, offset=self.byte_offset(index))
 
 
-def break_in(file: File, index: Index) -> DataError | None:
-    """Where and why a file's scan stopped early, if it did."""
-    offsets, problem = index["offsets"], index["problem"]
-    if not problem:
-        return None
-    return DataError(problem, file=file.path, record=len(offsets) - 1, offset=int(offsets[-1]))
+class WalkedFiles(IndexedFiles):
+    """Files that are indexed as they are read, so that with counts only a few are looked at first.
+
+    A summary has a file's "count", "compression", and the "size" at which its last row ends.
+
+    Args:
+        lenient: Whether what is left of a file that breaks counts as one bad row.
+        compression: What the user said that every file has.
+
+    Attributes:
+        summaries: Each file's, unless `counts` were given.
+    """
+
+    walker: ClassVar[Walker]
+
+    def __init__(
+        self,
+        files: Sequence[File],
+        counts: int | Iterable[int] | None,
+        lenient: bool,
+        compression: str = "",
+    ) -> None:
+        indexes: dict[int, Index] = {}
+        self.summaries: list[Summary] | None = None
+        if counts is None:
+            self.summaries = self.indexer.summaries(files, indexes)
+            counts = [summary["count"] for summary in self.summaries]
+            for number, index in indexes.items():
+                counts[number] = rows_in(files[number], index, lenient)
+            kinds = [summary["compression"] for summary in self.summaries]
+            sizes = [
+                summary["size"] if summary["compression"] else file.size
+                for summary, file in zip(self.summaries, files, strict=True)
+            ]
+        else:
+            counts = count_of_each(files, counts)
+            kinds, sizes = self._guess(files, counts)
+        for file, kind in zip(files, kinds, strict=True) if compression else ():
+            check_compression(file, compression, kind)
+        super().__init__(files, counts, kinds, sizes, indexes)
+        self._rows.stated_compression = compression
+
+    def _guess(self, files: Sequence[File], counts: Indices) -> tuple[list[str | None], list[int]]:
+        """Each file's compression and inflated size, going by a few. Summaries only save reads."""
+        filled = np.flatnonzero(counts).tolist()
+        sampled = filled[:: len(filled) // (_SAMPLED_FILES + 1) + 1]
+        found = dict(zip(sampled, self._compressions_of(files, sampled), strict=True))
+        usual = max(seen := list(found.values()), key=seen.count, default=None)
+        kinds = [found.get(number, usual) for number in range(len(files))]
+        stored = inflated = 1
+        if compressed := [number for number, kind in found.items() if kind]:
+            file = files[model := max(compressed, key=lambda number: files[number].size)]
+            stored = min(file.size, _SAMPLED_BYTES)
+            scanner = Scanner(file, found[model], stored)
+            for _ in self.walker.walk(scanner):  # It raises for another kind of file.
+                pass
+            with suppress(BrokenStream):
+                scanner.read_from(sys.maxsize, 1)
+            inflated = scanner.reached
+        pairs = zip(files, kinds, strict=True)
+        return kinds, [f.size * inflated // stored if kind else f.size for f, kind in pairs]
+
+    def _compressions_of(self, files: Sequence[File], numbers: Sequence[int]) -> list[str | None]:
+        if self.summaries is not None:
+            return [self.summaries[number]["compression"] for number in numbers]
+        heads = [(files[n], files[n].read_later(0, HEAD_BYTES)) for n in numbers]
+        return [self.walker.compression_in(file, head()) for file, head in heads]
+
+    def _summaries_of(self, numbers: Sequence[int]) -> list[Summary]:
+        """With `counts`, this may have to scan the files."""
+        if self.summaries is not None:
+            return [self.summaries[number] for number in numbers]
+        return self.indexer.summaries([self.files[number] for number in numbers])
 
 
 def rows_in(file: File, index: Index, lenient: bool) -> int:
@@ -129,3 +154,15 @@ def rows_in(file: File, index: Index, lenient: bool) -> int:
         error.problem += ' Get a fresh copy, or pass on_error="substitute" to use the rest.'
         raise error
     return len(index["offsets"]) - 1 + bool(index["problem"])
+
+
+def summary_of(index: Index, compression: str | None) -> Summary:
+    offsets = index["offsets"]
+    return {"count": len(offsets) - 1, "compression": compression, "size": int(offsets[-1])}
+
+
+def is_sound_summary(file: File, summary: Summary, compressions: Sequence[str]) -> bool:
+    size, compression = summary["size"], summary["compression"]
+    most = file.size * BEST_DEFLATE if compression else file.size
+    is_typed = type(size) is int and (compression is None or compression in compressions)
+    return is_typed and bool(summary["count"] <= size <= most)

@@ -112,11 +112,14 @@ class ShardedFiles(Source):
 
     @cached_property
     def blocks(self) -> Blocks:
-        compressed = np.array(self.compressions, bool) & (self.counts > 0)
+        return self._blocks_for(self.compressions, self.sizes)
+
+    def _blocks_for(self, compressions: Sequence[str | None], sizes: Sequence[int]) -> Blocks:
+        compressed = np.array(compressions, bool) & (self.counts > 0)
         # A compressed file can only be read from its start, so it must stay one block. Files are
         # cut by their size, and one of a single byte is not cut at all.
-        blocks = Blocks.of_files(self.counts, np.where(compressed, 1, self.sizes))
-        return replace(blocks, nbytes=sum(self.sizes), sequential=bool(compressed.any()))
+        blocks = Blocks.of_files(self.counts, np.where(compressed, 1, sizes))
+        return replace(blocks, nbytes=sum(sizes), sequential=bool(compressed.any()))
 
     def locate(self, index: int) -> Location:
         number, record = place_of(self.file_starts, index)

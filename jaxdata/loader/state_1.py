@@ -50,7 +50,7 @@ def _sizes(source: Source, consumed: int) -> Any:
         return digest([*source.row_key(), beneath[0]])
     if isinstance(source, Concat):
         return beneath
-    return beneath[0] if beneath else source.row_key()
+    return beneath[0] if beneath else getattr(source, "row_key_in_format_1", source.row_key)()
 
 
 def _as_sized_then(source: Source) -> Source:

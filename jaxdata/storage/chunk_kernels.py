@@ -80,14 +80,14 @@ def _chunk_at(file: Any, chunks: Any, offset: int) -> Any:
 
 @uncounted
 @with_gil
-def mark_expected(chunks: Any, found: Any, absent: Any) -> Any:
-    """Keeps chunks for a read to come. Lists those that are absent, and returns their count."""
+def mark_expected(chunks: Any, found: Any, reads: int, absent: Any) -> Any:
+    """Keeps chunks for `reads` to come. Lists those that are absent, and returns their count."""
     count = 0
     for row in range(found.shape[1] - 1):
         for number in range(found[0, row], found[1, row]):
             chunk = chunks[number]
             if chunk.expected < 1 << 30:
-                chunk.expected += 1
+                chunk.expected += reads
             if chunk.address == 0 and not chunk.coming and not chunk.on_disk:
                 chunk.coming = True
                 absent[count] = number

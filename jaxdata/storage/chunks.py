@@ -9,7 +9,7 @@ import os
 import sys
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -101,6 +101,40 @@ class ChunkTable(budget.Holder):
             (first, count, each[-1], count / max(each[-1], 1), *self._local_fields(file))
             for first, count, each, file in zip(firsts[:-1], counts, borders, files, strict=True)
         ]
+
+    def chunks_of(self, number: int) -> Indices:
+        first, count = self.files[["first", "count"]][number].tolist()
+        return np.arange(first, first + count * (first >= 0))
+
+    def forget(self, number: int) -> None:
+        """Lets a file be laid out anew. Reads that are under way go on with the old chunks."""
+        old = self.chunks_of(number)
+        self.files["first"][number], self.files["extent"][number] = -1, 0
+        self.drop(old[(self.chunks["address"][old] != 0) & (self.chunks["pins"][old] == 0)])
+
+    def extend(self, new: ChunkedFile) -> None:
+        """Lays a compressed file out anew, with more chunks after those that it has."""
+        old = self.chunks_of(new.number)
+        held = [(n - old[0], self._owners[n]) for n in old[self.chunks["address"][old] != 0]]
+        self.forget(new.number)
+        self.lay_out([new])
+        numbers = self.chunks_of(new.number)
+        self.chunks["used"][numbers[: len(old)]] = self.chunks["used"][old]
+        for place, content in held:
+            self.store(numbers.item(place), cast(bytes, content))
+
+    def cut(self, number: int, size: int) -> None:
+        """Ends a file's chunks at `size`. None from there on may have been in memory."""
+        numbers = self.chunks_of(number)
+        kept = numbers[self.chunks["start"][numbers] < size]
+        self.files["count"][number], self.files["extent"][number] = len(kept), size
+        self.chunks["end"][kept[-1:]] = size
+
+    def view(self, chunk: int, offset: int) -> memoryview:
+        """The bytes from a file's `offset`, in a fetched or inflated chunk, to its buffer's end."""
+        content, entry = cast(bytes, self._owners[chunk]), self.chunks[chunk]
+        skip = entry["address"] - _address_of(content) + offset - entry["start"]
+        return memoryview(content).toreadonly()[skip:]
 
     def _local_fields(self, file: File) -> tuple[int, int, int]:
         if file.remote:

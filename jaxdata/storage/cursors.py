@@ -36,6 +36,10 @@ class Cursors:
         with budget.lock:
             return self._file_locks[number]
 
+    def forget_start(self, number: int) -> None:
+        """Takes back a `prepare`."""
+        self._cursors.pop((number, 0))
+
     def prepare(self, number: int, file: File, compression: str, start: int) -> None:
         """Starts to fetch a file, if the chunk at `start` will be reached from its beginning."""
         with budget.lock:
@@ -48,10 +52,18 @@ class Cursors:
                 self._cursors.park((number, 0), cursor, cursor.nbytes)
 
     def inflate(
-        self, number: int, file: File, compression: str, start: int, size: int, streaming: bool
+        self,
+        number: int,
+        file: File,
+        compression: str,
+        start: int,
+        size: int | None,
+        streaming: bool,
+        hurry: bool = False,
     ) -> Iterator[tuple[int, bytes]]:
         """The chunk at `start` of a file of `size` inflated bytes, after those on the way to it
-        that are worth keeping. Each comes with its offset.
+        that are worth keeping. Each comes with its offset. Without a size, the last may be short.
+        With `hurry`, the chunks that follow are wanted at once too.
         """
         cursor, keep = self._start_for(number, start, self._table.fits_alone and not streaming)
         # A power of two, so that the places stay the same while the data in use varies.
@@ -62,7 +74,7 @@ class Cursors:
         marking = not (keep and self._table.fits)
         cursor = cursor or Inflater(file, compression)
         while (position := cursor.position) <= start:
-            far = start - position > _NEAR_BYTES
+            far = hurry or start - position > _NEAR_BYTES
             cursor.pieces_ahead = 16 if far else _STREAMING_PIECES_AHEAD
             if (
                 marking
@@ -72,14 +84,17 @@ class Cursors:
             ):
                 copy = cursor.copy()
                 self._checkpoints.put((number, position), copy, copy.nbytes)
-            length = min(CHUNK_BYTES, size - position)
+            length = CHUNK_BYTES if size is None else min(CHUNK_BYTES, size - position)
             content = cursor.read(length)
-            if len(content) != length:
+            is_last = len(content) != length
+            if is_last and (size is not None or position < start):
                 raise file.changed()
-            self.inflated_bytes += length
+            self.inflated_bytes += len(content)
             if keep or position == start:
                 yield position, content
-        if cursor.position < size:
+            if is_last:
+                return
+        if size is None or cursor.position < size:
             self._cursors.park((number, cursor.position), cursor, cursor.nbytes)
 
     def _start_for(self, number: int, start: int, keep_all: bool) -> tuple[Inflater | None, bool]:

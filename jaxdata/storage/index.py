@@ -21,7 +21,15 @@ from jaxdata.storage.file import Claim, File
 from jaxdata.storage.index_file import SIDECAR_SUFFIX, Index, decode, encode
 from jaxdata.storage.manifest import Summary
 
-__all__ = ["MISPLACED", "SIDECAR_SUFFIX", "Index", "Indexer", "Summary", "has_sound_offsets"]
+__all__ = [
+    "BEST_DEFLATE",
+    "MISPLACED",
+    "SIDECAR_SUFFIX",
+    "Index",
+    "Indexer",
+    "Summary",
+    "has_sound_offsets",
+]
 
 _T = TypeVar("_T")
 
@@ -31,7 +39,7 @@ MISPLACED = (
     "Run `jaxdata index`."
 )
 # Deflate shrinks data by this many times at most.
-_BEST_DEFLATE = 1032
+BEST_DEFLATE = 1032
 # Less than these is over before a message could be acted on.
 _MUCH_BYTES = 1 << 30
 _MANY_FILES = 1000
@@ -251,7 +259,7 @@ def has_sound_offsets(index: Index, file: File, compressed: bool, steps: range) 
     return bool(
         isinstance(index.get("problem", 0), str | None)
         and len(offsets)
-        and 0 <= offsets.min() <= offsets.max() <= file.size * (_BEST_DEFLATE if compressed else 1)
+        and 0 <= offsets.min() <= offsets.max() <= file.size * (BEST_DEFLATE if compressed else 1)
         and np.all((steps.start <= rises) & (rises < steps.stop))
     )
 

@@ -81,10 +81,11 @@ class Inflater:
         pieces_ahead: How many pieces of a remote file are kept on their way.
     """
 
-    def __init__(self, file: File, compression: str) -> None:
+    def __init__(self, file: File, compression: str, end: int | None = None) -> None:
         self.position = 0
         self.pieces_ahead = 16
         self._file = file
+        self._end = file.size if end is None else end
         self._compression = compression
         self._member: Any = None
         self._input = self._fetched = b""
@@ -152,9 +153,9 @@ class Inflater:
         """Starts the reads of the next pieces."""
         remote = self._file.remote
         size, count = (_REMOTE_PIECE_BYTES, self.pieces_ahead) if remote else (_PIECE_BYTES, 1)
-        end = min(self._offset + count * size, self._file.size)
+        end = min(self._offset + count * size, self._end)
         for offset in range(self._offset + len(self._coming) * size, end, size):
-            self._coming.append(self._file.read_later(offset, size))
+            self._coming.append(self._file.read_later(offset, min(size, self._end - offset)))
 
     def _refill(self) -> bool:
         if not self._fetched:

@@ -272,7 +272,7 @@ def test_a_sidecar_spares_a_copy_its_scan(run, path, monkeypatch):
     write_shard_folder(path)
     assert "Wrote 3 .jdindex files for 10 records" in run("index", path)
     copy = shutil.copytree(path, path.with_name("copy"))
-    monkeypatch.setattr("jaxdata.formats.tfrecord.framing.Scanner", None)
+    monkeypatch.setattr("jaxdata.formats.scanner.Scanner", None)
     assert len(jd.tfrecord(copy / "train*")) == 10
 
 

@@ -218,7 +218,7 @@ def test_over_http_with_faults(shard, tmp_path, wrap):
 def test_sidecars_spare_the_scan(shard, monkeypatch):
     file = shard(samples(range(4)))
     scan.INDEXER.write_sidecars(expand(file))
-    monkeypatch.delattr(scan, "Scanner")
+    monkeypatch.delattr("jaxdata.formats.scanner.Scanner")
     assert jd.webdataset(file)[3]["label"] == 3
 
 

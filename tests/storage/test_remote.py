@@ -145,5 +145,5 @@ def test_s3_sidecars_and_long_listings(bucket, tmp_path, monkeypatch):
     upload()
     INDEXER.write_sidecars(expand(url + "/x-*", options))
     monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "2")
-    monkeypatch.setattr("jaxdata.formats.tfrecord.framing.Scanner", None)  # a scan would fail
+    monkeypatch.setattr("jaxdata.formats.scanner.Scanner", None)  # a scan would fail
     assert len(jd.tfrecord(url + "/x-*", storage_options=options)) == 35

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Literal, TypeAlias
 
-from jaxdata.errors import DataError, one_of
+from jaxdata.errors import one_of
 from jaxdata.formats.example import FeaturesSetting, parsed
 from jaxdata.formats.tfrecord.framing import frame, is_tfrecord
 from jaxdata.formats.tfrecord.source import TFRecordFiles
@@ -36,8 +36,8 @@ def tfrecord(
             or "infer". Without it, a row is the record's `bytes`.
         compression: Each file's is told from its content. "GZIP" or "ZLIB" insists on that one.
         check_crc: Whether to check each payload's checksum. Each length's is always checked.
-        counts: Each file's record count, or one count for all. A file is then indexed only when
-            it is first read.
+        counts: Each file's record count, or one count for all. Files are then indexed as they are
+            read, and not scanned first.
         on_error: "raise", or "substitute" to put a good row in the place of each bad record.
         storage_options: Settings for the fsspec client of a URL, such as credentials.
     """
@@ -45,12 +45,6 @@ def tfrecord(
     spelt = compression.upper() if isinstance(compression, str) else compression
     one_of("compression", spelt, None, "", "GZIP", "ZLIB")
     found = expand(files, storage_options)
-    records = TFRecordFiles(found, counts, bool(check_crc), lenient=on_error == "substitute")
-    for file, actual in zip(found, records.compressions, strict=True):
-        if spelt and file.size and actual != spelt.lower():
-            raise DataError(
-                f"The compression was given as {compression!r}, but this file has "
-                f"{actual or 'none'}. Leave the setting out, and each file's content decides.",
-                file=file.path,
-            )
+    lenient = on_error == "substitute"
+    records = TFRecordFiles(found, counts, bool(check_crc), lenient, compression or "")
     return SourceDataset(with_error_policy(parsed(records, features), on_error))

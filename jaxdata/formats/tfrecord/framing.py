@@ -1,19 +1,25 @@
 """Telling a TFRecord file by its content, finding its records, and framing new ones."""
 
+import os
+
 import numpy as np
 from numpy.typing import NDArray
 
 from jaxdata.errors import DataError
-from jaxdata.formats.scanner import Scanner
+from jaxdata.formats.indexed import is_sound_summary, summary_of
+from jaxdata.formats.scanner import HEAD_BYTES, Scanner, Walk, Walker
 from jaxdata.indices import Indices
 from jaxdata.storage.file import File
 from jaxdata.storage.index import Index, Indexer, has_sound_offsets
 from jaxdata.storage.inflate import BrokenStream, Inflater, compression_of
 from jaxdata.storage.range_reader import Records
 
-HEAD_BYTES = 32
-# Past a record this long on a disk, only the next header is worth reading.
+_COMPRESSIONS = ("gzip", "zlib")
+# Among records this long on a disk, only the headers are worth copying.
+_HOPPED_RECORD_BYTES = 16 << 10
+# A disk reads through shorter ones sooner than it finds each header.
 _SKIPPED_RECORD_BYTES = 128 << 10
+_LEAST_HOPS, _MOST_HOPS = 8, 64
 
 
 def frame(records: Records) -> NDArray[np.uint8]:
@@ -53,7 +59,7 @@ def compression_in(file: File, head: bytes) -> str | None:
 def _starts_with_header(head: bytes) -> bool:
     from jaxdata.formats.tfrecord import kernels
 
-    ends, status = _walk(head[: kernels.HEADER_BYTES])
+    ends, status = _frames(head[: kernels.HEADER_BYTES])
     return len(ends) > 0 or status == kernels.TOO_LONG
 
 
@@ -67,7 +73,7 @@ def _not_tfrecord(file: File, head: bytes) -> DataError:
     return DataError(problem + hint, file=file.path, offset=0)
 
 
-def _walk(content: bytes) -> tuple[Indices, int]:
+def _frames(content: bytes | memoryview) -> tuple[Indices, int]:
     from jaxdata.formats.tfrecord import kernels
 
     ends = np.empty(len(content) // kernels.FRAME_BYTES + 1, np.int64)
@@ -86,36 +92,50 @@ def problem_of(status: int) -> str:
     }[status]
 
 
-def _scan(file: File) -> Index:
-    """A file's `compression`, and the `offsets` at which its records start and the last one ends.
-
-    If the framing breaks, the offsets stop there, and `problem` says why.
-    """
+def _walk(scanner: Scanner) -> Walk:
+    """The index also has the `compression`. If the framing breaks, `problem` says why."""
     from jaxdata.formats.tfrecord import kernels
 
-    compression = compression_in(file, file.read(0, HEAD_BYTES))
-    reader = Scanner(file, compression, _SKIPPED_RECORD_BYTES, HEAD_BYTES)
-    parts = [np.zeros(1, np.int64)]
-    at, problem = 0, None
+    yield np.zeros(1, np.int64)
+    at = count = typical = 0
+    problem = None
     try:
-        while content := reader.read_from(at, kernels.HEADER_BYTES):
-            ends, status = _walk(content)
-            if len(ends):
-                parts.append(ends + at)
-                at += int(ends[-1])
-            if at == 0 and status == kernels.BAD_HEADER:
-                raise _not_tfrecord(file, content[:HEAD_BYTES])
-            if status != kernels.GOOD:
-                problem = problem_of(status)
-            if problem or not len(ends):
+        while not problem:
+            hops = scanner.is_on_disk and typical >= _HOPPED_RECORD_BYTES
+            if not (hops and len(ends := _hop(scanner.file, at, count, typical))):
+                ends, status = _step(scanner, at)
+                problem = None if status == kernels.GOOD else problem_of(status)
+            if not len(ends):
                 break
+            typical, at = (ends.item(-1) - at) // len(ends), ends.item(-1)
+            count += len(ends)
+            scanner.forget_before(at)
+            yield ends
     except BrokenStream as error:
         problem = error.problem
-    if problem is None and at != reader.reached:
+    if problem is None and at != scanner.reached:
         problem = "The file ends inside this record, so it is truncated."
-    offsets = np.concatenate(parts)
-    offsets = offsets[: offsets.searchsorted(reader.reached, "right")]
-    return {"compression": compression, "offsets": offsets, "problem": problem}
+    return {"compression": scanner.compression, "problem": problem}
+
+
+def _step(scanner: Scanner, at: int) -> tuple[Indices, int]:
+    from jaxdata.formats.tfrecord import kernels
+
+    content = scanner.read_from(at, kernels.HEADER_BYTES)
+    ends, status = _frames(content)
+    if at == 0 and not len(ends) and status == kernels.BAD_HEADER:
+        raise _not_tfrecord(scanner.file, bytes(content[:HEAD_BYTES]))
+    return ends + at, status
+
+
+def _hop(file: File, at: int, count: int, typical: int) -> Indices:
+    """Where the next few records end. Whatever stops it is for `_step` to find and name."""
+    from jaxdata.formats.tfrecord import kernels
+
+    ends = np.empty(min(max(count, _LEAST_HOPS), _MOST_HOPS), np.int64)
+    path = np.frombuffer(os.fsencode(file.path) + b"\0", np.uint8)
+    ahead = len(ends) * typical if typical < _SKIPPED_RECORD_BYTES else 0
+    return ends[: kernels.hop(path, file.size, int(file.version), at, ahead, ends)]
 
 
 def _is_sound(file: File, index: Index) -> bool:
@@ -124,11 +144,18 @@ def _is_sound(file: File, index: Index) -> bool:
     compression = index.get("compression", "")
     frames = range(FRAME_BYTES, FRAME_BYTES + MOST_RECORD_BYTES + 1)
     return (
-        compression in (None, "gzip", "zlib")
+        compression in (None, *_COMPRESSIONS)
         and has_sound_offsets(index, file, bool(compression), frames)
         and index["offsets"][0] == 0
         and bool(compression or index["problem"] or index["offsets"][-1] == file.size)
     )
 
 
-INDEXER = Indexer("tfrecord-1", _scan, _is_sound)
+WALKER = Walker(compression_in, _walk)
+INDEXER = Indexer(
+    "tfrecord-1",
+    WALKER.scan,
+    _is_sound,
+    summarize=lambda index: summary_of(index, index["compression"]),
+    is_sound_summary=lambda file, summary: is_sound_summary(file, summary, _COMPRESSIONS),
+)

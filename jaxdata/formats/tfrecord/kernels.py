@@ -8,6 +8,15 @@ from jaxdata.formats.tfrecord.crc import INITIAL, add_bytes, add_word, masked
 from jaxdata.indices import Array
 from jaxdata.runtime.intrinsics import copy, put, word_at
 from jaxdata.runtime.jit import inlined, kernel, uncounted
+from jaxdata.storage.system_calls import (
+    STATUS_WORDS,
+    address_of,
+    announce,
+    close,
+    is_unchanged,
+    open_for_reading,
+    read_exactly,
+)
 
 HEADER_BYTES = 12
 FRAME_BYTES = 16
@@ -47,6 +56,29 @@ def walk(data: Array, ends: Array) -> Any:
         ends[count] = at
         count += 1
     return count, GOOD
+
+
+@kernel
+def hop(path: Array, size: int, mtime_ns: int, at: int, ahead: int, ends: Array) -> Any:
+    """Fills `ends` with where the frames from `at` on end, and counts them. It reads only headers.
+
+    The system is told of the next `ahead` bytes. A file that has changed has no frames.
+    """
+    name, header, count = address_of(path), np.empty(HEADER_BYTES, np.uint8), 0
+    if ahead:
+        announce(name, at, ahead)
+    descriptor = open_for_reading(name)
+    while count < len(ends) and read_exactly(descriptor, at, HEADER_BYTES, address_of(header)):
+        length = np.int64(word_at(header, 0))
+        if not (_has_good_header(header, 0) and 0 <= length <= MOST_RECORD_BYTES):
+            break
+        at += int(length) + FRAME_BYTES
+        ends[count] = at
+        count += 1
+    if descriptor >= 0:
+        close(descriptor)
+    status = np.empty(STATUS_WORDS, np.int64)
+    return count if is_unchanged(name, size, mtime_ns, status) else 0
 
 
 @uncounted

@@ -1,41 +1,34 @@
 """The records of TFRecord files, by index."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from jaxdata.core.blame import BadRow
+from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
-from jaxdata.formats.indexed import IndexedFiles, rows_in
-from jaxdata.formats.sharded import count_of_each
-from jaxdata.formats.tfrecord.framing import HEAD_BYTES, INDEXER, compression_in, problem_of
+from jaxdata.formats.indexed import WalkedFiles
+from jaxdata.formats.tfrecord.framing import INDEXER, WALKER, problem_of
+from jaxdata.runtime.lazy import cached_property
 from jaxdata.storage.file import File
-from jaxdata.storage.index import Index
 from jaxdata.storage.range_reader import Records
 
 
-class TFRecordFiles(IndexedFiles):
-    """With `counts`, a file is indexed when it is first read. Without, all are indexed at once."""
-
+class TFRecordFiles(WalkedFiles):
     format_name = "tfrecord"
-    indexer = INDEXER
+    indexer, walker = INDEXER, WALKER
 
     def __init__(
-        self, files: list[File], counts: int | Iterable[int] | None, check_crc: bool, lenient: bool
+        self,
+        files: list[File],
+        counts: int | Iterable[int] | None,
+        check_crc: bool,
+        lenient: bool,
+        compression: str = "",
     ) -> None:
         self.check_crc = check_crc
-        indexes = {}
-        if counts is None:
-            indexes = dict(enumerate(INDEXER.indexes(files)))
-            counts = [rows_in(files[number], index, lenient) for number, index in indexes.items()]
-            compressions = [index["compression"] for index in indexes.values()]
-        else:
-            counts = count_of_each(files, counts).tolist()
-            heads = [file.read_later(0, HEAD_BYTES) for file in files]
-            compressions = list(map(compression_in, files, (head() for head in heads)))
-        sizes = _inflated_sizes(files, counts, compressions, indexes)
-        super().__init__(files, counts, compressions, sizes, indexes)
+        super().__init__(files, counts, lenient, compression)
 
     def records(self, request: Request) -> Records:
         from jaxdata.formats.tfrecord import kernels
@@ -52,23 +45,19 @@ class TFRecordFiles(IndexedFiles):
     def key(self) -> tuple[Any, ...]:
         return "tfrecord-1", self.check_crc, self.counts
 
+    @cached_property
+    def blocks(self) -> Blocks:
+        """Inflated sizes are estimates from the largest compressed file.
 
-def _inflated_sizes(
-    files: list[File], counts: list[int], kinds: Sequence[str | None], indexes: dict[int, Index]
-) -> list[int]:
-    """Estimates from the largest compressed file, whose index is added to `indexes`.
-
-    Known sizes are not used: the order follows their sum, and must be the same with `counts`.
-    """
-    sizes = [file.size for file in files]
-    compressed = [number for number, kind in enumerate(kinds) if kind and counts[number]]
-    if not compressed:
-        return sizes
-    model = max(compressed, key=sizes.__getitem__)
-    if model not in indexes:
-        indexes[model] = INDEXER.index(files[model])
-    inflated, stored = int(indexes[model]["offsets"][-1]), sizes[model]
-    for number in compressed:
-        by_count = inflated * counts[number] // counts[model]
-        sizes[number] = max(by_count, inflated * sizes[number] // stored)
-    return sizes
+        Known sizes are not used: an order follows their sum, and must be the same with `counts`.
+        """
+        kinds = self._compressions_of(self.files, range(len(self.files)))
+        counts, sizes = self.counts.tolist(), [file.size for file in self.files]
+        if compressed := [number for number, kind in enumerate(kinds) if kind and counts[number]]:
+            model = max(compressed, key=sizes.__getitem__)
+            [summary] = self._summaries_of([model])
+            inflated, stored = summary["size"], sizes[model]
+            for number in compressed:
+                by_count = inflated * counts[number] // counts[model]
+                sizes[number] = max(by_count, inflated * sizes[number] // stored)
+        return self._blocks_for(kinds, sizes)

@@ -1,6 +1,6 @@
 """WebDataset: tar archives in which files with the same stem make one sample."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from jaxdata.storage.file import StorageOptions
 from jaxdata.storage.files import Files, expand
@@ -13,6 +13,7 @@ def webdataset(
     *,
     fields: Sequence[str] | Mapping[str, str] | None = None,
     shapes: Mapping[str, Sequence[int] | None] | None = None,
+    counts: int | Iterable[int] | None = None,
     on_error: OnError = "raise",
     storage_options: StorageOptions = None,
 ) -> Dataset:
@@ -28,10 +29,12 @@ def webdataset(
             samples have, with the image under `"image"` and `cls` under `"label"`.
         shapes: For a `.npy` column, the shape of its rows, or `None` to keep it ragged. By default
             it is stacked if all its files have one size.
+        counts: Each file's number of samples, or one number for all. Files are then indexed as they
+            are read, and the defaults of `fields` and `shapes` follow the first 100 samples.
         on_error: `"substitute"` puts a good row in place of each bad one.
         storage_options: What fsspec needs to reach a bucket.
     """
     from jaxdata.formats.webdataset.source import Samples
 
-    source = Samples(expand(files, storage_options), fields, shapes or {}, on_error != "raise")
-    return source.dataset(on_error)
+    found = expand(files, storage_options)
+    return Samples(found, fields, shapes or {}, counts, on_error != "raise").dataset(on_error)

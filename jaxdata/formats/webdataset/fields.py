@@ -68,11 +68,19 @@ class Field:
 
 
 def chosen_fields(
-    setting: Sequence[str] | Mapping[str, str] | None, counts: Counter[str], samples: int
+    setting: Sequence[str] | Mapping[str, str] | None,
+    counts: Counter[str],
+    samples: int,
+    is_sample: bool,
 ) -> dict[str, Field]:
-    """The columns for a `fields` setting, given how many of the samples have each field."""
+    """The columns for a `fields` setting, given how many of the samples have each field.
+
+    If those are only a sample, the rest may spell a field in other ways.
+    """
     if setting is None:
         chosen = _usual_fields(counts, samples)
+        if is_sample and set(chosen.get("image", [""])) <= set(_IMAGES):
+            chosen["image"] = list(_IMAGES)
     elif isinstance(setting, str) or not setting or not _are_names(setting):
         raise TypeError(
             f'fields must be like ["jpg", "cls"] or {{"image": "jpg;png"}}, not {setting!r}.'
@@ -87,13 +95,15 @@ def chosen_fields(
     fields = {}
     for column, plain in chosen.items():
         choices = ";".join(plain)
-        names = tuple(n for name in plain for n in (name, f"{name}.gz") if n in counts)
+        spelt = tuple(n for name in plain for n in (name, f"{name}.gz"))
+        names = tuple(name for name in spelt if name in counts)
         kinds = {_KINDS.get(name.rpartition(".")[2], "bytes") for name in plain}
         if len(kinds) > 1:
             raise ValueError(f"The fields {choices!r} decode to different things: {sorted(kinds)}.")
         if samples and not names and plain != [KEY]:
-            raise KeyError(f"No sample has a field {choices!r}. The fields are {sorted(counts)}.")
-        fields[column] = Field(names, kinds.pop())
+            who = f"None of the first {samples} samples" if is_sample else "No sample"
+            raise KeyError(f"{who} has a field {choices!r}. The fields are {sorted(counts)}.")
+        fields[column] = Field(spelt if is_sample and names else names, kinds.pop())
     return fields
 
 

@@ -5,46 +5,43 @@ import sys
 import numpy as np
 
 from jaxdata.errors import DataError
-from jaxdata.formats.scanner import Scanner
+from jaxdata.formats.indexed import is_sound_summary, summary_of
+from jaxdata.formats.scanner import Scanner, Walk, Walker
 from jaxdata.formats.webdataset import kernels
 from jaxdata.formats.webdataset.kernels import BLOCK, MOST_FIELD_BYTES
 from jaxdata.indices import Indices
 from jaxdata.storage.file import File
-from jaxdata.storage.index import Index, Indexer, has_sound_offsets
+from jaxdata.storage.index import Index, Indexer, Summary, has_sound_offsets
 from jaxdata.storage.inflate import BrokenStream, compression_of
 
 _MOST_FIELDS = 256
 _MOST_INFLATED_SAMPLE_BYTES = 4 << 30
-# Once members are this large, it is quicker to hop from header to header than to read through.
-_LARGE_MEMBER_BYTES = 64 << 10
 _HOP_BYTES = 32 * BLOCK
 
 
-def _scan(file: File) -> Index:
-    """A file's index.
+def _walk(scanner: Scanner) -> Walk:
+    """The offsets are the start of each whole sample, and then where the last one ends.
 
-    "offsets" has the start of each whole sample, and then where the last one ends. "fields" has,
-    for each name, its count and its smallest and largest size. "problem" is `None`, or says what
-    is wrong with what follows the last whole sample.
+    "fields" has, for each name, its count and its smallest and largest size. "problem" is `None`,
+    or says what is wrong with what follows the last whole sample.
     """
-    is_gzip = compression_of(file.read(0, 3)) == "gzip"
-    walk = _Walk(0)
-    found = [np.zeros(0, np.int64)]
-    problem, last_start = None, 0
-    scanner = Scanner(file, "gzip" if is_gzip else None, _LARGE_MEMBER_BYTES, _HOP_BYTES)
+    file, is_gzip, walk = scanner.file, bool(scanner.compression), Headers(0)
+    problem, last_start = None, -1
     try:
         while not problem and len(data := scanner.read_from(walk.at, walk.needed)) >= walk.needed:
-            found.append(starts := walk.step(data))
-            last_start = starts.max(initial=last_start)
+            starts, data = walk.step(data), b""
+            last_start = starts.item(-1) if len(starts) else last_start
             if walk.is_stuck:
                 problem = f"The tar header at byte {walk.at:,} is damaged."
             elif is_gzip and walk.at - last_start > _MOST_INFLATED_SAMPLE_BYTES:
                 raise DataError(
                     "A sample inflates to more than the limit of 4 GiB. Unzip the archive.",
                     file=file.path,
-                    offset=int(last_start),
+                    offset=max(last_start, 0),
                 )
-        if not (problem or (walk.state[kernels.ENDS_IN_ZEROS] and not data.strip(b"\0"))):
+            scanner.forget_before(walk.at)
+            yield starts
+        if not (problem or (walk.state[kernels.ENDS_IN_ZEROS] and not any(data))):
             problem = "It ends before a tar archive's closing zeros, so it is truncated."
         # gzip's checksum comes last, and says whether to believe what came before.
         scanner.read_from(sys.maxsize, 1)
@@ -58,23 +55,32 @@ def _scan(file: File) -> Index:
             file=file.path,
         )
     # The sample in which an archive breaks may lack fields, so it does not count as whole.
-    offsets = np.concatenate(found)
-    if not (problem and len(offsets)):
-        offsets = np.append(offsets, walk.state[kernels.LAST_END])
-    return {"gzip": is_gzip, "offsets": offsets, "fields": walk.fields(), "problem": problem}
+    if not problem or last_start < 0:
+        yield walk.state[[kernels.LAST_END]]
+    return {"gzip": is_gzip, "fields": walk.fields(), "problem": problem}
 
 
 def _is_sound(file: File, index: Index) -> bool:
-    is_gzip, fields = index.get("gzip"), index.get("fields")
+    is_gzip = index.get("gzip")
     return (
         isinstance(is_gzip, bool)
         and has_sound_offsets(index, file, is_gzip, range(BLOCK, sys.maxsize))
-        and isinstance(fields, dict)
-        and all(
-            isinstance(notes, list) and list(map(type, notes)) == [int] * 3
-            for notes in fields.values()
-        )
+        and _are_notes(index.get("fields"))
     )
+
+
+def _are_notes(fields: object) -> bool:
+    return isinstance(fields, dict) and all(
+        isinstance(notes, list) and list(map(type, notes)) == [int] * 3 for notes in fields.values()
+    )
+
+
+def _summarize(index: Index) -> Summary:
+    return summary_of(index, "gzip" if index["gzip"] else None) | {"fields": index["fields"]}
+
+
+def _is_sound_summary(file: File, summary: Summary) -> bool:
+    return is_sound_summary(file, summary, ["gzip"]) and _are_notes(summary["fields"])
 
 
 def _misses_nothing(file: File, index: Index) -> bool:
@@ -85,7 +91,7 @@ def _misses_nothing(file: File, index: Index) -> bool:
 
 
 def _may_hold_a_sample(file: File, start: int, end: int) -> bool:
-    walk = _Walk(start)
+    walk = Headers(start)
     while walk.at + walk.needed <= end:
         content = file.read(walk.at, min(max(walk.needed, _HOP_BYTES), end - walk.at))
         if len(walk.step(content)) or walk.is_stuck:
@@ -93,7 +99,7 @@ def _may_hold_a_sample(file: File, start: int, end: int) -> bool:
     return False
 
 
-class _Walk:
+class Headers:
     """Goes from header to header. The next step takes `needed` or more bytes from offset `at`."""
 
     def __init__(self, at: int) -> None:
@@ -103,7 +109,7 @@ class _Walk:
         self._names = np.zeros(_MOST_FIELDS * MOST_FIELD_BYTES, np.uint8)
         self._notes = np.zeros((4, _MOST_FIELDS), np.int64)
 
-    def step(self, content: bytes) -> Indices:
+    def step(self, content: bytes | memoryview) -> Indices:
         """The offsets of the samples that start in `content`."""
         data = np.frombuffer(content, np.uint8)
         starts = np.empty(len(data) // BLOCK, np.int64)
@@ -122,4 +128,7 @@ class _Walk:
         }
 
 
-INDEXER = Indexer("webdataset-1", _scan, _is_sound, _misses_nothing)
+WALKER = Walker(lambda _, head: "gzip" if compression_of(head) == "gzip" else None, _walk)
+INDEXER = Indexer(
+    "webdataset-1", WALKER.scan, _is_sound, _misses_nothing, _summarize, _is_sound_summary
+)

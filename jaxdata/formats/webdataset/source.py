@@ -1,7 +1,8 @@
 """The samples of WebDataset shards."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,45 +15,42 @@ from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.errors import DataError, whole_number
-from jaxdata.formats.indexed import IndexedFiles, rows_in
+from jaxdata.formats.indexed import WalkedFiles
 from jaxdata.formats.webdataset import kernels
 from jaxdata.formats.webdataset.fields import Field, chosen_fields, inflated
-from jaxdata.formats.webdataset.scan import INDEXER
+from jaxdata.formats.webdataset.scan import INDEXER, WALKER, Headers
 from jaxdata.indices import Array, Indices
 from jaxdata.runtime.lazy import cached_property
 from jaxdata.storage.file import File
+from jaxdata.storage.index import Summary
 from jaxdata.storage.range_reader import Records
 
 _ROWS_TRIED_FOR_A_SHAPE = 100
+# With counts, the columns follow from this many samples at the start.
+_FIRST_ROWS, _FIRST_BYTES = 100, 16 << 20
 
 
-class Samples(IndexedFiles):
-    """With `lenient`, what is left of a file that breaks counts as one bad row."""
-
-    indexer = INDEXER
+class Samples(WalkedFiles):
+    indexer, walker = INDEXER, WALKER
 
     def __init__(
         self,
         files: Sequence[File],
         fields: Sequence[str] | Mapping[str, str] | None,
         shapes: Mapping[str, Sequence[int] | None],
+        given_counts: int | Iterable[int] | None,
         lenient: bool,
     ) -> None:
-        indexes = INDEXER.indexes(files)
-        super().__init__(
-            files,
-            [rows_in(file, index, lenient) for file, index in zip(files, indexes, strict=True)],
-            ["gzip" if index["gzip"] else None for index in indexes],
-            [int(index["offsets"][-1]) for index in indexes],
-            dict(enumerate(indexes)),
-        )
+        super().__init__(files, given_counts, lenient)
+        seen = self.summaries or [self._first_samples()]
         counts: Counter[str] = Counter()
-        sizes: dict[str, set[int]] = {}
-        for index in indexes:
-            for name, (count, *extremes) in index["fields"].items():
+        sizes: defaultdict[str, set[int]] = defaultdict(set)
+        for summary in seen:
+            for name, (count, *extremes) in summary["fields"].items():
                 counts[name] += count
-                sizes.setdefault(name, set()).update(extremes)
-        self.fields = chosen_fields(fields, counts, self.size)
+                sizes[name].update(extremes)
+        samples = self.size if self.summaries else seen[0]["count"]
+        self.fields = chosen_fields(fields, counts, samples, is_sample=samples < self.size)
         arrays = [column for column, field in self.fields.items() if field.kind == "array"]
         for column in shapes.keys() - arrays:
             raise KeyError(f"shapes names {column!r}, but the .npy columns are {arrays}.")
@@ -60,6 +58,17 @@ class Samples(IndexedFiles):
             is_even = len({size for name in self.fields[column].names for size in sizes[name]}) == 1
             if shapes.get(column, is_even or None) is not None:
                 self.fields[column] = self._stacking(column, shapes.get(column))
+
+    def _first_samples(self) -> Summary:
+        headers, count, nbytes = Headers(0), 0, 0
+        for index in range(min(self.size, _FIRST_ROWS)):
+            with suppress(BadRow):  # it raises at its own step
+                [sample] = self.records(Request.direct([index])).as_bytes()
+                headers.step(sample)
+                count, nbytes = count + 1, nbytes + len(sample)
+            if nbytes >= _FIRST_BYTES:
+                break
+        return {"count": count, "fields": headers.fields()}
 
     def _stacking(self, column: str, shape: Sequence[int] | None) -> Field:
         """The field, set to stack arrays that are like its first good one."""
@@ -129,9 +138,11 @@ class Samples(IndexedFiles):
 
     @cached_property
     def blocks(self) -> Blocks:
-        if any(self.compressions):
-            return Blocks(np.unique(self.file_starts), self.file_starts, sum(self.sizes), True)
-        return super().blocks
+        summaries = self._summaries_of(range(len(self.files)))
+        sizes = [summary["size"] for summary in summaries]
+        if any(summary["compression"] for summary in summaries):
+            return Blocks(np.unique(self.file_starts), self.file_starts, sum(sizes), True)
+        return Blocks.of_files(self.counts, sizes)
 
     def key(self) -> tuple[Any, ...]:
         return "webdataset-1", [
@@ -139,8 +150,9 @@ class Samples(IndexedFiles):
             for column, field in self.fields.items()
         ]
 
-    def row_key(self) -> Any:
-        return {"counts": self.counts, "sizes": self.sizes}
+    def row_key_in_format_1(self) -> Any:
+        summaries = self._summaries_of(range(len(self.files)))
+        return {"counts": self.counts, "sizes": [summary["size"] for summary in summaries]}
 
     def select_columns(self, columns: Sequence[str]) -> Source:
         narrow = self.copied()
