@@ -56,7 +56,7 @@ def test_fields_and_keys(shard, form, wrap):
             (f"{key}.ids.npy", npy(np.arange(n))),
             (f"{key}.pyd", pickle.dumps(n)),
         ]
-    file = shard(wrap(tar([*members, (f"{keys[-1]}.rare", b"")], form)))
+    file = shard(wrap(tar(members, form)))
     rows = jd.webdataset(file).to_numpy()
     assert sorted(rows) == ["ids.npy", "image", "label", "meta.json", "npy", "pyd", "txt"]
     assert rows["image"].tolist() == [b"ima", b"imag", b"image", b"image\0"]
@@ -143,6 +143,53 @@ def test_a_bad_field(shard, field, content, message):
     tolerant = jd.webdataset(file, on_error="substitute", **settings)
     [batch] = jd.Loader(tolerant, 3, remainder="pad", sharding="host")
     assert batch["row_mask"].tolist() == [True, False, True]
+
+
+def test_a_field_that_few_samples_have_is_never_dropped_in_silence(shard, caplog):
+    extras = [("0002.txt.gz", gzip.compress(b"a")), ("0002.npy", npy([7, 8])), ("0002.inx", b"5")]
+    file = shard([*samples(range(3)), *extras])
+    with pytest.raises(jd.DataError, match=r"Few of 3 samples .*'txt.gz': 1.*fill=.*fields="):
+        jd.webdataset(file)
+    assert list(jd.webdataset(file, fields=["cls"]).spec) == ["cls"]
+    assert list(jd.webdataset(file, on_error="substitute").spec) == ["label", "image"]
+    assert "Few of 3 samples" in caplog.text
+    fill = {"txt": None, "npy": 0, "inx": -1}
+    rows = check_dataset(jd.webdataset(file, fill=fill))
+    assert [rows[name].tolist() for name in fill] == [
+        [None, None, "a"],
+        [[0, 0], [0, 0], [7, 8]],
+        [-1, -1, 5],
+    ]
+    for wrong in ({"inx": 0.5}, {"inx": None}, {"inx": 1 << 40}, {"npy": [1, 2, 3]}, {"x": 0}):
+        with pytest.raises((KeyError, ValueError), match="fill"):
+            jd.webdataset(file, fill=fill | wrong)
+
+
+@pytest.mark.parametrize(
+    ("stray", "key", "field"),
+    [("README.md", "README", "md"), ("take v2.5.jpg", "take v2", "5.jpg")],
+)
+def test_a_stray_or_dotted_name_is_shown(shard, monkeypatch, stray, key, field):
+    file = shard([*samples(range(3)), (stray, b"?"), *samples([3])])
+    with pytest.raises(jd.DataError, match=f"'{field}': 1.*README.*no dot in the key"):
+        jd.webdataset(file)
+    monkeypatch.setattr("jaxdata.formats.webdataset.source._FIRST_ROWS", 2)
+    for settings in ({"fields": ["jpg"]}, {"counts": 5}):
+        with pytest.raises(jd.DataError, match=rf"record 3.*key is '{key}', .* are \['{field}'\]"):
+            jd.webdataset(file, **settings).to_numpy()
+
+
+@pytest.mark.parametrize("kind", [tarfile.LNKTYPE, tarfile.SYMTYPE])
+@pytest.mark.parametrize("place", [0, 2048, 4096])
+def test_a_sample_of_links_is_not_lost_in_silence(shard, caplog, kind, place):
+    link = tarfile.TarInfo("copy.jpg")
+    link.type, link.linkname, content = kind, "0000.jpg", tar(samples(range(2)))
+    file = shard(content[:place] + link.tobuf() + content[place:])
+    with pytest.raises(jd.DataError, match=r"links.*{'jpg': 1}.*--hard-dereference"):
+        jd.webdataset(file)
+    assert len(jd.webdataset(file, fields=["cls"])) == 2 and not caplog.text
+    assert len(jd.webdataset(file, on_error="substitute").to_numpy()["image"]) == 2
+    assert "links" in caplog.text
 
 
 def test_a_field_twice(shard):

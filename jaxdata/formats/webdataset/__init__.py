@@ -1,6 +1,7 @@
 """WebDataset: tar archives in which files with the same stem make one sample."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from jaxdata.storage.file import StorageOptions
 from jaxdata.storage.files import Files, expand
@@ -13,6 +14,7 @@ def webdataset(
     *,
     fields: Sequence[str] | Mapping[str, str] | None = None,
     shapes: Mapping[str, Sequence[int] | None] | None = None,
+    fill: Mapping[str, Any] | None = None,
     counts: int | Iterable[int] | None = None,
     on_error: OnError = "raise",
     storage_options: StorageOptions = None,
@@ -25,10 +27,11 @@ def webdataset(
     Args:
         files: A path, URL, glob or `{000..127}` range, or a list of these.
         fields: The fields to read, as in `["jpg", "cls"]`, or the field of each column, as in
-            `{"image": "jpg;png", "key": "__key__"}`. By default those that at least half of the
-            samples have, with the image under `"image"` and `cls` under `"label"`.
+            `{"image": "jpg;png", "key": "__key__"}`. By default all, with the image under
+            `"image"` and `cls` under `"label"`.
         shapes: For a `.npy` column, the shape of its rows, or `None` to keep it ragged. By default
             it is stacked if all its files have one size.
+        fill: For a column, the value of the samples that lack its field.
         counts: Each file's number of samples, or one number for all. Files are then indexed as they
             are read, and the defaults of `fields` and `shapes` follow the first 100 samples.
         on_error: `"substitute"` puts a good row in place of each bad one.
@@ -37,4 +40,5 @@ def webdataset(
     from jaxdata.formats.webdataset.source import Samples
 
     found = expand(files, storage_options)
-    return Samples(found, fields, shapes or {}, counts, on_error != "raise").dataset(on_error)
+    source = Samples(found, fields, shapes or {}, fill or {}, counts, on_error != "raise")
+    return source.dataset(on_error)

@@ -6,7 +6,7 @@ import io
 import json
 import zlib
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -25,6 +25,10 @@ from jaxdata.storage.range_reader import Records
 Kind: TypeAlias = Literal["integer", "text", "json", "array", "key", "bytes"]
 
 KEY = "__key__"
+NAMING = (
+    "The files of a sample must follow one another, as `tar --sort=name` puts them, and be named "
+    "key.field, with no dot in the key."
+)
 _IMAGES = ("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm")
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("cls", "cls2", "index", "inx"), "integer"),
@@ -58,7 +62,9 @@ class Field:
             return self.like
         return jax.ShapeDtypeStruct((), np.dtype(np.int32 if self.kind == "integer" else object))
 
-    def decode(self, contents: Records) -> Array:
+    def decode(self, contents: Records, gzipped: Array) -> Array:
+        if gzipped.any():
+            contents = _inflated(contents, gzipped)
         if self.kind == "integer":
             return _integers(contents)
         if self.like is not None:
@@ -66,19 +72,43 @@ class Field:
         rows = contents.as_bytes()
         return objects(_each(_PARSERS[self.kind], rows) if self.kind in _PARSERS else rows)
 
+    def filled(self, contents: Records, gzipped: Array, value: Any) -> Array:
+        """`decode`, with `value` for the rows that have no content."""
+        column = empty((len(gzipped), *self.spec.shape), self.spec.dtype)
+        column[:] = objects([value]) if column.dtype.hasobject else value
+        if len(rows := np.flatnonzero(contents.starts >= 0)):
+            present = Records(contents.data, contents.starts[rows], contents.ends[rows])
+            try:
+                column[rows] = self.decode(present, gzipped[rows])
+            except BadRow as bad:
+                raise BadRow(rows[bad.row], bad.problem) from bad.__cause__
+        return column
+
+    def check_fill(self, column: str, value: Any) -> None:
+        dtype = np.dtype(self.spec.dtype)
+        try:
+            stored = np.broadcast_to(np.array(value, dtype), self.spec.shape)
+            fits = value is not None and (dtype.kind in "fc" or np.all(stored == value))
+        except (TypeError, ValueError, OverflowError):
+            fits = False
+        if not (fits or dtype.hasobject):
+            shape = list(self.spec.shape)
+            raise ValueError(f"fill[{column!r}] must fit {dtype}{shape}, which {value!r} does not.")
+
 
 def chosen_fields(
     setting: Sequence[str] | Mapping[str, str] | None,
     counts: Counter[str],
     samples: int,
     is_sample: bool,
+    filled: Collection[str],
 ) -> dict[str, Field]:
     """The columns for a `fields` setting, given how many of the samples have each field.
 
     If those are only a sample, the rest may spell a field in other ways.
     """
     if setting is None:
-        chosen = _usual_fields(counts, samples)
+        chosen = _usual_fields(counts, samples, filled)
         if is_sample and set(chosen.get("image", [""])) <= set(_IMAGES):
             chosen["image"] = list(_IMAGES)
     elif isinstance(setting, str) or not setting or not _are_names(setting):
@@ -100,10 +130,12 @@ def chosen_fields(
         kinds = {_KINDS.get(name.rpartition(".")[2], "bytes") for name in plain}
         if len(kinds) > 1:
             raise ValueError(f"The fields {choices!r} decode to different things: {sorted(kinds)}.")
-        if samples and not names and plain != [KEY]:
+        if samples and not names and plain != [KEY] and column not in filled:
             who = f"None of the first {samples} samples" if is_sample else "No sample"
             raise KeyError(f"{who} has a field {choices!r}. The fields are {sorted(counts)}.")
-        fields[column] = Field(spelt if is_sample and names else names, kinds.pop())
+        fields[column] = Field(
+            names if plain == [KEY] or (names and not is_sample) else spelt, kinds.pop()
+        )
     return fields
 
 
@@ -112,7 +144,9 @@ def _are_names(setting: Sequence[str] | Mapping[str, str]) -> bool:
     return all(isinstance(value, str) for value in values)
 
 
-def _usual_fields(counts: Counter[str], samples: int) -> dict[str, list[str]]:
+def _usual_fields(
+    counts: Counter[str], samples: int, filled: Collection[str]
+) -> dict[str, list[str]]:
     plain: Counter[str] = Counter()
     for name, count in counts.items():
         plain[name.removesuffix(".gz")] += count
@@ -122,22 +156,20 @@ def _usual_fields(counts: Counter[str], samples: int) -> dict[str, list[str]]:
         plain[";".join(images)] = sum(plain.pop(name) for name in images)
     renamed = {";".join(images): "image", "cls": "label"}
     fields = {
-        name if renamed.get(name, name) in plain else renamed.get(name, name): (
-            images if images and name == ";".join(images) else [name]
-        )
+        column: images if images and name == ";".join(images) else [name]
         for name in sorted(plain)
-        if 2 * plain[name] >= samples
+        for column in [name if renamed.get(name, name) in plain else renamed.get(name, name)]
+        if 2 * plain[name] >= samples or column in filled
     }
     if samples and not fields:
         raise ValueError(
             f"No field is in even half of the {samples:,} samples; some are {list(counts)[:6]}. "
-            "The files of a sample must follow one another, as `tar --sort=name` puts them, and "
-            "be named key.field, with no dot in the key."
+            + NAMING
         )
     return fields
 
 
-def inflated(contents: Records, gzipped: Array) -> Records:
+def _inflated(contents: Records, gzipped: Array) -> Records:
     """The contents, with those rows unwrapped that are `gzipped`."""
     pairs = list(zip(contents.as_bytes(), gzipped.tolist(), strict=True))
     rows = _each(lambda pair: _inflate(pair[0]) if pair[1] else pair[0], pairs)

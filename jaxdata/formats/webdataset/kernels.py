@@ -14,7 +14,7 @@ MOST_FIELD_BYTES = 128
 _MOST_EXTENSION_BYTES = 1 << 20
 
 # What a step through an archive finds.
-FILE, OTHER, ZEROS, NEED_MORE, BAD_HEADER = range(5)
+FILE, LINK, OTHER, ZEROS, NEED_MORE, BAD_HEADER = range(6)
 # What `scan` carries from one call to the next, by place in its state.
 KEY_LENGTH, FIELD_COUNT, ENDS_IN_ZEROS, LAST_END = range(4)
 # What `scan` notes of each field.
@@ -146,7 +146,7 @@ def _member(data: Array, at: int, end: int, name: Array) -> tuple[int, int, int,
     if length == len(name):
         return BAD_HEADER, 0, at, 0
     if _ZERO < kind <= _ZERO + 6:  # links, devices and folders have no content
-        return OTHER, length, content, 0
+        return (LINK if kind <= _ZERO + 2 else OTHER), length, content, 0
     is_file = kind == 0 or kind == _ZERO or kind == _ZERO + 7
     return (FILE if is_file else OTHER), length, content, (size if given_size < 0 else given_size)
 
@@ -214,13 +214,17 @@ def scan(
         if found >= NEED_MORE:
             return count, found, base + at, content + size - at
         state[ENDS_IN_ZEROS] = found == ZEROS
-        dot = _split_name(name, length) if found == FILE else -1
+        dot = _split_name(name, length) if found <= LINK else -1
         if dot >= 0:
-            if dot != state[KEY_LENGTH] or not _same(name, 0, key, 0, dot):
-                state[KEY_LENGTH] = _copy_name(name, 0, dot, key, 0)
-                starts[count] = base + at
-                count += 1
-            state[LAST_END] = base + content + size
+            if found == LINK:  # It is noted as its field and a slash, which no field can have.
+                name[length] = _SLASH
+                length += 1
+            else:
+                if dot != state[KEY_LENGTH] or not _same(name, 0, key, 0, dot):
+                    state[KEY_LENGTH] = _copy_name(name, 0, dot, key, 0)
+                    starts[count] = base + at
+                    count += 1
+                state[LAST_END] = base + content + size
             length -= dot + 1
             field = _find(names, lengths, state[FIELD_COUNT], name, dot + 1, length)
             if field < len(lengths) and length <= MOST_FIELD_BYTES:
@@ -243,12 +247,14 @@ def find_fields(
     name: Array,
     names: Array,
     lengths: Array,
+    strict: bool,
     places: Array,
 ) -> tuple[int, int]:
     """Fills in where each named field starts and ends. What it lacks is left as it is.
 
     Returns -1, or else the first bad sample, with the field that it has twice, or with -1 if its
-    range is not one sample, as happens with an index of an earlier file.
+    range is not one sample, as happens with an index of an earlier file. If `strict`, a field
+    that is not named is bad too, and comes as the count of the names.
     """
     for row in range(len(starts)):
         at, end = starts[row], ends[row]
@@ -270,6 +276,8 @@ def find_fields(
                     if places[0, field, row] >= 0:
                         return row, field
                     places[0, field, row], places[1, field, row] = content, content + size
+                elif strict:
+                    return row, field
             at = content + _padded(size)
     return -1, -1
 

@@ -1,10 +1,12 @@
 """The samples of WebDataset shards."""
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from itertools import islice
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -13,11 +15,10 @@ from jaxdata.core.batches import Batch, objects
 from jaxdata.core.blame import BadRow
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
-from jaxdata.core.source import Source
 from jaxdata.errors import DataError, whole_number
 from jaxdata.formats.indexed import WalkedFiles
 from jaxdata.formats.webdataset import kernels
-from jaxdata.formats.webdataset.fields import Field, chosen_fields, inflated
+from jaxdata.formats.webdataset.fields import NAMING, Field, chosen_fields
 from jaxdata.formats.webdataset.scan import INDEXER, WALKER, Headers
 from jaxdata.indices import Array, Indices
 from jaxdata.runtime.lazy import cached_property
@@ -28,6 +29,9 @@ from jaxdata.storage.range_reader import Records
 _ROWS_TRIED_FOR_A_SHAPE = 100
 # With counts, the columns follow from this many samples at the start.
 _FIRST_ROWS, _FIRST_BYTES = 100, 16 << 20
+_UNLINKING = "Pack the archive with `tar --dereference --hard-dereference`."
+
+_log = logging.getLogger("jaxdata")
 
 
 class Samples(WalkedFiles):
@@ -38,6 +42,7 @@ class Samples(WalkedFiles):
         files: Sequence[File],
         fields: Sequence[str] | Mapping[str, str] | None,
         shapes: Mapping[str, Sequence[int] | None],
+        fill: Mapping[str, Any],
         given_counts: int | Iterable[int] | None,
         lenient: bool,
     ) -> None:
@@ -49,8 +54,25 @@ class Samples(WalkedFiles):
             for name, (count, *extremes) in summary["fields"].items():
                 counts[name] += count
                 sizes[name].update(extremes)
+        links = {name[:-1]: counts.pop(name) for name in list(counts) if name.endswith("/")}
         samples = self.size if self.summaries else seen[0]["count"]
-        self.fields = chosen_fields(fields, counts, samples, is_sample=samples < self.size)
+        self.fields = chosen_fields(fields, counts, samples, samples < self.size, fill)
+        self.fill = dict(fill)
+        for column in fill.keys() - self.fields:
+            raise KeyError(f"fill names {column!r}, but the columns are {list(self.fields)}.")
+        read = {name for field in self.fields.values() for name in field.names}
+        # Where the first samples chose the columns, a later field would be lost.
+        self._allowed = read if fields is None and samples < self.size else set()
+        if lost := {n: count for n, count in links.items() if n in read or fields is None}:
+            problem = f"Some files are links, which hold no content: by field, {lost}. {_UNLINKING}"
+            self._refuse(problem, f"{next(iter(lost))}/", lenient)
+        if rare := {n: count for n, count in counts.items() if n not in read and fields is None}:
+            problem = (
+                f"Few of {samples:,} samples have these fields: {dict(islice(rare.items(), 6))}. "
+                "Give their columns a value in fill=, or name the others in fields=. If they are "
+                f"stray files, such as a README, remove them. {NAMING}"
+            )
+            self._refuse(problem, next(iter(rare)), lenient)
         arrays = [column for column, field in self.fields.items() if field.kind == "array"]
         for column in shapes.keys() - arrays:
             raise KeyError(f"shapes names {column!r}, but the .npy columns are {arrays}.")
@@ -58,6 +80,15 @@ class Samples(WalkedFiles):
             is_even = len({size for name in self.fields[column].names for size in sizes[name]}) == 1
             if shapes.get(column, is_even or None) is not None:
                 self.fields[column] = self._stacking(column, shapes.get(column))
+        for column, value in fill.items():
+            self.fields[column].check_fill(column, value)
+
+    def _refuse(self, problem: str, field: str, lenient: bool) -> None:
+        having = (n for n, each in enumerate(self.summaries or ()) if field in each["fields"])
+        error = DataError(problem, file=self.files[next(having, 0)].path)
+        if not lenient:
+            raise error
+        _log.warning("Some files are left out. %s", error)
 
     def _first_samples(self) -> Summary:
         headers, count, nbytes = Headers(0), 0, 0
@@ -77,6 +108,7 @@ class Samples(WalkedFiles):
                 raise TypeError(f"shapes[{column!r}] must be like (4,), or None, not {shape!r}.")
             shape = [whole_number("A size in shapes", size) for size in shape]
         alone, field = self.select_columns([column]), self.fields[column]
+        alone.fill = {}
         for index in range(min(self.size, _ROWS_TRIED_FOR_A_SHAPE)):
             try:
                 [first] = alone.get(Request.direct([index]))[column]
@@ -92,7 +124,7 @@ class Samples(WalkedFiles):
         batch = {}
         for column, field in self.fields.items():
             try:
-                batch[column] = self._column(field, records, starts, ends)
+                batch[column] = self._column(column, field, records, starts, ends)
             except BadRow as bad:
                 raise BadRow(bad.row, bad.problem, column) from None
         return batch
@@ -100,7 +132,7 @@ class Samples(WalkedFiles):
     @cached_property
     def _wanted(self) -> tuple[list[str], Array, Indices]:
         """The names of the fields to look for, and the same as a kernel takes them."""
-        names = sorted({name for field in self.fields.values() for name in field.names})
+        names = sorted(self._allowed.union(*(field.names for field in self.fields.values())))
         encoded = [name.encode(errors="surrogateescape") for name in names]
         table = np.array(encoded, f"S{kernels.MOST_FIELD_BYTES}").view(np.uint8)
         return names, table, np.array([len(name) for name in encoded], np.int64)
@@ -108,29 +140,37 @@ class Samples(WalkedFiles):
     def _find_fields(self, samples: Records, request: Request) -> tuple[Indices, Indices]:
         names, table, lengths = self._wanted
         starts, ends = places = np.full((2, len(names), len(request)), -1)
-        row, field = kernels.find_fields(*samples, kernels.name_buffer(), table, lengths, places)
+        wanted = table, lengths, bool(self._allowed)
+        row, field = kernels.find_fields(*samples, kernels.name_buffer(), *wanted, places)
+        if field == len(names):
+            problem = "It has a field that the first samples lack. Choose the columns with fields=."
+            raise BadRow(row, f"{problem} {_described(samples, row)}")
         if field >= 0:
-            raise BadRow(row, f"It has two {names[field]!r}.")
+            raise BadRow(row, f"It has two {names[field]!r}. {_described(samples, row)}")
         if row >= 0:
             self._raise_misplaced(request.indices[row])
         return starts, ends
 
-    def _column(self, field: Field, samples: Records, starts: Indices, ends: Indices) -> Array:
+    def _column(
+        self, column: str, field: Field, samples: Records, starts: Indices, ends: Indices
+    ) -> Array:
         if field.kind == "key":
             return objects(_keys(samples))
         choices = np.array([self._wanted[0].index(name) for name in field.names])
         choice = (starts[choices] >= 0).argmax(axis=0)
         place = choices[choice], np.arange(len(choice))
         contents = Records(samples.data, starts[place], ends[place])
-        if (absent := contents.starts < 0).any():
+        gzipped = np.array([name.endswith(".gz") for name in field.names])[choice]
+        if not (absent := contents.starts < 0).any():
+            return field.decode(contents, gzipped)
+        if column not in self.fill:
+            names = dict.fromkeys(name.removesuffix(".gz") for name in field.names)
             raise BadRow(
-                absent.argmax(),
-                f"The sample has no {' or '.join(field.names)}. "
-                "To go without this column, name the others in fields=. The files of a sample "
-                "must follow one another, as `tar --sort=name` puts them.",
+                row := int(absent.argmax()),
+                f"The sample has no {' or '.join(names)}. {_described(samples, row)} Give this "
+                f"column a value in fill=, or name the others in fields=. {NAMING}",
             )
-        gzipped = np.array([name.endswith(".gz") for name in field.names])
-        return field.decode(inflated(contents, gzipped[choice]) if gzipped.any() else contents)
+        return field.filled(contents, gzipped, self.fill[column])
 
     @cached_property
     def spec(self) -> Any:
@@ -145,22 +185,34 @@ class Samples(WalkedFiles):
         return Blocks.of_files(self.counts, sizes)
 
     def key(self) -> tuple[Any, ...]:
-        return "webdataset-1", [
+        columns = [
             (column, field.names, field.kind, field.spec.shape, field.spec.dtype)
+            + ((self.fill[column],) if column in self.fill else ())
             for column, field in self.fields.items()
         ]
+        return "webdataset-1", columns, *sorted(self._allowed)
 
     def row_key_in_format_1(self) -> Any:
         summaries = self._summaries_of(range(len(self.files)))
         return {"counts": self.counts, "sizes": [summary["size"] for summary in summaries]}
 
-    def select_columns(self, columns: Sequence[str]) -> Source:
+    def select_columns(self, columns: Sequence[str]) -> Self:
         narrow = self.copied()
         narrow.fields = {column: self.fields[column] for column in columns}
         return narrow
 
     def describe(self) -> str:
         return f"webdataset of {len(self.files):,} files"
+
+
+def _described(samples: Records, row: int) -> str:
+    sample = Records(samples.data, samples.starts[row : row + 1], samples.ends[row : row + 1])
+    headers = Headers(0)
+    headers.step(sample.as_bytes()[0])
+    names = list(headers.fields())
+    files = [name for name in names if not name.endswith("/")]
+    links = f" Beside it are links, which hold no content. {_UNLINKING}" * (names != files)
+    return f"Its key is {_keys(sample)[0]!r}, and its fields are {files}.{links}"
 
 
 def _keys(samples: Records) -> list[str]:
