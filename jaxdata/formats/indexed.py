@@ -18,6 +18,7 @@ from jaxdata.storage.file import File
 from jaxdata.storage.index import BEST_DEFLATE, MISPLACED, Index, Indexer, Summary
 from jaxdata.storage.inflate import BrokenStream
 from jaxdata.storage.range_reader import Records
+from jaxdata.storage.scanned_reader import ScannedReader
 
 # The default order follows these.
 _SAMPLED_FILES = 16
@@ -33,6 +34,8 @@ class IndexedFiles(ShardedFiles):
 
     indexer: ClassVar[Indexer]
     walker: ClassVar[Walker | None] = None
+    reader: ScannedReader
+    _reader_class = ScannedReader
 
     def __init__(
         self,

@@ -19,7 +19,7 @@ from jaxdata.runtime.threads import ordered_map
 from jaxdata.storage import manifest
 from jaxdata.storage.file import File
 from jaxdata.storage.index import Index, Indexer
-from jaxdata.storage.range_reader import RangeReader
+from jaxdata.storage.scanned_reader import ScannedReader
 
 # Rows this close belong to one stream, which shuffles within a window.
 _NEAR_BYTES, _NEAR_ROWS = 2 << 20, 16
@@ -71,7 +71,7 @@ class RowOffsets:
     def __init__(
         self,
         format: type[Format],
-        reader: RangeReader,
+        reader: ScannedReader,
         counts: Indices,
         indexes: Mapping[int, Index],
     ) -> None:

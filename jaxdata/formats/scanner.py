@@ -13,7 +13,7 @@ from jaxdata.storage import cursors
 from jaxdata.storage.file import File
 from jaxdata.storage.index import Index
 from jaxdata.storage.inflate import Inflater
-from jaxdata.storage.range_reader import RangeReader
+from jaxdata.storage.scanned_reader import ScannedReader
 
 # Yields the offsets at which rows start or end, some for each read, and returns the rest of the
 # index. It may rest for long at a yield, so it holds none of the file's bytes there.
@@ -82,7 +82,7 @@ class SharedScanner(Scanner):
         depth: How many reads of bytes that are not kept may be under way.
     """
 
-    def __init__(self, reader: RangeReader, number: int) -> None:
+    def __init__(self, reader: ScannedReader, number: int) -> None:
         super().__init__(reader.files[number], reader.compressions[number])
         self.keep_from = self.goal = 0
         self.depth, self.report = 1, Report()

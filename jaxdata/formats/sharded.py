@@ -41,6 +41,7 @@ class ShardedFiles(Source):
     """
 
     format_name: ClassVar[str] = ""
+    _reader_class: ClassVar[type[RangeReader]] = RangeReader
     #: Turns `files` and `storage_options`, as every reader takes them, into a list of files.
     find_files = staticmethod(expand)
 
@@ -61,7 +62,7 @@ class ShardedFiles(Source):
         self.sizes = list(sizes or (file.size for file in self.files))
         self._reads_ranges = self._overrides("byte_ranges") or self._overrides("_ranges")
         if self._reads_ranges:
-            self.reader = RangeReader(self.files, self.compressions, self.sizes)
+            self.reader = self._reader_class(self.files, self.compressions, self.sizes)
             self.lookahead = self.reader.lookahead(self.size)
 
     def byte_ranges(self, numbers: Indices, records: Indices) -> tuple[Indices, Indices | int]:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxdata.errors import DataError
-from jaxdata.indices import BLOCK_BYTES, Array, Indices, block_rows
+from jaxdata.indices import BLOCK_BYTES, Array, Indices
 from jaxdata.runtime import budget
 from jaxdata.runtime.buffers import empty
 from jaxdata.runtime.report import Report
@@ -22,7 +22,7 @@ from jaxdata.storage.fetches import Fetches
 from jaxdata.storage.file import File, warn_if_slow
 
 # A shard shuffle has 1,024 blocks open, so on a disk a chunk is a part of a block.
-_DISK_CHUNKS_A_BLOCK = 4
+DISK_CHUNKS_A_BLOCK = 4
 # A read loads at most this many times its own bytes from disks, and takes the rest directly.
 _LOAD_RATIO = 16
 # From the page cache, loading this much costs about what one direct read does.
@@ -30,7 +30,6 @@ _WARM_LOAD_BYTES_A_RANGE = 2 << 10
 # One more block for each that a shard shuffle has open.
 _LOOKAHEAD_BYTES = 256 << 20
 _MOST_LOOKAHEAD_ROWS = 1 << 19
-_MOST_PEEKED_BYTES = 16 << 20
 
 
 class Records(NamedTuple):
@@ -49,9 +48,8 @@ class Records(NamedTuple):
 class RangeReader:
     """The bytes of some files. Offsets and `sizes` count a compressed file's inflated bytes.
 
-    Ranges are given as three arrays: each one's file number, offset and length. A compressed
-    file's size may be an estimate, if only bytes that `align` or `peek_inflated` has vouched for
-    are read. With `owner`, a cache of what these bytes decode to, a streaming read keeps none.
+    Ranges are given as three arrays: each one's file number, offset and length. With `owner`, a
+    cache of what these bytes decode to, a streaming read keeps none of them.
     """
 
     def __init__(
@@ -65,9 +63,6 @@ class RangeReader:
         self.compressions = list(compressions or [None] * len(files))
         self.sizes = [file.size for file in files] if sizes is None else list(map(int, sizes))
         self._nbytes = sum(self.sizes)
-        self._row_offsets: dict[int, Indices] = {}
-        # For compressed files: whether a scan is still on its way to the end.
-        self._open_ended: dict[int, bool] = {}
         self._any_remote = any(file.remote for file in files)
         self._all_on_disk = not (self._any_remote or any(self.compressions))
         self._owner = owner
@@ -82,47 +77,11 @@ class RangeReader:
         weakref.finalize(self, self._fetches.cancel)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A read may be adding to these.
-        state = vars(self) | {k: vars(self)[k].copy() for k in ("_row_offsets", "_open_ended")}
-        return {k: v for k, v in state.items() if k not in ("_table", "_cursors", "_fetches")}
+        return {k: v for k, v in vars(self).items() if k not in ("_table", "_cursors", "_fetches")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._start_cache()
-
-    def align(self, number: int, offsets: Indices, again: bool = False) -> None:
-        """Says where a file's rows start, and then where the last one ends.
-
-        Its chunks then match the dataset's blocks, so that no byte is fetched twice. Chunks that
-        it has already stay as they are, unless it is to be cut `again`.
-        """
-        with budget.lock:
-            if not self.compressions[number]:
-                self._row_offsets[number] = offsets
-                if again and not self.fits:
-                    self._table.forget(number)
-            elif self._open_ended.get(number, True):
-                self._resize(number, int(offsets[-1]))
-                self._table.forget(number)
-                self._open_ended[number] = False
-
-    def set_compression(self, number: int, compression: str | None) -> None:
-        """Corrects a guess, before any row of the file is read."""
-        with budget.lock:
-            self.compressions[number] = compression
-            self._all_on_disk &= not compression
-            self._resize(number, self.files[number].size)
-            self._open_ended.pop(number, None)
-            self._cursors.forget_start(number)
-            self._table.forget(number)
-
-    def _resize(self, number: int, size: int) -> None:
-        self._nbytes += size - self.sizes[number]
-        self.sizes[number] = size
-
-    def cut(self, number: int, borders: Indices) -> None:
-        """Says where a plain file's chunks are to end, for a format whose rows are not ranges."""
-        self._borders[number] = np.union1d(borders, [0, self.files[number].size])
 
     def lookahead(self, rows: int) -> int:
         """The `Source.lookahead` for a source that makes `rows` rows of these files."""
@@ -130,81 +89,6 @@ class RangeReader:
             return 0
         nbytes = min(_LOOKAHEAD_BYTES, budget.limit() // 4)
         return max(min(rows * nbytes // max(self._nbytes, 1), rows, _MOST_LOOKAHEAD_ROWS), 1)
-
-    @property
-    def fits(self) -> bool:
-        """Whether bytes that are fetched or inflated can all be kept."""
-        return not self._all_on_disk and self._use(0)
-
-    def prefetch_roughly(self, spans: Sequence[tuple[int, int, int]]) -> None:
-        """Starts to fetch what a scan will want: in each file, from a start to about an end."""
-        ranges = []
-        for number, start, end in spans:
-            file = self.files[number]
-            if not (compression := self.compressions[number]):
-                ranges.append((number, start, max(min(end, file.size) - start, 0)))
-            elif number not in self._open_ended:
-                self._cursors.prepare(number, file, compression, 0)
-        if ranges:
-            numbers, offsets, lengths = np.array(ranges).T
-            self.prefetch(numbers, offsets, lengths, reads=0)
-
-    def peek(self, number: int, offset: int, goal: int) -> memoryview:
-        """Some bytes of a remote file from `offset` on, which stay for a read to use.
-
-        If they are not there, more are fetched with them, towards `goal`.
-        """
-        table = self._table
-        with budget.lock:
-            [chunk] = self._chunks_between(number, offset, offset + 1).tolist()
-            if table.holds(chunk):
-                return table.view(chunk, offset)
-            table.chunks["pins"][chunk] += 1
-        try:
-            self._use(0)
-            end = min(goal, offset + min(_MOST_PEEKED_BYTES, budget.limit() // 16))
-            end = min(max(end, offset + 1), self.sizes[number])
-            self._fetches.start(table.described(self._chunks_between(number, offset, end)))
-            self._bring(np.array([chunk]), Report(), True)
-            with budget.lock:
-                return table.view(chunk, offset)
-        finally:
-            with budget.lock:
-                table.chunks["pins"][chunk] -= 1
-                budget.enforce()
-
-    def peek_inflated(self, number: int, offset: int, keep: bool) -> bytes | memoryview:
-        """The chunk at `offset` of a compressed file, whose earlier chunks have been peeked at."""
-        table, file, compression = self._table, self.files[number], str(self.compressions[number])
-        with self._cursors.lock_of(number):
-            with budget.lock:
-                size = None if self._open_ended.setdefault(number, True) else self.sizes[number]
-                if size is not None and offset >= size:
-                    return b""
-                if size is None and offset >= table.files["extent"][number]:
-                    self._resize(number, max(self.sizes[number], offset))
-                    table.extend(self._chunked(number))
-                [chunk] = self._chunks_between(number, offset, offset + 1).tolist()
-                if table.holds(chunk):
-                    return table.view(chunk, offset)
-            work = number, file, compression, offset, size
-            *_, (_, content) = self._cursors.inflate(*work, streaming=True, hurry=not keep)
-            with budget.lock:
-                if size is None and len(content) < cursors.CHUNK_BYTES:
-                    self._resize(number, offset + len(content))
-                    table.cut(number, self.sizes[number])
-                    self._open_ended[number] = False
-                elif self.sizes[number] < offset + len(content):
-                    self._resize(number, offset + len(content))
-                if keep and content:
-                    table.store(chunk, content)
-                    budget.enforce()
-        return content
-
-    def _chunks_between(self, number: int, start: int, end: int) -> Indices:
-        numbers, offsets, lengths = np.array([[number], [start], [end - start]])
-        found, _ = self._find(numbers, offsets, lengths)
-        return np.arange(found[0, 0], found[1, 0])
 
     def prefetch(
         self, numbers: Indices, offsets: Indices, lengths: Indices, reads: int = 1
@@ -326,13 +210,7 @@ class RangeReader:
     def _chunked(self, number: int) -> chunks.ChunkedFile:
         file, size = self.files[number], self.sizes[number]
         on_disk = self._is_on_disk(number)
-        if (offsets := self._row_offsets.get(number)) is not None:
-            return chunks.ChunkedFile(number, file, _borders(file, offsets), on_disk)
-        if self._open_ended.get(number):
-            size = (2 * size // cursors.CHUNK_BYTES + 1) * cursors.CHUNK_BYTES
-        step = cursors.CHUNK_BYTES // (
-            _DISK_CHUNKS_A_BLOCK if on_disk and size > BLOCK_BYTES else 1
-        )
+        step = cursors.CHUNK_BYTES // (DISK_CHUNKS_A_BLOCK if on_disk and size > BLOCK_BYTES else 1)
         return chunks.ChunkedFile(number, file, np.array([*range(0, size, step), size]), on_disk)
 
     def _bring(self, absent: Indices, report: Report, streaming: bool) -> None:
@@ -356,11 +234,7 @@ class RangeReader:
             inflate = partial(self._cursors.inflate, number, file, str(self.compressions[number]))
             with locks[number]:
                 for chunk, _, start, end in wanted.pop(number):
-                    # The file may have been laid out anew since the chunk was pinned.
-                    size = (
-                        end if end - start < cursors.CHUNK_BYTES else max(self.sizes[number], end)
-                    )
-                    size += bool(self._open_ended.get(number))  # so that its cursor is kept
+                    size = self._size_at(number, start, end)
                     for offset, content in (
                         () if table.holds(chunk) else inflate(start, size, streaming)
                     ):
@@ -368,18 +242,9 @@ class RangeReader:
                             table.store(chunk + (offset - start) // cursors.CHUNK_BYTES, content)
                             budget.enforce()
 
-
-def _borders(file: File, offsets: Indices) -> Indices:
-    """Where to cut a file whose rows start at `offsets`, so that its chunks match its blocks."""
-    from jaxdata.storage.chunk_kernels import DIRECT_BYTES
-
-    rows = len(offsets) - 1
-    cuts = np.append(np.arange(0, rows, block_rows(rows, file.size)), rows)
-    if not file.remote:
-        parts = np.arange(_DISK_CHUNKS_A_BLOCK if file.size < rows * DIRECT_BYTES else 0)
-        cuts = cuts[:-1, None] + np.diff(cuts)[:, None] * parts // _DISK_CHUNKS_A_BLOCK
-    inside = offsets[cuts[(cuts > 0) & (cuts < rows)]]
-    return np.unique(np.concatenate([[0], inside, [file.size]]))
+    def _size_at(self, number: int, start: int, end: int) -> int:
+        """The size of a compressed file, as far as it matters to one of its chunks."""
+        return self.sizes[number]
 
 
 def _past_the_end(file: File, offset: int, length: int) -> DataError:
