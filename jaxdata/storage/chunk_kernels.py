@@ -1,6 +1,7 @@
-"""The loops of a read through the chunk cache: `pin`, then `gather`, then `unpin`.
+"""The loops of a read through the chunk cache: `find`, `pin`, `gather`, and then `unpin`.
 
-Only `gather` runs without the cache's lock. It touches pinned chunks alone, which nobody frees.
+Those that go through the ranges run without the GIL and the cache's lock. `gather` touches pinned
+chunks alone, which nobody frees. The others take one step for each chunk that is *visited*.
 """
 
 from typing import Any
@@ -27,16 +28,35 @@ DIRECT_BYTES = 8 << 10
 _MOST_CHECKED = 16
 _ROWS_AHEAD = 6
 _PREFETCH_BYTES = 1024
+# The columns of a list of visits: how many ranges lie in the chunk, with how many of its bytes,
+# and whether any is too short to be read directly.
+_CHUNK, _RANGES, _BYTES, _SHORT = range(4)
 # The columns of a list of disk reads.
 _FILE, _OFFSET, _LENGTH, _TARGET, _NEXT = range(5)
 
 
-@uncounted
-@with_gil
+@kernel
 def find(files: Any, chunks: Any, numbers: Any, offsets: Any, lengths: Any, found: Any) -> Any:
     """Fills `found` with each range's first chunk, the chunk past its last, and its place in a
-    buffer. Returns how many chunks that makes, repeats included, or -1 if a range has none.
+    buffer. Returns whether every range has chunks, and the visits.
+
+    The layout may change meanwhile. The result is then void, but no read has left the arrays.
     """
+    total = _find_chunks(files, chunks, numbers, offsets, lengths, found)
+    visits = np.empty((min(max(total, 0), len(chunks)), 4), np.int64)
+    size = 2
+    while size < 2 * len(visits):
+        size *= 2
+    slots = np.empty(size, np.int32)
+    count = 0 if total <= 0 else _tally(chunks, offsets, found, slots, visits)
+    return total >= 0, visits[:count]
+
+
+@uncounted
+@inlined
+def _find_chunks(
+    files: Any, chunks: Any, numbers: Any, offsets: Any, lengths: Any, found: Any
+) -> Any:
     total = place = 0
     complete = True
     for row in range(len(numbers)):
@@ -44,14 +64,16 @@ def find(files: Any, chunks: Any, numbers: Any, offsets: Any, lengths: Any, foun
         first = past = OUTSIDE
         if 0 <= number < len(files) and offset >= 0 and length >= 0:
             file = files[number]
-            if file.first < 0:
+            low = file.first
+            high = low + file.count - 1
+            if low < 0 or high >= len(chunks):
                 first = past = NOT_LAID_OUT
             elif length == 0:
                 first = past = 0
-            elif length <= file.extent - offset:
-                first = _chunk_at(file, chunks, offset)
+            elif length <= file.extent - offset and low <= high:
+                first = _chunk_at(chunks, low, high, offset, file.density)
                 past = first + 1
-                while chunks[past - 1].end < offset + length:
+                while past <= high and chunks[past - 1].end < offset + length:
                     past += 1
         found[0, row], found[1, row], found[2, row] = first, past, place
         complete &= first >= 0
@@ -63,62 +85,84 @@ def find(files: Any, chunks: Any, numbers: Any, offsets: Any, lengths: Any, foun
 
 @uncounted
 @inlined
-def _chunk_at(file: Any, chunks: Any, offset: int) -> Any:
-    low, high = file.first, file.first + file.count - 1
+def _chunk_at(chunks: Any, low: Any, high: Any, offset: int, density: float) -> Any:
     # Chunks are mostly of one size, so the first guess is mostly right, or else its neighbour is.
-    guess = min(low + np.int64(offset * file.density), high)
+    guess = max(min(low + np.int64(offset * density), high), low)
     guess += np.int64(chunks[guess].end <= offset) - np.int64(chunks[guess].start > offset)
-    while True:
+    guess = max(min(guess, high), low)
+    while low < high:
         if chunks[guess].start > offset:
             high = guess - 1
         elif chunks[guess].end <= offset:
             low = guess + 1
         else:
-            return guess
-        guess = (low + high) >> 1
+            break
+        guess = max((low + high) >> 1, 0)
+    return guess
 
 
 @uncounted
-@with_gil
-def mark_expected(chunks: Any, found: Any, reads: int, absent: Any) -> Any:
-    """Keeps chunks for `reads` to come. Lists those that are absent, and returns their count."""
-    count = 0
-    for row in range(found.shape[1] - 1):
+@inlined
+def _tally(chunks: Any, offsets: Any, found: Any, slots: Any, visits: Any) -> Any:
+    """Lists each chunk once, by way of the hash table `slots`, and counts them."""
+    for slot in range(len(slots)):
+        slots[slot] = -1
+    count, mask = 0, len(slots) - 1
+    for row in range(len(offsets)):
+        start, length = offsets[row], found[2, row + 1] - found[2, row]
         for number in range(found[0, row], found[1, row]):
-            chunk = chunks[number]
-            if chunk.expected < 1 << 30:
-                chunk.expected += reads
-            if chunk.address == 0 and not chunk.coming and not chunk.on_disk:
-                chunk.coming = True
-                absent[count] = number
+            slot = (number * 0x9E3779B1 >> 12) & mask
+            while slots[slot] >= 0 and visits[slots[slot], _CHUNK] != number:
+                slot = (slot + 1) & mask
+            if slots[slot] < 0:
+                slots[slot], visits[count, _CHUNK] = count, number
+                visits[count, _RANGES] = visits[count, _BYTES] = visits[count, _SHORT] = 0
                 count += 1
+            visit, chunk = slots[slot], chunks[number]
+            visits[visit, _RANGES] += 1
+            visits[visit, _BYTES] += min(start + length, chunk.end) - max(start, chunk.start)
+            visits[visit, _SHORT] |= length < DIRECT_BYTES
     return count
 
 
 @uncounted
 @with_gil
-def pin(chunks: Any, found: Any, allowance: int, loads: Any, absent: Any) -> Any:
+def mark_expected(chunks: Any, visits: Any, reads: int, absent: Any) -> Any:
+    """Keeps chunks for `reads` to come. Lists those that are absent, and returns their count."""
+    count = 0
+    for visit in range(len(visits)):
+        chunk = chunks[visits[visit, _CHUNK]]
+        chunk.expected = min(chunk.expected + reads * visits[visit, _RANGES], 1 << 30)
+        if chunk.address == 0 and not chunk.coming and not chunk.on_disk:
+            chunk.coming = True
+            absent[count] = visits[visit, _CHUNK]
+            count += 1
+    return count
+
+
+@uncounted
+@with_gil
+def pin(chunks: Any, visits: Any, allowance: int, loads: Any, absent: Any) -> Any:
     """Pins the chunks, and lists and counts those that are not in memory.
 
     `loads` gets those on a disk that this read is to load, up to `allowance` bytes, and `absent`
     gets all that must be fetched or inflated.
     """
     load_count = absent_count = 0
-    for row in range(found.shape[1] - 1):
-        is_short = found[2, row + 1] - found[2, row] < DIRECT_BYTES
-        for number in range(found[0, row], found[1, row]):
-            chunk = chunks[number]
-            chunk.pins += 1
-            if chunk.address != 0:
-                continue
-            if not chunk.on_disk:
-                absent[absent_count] = number
-                absent_count += 1
-            elif is_short and not chunk.coming and chunk.end - chunk.start <= allowance:
-                allowance -= chunk.end - chunk.start
-                chunk.coming = True
-                loads[load_count, 0] = number
-                load_count += 1
+    for visit in range(len(visits)):
+        number = visits[visit, _CHUNK]
+        chunk = chunks[number]
+        chunk.pins += 1
+        if chunk.address != 0:
+            continue
+        if not chunk.on_disk:
+            absent[absent_count] = number
+            absent_count += 1
+        elif visits[visit, _SHORT] and not chunk.coming and chunk.end - chunk.start <= allowance:
+            allowance -= chunk.end - chunk.start
+            chunk.coming = True
+            loads[load_count, 0] = number
+            load_count += 1
     return load_count, absent_count
 
 
@@ -240,21 +284,18 @@ def _read_disks(files: Any, reads: Any, count: Any, cold: bool) -> Any:
 
 @uncounted
 @with_gil
-def unpin(chunks: Any, offsets: Any, found: Any, streaming: bool, spent: Any) -> Any:
+def unpin(chunks: Any, visits: Any, streaming: bool, spent: Any) -> Any:
     """Unpins the chunks. When streaming, lists and counts those whose every byte has been read."""
     count = 0
-    for row in range(len(offsets)):
-        start = offsets[row]
-        end = start + found[2, row + 1] - found[2, row]
-        for number in range(found[0, row], found[1, row]):
-            chunk = chunks[number]
-            chunk.pins -= 1
-            chunk.expected = max(chunk.expected - 1, 0)
-            if streaming:
-                chunk.used += min(end, chunk.end) - max(start, chunk.start)
-                if chunk.used >= chunk.end - chunk.start and chunk.pins + chunk.expected == 0:
-                    chunk.used %= chunk.end - chunk.start
-                    if chunk.address:
-                        spent[count] = number
-                        count += 1
+    for visit in range(len(visits)):
+        chunk = chunks[visits[visit, _CHUNK]]
+        chunk.pins -= 1
+        chunk.expected = max(chunk.expected - visits[visit, _RANGES], 0)
+        if streaming:
+            chunk.used += visits[visit, _BYTES]
+            if chunk.used >= chunk.end - chunk.start and chunk.pins + chunk.expected == 0:
+                chunk.used %= chunk.end - chunk.start
+                if chunk.address:
+                    spent[count] = visits[visit, _CHUNK]
+                    count += 1
     return count

@@ -42,6 +42,7 @@ _CHUNK_FIELDS = [
     ("arrival", "f4"),
     ("on_disk", "?"),  # whether it can be read directly, and so is never waited for
     ("coming", "?"),
+    ("pooled", "?"),  # whether its memory is one of the pool's buffers
 ]
 
 _arrivals = itertools.count()
@@ -74,14 +75,17 @@ class ChunkTable(budget.Holder):
         self.files = np.zeros(len(files), np.dtype(_FILE_FIELDS, align=True))
         self.files["first"] = -1
         self.chunks = np.zeros(0, np.dtype(_CHUNK_FIELDS, align=True))
+        # Rises after each change to the layout, by which a reader without the lock notices one.
+        self.layouts = 0
         self._count = 0
         self._paths: list[bytes] = []
         self._owners: dict[int, object] = {}
         # Freed buffers would pile up in the heap of each thread that had made some.
-        self._spares: list[Array] = []
+        self._pool: dict[int, Array] = {}
+        self._spares: list[int] = []
         super().__init__(wanted, owner)
         # Not at exit, when a thread may still be reading.
-        weakref.finalize(self, _give_back, self._owners, self._spares).atexit = False
+        weakref.finalize(self, _give_back, self._owners, self._pool).atexit = False
 
     def lay_out(self, new: Sequence[ChunkedFile]) -> None:
         """Makes the chunks of some files."""
@@ -101,6 +105,7 @@ class ChunkTable(budget.Holder):
             (first, count, each[-1], count / max(each[-1], 1), *self._local_fields(file))
             for first, count, each, file in zip(firsts[:-1], counts, borders, files, strict=True)
         ]
+        self.layouts += 1
 
     def chunks_of(self, number: int) -> Indices:
         first, count = self.files[["first", "count"]][number].tolist()
@@ -110,6 +115,7 @@ class ChunkTable(budget.Holder):
         """Lets a file be laid out anew. Reads that are under way go on with the old chunks."""
         old = self.chunks_of(number)
         self.files["first"][number], self.files["extent"][number] = -1, 0
+        self.layouts += 1
         self.drop(old[(self.chunks["address"][old] != 0) & (self.chunks["pins"][old] == 0)])
 
     def extend(self, new: ChunkedFile) -> None:
@@ -129,6 +135,7 @@ class ChunkTable(budget.Holder):
         kept = numbers[self.chunks["start"][numbers] < size]
         self.files["count"][number], self.files["extent"][number] = len(kept), size
         self.chunks["end"][kept[-1:]] = size
+        self.layouts += 1
 
     def view(self, chunk: int, offset: int) -> memoryview:
         """The bytes from a file's `offset`, in a fetched or inflated chunk, to its buffer's end."""
@@ -162,52 +169,57 @@ class ChunkTable(budget.Holder):
         entry["arrival"], entry["coming"] = next(_arrivals), False
         self.charge(int(entry["end"] - entry["start"]))
 
-    def make_room(self, loads: Array, together: bool) -> list[Array]:
+    def make_room(self, loads: Array, together: bool) -> dict[int, Array]:
         """Memory for each chunk in the first column of `loads`, whose second gets the addresses.
 
         Chunks that stay and go `together` share one array. It gets huge pages, which are quicker
-        to fill and to reach at random.
+        to fill and to reach at random. Returns the owners of the memory that is not the pool's.
         """
-        sizes = self._sizes(loads[:, 0])
+        numbers = loads[:, 0]
+        sizes = self._sizes(numbers)
         if together:
             starts = starts_of(sizes)
-            shared = np.empty((1, starts[-1]), np.uint8)  # of length 1, so never taken for a spare
+            shared = np.empty(starts[-1], np.uint8)
             loads[:, 1] = shared.ctypes.data + starts[:-1]
-            return [shared] * len(loads)
-        owners = [self._buffer(size) for size in sizes.tolist()]
-        loads[:, 1] = [ctypes.addressof(ctypes.c_char.from_buffer(owner.data)) for owner in owners]
+            return dict.fromkeys(numbers.tolist(), shared)
+        pooled = (sizes > _SPARE_BYTES // 2) & (sizes <= _SPARE_BYTES)
+        count, spares, owners = int(np.count_nonzero(pooled)), self._spares, {}
+        while len(spares) < count:
+            buffer = np.empty(_SPARE_BYTES, np.uint8)
+            self._pool[address := buffer.ctypes.data] = buffer
+            spares.append(address)
+            self.charge(_SPARE_BYTES)
+        loads[pooled, 1], spares[len(spares) - count :] = spares[len(spares) - count :], []
+        self.chunks["pooled"][numbers] = pooled
+        for load in np.flatnonzero(~pooled).tolist() if count < len(loads) else ():
+            owner = owners[numbers.item(load)] = np.empty(sizes[load], np.uint8)
+            loads[load, 1] = owner.ctypes.data
         return owners
 
-    def _buffer(self, size: int) -> Array:
-        if not _SPARE_BYTES // 2 < size <= _SPARE_BYTES:
-            return np.empty(size, np.uint8)
-        if not self._spares:
-            return np.empty(_SPARE_BYTES, np.uint8)
-        self.charge(-_SPARE_BYTES)
-        return self._spares.pop()
-
-    def adopt(self, loads: Array, owners: list[Array]) -> None:
-        """Takes in the chunks that a read was to load. There are no `owners` if it did not."""
+    def adopt(self, loads: Array, owners: dict[int, Array] | None, loaded: bool) -> None:
+        """Takes in the chunks that a read was to load. It has no `owners` if it made no room."""
         numbers = loads[:, 0]
         self.chunks["coming"][numbers] = False
+        if owners is None or not loaded:
+            pooled, self.chunks["pooled"][numbers] = self.chunks["pooled"][numbers], False
+            self._spares += loads[pooled, 1].tolist()
+            return
+        # The read noted the addresses itself, but the table may have moved since.
+        self.chunks["address"][numbers] = loads[:, 1]
+        self.chunks["arrival"][numbers] = next(_arrivals)
         if owners:
-            self._owners.update(zip(numbers.tolist(), owners, strict=True))
-            # The read noted the addresses itself, but the table may have moved since.
-            self.chunks["address"][numbers] = loads[:, 1]
-            self.chunks["arrival"][numbers] = next(_arrivals)
-            self.charge(
-                int(self._sizes(numbers).sum()) if owners[0].ndim > 1 else sum(map(len, owners))
-            )
+            self._owners.update(owners)
+            self.charge(int(self._sizes(np.array(list(owners))).sum()))
 
     def drop(self, numbers: Indices) -> None:
         """Frees chunks that are in memory and not pinned, or makes spares of them."""
-        self.chunks["address"][numbers] = 0
-        for number, size in zip(numbers.tolist(), self._sizes(numbers).tolist(), strict=True):
-            owner = self._owners.pop(number)
-            if isinstance(owner, np.ndarray) and len(owner) == _SPARE_BYTES:
-                self._spares.append(owner)
-            else:
-                self.charge(-size)
+        addresses, pooled = self.chunks["address"][numbers], self.chunks["pooled"][numbers]
+        self.chunks["address"][numbers], self.chunks["pooled"][numbers] = 0, False
+        self._spares += addresses[pooled].tolist()
+        if len(others := numbers[~pooled]):
+            for number in others.tolist():
+                del self._owners[number]
+            self.charge(-int(self._sizes(others).sum()))
 
     def _sizes(self, numbers: Indices) -> Indices:
         sizes: Indices = self.chunks["end"][numbers] - self.chunks["start"][numbers]
@@ -215,7 +227,8 @@ class ChunkTable(budget.Holder):
 
     def tidy(self) -> None:
         self.charge(-len(self._spares) * _SPARE_BYTES)
-        self._spares.clear()
+        while self._spares:
+            del self._pool[self._spares.pop()]
 
     def shrink(self, nbytes: int) -> None:
         """Frees the chunks that came first."""
@@ -227,17 +240,18 @@ class ChunkTable(budget.Holder):
         self.tidy()
 
     def after_fork(self) -> None:
-        for field in ("address", "used", "pins", "expected", "coming"):
+        for field in ("address", "used", "pins", "expected", "coming", "pooled"):
             self.chunks[field] = 0
         self._owners.clear()
+        self._pool.clear()
         self._spares.clear()
         self.held = 0
 
 
-def _give_back(owners: dict[int, object], spares: list[Array]) -> None:
+def _give_back(owners: dict[int, object], pool: dict[int, Array]) -> None:
     """Frees a dead table's memory, which glibc would keep in the heaps of its threads."""
-    count = len(owners) + len(spares)
+    count = len(owners) + len(pool)
     owners.clear()
-    spares.clear()
+    pool.clear()
     if count >= _LEAST_CHUNKS_GIVEN_BACK and sys.platform == "linux":
         ctypes.CDLL(None).malloc_trim(0)

@@ -99,10 +99,10 @@ class RangeReader:
         if not self._any_remote:
             return
         fits = self._use(0)
-        found, total = self._find(*_as_indices(numbers, offsets, lengths))
-        absent = np.empty(total, np.int64)
+        _, visits = self._find(*_as_indices(numbers, offsets, lengths))
+        absent = np.empty(len(visits), np.int64)
         with budget.lock:
-            count = kernels.mark_expected(self._table.chunks, found, reads, absent)
+            count = kernels.mark_expected(self._table.chunks, visits, reads, absent)
         wanted = self._table.described(absent[:count])
         for _, number, start, _ in wanted:
             if (compression := self.compressions[number]) and self.files[number].remote:
@@ -123,7 +123,7 @@ class RangeReader:
 
         numbers, offsets, lengths = _as_indices(numbers, offsets, lengths)
         table, started = self._table, time.monotonic()
-        found, total = self._find(numbers, offsets, lengths)
+        found, visits = self._find(numbers, offsets, lengths)
         data = empty((found[2, -1],), np.uint8)
         cold = self._disks_are_busy()
         # Data that fits is kept for the next epoch, in whatever order it is read.
@@ -131,10 +131,10 @@ class RangeReader:
         allowance = _LOAD_RATIO * len(data) if fits or streaming else 0
         if not (cold or streaming):
             allowance = min(allowance, _WARM_LOAD_BYTES_A_RANGE * len(numbers))
-        loads, listed = np.empty((total, 2), np.int64), np.empty(total, np.int64)
+        loads, listed = np.empty((len(visits), 2), np.int64), np.empty(len(visits), np.int64)
         with budget.lock:
-            load_count, absent_count = kernels.pin(table.chunks, found, allowance, loads, listed)
-        loads, owners, disk_bytes, entries = loads[:load_count], [], 0, table.chunks
+            load_count, absent_count = kernels.pin(table.chunks, visits, allowance, loads, listed)
+        loads, owners, disk_bytes, entries = loads[:load_count], None, 0, table.chunks
         try:
             if absent_count:
                 self._bring(listed[:absent_count], report, streaming)
@@ -149,9 +149,9 @@ class RangeReader:
                 if load_count:
                     # Once loaded, other reads may use them, even if this one was interrupted.
                     loaded = disk_bytes > 0 or entries["address"][loads[0, 0]]
-                    table.adopt(loads, owners if loaded else [])
+                    table.adopt(loads, owners, bool(loaded))
                 dropping = streaming and not fits
-                if spent := kernels.unpin(table.chunks, offsets, found, dropping, listed):
+                if spent := kernels.unpin(table.chunks, visits, dropping, listed):
                     table.drop(listed[:spent])
                 budget.enforce()
                 brought = self._fetches.fetched_bytes + self._cursors.inflated_bytes
@@ -192,20 +192,23 @@ class RangeReader:
         before, self._blocks_read = self._blocks_read, _blocks_read()
         return before != self._blocks_read
 
-    def _find(self, numbers: Indices, offsets: Indices, lengths: Indices) -> tuple[Array, int]:
+    def _find(self, numbers: Indices, offsets: Indices, lengths: Indices) -> tuple[Array, Array]:
         from jaxdata.storage import chunk_kernels as kernels
 
         table = self._table
         found = np.empty((3, len(numbers) + 1), np.int64)
-        with budget.lock:
-            total = kernels.find(table.files, table.chunks, numbers, offsets, lengths, found)
-            if total >= 0:
-                return found, total
-            for row in np.flatnonzero(found[0, :-1] == kernels.OUTSIDE):
-                raise _past_the_end(self.files[numbers[row]], offsets[row], lengths[row])
-            new = np.unique(numbers[found[0, :-1] == kernels.NOT_LAID_OUT]).tolist()
-            table.lay_out([self._chunked(number) for number in new])
-        return self._find(numbers, offsets, lengths)
+        while True:
+            layouts = table.layouts
+            done, visits = kernels.find(table.files, table.chunks, numbers, offsets, lengths, found)
+            with budget.lock:
+                if layouts != table.layouts:
+                    continue
+                if done:
+                    return found, visits
+                for row in np.flatnonzero(found[0, :-1] == kernels.OUTSIDE):
+                    raise _past_the_end(self.files[numbers[row]], offsets[row], lengths[row])
+                new = np.unique(numbers[found[0, :-1] == kernels.NOT_LAID_OUT]).tolist()
+                table.lay_out([self._chunked(number) for number in new])
 
     def _chunked(self, number: int) -> chunks.ChunkedFile:
         file, size = self.files[number], self.sizes[number]
