@@ -14,6 +14,8 @@ from bench_sweep import token_shards
 from bench_tables import parquet_files, pixel_rows, small_arrays, tar_files, write_arrays
 from harness import Figure, case, data_folder, drop_from_page_cache, printed_by
 
+import jaxdata as jd
+
 PROGRAM = """
 import itertools, os, sys, time, jax
 jax.device_put(0).block_until_ready()
@@ -54,6 +56,19 @@ GRAIN_ON_RECORDS = """
 import bench_examples
 # The clock starts.
 batches = bench_examples.grain_batches(files, 0)
+"""
+OURS_WITH_COUNTS = """
+import jaxdata as jd
+# The clock starts.
+loader = jd.Loader(jd.tfrecord(files, counts=400), 1024, shuffle=True, sharding="host")
+batches = map(len, loader)
+"""
+TF_DATA_INTERLEAVED = """
+import tensorflow as tf
+# The clock starts.
+names = tf.data.Dataset.from_tensor_slices(files).shuffle(len(files))
+records = names.interleave(tf.data.TFRecordDataset, 16, num_parallel_calls=tf.data.AUTOTUNE)
+batches = map(len, records.shuffle(1024).batch(1024).as_numpy_iterator())
 """
 WEBDATASET = """
 import webdataset
@@ -114,6 +129,21 @@ def arrays():
 def tfrecord():
     files, rows = record_shards.shards(record_shards.plain()), record_shards.RECORDS
     yield from starts(files, rows, "jd.tfrecord(files, features)", {"tf.data": TF_DATA})
+
+
+@case("start/tfrecord-1024-files")
+def many_large_tfrecord_files():
+    """45 GB of 110 kB records, with counts. Here both libraries are imported beforehand."""
+
+    def write(folder):
+        rng = np.random.default_rng(0)
+        rows = jd.from_arrays({"image": rng.integers(256, size=(400, 110_000), dtype=np.uint8)})
+        jd.write_tfrecord(rows, folder / "x", 1)
+
+    files = record_shards.shards(record_shards.repeated(data_folder("long-records", write), 1024))
+    own, theirs = (seconds(each, files, 1)[0] for each in (OURS_WITH_COUNTS, TF_DATA_INTERLEAVED))
+    label = f"first batch, jaxdata ({own:.2f} s) / tf.data ({theirs:.2f} s)"
+    yield Figure(label, own / theirs, "x", most=2)
 
 
 @case("start/array_record")

@@ -37,7 +37,7 @@ def plain() -> Iterator[Race]:
 
 @case("tfrecord/plain-3GB")
 def plain_streamed() -> Iterator[Race]:
-    yield against_tensorflow(shards.repeated(shards.plain(), 10), "", 5)
+    yield against_tensorflow(shards.repeated(shards.plain(), 10), "", 7)
 
 
 @case("tfrecord/gzip-330MB")
@@ -47,7 +47,7 @@ def gzipped() -> Iterator[Race]:
 
 @case("tfrecord/gzip-3GB")
 def gzipped_streamed() -> Iterator[Race | Figure]:
-    yield against_tensorflow(shards.repeated(shards.gzipped(), 10), "GZIP", 2.5)
+    yield against_tensorflow(shards.repeated(shards.gzipped(), 10), "GZIP", 3)
     contents = [path.read_bytes() for path in shards.shards(shards.gzipped())]
 
     def inflate_all() -> int:
