@@ -1,7 +1,7 @@
 """Sharded files whose rows are found by a scan, since they have no table of contents."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import ClassVar, NoReturn
 
@@ -26,27 +26,51 @@ _SAMPLED_BYTES = 256 << 10
 
 
 class IndexedFiles(ShardedFiles):
-    """Files that are not among `indexes` are indexed when they are first read.
+    """Files that are indexed as they are read, so that with counts only a few are looked at first.
 
     An index has the "offsets" at which rows start and the last one ends, and a "problem" if the
-    file breaks there. Rows past a break are bad. A compressed file's size may be an estimate.
+    file breaks there. Rows past a break are bad. A summary is as `summary_of` makes it.
+    `compressions` and `sizes` may be guesses, which only the reader corrects.
+
+    Args:
+        lenient: Whether what is left of a file that breaks counts as one bad row.
+        compression: What the user said that every file has.
+
+    Attributes:
+        summaries: Each file's, unless `counts` were given.
     """
 
     indexer: ClassVar[Indexer]
-    walker: ClassVar[Walker | None] = None
+    walker: ClassVar[Walker]
     reader: ScannedReader
     _reader_class = ScannedReader
 
     def __init__(
         self,
         files: Sequence[File],
-        counts: Iterable[int],
-        compressions: Sequence[str | None],
-        sizes: Sequence[int],
-        indexes: Mapping[int, Index],
+        counts: int | Iterable[int] | None,
+        lenient: bool,
+        compression: str = "",
     ) -> None:
-        super().__init__(files, counts, compressions, sizes)
-        self._rows = RowOffsets(type(self), self.reader, self.counts, indexes)
+        indexes: dict[int, Index] = {}
+        self.summaries: list[Summary] | None = None
+        if counts is None:
+            self.summaries = self.indexer.summaries(files, indexes)
+            counts = [summary["count"] for summary in self.summaries]
+            for number, index in indexes.items():
+                counts[number] = rows_in(files[number], index, lenient)
+            kinds = [summary["compression"] for summary in self.summaries]
+            sizes = [
+                summary["size"] if summary["compression"] else file.size
+                for summary, file in zip(self.summaries, files, strict=True)
+            ]
+        else:
+            counts = count_of_each(files, counts)
+            kinds, sizes = self._guess(files, counts)
+        for file, kind in zip(files, kinds, strict=True) if compression else ():
+            check_compression(file, compression, kind)
+        super().__init__(files, counts, kinds, sizes)
+        self._rows = RowOffsets(type(self), self.reader, self.counts, indexes, compression)
 
     def prefetch(self, request: Request) -> None:
         ranges, unknown = self._rows.look_up(request.indices)
@@ -74,49 +98,6 @@ class IndexedFiles(ShardedFiles):
     def _raise_misplaced(self, index: int) -> NoReturn:
         """The index is at fault. The error names no record, so nothing is substituted."""
         raise DataError(MISPLACED, file=self.locate(index).file, offset=self.byte_offset(index))
-
-
-class WalkedFiles(IndexedFiles):
-    """Files that are indexed as they are read, so that with counts only a few are looked at first.
-
-    A summary has a file's "count", "compression", and the "size" at which its last row ends.
-
-    Args:
-        lenient: Whether what is left of a file that breaks counts as one bad row.
-        compression: What the user said that every file has.
-
-    Attributes:
-        summaries: Each file's, unless `counts` were given.
-    """
-
-    walker: ClassVar[Walker]
-
-    def __init__(
-        self,
-        files: Sequence[File],
-        counts: int | Iterable[int] | None,
-        lenient: bool,
-        compression: str = "",
-    ) -> None:
-        indexes: dict[int, Index] = {}
-        self.summaries: list[Summary] | None = None
-        if counts is None:
-            self.summaries = self.indexer.summaries(files, indexes)
-            counts = [summary["count"] for summary in self.summaries]
-            for number, index in indexes.items():
-                counts[number] = rows_in(files[number], index, lenient)
-            kinds = [summary["compression"] for summary in self.summaries]
-            sizes = [
-                summary["size"] if summary["compression"] else file.size
-                for summary, file in zip(self.summaries, files, strict=True)
-            ]
-        else:
-            counts = count_of_each(files, counts)
-            kinds, sizes = self._guess(files, counts)
-        for file, kind in zip(files, kinds, strict=True) if compression else ():
-            check_compression(file, compression, kind)
-        super().__init__(files, counts, kinds, sizes, indexes)
-        self._rows.stated_compression = compression
 
     def _guess(self, files: Sequence[File], counts: Indices) -> tuple[list[str | None], list[int]]:
         """Each file's compression and inflated size, going by a few. Summaries only save reads."""

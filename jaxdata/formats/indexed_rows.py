@@ -32,7 +32,7 @@ _log = logging.getLogger("jaxdata")
 
 class Format(Protocol):
     indexer: ClassVar[Indexer]
-    walker: ClassVar[Walker | None]
+    walker: ClassVar[Walker]
 
 
 class _Run(NamedTuple):
@@ -63,9 +63,11 @@ class _Scan:
 class RowOffsets:
     """The indexes of some files, and the scans that are still making them.
 
+    Args:
+        stated_compression: What the user said that every file has, if anything.
+
     Attributes:
         problems: For each file that breaks, what is wrong with the rows past the break.
-        stated_compression: What the user said that every file has, if anything.
     """
 
     def __init__(
@@ -74,9 +76,10 @@ class RowOffsets:
         reader: ScannedReader,
         counts: Indices,
         indexes: Mapping[int, Index],
+        stated_compression: str,
     ) -> None:
         self.problems: dict[int, str] = {}
-        self.stated_compression = ""
+        self._stated_compression = stated_compression
         self._format, self._reader, self._counts = format, reader, counts
         self._file_starts = starts_of(counts)
         self._row_bytes = np.array(reader.sizes, np.int64) // np.maximum(counts, 1) + 1
@@ -122,8 +125,7 @@ class RowOffsets:
 
     def prefetch(self, unknown: Indices) -> None:
         """Starts to fetch about those bytes that hold these rows, and does not wait."""
-        if self._format.walker:
-            self._fetch_ahead(self._runs(unknown))
+        self._fetch_ahead(self._runs(unknown))
 
     def find(self, unknown: Indices, report: Report) -> None:
         """Indexes these rows. Those that stay unknown lie past a break."""
@@ -170,8 +172,7 @@ class RowOffsets:
                     scan.first, scan.last = min(scan.first, first), max(scan.last, last)
                 else:
                     scan.first, scan.last = first, last
-                is_near = scan.first <= known + near and self._format.walker is not None
-                yield _Run(number, first, last, is_near)
+                yield _Run(number, first, last, scan.first <= known + near)
 
     def _fetch_ahead(self, runs: Iterable[_Run]) -> None:
         spans = []
@@ -209,7 +210,7 @@ class RowOffsets:
         """Scans to the end of a run. Anything amiss is left to a scan of the whole file."""
         number, reader, walker = run.number, self._reader, self._format.walker
         file, count, known = reader.files[number], self._counts.item(number), self._known
-        if walker is None or count > file.size:
+        if count > file.size:
             return False
         if scan.offsets is None:
             scan.offsets = np.empty(count + 1, np.int64)
@@ -257,14 +258,14 @@ class RowOffsets:
     def _corrects_compression(self, number: int) -> bool:
         """A file is taken to be compressed as the others are, until its scan fails."""
         file, walker = self._reader.files[number], self._format.walker
-        if walker is None or self._known[number]:
+        if self._known[number]:
             return False
         return self._set_compression(number, walker.compression_in(file, file.read(0, HEAD_BYTES)))
 
     def _set_compression(self, number: int, compression: str | None) -> bool:
         if compression == self._reader.compressions[number]:
             return False
-        check_compression(self._reader.files[number], self.stated_compression, compression)
+        check_compression(self._reader.files[number], self._stated_compression, compression)
         self._reader.set_compression(number, compression)
         return True
 
@@ -274,8 +275,7 @@ class RowOffsets:
         if found > count or (found < count and not index["problem"]):
             problem = f"The file holds {found:,} records, but its count was given as {count:,}."
             raise DataError(problem, file=file.path)
-        if self._format.walker:
-            self._set_compression(number, self._format.indexer.summarize(index)["compression"])
+        self._set_compression(number, self._format.indexer.summarize(index)["compression"])
         if error := break_in(file, index):
             _log.warning("Nothing can be read past a break. %s", error)
             self.problems[number] = f"The file breaks at record {found}. {error.problem}"

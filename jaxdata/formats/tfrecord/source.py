@@ -8,14 +8,14 @@ import numpy as np
 from jaxdata.core.blame import BadRow
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
-from jaxdata.formats.indexed import WalkedFiles
+from jaxdata.formats.indexed import IndexedFiles
 from jaxdata.formats.tfrecord.framing import INDEXER, WALKER, problem_of
 from jaxdata.runtime.lazy import cached_property
 from jaxdata.storage.file import File
 from jaxdata.storage.range_reader import Records
 
 
-class TFRecordFiles(WalkedFiles):
+class TFRecordFiles(IndexedFiles):
     format_name = "tfrecord"
     indexer, walker = INDEXER, WALKER
 

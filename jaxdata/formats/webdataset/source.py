@@ -16,7 +16,7 @@ from jaxdata.core.blame import BadRow
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
 from jaxdata.errors import DataError, whole_number
-from jaxdata.formats.indexed import WalkedFiles
+from jaxdata.formats.indexed import IndexedFiles
 from jaxdata.formats.webdataset import kernels
 from jaxdata.formats.webdataset.fields import NAMING, Field, chosen_fields
 from jaxdata.formats.webdataset.scan import INDEXER, WALKER, Headers
@@ -34,7 +34,7 @@ _UNLINKING = "Pack the archive with `tar --dereference --hard-dereference`."
 _log = logging.getLogger("jaxdata")
 
 
-class Samples(WalkedFiles):
+class Samples(IndexedFiles):
     indexer, walker = INDEXER, WALKER
 
     def __init__(
