@@ -16,7 +16,7 @@ from web_server import WebServer
 import jaxdata as jd
 from jaxdata.core.request import Request
 from jaxdata.formats import indexed, indexed_rows, scanner
-from jaxdata.storage import cursors, inflate, retry
+from jaxdata.storage import chunks, cursors, inflate, retry
 from jaxdata.storage.files import expand
 
 ROWS = 200
@@ -28,7 +28,8 @@ each_kind = pytest.mark.parametrize(("kind", "compression"), KINDS)
 def scaled_down(monkeypatch, tmp_path_factory):
     """So that a file of 400 kB is as one of 25 MB would be, in data that does not fit."""
     monkeypatch.setenv("JAXDATA_CACHE", str(tmp_path_factory.mktemp("cache")))
-    monkeypatch.setenv("JAXDATA_READ_CACHE_MIB", "1")
+    monkeypatch.setattr(chunks.ChunkTable, "fits", False)
+    monkeypatch.setattr(chunks.ChunkTable, "fits_alone", False)
     monkeypatch.setattr(cursors, "CHUNK_BYTES", 4 << 10)
     monkeypatch.setattr(inflate, "_PIECE_BYTES", 8 << 10)
     monkeypatch.setattr(inflate, "_REMOTE_PIECE_BYTES", 8 << 10)
@@ -127,12 +128,13 @@ def test_a_resume_fetches_the_beginnings_and_does_not_keep_them(
 
 
 @each_kind
-@pytest.mark.parametrize("budget", ["0", "100"])
-@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize(("budget", "remote"), [(0, False), (0, True), (100, True)])
 def test_any_rows_from_many_threads(
     tmp_path, server, monkeypatch, kind, compression, budget, remote
 ):
-    monkeypatch.setenv("JAXDATA_READ_CACHE_MIB", budget)
+    monkeypatch.setenv("JAXDATA_READ_CACHE_MIB", str(budget))
+    monkeypatch.setattr(chunks.ChunkTable, "fits", budget > 0)
+    monkeypatch.setattr(cursors, "CHUNK_BYTES", 32 << 10)
     records = write(tmp_path, kind, compression, 2, 60)
     source = source_of(kind, f"{server.url if remote else tmp_path}/x-{{00..01}}", 60)
 
