@@ -138,7 +138,7 @@ class RowOffsets:
         if far:
             depth = min(max(_FAR_READS // len(far), 1), _MOST_FAR_READS_A_FILE)
             jobs = [wanted.pop(number) for number in far]
-            threads = _FAR_READS if any(files[n].remote for n in far) else _LOCAL_THREADS
+            threads = _FAR_READS if any(files[n].distant for n in far) else _LOCAL_THREADS
             done = ordered_map(lambda runs: self._find(runs, Report(), depth), jobs, threads)
             with progress_bar("Indexing", len(far), " files") as bar:
                 for _ in done:
@@ -177,7 +177,7 @@ class RowOffsets:
     def _fetch_ahead(self, runs: Iterable[_Run]) -> None:
         spans = []
         for number, _, last, is_near in runs:
-            if is_near and self._reader.files[number].remote:
+            if is_near and self._reader.files[number].distant:
                 scan = self._scan_of(number)
                 end = self._estimate(number, scan.frontier, self._known.item(number), last + 1)
                 spans.append((number, scan.reached, end))
@@ -197,7 +197,7 @@ class RowOffsets:
                 if number in self._whole or self._known[number] > run.last:
                     continue
                 # In a bucket it costs requests, and rows at the frontier gain nothing by it.
-                if not (scan.has_looked_for_index or (file.remote and run.is_near)):
+                if not (scan.has_looked_for_index or (file.distant and run.is_near)):
                     if index := indexer.stored(file):
                         return self._admit(number, index, realign=True)
                     scan.has_looked_for_index = True

@@ -10,6 +10,7 @@ import numpy as np
 from jaxdata.indices import Indices
 from jaxdata.runtime.report import Report
 from jaxdata.storage import cursors
+from jaxdata.storage.fetch import Fetch
 from jaxdata.storage.file import File
 from jaxdata.storage.index import Index
 from jaxdata.storage.inflate import Inflater
@@ -33,7 +34,7 @@ class Scanner:
 
     def __init__(self, file: File, compression: str | None, end: int | None = None) -> None:
         self.file, self.compression, self._stored_end = file, compression, end
-        self.is_on_disk = not (file.remote or compression)
+        self.is_on_disk = not (file.distant or compression)
         self._seeks = not compression
         self._inflater: Inflater | None = None
         self._held: bytes | memoryview = b""
@@ -48,7 +49,7 @@ class Scanner:
         """The bytes from `offset` on: `needed` or more, unless the file ends first."""
         if self._seeks:
             step, long_gap = min(max(offset, _FIRST_READ_BYTES), _READ_BYTES), _LONG_GAP_BYTES
-            if self.file.remote:
+            if self.file.distant:
                 step = long_gap = _REMOTE_READ_BYTES
             length = max(_HOP_BYTES if offset - self._end > long_gap else step, needed)
             self._end = offset + length
@@ -88,12 +89,13 @@ class SharedScanner(Scanner):
         self.depth, self.report = 1, Report()
         self._reader, self._number = reader, number
         self._seeks = self.is_on_disk
-        # Where each read ends, and what waits for it.
-        self._coming: deque[tuple[int, Callable[[], bytes]]] = deque()
+        # Where each read ends, and the read.
+        self._coming: deque[tuple[int, Fetch]] = deque()
 
     def rest(self) -> None:
         """Lets go of the reads that went too far."""
-        self._coming.clear()
+        while self._coming:
+            self._coming.pop()[1].cancel()
 
     def _more(self, offset: int) -> bytes | memoryview:
         file, coming = self.file, self._coming
@@ -105,16 +107,16 @@ class SharedScanner(Scanner):
             self._end = file.size
             return b""
         if self._end + _REMOTE_READ_BYTES < offset < self.keep_from:
-            coming.clear()
+            self.rest()
             self._end = offset
             return file.read(offset, _HOP_BYTES)
         start = coming[-1][0] if coming else self._end
         while len(coming) < self.depth and start < min(self.keep_from - _READ_BYTES, file.size):
-            length = min(_REMOTE_READ_BYTES, self.keep_from - start)
-            coming.append((start + length, file.read_later(start, length)))
+            length = min(_REMOTE_READ_BYTES, self.keep_from - start, file.size - start)
+            coming.append((start + length, file.fetch(start, length)))
             start += length
         if coming:
-            return coming.popleft()[1]()
+            return memoryview(coming.popleft()[1].result()).toreadonly()
         return self._reader.peek(self._number, self._end, max(self.goal, offset))
 
 

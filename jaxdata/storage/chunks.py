@@ -144,7 +144,7 @@ class ChunkTable(budget.Holder):
         return memoryview(content).toreadonly()[skip:]
 
     def _local_fields(self, file: File) -> tuple[int, int, int]:
-        if file.remote:
+        if file.distant:
             return 0, 0, 0
         self._paths.append(os.fsencode(file.path))
         return _address_of(self._paths[-1]), file.size, int(file.version)

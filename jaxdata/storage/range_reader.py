@@ -63,7 +63,8 @@ class RangeReader:
         self.compressions = list(compressions or [None] * len(files))
         self.sizes = [file.size for file in files] if sizes is None else list(map(int, sizes))
         self._nbytes = sum(self.sizes)
-        self._any_remote = any(file.remote for file in files)
+        self._borders: dict[int, Indices] = {}
+        self._any_remote = any(file.distant for file in files)
         self._all_on_disk = not (self._any_remote or any(self.compressions))
         self._owner = owner
         self._start_cache()
@@ -77,11 +78,16 @@ class RangeReader:
         weakref.finalize(self, self._fetches.cancel)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_table", "_cursors", "_fetches")}
+        state = vars(self) | {"_borders": self._borders.copy()}  # a read may be adding to them
+        return {k: v for k, v in state.items() if k not in ("_table", "_cursors", "_fetches")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._start_cache()
+
+    def cut(self, number: int, borders: Indices) -> None:
+        """Says where a plain file's chunks are to end, for a format whose rows are not ranges."""
+        self._borders[number] = np.union1d(borders, [0, self.files[number].size])
 
     def lookahead(self, rows: int) -> int:
         """The `Source.lookahead` for a source that makes `rows` rows of these files."""
@@ -105,7 +111,7 @@ class RangeReader:
             count = kernels.mark_expected(self._table.chunks, visits, reads, absent)
         wanted = self._table.described(absent[:count])
         for _, number, start, _ in wanted:
-            if (compression := self.compressions[number]) and self.files[number].remote:
+            if (compression := self.compressions[number]) and self.files[number].distant:
                 self._cursors.prepare(number, self.files[number], compression, start)
         plain = [each for each in wanted if not self.compressions[each.file]]
         # Rows that are scattered over large data would need more blocks than the cache holds.
@@ -185,7 +191,7 @@ class RangeReader:
         return Records(data, np.zeros(1, np.int64), np.array([length]))
 
     def _is_on_disk(self, number: int) -> bool:
-        return not (self.files[number].remote or self.compressions[number])
+        return not (self.files[number].distant or self.compressions[number])
 
     def _disks_are_busy(self) -> bool:
         """Whether anything has missed the page cache since the last call."""
@@ -213,6 +219,8 @@ class RangeReader:
     def _chunked(self, number: int) -> chunks.ChunkedFile:
         file, size = self.files[number], self.sizes[number]
         on_disk = self._is_on_disk(number)
+        if number in self._borders:
+            return chunks.ChunkedFile(number, file, self._borders[number], on_disk)
         step = cursors.CHUNK_BYTES // (DISK_CHUNKS_A_BLOCK if on_disk and size > BLOCK_BYTES else 1)
         return chunks.ChunkedFile(number, file, np.array([*range(0, size, step), size]), on_disk)
 

@@ -62,10 +62,6 @@ class ScannedReader(RangeReader):
         self._nbytes += size - self.sizes[number]
         self.sizes[number] = size
 
-    def cut(self, number: int, borders: Indices) -> None:
-        """Says where a plain file's chunks are to end, for a format whose rows are not ranges."""
-        self._borders[number] = np.union1d(borders, [0, self.files[number].size])
-
     @property
     def fits(self) -> bool:
         """Whether bytes that are fetched or inflated can all be kept."""
@@ -148,7 +144,7 @@ class ScannedReader(RangeReader):
     def _chunked(self, number: int) -> chunks.ChunkedFile:
         file, step = self.files[number], cursors.CHUNK_BYTES
         if (offsets := self._row_offsets.get(number)) is not None:
-            return chunks.ChunkedFile(number, file, _borders(file, offsets), not file.remote)
+            return chunks.ChunkedFile(number, file, _borders(file, offsets), not file.distant)
         if self._open_ended.get(number):
             borders = np.arange(2 * self.sizes[number] // step + 2) * step
             return chunks.ChunkedFile(number, file, borders, False)
@@ -167,7 +163,7 @@ def _borders(file: File, offsets: Indices) -> Indices:
 
     rows = len(offsets) - 1
     cuts = np.append(np.arange(0, rows, block_rows(rows, file.size)), rows)
-    if not file.remote:
+    if not file.distant:
         parts = np.arange(DISK_CHUNKS_A_BLOCK if file.size < rows * DIRECT_BYTES else 0)
         cuts = cuts[:-1, None] + np.diff(cuts)[:, None] * parts // DISK_CHUNKS_A_BLOCK
     inside = offsets[cuts[(cuts > 0) & (cuts < rows)]]

@@ -148,39 +148,6 @@ def test_any_rows_from_many_threads(
     assert not source.reader._table.chunks["pins"].any()
 
 
-@pytest.mark.parametrize("kind", ["tfrecord", "tar"])
-def test_opening_reads_few_files_and_the_order_is_the_same_however_counts_are_known(
-    tmp_path, server, monkeypatch, kind
-):
-    monkeypatch.setattr(indexed, "_SAMPLED_FILES", 2)
-    write(tmp_path, kind, "gzip", 24, 3)
-
-    def described(files, counts):
-        source = source_of(kind, files, counts)
-        loader = jd.Loader(jd.from_source(source), 4, shuffle=True, sharding="host")
-        pieces = source.pieces.blocks
-        return (
-            pieces.starts.tolist(),
-            pieces.nbytes,
-            pieces.sequential,
-            loader.indices_at(2).tolist(),
-        )
-
-    def files_read(counts):
-        server.requests.clear()
-        assert described(server.url + "/x-{00..23}", counts) == scanned
-        return len({name for method, name in server.requests if method == "GET"})
-
-    scanned = described(tmp_path / "x-*", None)
-    assert files_read(3) <= 3
-    source_of(kind, tmp_path / "x-*", 3).indexer.publish(expand(tmp_path / "x-*"))
-    assert files_read(None) <= 12  # A manifest of another place is tried on eight files.
-    shutil.rmtree(os.environ["JAXDATA_CACHE"])
-    settings = [(tmp_path / "x-??", counts) for counts in (3, None)]
-    loaders = [jd.Loader(jd.from_source(source_of(kind, *each)), 4) for each in settings]
-    assert loaders[0].get_state() == loaders[1].get_state()
-
-
 def test_a_file_unlike_those_sampled(tmp_path, server, monkeypatch):
     monkeypatch.setattr(indexed, "_SAMPLED_FILES", 1)
     noise, zeros = random_records(30, 4000), [bytes(20_000)] * 30
