@@ -226,7 +226,7 @@ class RowOffsets:
             is_random = not scanner.compression and (scan.jumps > 1 or last + near >= count)
         found = max(filled - 1, 0)
         with suppress(DataError):
-            while is_random or known[number] <= last:
+            while is_random or known[number] <= last or found == count:
                 frontier = offsets.item(found) if filled else 0
                 before = (first - near - found) * self._row_bytes.item(number)
                 scanner.keep_from = sys.maxsize if is_random else frontier + before
