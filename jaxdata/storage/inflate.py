@@ -95,7 +95,7 @@ class Inflater:
     @property
     def nbytes(self) -> int:
         """The memory that it holds, with the pieces on their way."""
-        coming = len(self._coming) * _REMOTE_PIECE_BYTES * self._file.remote
+        coming = len(self._coming) * _REMOTE_PIECE_BYTES * self._file.distant
         state: int = getattr(self._member, "nbytes", _STATE_BYTES)
         return state + len(self._input) + len(self._fetched) + coming
 
@@ -151,7 +151,7 @@ class Inflater:
 
     def fetch_ahead(self) -> None:
         """Starts the reads of the next pieces."""
-        remote = self._file.remote
+        remote = self._file.distant
         size, count = (_REMOTE_PIECE_BYTES, self.pieces_ahead) if remote else (_PIECE_BYTES, 1)
         end = min(self._offset + count * size, self._end)
         for offset in range(self._offset + len(self._coming) * size, end, size):
