@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxdata.errors import DataError
-from jaxdata.indices import BLOCK_BYTES, Array, Indices
+from jaxdata.indices import BLOCK_BYTES, Array, Indices, block_rows
 from jaxdata.runtime import budget
 from jaxdata.runtime.buffers import empty
 from jaxdata.runtime.report import Report
@@ -22,7 +22,7 @@ from jaxdata.storage.fetches import Fetches
 from jaxdata.storage.file import File, warn_if_slow
 
 # A shard shuffle has 1,024 blocks open, so on a disk a chunk is a part of a block.
-DISK_CHUNKS_A_BLOCK = 4
+_DISK_CHUNKS_A_BLOCK = 4
 # A read loads at most this many times its own bytes from disks, and takes the rest directly.
 _LOAD_RATIO = 16
 # From the page cache, loading this much costs about what one direct read does.
@@ -85,8 +85,22 @@ class RangeReader:
         vars(self).update(state)
         self._start_cache()
 
+    def align(self, number: int, offsets: Indices) -> None:
+        """Says where a plain file's rows start, and then where the last one ends.
+
+        Its chunks then match the dataset's blocks, so that no byte is fetched twice.
+        """
+        from jaxdata.storage.chunk_kernels import DIRECT_BYTES
+
+        file, rows = self.files[number], len(offsets) - 1
+        cuts = np.append(np.arange(0, rows, block_rows(rows, file.size)), rows)
+        if not file.distant:
+            parts = np.arange(_DISK_CHUNKS_A_BLOCK if file.size < rows * DIRECT_BYTES else 0)
+            cuts = cuts[:-1, None] + np.diff(cuts)[:, None] * parts // _DISK_CHUNKS_A_BLOCK
+        self.cut(number, offsets[cuts[(cuts > 0) & (cuts < rows)]])
+
     def cut(self, number: int, borders: Indices) -> None:
-        """Says where a plain file's chunks are to end, for a format whose rows are not ranges."""
+        """Says where a plain file's chunks are to end."""
         self._borders[number] = np.union1d(borders, [0, self.files[number].size])
 
     def lookahead(self, rows: int) -> int:
@@ -221,7 +235,9 @@ class RangeReader:
         on_disk = self._is_on_disk(number)
         if number in self._borders:
             return chunks.ChunkedFile(number, file, self._borders[number], on_disk)
-        step = cursors.CHUNK_BYTES // (DISK_CHUNKS_A_BLOCK if on_disk and size > BLOCK_BYTES else 1)
+        step = cursors.CHUNK_BYTES // (
+            _DISK_CHUNKS_A_BLOCK if on_disk and size > BLOCK_BYTES else 1
+        )
         return chunks.ChunkedFile(number, file, np.array([*range(0, size, step), size]), on_disk)
 
     def _bring(self, absent: Indices, report: Report, streaming: bool) -> None:

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.indices import Indices, block_rows
+from jaxdata.indices import Indices
 from jaxdata.runtime import budget
 from jaxdata.runtime.report import Report
 from jaxdata.storage import chunks, cursors
 from jaxdata.storage.file import File
-from jaxdata.storage.range_reader import DISK_CHUNKS_A_BLOCK, RangeReader
+from jaxdata.storage.range_reader import RangeReader
 
 _MOST_PEEKED_BYTES = 16 << 20
 
@@ -23,30 +23,23 @@ class ScannedReader(RangeReader):
         self, files: Sequence[File], compressions: Sequence[str | None], sizes: Sequence[int]
     ) -> None:
         super().__init__(files, compressions, sizes)
-        self._row_offsets: dict[int, Indices] = {}
         # For compressed files: whether a scan is still on its way to the end.
         self._open_ended: dict[int, bool] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        # A read may be adding to these.
-        copies = {name: vars(self)[name].copy() for name in ("_row_offsets", "_open_ended")}
-        return super().__getstate__() | copies
+        return super().__getstate__() | {"_open_ended": self._open_ended.copy()}
 
     def align(self, number: int, offsets: Indices, again: bool = False) -> None:
-        """Says where a file's rows start, and then where the last one ends.
-
-        Its chunks then match the dataset's blocks, so that no byte is fetched twice. Chunks that
-        it has already stay as they are, unless it is to be cut `again`.
-        """
+        """A compressed file ends with its rows. A plain one keeps its chunks, unless `again`."""
+        if not self.compressions[number]:
+            super().align(number, offsets)
         with budget.lock:
-            if not self.compressions[number]:
-                self._row_offsets[number] = offsets
-                if again and not self.fits:
-                    self._table.forget(number)
-            elif self._open_ended.get(number, True):
+            if self.compressions[number] and self._open_ended.get(number, True):
                 self._resize(number, int(offsets[-1]))
                 self._table.forget(number)
                 self._open_ended[number] = False
+            elif again and not (self.compressions[number] or self.fits):
+                self._table.forget(number)
 
     def set_compression(self, number: int, compression: str | None) -> None:
         """Corrects a guess, before any row of the file is read."""
@@ -142,12 +135,10 @@ class ScannedReader(RangeReader):
         return bisect_right(table.chunks["end"], offset, first, first + count)
 
     def _chunked(self, number: int) -> chunks.ChunkedFile:
-        file, step = self.files[number], cursors.CHUNK_BYTES
-        if (offsets := self._row_offsets.get(number)) is not None:
-            return chunks.ChunkedFile(number, file, _borders(file, offsets), not file.distant)
         if self._open_ended.get(number):
-            borders = np.arange(2 * self.sizes[number] // step + 2) * step
-            return chunks.ChunkedFile(number, file, borders, False)
+            borders = np.arange(2 * self.sizes[number] // cursors.CHUNK_BYTES + 2)
+            file = self.files[number]
+            return chunks.ChunkedFile(number, file, borders * cursors.CHUNK_BYTES, False)
         return super()._chunked(number)
 
     def _size_at(self, number: int, start: int, end: int) -> int:
@@ -155,16 +146,3 @@ class ScannedReader(RangeReader):
         if end - start < cursors.CHUNK_BYTES:
             return end
         return max(self.sizes[number], end + self._open_ended.get(number, False))
-
-
-def _borders(file: File, offsets: Indices) -> Indices:
-    """Where to cut a file whose rows start at `offsets`, so that its chunks match its blocks."""
-    from jaxdata.storage.chunk_kernels import DIRECT_BYTES
-
-    rows = len(offsets) - 1
-    cuts = np.append(np.arange(0, rows, block_rows(rows, file.size)), rows)
-    if not file.distant:
-        parts = np.arange(DISK_CHUNKS_A_BLOCK if file.size < rows * DIRECT_BYTES else 0)
-        cuts = cuts[:-1, None] + np.diff(cuts)[:, None] * parts // DISK_CHUNKS_A_BLOCK
-    inside = offsets[cuts[(cuts > 0) & (cuts < rows)]]
-    return np.unique(np.concatenate([[0], inside, [file.size]]))
