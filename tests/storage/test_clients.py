@@ -8,6 +8,7 @@ import sys
 import time
 from base64 import b64encode
 from concurrent.futures import Future
+from datetime import datetime
 from email.utils import formatdate
 from types import SimpleNamespace
 
@@ -167,7 +168,8 @@ def test_obstore_sends_googles_token_as_it_is_renewed(place):
             return super().serve(name) if is_known else self.reply(403)
 
     place.server.RequestHandlerClass, token = Guarded, "first"
-    credentials = Credentials(token)  # Of a bare string, gcsfs would ask Google when it expires.
+    # Of a bare string, gcsfs would ask Google when it expires.
+    credentials = Credentials(token, expiry=datetime(2999, 1, 1))
     [file] = expand("gs://data/x", place.options | {"token": credentials})
     for token in ("first", "second"):
         credentials.token = token
@@ -313,7 +315,8 @@ def test_look_ahead_waits_its_turn_until_it_is_needed(monkeypatch):
 
 def test_a_program_ends_cleanly_with_reads_on_their_way(tmp_path):
     program = """if True:
-        import sys, jaxdata.storage.files as files
+        import atexit, sys, jaxdata.storage.files as files
+        atexit.register(lambda: print(len(sys.modules["jaxdata.storage.clients.native"]._futures)))
         [file] = files.expand(sys.argv[1])
         [file.read_later(0, 1 << 18) for _ in range(1000)][50]()
     """
@@ -322,8 +325,8 @@ def test_a_program_ends_cleanly_with_reads_on_their_way(tmp_path):
         ended = subprocess.run(
             [sys.executable, "-c", program, f"{server.url}/x"], capture_output=True
         )
-        assert (ended.returncode, ended.stderr) == (0, b"")
-        assert natively(server)
+        assert (ended.returncode, ended.stdout, ended.stderr) == (0, b"0\n", b"")
+        assert server.agents[1].startswith("object_store")
 
 
 @pytest.fixture
