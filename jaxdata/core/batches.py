@@ -17,6 +17,7 @@ TEXT_OR_OBJECT_KINDS = "OSUT"  # as in dtype.kind
 IMMUTABLE = frozenset([str, bytes, int, float, bool, complex, type(None)]) | (
     set(np.sctypeDict.values()) - {np.void}
 )
+_flatten: Any = jax.tree_util.tree_flatten
 
 
 class Uneven(np.ndarray[Any, np.dtype[np.object_]]):
@@ -77,12 +78,12 @@ def owned(column: Any) -> Array:
     """A copy of a column that shares no memory with it. Text comes out as Python objects."""
     if not isinstance(column, np.ndarray):
         column = np.asanyarray(fetched(column))
-    if column.dtype.kind in "SUT":
+    dtype = column.dtype
+    if dtype.kind in "SUT":
         return np.asarray(column, object)
-    if column.dtype == object:
+    if dtype.kind == "O":
         rows: Array = objects(map(unshared, column.flat)).reshape(column.shape).view(type(column))
         return rows
-    dtype = column.dtype
     rows = empty(column.shape, dtype if dtype.isnative else dtype.newbyteorder("="))
     rows[...] = column
     return rows
@@ -118,28 +119,20 @@ def column_names(structure: Any) -> list[str]:
 
 
 def adopt(
-    batch: Batch, rows: int, origin: str, stack: Callable[[list[Any]], Batch] | None = None
+    batch: Batch,
+    rows: int,
+    origin: str,
+    stack: Callable[[list[Any]], Batch] | None = None,
+    given: Sequence[Any] = (),
 ) -> Batch:
     """Copies a batch that a user's code returned, and checks that it has `rows` rows.
 
-    `stack` gives the columns for a list of arrays or containers, or `None` if it is a pytree.
+    Args:
+        stack: Gives the columns for a list of arrays or containers, or `None` if it is a pytree.
+        given: Columns that the code was handed. Numbers that it passes on need no copy.
     """
-
-    def copy_of(node: Any) -> Batch:
-        structure: Any
-        leaves, structure = jax.tree.flatten(node, is_leaf=list.__instancecheck__)
-        return structure.unflatten(
-            [owned(v) if type(v) is np.ndarray else other(v) for v in leaves]
-        )
-
-    def other(leaf: Any) -> Batch:
-        if isinstance(leaf, list) and not is_plain_list(leaf):
-            stacked = stack(leaf) if stack else None
-            return list(map(copy_of, leaf)) if stacked is None else stacked
-        return copy_of(dict(leaf)) if isinstance(leaf, Mapping) else owned(from_list(leaf))
-
-    copies = copy_of(batch)
-    for number, column in enumerate(jax.tree.leaves(copies)):
+    copies = _adopted(batch, stack, set(map(id, given)))
+    for number, column in enumerate(_flatten(copies)[0]):
         if column.shape[:1] != (rows,):
             name = column_names(jax.tree.structure(copies))[number]
             raise ValueError(
@@ -147,6 +140,25 @@ def adopt(
                 "were due. Every column needs one row for each example."
             )
     return copies
+
+
+def _adopted(node: Any, stack: Callable[[list[Any]], Batch] | None, spare: set[int]) -> Batch:
+    leaves, structure = _flatten(node, list.__instancecheck__)
+    for number, leaf in enumerate(leaves):
+        if type(leaf) is np.ndarray:
+            if id(leaf) in spare and not leaf.dtype.hasobject:
+                spare.remove(id(leaf))  # Two columns must not share it.
+            else:
+                leaves[number] = owned(leaf)
+        elif isinstance(leaf, Mapping):
+            leaves[number] = _adopted(dict(leaf), stack, spare)
+        elif not isinstance(leaf, list) or is_plain_list(leaf):
+            leaves[number] = owned(from_list(leaf))
+        elif stack and (stacked := stack(leaf)) is not None:
+            leaves[number] = stacked
+        else:
+            leaves[number] = [_adopted(item, stack, spare) for item in leaf]
+    return structure.unflatten(leaves)
 
 
 def from_list(rows: Any) -> Any:

@@ -76,14 +76,15 @@ class MapBatch(_Applying):
     def combine(self, batches: list[Batch], request: Request) -> Batch:
         [batch], rows = batches, len(request)
         few = min(rows // 2, _ROWS_MAPPED_AGAIN)
+        inputs = []
         # The first two reads, the third, the fifth, the ninth and so on.
-        is_due = few and not self._passed & (self._passed - 1)
-        parts = [slice(1), slice(few, few + 1), slice(rows - few, rows)] if is_due else []
-        # Copied first, since the function may work in place.
-        inputs = [jax.tree.map(lambda column: owned(column[part]), batch) for part in parts]  # noqa: B023
+        if few and not self._passed & (self._passed - 1):
+            # Copied first, since the function may work in place.
+            for part in (slice(1), slice(few, few + 1), slice(rows - few, rows)):
+                inputs.append((part, jax.tree.map(owned, jax.tree.map(itemgetter(part), batch))))
         with request.report.stage("map"):
             result = self._apply(batch, request)
-            for part, given in zip(parts, inputs, strict=True):
+            for part, given in inputs:
                 self._check(given, request.take(part, Report()), result, part)
         if self._dependent_column is not None:
             raise ValueError(
@@ -96,8 +97,9 @@ class MapBatch(_Applying):
         return result
 
     def _apply(self, batch: Batch, request: Request) -> Batch:
-        stack = partial(self._stacked, request)
-        return adopt(self.function(batch), len(request), "The map_batch function", stack)
+        given = list(batch.values()) if type(batch) is dict else []
+        result, stack = self.function(batch), partial(self._stacked, request)
+        return adopt(result, len(request), "The map_batch function", stack, given)
 
     def _stacked(self, request: Request, items: list[Any]) -> Batch:
         """A list with an item for each row as a column, or `None` for a list of columns."""

@@ -210,3 +210,11 @@ def test_a_long_concat_is_read_as_one_and_pickles_without_the_copy():
     assert joined.to_numpy()["x"].tolist() == [*range(900), *range(200, 300)]
     assert len(pickle.dumps(joined)) < 1.5 * size
     check_dataset(joined)
+
+
+def test_columns_from_map_batch_share_no_memory():
+    kept = np.zeros(4)
+    twice = table(4).map_batch(lambda b: b | {"again": b["id"], "kept": kept[: len(b["id"])]})
+    batch = twice.to_numpy()
+    assert not np.shares_memory(batch["id"], batch["again"])
+    assert not np.shares_memory(batch["kept"], kept)

@@ -17,6 +17,7 @@ from jaxdata.core.batches import (
     objects,
     owned,
     spec_of,
+    take_rows,
 )
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.lists import has_lists
@@ -116,10 +117,13 @@ class Arrays(Source):
 
     @cached_property
     def _all_plain(self) -> bool:
-        return all(map(is_plain, self._flat[0])) and not has_lists(self.tree)
+        is_aligned = (is_plain(column) and column.flags.aligned for column in self._flat[0])
+        return all(is_aligned) and not has_lists(self.tree)
 
     def read(self, request: Request) -> Batch:
         columns, structure = self._flat
+        if self._all_plain:
+            return structure.unflatten([take_rows(column, request.indices) for column in columns])
         return structure.unflatten([_fields(_gather(column, request)) for column in columns])
 
     def example(self, index: int) -> Any:
