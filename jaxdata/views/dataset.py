@@ -23,6 +23,7 @@ from jaxdata.hashing import derive, permutation
 from jaxdata.indices import Indices
 from jaxdata.rendering import html_facts
 from jaxdata.runtime.lazy import cached_property
+from jaxdata.views.alike_lists import with_alike_lists
 from jaxdata.views.cache.build import cached
 from jaxdata.views.classes import encoded, stratified
 from jaxdata.views.combined import Named, check_same_columns, common_classes
@@ -230,7 +231,7 @@ def concat(datasets: Iterable[Dataset]) -> Dataset:
     """The rows of each dataset, one dataset after another. All must have the same columns."""
     if isinstance(datasets, Dataset):
         raise TypeError("concat takes a list of datasets, as in concat([first, second]).")
-    whole = Concat([source_of(dataset) for dataset in datasets])
+    whole = Concat(with_alike_lists([source_of(dataset) for dataset in datasets]))
     # A spec may come from one example, and sequences vary in length until they are packed.
     check_same_columns(whole.children, any_length=True)
     whole.classes = common_classes(whole.children)

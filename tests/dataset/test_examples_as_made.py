@@ -125,6 +125,20 @@ def test_chats_from_python_are_one_column_and_lose_nothing():
     assert list(returned) == rows
 
 
+def test_chats_of_any_origin_can_be_joined(tmp_path):
+    plain = [{"n": n, "chat": [{"role": "user"}] * n} for n in range(1, 5)]
+    tools = [{"n": 5, "chat": [{"role": "tool", "name": "add"}]}, {"n": 6, "chat": []}]
+    (tmp_path / "tools").mkdir()
+    made = jd.from_arrays(np.arange(1, 5)).map(lambda n: plain[n - 1])
+    parts = [table(tmp_path, plain), table(tmp_path / "tools", tools), made]
+    joined = jd.concat(parts)
+    assert list(joined) == [*plain, *tools, *plain]
+    for dataset in (joined, joined.map(same), jd.mix(parts, [2, 1, 2], length=10).map(same)):
+        rows = check_dataset(dataset)
+        assert rows["chat"].tolist() == [[*plain, *tools][n - 1]["chat"] for n in rows["n"]]
+    assert isinstance(jd.concat([parts[0], parts[0].map(same)]).to_numpy()["chat"], dict)
+
+
 def test_only_the_last_output_is_collated():
     uneven = jd.from_source([{"ids": [1] * n, "note": None if n % 2 else "a"} for n in range(1, 9)])
     ended = uneven.map(lambda e: {"ids": e["ids"] + [0], **({"x": 1} if e["note"] else {})})

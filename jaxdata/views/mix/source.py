@@ -18,6 +18,7 @@ from jaxdata.hashing import part_seed, scramble
 from jaxdata.indices import Indices, group_rows
 from jaxdata.runtime.lazy import cached_property
 from jaxdata.runtime.locks import Lock
+from jaxdata.views.alike_lists import with_alike_lists
 from jaxdata.views.combined import Merged, check_same_columns, common_classes, merge
 from jaxdata.views.dataset import Dataset, SourceDataset
 from jaxdata.views.mix.weights import Group, Weights, WeightSchedule
@@ -50,7 +51,8 @@ def mix(
     if isinstance(datasets, Dataset | Mapping):
         raise TypeError("mix takes a list of datasets, as in mix([web, code], [0.8, 0.2]).")
     size = ENDLESS if length is None else whole_number("length", length, 1)
-    return Mixture(Mix([source_of(each) for each in datasets], weights, size, source_column))
+    children = with_alike_lists([source_of(each) for each in datasets])
+    return Mixture(Mix(children, weights, size, source_column))
 
 
 class Mixture(SourceDataset):
