@@ -134,6 +134,8 @@ def run_here(name: str, suffix: str, count: str, epochs: str, steps: str) -> Non
     import jax
 
     jax.devices()
+    result = os.dup(1)
+    os.dup2(2, 1)  # Ray logs to the standard output.
     start, files = CONTENDERS[name](), shards(suffix, int(count))
     before, began = _peak_mib(), time.perf_counter()
     epoch, seconds = start(files), []
@@ -146,7 +148,7 @@ def run_here(name: str, suffix: str, count: str, epochs: str, steps: str) -> Non
                 break
         seconds.append(now - began)
         began = time.perf_counter()
-    print(json.dumps([seconds, step, _peak_mib() - before]))
+    os.write(result, json.dumps([seconds, step, _peak_mib() - before]).encode())
 
 
 def _peak_mib() -> float:

@@ -145,6 +145,7 @@ def test_each_file_may_be_a_row_of_text():
         ("\n,,\n" + TABLE.replace("\n3", "\n\n  \n,,\n3") + ",,\n\n", {}),
         (TABLE.replace(",", "|").replace("B|", "B,"), {}),
         (TABLE.replace(",name,", ", name , ").replace(",20", ", 20 "), {}),
+        (TABLE.replace(",", ", ").replace(', "B, ', ',"B,'), {}),
         (TABLE.replace("\n", ",,\n").replace(",,\nb", "\nb"), {}),
         (TABLE.replace(",", ":").replace("B:", "B,"), {"separator": ":"}),
         ("Prices\n\n" + TABLE, {"skip_rows": 1}),
@@ -177,6 +178,22 @@ def test_odd_tables_read_as_the_clean_one(content, settings):
 def test_an_ambiguous_table_names_the_cause_and_the_setting(content, message):
     with pytest.raises(ValueError, match=message):
         jd.csv(written(content))
+
+
+def test_a_column_of_csv_gets_the_type_that_pyarrow_gives_it():
+    rng = random.Random(0)
+    marks = [*"--..0011e+x ", "e-", "NA", "9" * 8]
+    fields = [["".join(rng.choices(marks, k=rng.randrange(5))) for _ in range(600)] for _ in "ab"]
+    lines = [[f"c{n}" for n in range(600)], *fields]
+    name = written("".join(",".join(line) + "\n" for line in lines))
+    options = pa.csv.ConvertOptions(null_values=["", " ", "NA", " NA"], true_values=[])
+    theirs = pa.csv.read_csv(name, convert_options=options).schema
+    numeric = [field for field in theirs if field.type in (pa.int64(), pa.float64())]
+    ours = jd.core.source.source_of(jd.csv(name, thousands=" ")).indexes[0]["kinds"]
+    assert len(numeric) > 50
+    assert {n: kind for n, kind in ours.items() if kind in ("int64", "float64")} == {
+        field.name: np.dtype(field.type.to_pandas_dtype()).name for field in numeric
+    }
 
 
 def test_gaps_and_chosen_types():

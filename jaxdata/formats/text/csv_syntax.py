@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,9 +29,14 @@ from jaxdata.storage.file import File
 
 _SEPARATORS = ",;\t|"
 _GAPS = [*arrow_csv.ConvertOptions().null_values, "None", "<NA>"]
-_BOOLS = {"true_values": ["true", "True", "TRUE"], "false_values": ["false", "False", "FALSE"]}
+_BOOLS = {
+    f"{word}_values": [s + each for each in (word, word.title(), word.upper()) for s in ("", " ")]
+    for word in ("true", "false")
+}
 _INTEGER = r"^ *[-+]?\d+ *$"
 _NUMBER = r"^ *[-+]?(\d+|\d{1,3}([., '’\xa0 ]\d{3})+)([.,]\d+)?([eE][-+]?\d+)? *$"  # noqa: RUF001
+_is_number = re.compile(_NUMBER).match
+_PLAIN = [None, "int64", "float64"]
 _UNNAMED = "Unnamed: "
 _SKIP_ADVICE = "If lines come before the header, count them in skip_rows=."
 
@@ -81,7 +86,8 @@ class Csv(Syntax):
         if first_line and not self.separator:
             with suppress(csv.Error):  # There is one column.
                 sample = first_line[0].strip(b"\r\n")[:4096].decode("latin-1")
-                header["separator"] = csv.Sniffer().sniff(sample, _SEPARATORS).delimiter
+                dialect = csv.Sniffer().sniff(sample, _SEPARATORS)
+                header |= {"separator": dialect.delimiter, "spaced": dialect.skipinitialspace}
         rows = self.split(head[start:], header, final)
         if not (len(rows) or final):
             return None
@@ -128,8 +134,10 @@ class Csv(Syntax):
     def split(self, data: bytes, header: Header, final: bool) -> Indices:
         from jaxdata.formats.text.kernels import csv_rows
 
-        marks = ord(header["separator"]), ord(self.quote) if self.quote else -1
-        return rows_found(csv_rows, data, final, *marks, len(header["names"]))
+        return rows_found(csv_rows, data, final, *self._marks(header), len(header["names"]))
+
+    def _marks(self, header: Header) -> tuple[int, int]:
+        return ord(header["separator"]), ord(self.quote) if self.quote else -1
 
     def join(self, rows: list[bytes]) -> bytes:
         return b"\n".join(rows)
@@ -147,17 +155,36 @@ class Csv(Syntax):
         )
 
     def survey(self, data: bytes, header: Header) -> Survey:
-        data = as_utf8(data, self.encoding)
-        batch = self._read(data, header, strings_can_be_null=True)
+        from jaxdata.formats.text.kernels import OTHER, csv_numbers
+
+        data, names = as_utf8(data, self.encoding), header["names"]
+        is_usual = header["separator"] in _SEPARATORS and not any(map(_is_number, self.gaps))
+        holds = np.full(len(names), 0 if is_usual else OTHER, np.int64)
+        count = csv_numbers(np.frombuffer(data, np.uint8), *self._marks(header), holds)
+        kinds = {n: _PLAIN[held] for n, held in zip(names, holds, strict=True) if held != OTHER}
+        # Nothing is wider than text, so the first rows settle most other columns.
+        if len(kinds) < len(names) and len(head := self.split(data[:4096], header, False)):
+            with suppress(ValueError):
+                first = self._kinds(data[: head[-1, 1]], header, kinds)[1]
+                kinds |= {name: kind for name, kind in first.items() if kind == "text"}
+        if len(kinds) < len(names):
+            count, others = self._kinds(data, header, kinds)
+            kinds |= others
+        return Survey(count, kinds, {})
+
+    def _kinds(self, data: bytes, header: Header, known: Container[str]) -> tuple[int, Any]:
+        """The count of rows, and the kinds that pyarrow finds for the columns not `known`."""
+        names = [name for name in header["names"] if name not in known]
+        batch = self._read(data, header, strings_can_be_null=True, include_columns=names)
         kinds = {}
-        for name, array in zip(header["names"], batch.columns, strict=True):
+        for name, array in zip(names, batch.columns, strict=True):
             try:
                 kinds[name] = WRITTEN if _all_match(array, _NUMBER) else kind_of(array)
             except OverflowError:
                 as_text = {"column_types": {name: pa.string()}, "include_columns": [name]}
                 digits = self._read(data, header, strings_can_be_null=True, **as_text)[0]
                 kinds[name] = "text" if _all_match(digits, _INTEGER) else "float64"
-        return Survey(batch.num_rows, kinds, {})
+        return batch.num_rows, kinds
 
     def parse(self, data: bytes, header: Header, schema: pa.Schema) -> pa.RecordBatch:
         types = dict(zip(schema.names, schema.types, strict=True))
@@ -166,12 +193,17 @@ class Csv(Syntax):
         data = as_utf8(data, self.encoding)
         batch = self._read(data, header, column_types=types | written, include_columns=[*types])
         arrays = [
-            self._numbers(array, types[name])
-            if name in written
-            else _null_if(array, ["", *self.gaps])
+            self._numbers(array, types[name]) if name in written else self._texts(array, header)
             for name, array in zip(types, batch.columns, strict=True)
         ]
         return pa.record_batch(arrays, schema=schema)
+
+    def _texts(self, array: pa.Array, header: Header) -> pa.Array:
+        if array.type != pa.string():
+            return array
+        return _null_if(
+            pc.ascii_ltrim(array, " ") if header.get("spaced") else array, ["", *self.gaps]
+        )
 
     def _numbers(self, array: pa.Array, kind: pa.DataType) -> pa.Array:
         array = pc.utf8_trim_whitespace(_null_if(array, self._nulls))
@@ -205,7 +237,7 @@ class Csv(Syntax):
 def _check_names(names: list[str]) -> None:
     # pandas numbers the columns of a table without names, and a first column may hold years.
     is_numbered = [*filter(None, names)] == [*map(str, range(len([*filter(None, names)])))]
-    if all(re.match(_NUMBER, name) for name in names) and not is_numbered:
+    if all(map(_is_number, names)) and not is_numbered:
         raise ValueError("It holds numbers, not names. For a file without a header, pass names=.")
     name, count = (Counter(filter(None, names)).most_common(1) or [("", 0)])[0]
     if count > 1:
@@ -224,7 +256,5 @@ def _all_match(array: pa.Array, pattern: str) -> bool:
 
 
 def _null_if(array: pa.Array, texts: list[str]) -> pa.Array:
-    if array.type != pa.string():
-        return array
     is_gap = pc.equal(array, "") if texts == [""] else pc.is_in(array, pa.array(texts))
     return pc.if_else(is_gap, None, array) if is_gap.true_count else array

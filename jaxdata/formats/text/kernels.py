@@ -1,7 +1,7 @@
 """Finds where rows start and end. What is in them is left to pyarrow.
 
-Each kernel fills the columns of `out` with a row's start, end and flaw, and returns how many whole
-rows it found. With `final`, the end of the data ends a row too.
+Each kernel that takes `out` fills it with each row's start, end and flaw, and returns how many
+whole rows it found. With `final`, the end of the data ends a row too.
 """
 
 from typing import Any
@@ -15,6 +15,10 @@ from jaxdata.runtime.jit import inlined, kernel, uncounted
 # A CSV row that has the wrong number of fields has that number as its flaw.
 TOO_DEEP, NO_OBJECT, OPEN_QUOTE, STRAY_QUOTE = -1, -2, -3, -4
 _LF, _CR, _SPACE, _QUOTE, _COMMA, _BACKSLASH, _BRACKET_END, _BRACE, _BRACE_END = b'\n\r ",\\]{}'
+_MINUS, _POINT, _ZERO, _E = b"-.0e"
+# What a CSV column holds, each of which includes those before it.
+EMPTY, INTEGERS, DECIMALS, OTHER = range(4)
+_SAFE_DIGITS = 18
 # Setting this bit turns brackets into braces.
 _CURLY = 32
 
@@ -129,6 +133,53 @@ def csv_rows(data: Array, final: bool, separator: int, quote: int, width: int, o
                 flaw = STRAY_QUOTE
         at += 1
     return count
+
+
+@inlined
+def _digits_end(data: Array, at: int) -> int:
+    while at < len(data) and np.uint8(byte_at(data, at) - _ZERO) < 10:
+        at += 1
+    return at
+
+
+@inlined
+def _is_at(data: Array, at: int, byte: int) -> bool:
+    return bool(at < len(data) and byte_at(data, at) == byte)
+
+
+@uncounted
+@kernel
+def csv_numbers(data: Array, separator: int, quote: int, holds: Array) -> Any:
+    """Raises each column's entry in `holds` to what its fields are, and counts the rows.
+
+    It knows only the plainest numbers, and spares pyarrow the work of converting them for a type.
+    """
+    rows = column = at = 0
+    size = len(data)
+    while at < size:
+        start, first = at, at + _is_at(data, at, _MINUS)
+        at = _digits_end(data, first)
+        kind = EMPTY if at == start else INTEGERS if 0 < at - first <= _SAFE_DIGITS else OTHER
+        if kind == INTEGERS and _is_at(data, at, _POINT):
+            kind, at = DECIMALS, _digits_end(data, at + 1)
+        if kind and _is_at(data, at, _E) and _is_at(data, at + 1, _MINUS):
+            end = _digits_end(data, at + 2)
+            kind, at = max(kind, DECIMALS if 2 < end - at < 5 else OTHER), end
+        opens = quoted = False
+        byte = _LF
+        while at < size:
+            byte = byte_at(data, at)
+            if not quoted and (byte == separator or byte == _LF or byte == _CR):  # noqa: SIM109
+                break
+            opens |= at == start and byte == quote
+            quoted ^= opens and byte == quote
+            kind, at = OTHER, at + 1
+        if column < len(holds):
+            holds[column] = max(holds[column], kind)
+        rows += not column and (at > start or byte == separator)
+        column = column + 1 if byte == separator else 0
+        at += 1
+    return rows
 
 
 @uncounted
