@@ -40,6 +40,10 @@ class Records(NamedTuple):
     ends: Indices
 
     def as_bytes(self) -> list[bytes]:
+        if (self.ends - self.starts).sum() > max(len(self.ends) << 14, 1 << 20):
+            from jaxdata.runtime.spans import large_bytes
+
+            return large_bytes(*self)  # Copying so much would hold up every other thread.
         view = self.data.data
         spans = zip(self.starts.tolist(), self.ends.tolist(), strict=True)
         return [view[start:end].tobytes() for start, end in spans]

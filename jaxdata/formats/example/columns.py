@@ -15,6 +15,7 @@ from jaxdata.formats.example.codes import BYTES, CONTEXT, FEATURE_LISTS, FLOATS,
 from jaxdata.indices import Array, Indices
 from jaxdata.runtime.buffers import empty
 from jaxdata.runtime.turns import Turns
+from jaxdata.storage.range_reader import Records
 
 _INT64 = np.iinfo(np.int64)
 _MOST_ELEMENTS = np.iinfo(np.int32).max
@@ -107,9 +108,9 @@ class FeatureColumn:
                     problem = f'{stored[tuple(place)]} does not fit {dtype}. Read it as "float32".'
                     raise BadRow(place[0], problem)
             return out
-        view = data.data
         if isinstance(self.element, F.Bytes):
-            return objects([view[start:stop].tobytes() for start, stop in stored.tolist()])
+            return objects(Records(data, stored[:, 0], stored[:, 1]).as_bytes())
+        view = data.data
         values: list[Any] = [view[start:stop] for start, stop in stored.tolist()]
         rows: Iterable[int] = range(len(values))
         if isinstance(self.element, F.Image):
