@@ -56,7 +56,7 @@ def decodes(monkeypatch):
 
 @pytest.fixture
 def resizes(monkeypatch):
-    return spy(monkeypatch, crops.Crop, "_resize")
+    return spy(monkeypatch, crops.Crop, "_resizer")
 
 
 def epochs(dataset, count=3, seed=0):
@@ -163,7 +163,7 @@ def test_large_images_are_decoded_at_a_scale_that_ignores_the_crop(resizes):
     dataset = jd.from_arrays([encode(Image.new("L", (4000, 3000)))] * 10)
     for crop in ("center", "random"):
         jd.decode_images(dataset, 224, crop=crop).to_numpy()
-    assert {pixels.shape[1] for _, pixels, _, _ in resizes} == {1000}
+    assert {decode().shape[1] for _, decode, _, _ in resizes} == {1000}
 
 
 def test_nested_columns_and_hugging_face_structs(encoded):

@@ -1,8 +1,9 @@
 """The ways to crop: which part of an image is kept, and how little of it need be decoded."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -17,6 +18,8 @@ _ATTEMPTS = 10
 # A reduced image keeps this many times the pixels, each way, that a fixed crop needs. Below that,
 # the result drifts visibly from resizing the whole image.
 _MARGIN = 2
+
+Fill = Callable[[], Pixels]
 
 
 class Box(NamedTuple):
@@ -42,16 +45,16 @@ class Crop(ABC):
         return False
 
     def draws(self, keys: Array) -> list[list[float]]:
-        """For each key, the uniform numbers that `fill` takes."""
+        """For each key, the uniform numbers that `filler` takes."""
         words = scramble(keys[:, None], np.arange(self.draws_per_image))
         uniform: list[list[float]] = ((words >> 11) * 2.0**-53).tolist()
         return uniform
 
     @abstractmethod
-    def fill(
+    def filler(
         self, out: Pixels, encoded: bytes, draws: Sequence[float], cache: PixelCache | None
-    ) -> None:
-        """Writes the crop of one image to `out`."""
+    ) -> Fill:
+        """Plans the crop of one image. The result decodes it, and writes it to `out`."""
 
     @abstractmethod
     def box(self, height: int, width: int, draws: Sequence[float]) -> Box:
@@ -78,17 +81,22 @@ class Crop(ABC):
         bottom, right = top + height + down, left + width + across
         return int(top - down), int(left - across), int(bottom), int(right)
 
-    def _resize(self, pixels: Pixels, box: Box, out: Pixels) -> None:
-        from jaxdata.formats.images.resize import resize
+    def _resizer(self, decode: Callable[[], Pixels], box: Box, out: Pixels) -> Fill:
+        resize, settings = _resize_kernel(), (*map(float, box), self.antialias)
 
-        if out.shape[2] != 3:  # The kernel weighs three channels at once.
-            three = np.empty((*self.shape, 3), np.uint8)
+        def resized(pixels: Pixels, three: Pixels) -> Pixels:
+            pixels.setflags(False)  # not writeable, or numba would compile once for each kind
+            resize(pixels, *settings, three)
+            return three
+
+        def by_threes() -> Pixels:
+            """The kernel weighs three channels at once."""
+            pixels, three = decode(), np.empty((*self.shape, 3), np.uint8)
             for channels in ([0, 0, 0],) if out.shape[2] == 1 else ([0, 1, 2], [3, 3, 3]):
-                self._resize(pixels.take(channels, 2), box, three)
-                out[..., channels] = three
-            return
-        pixels.flags.writeable = False  # or numba would compile once for each kind
-        resize(pixels, *map(float, box), self.antialias, out)
+                out[..., channels] = resized(pixels.take(channels, 2), three)
+            return out
+
+        return (lambda: resized(decode(), out)) if out.shape[2] == 3 else by_threes
 
 
 @dataclass(frozen=True)
@@ -105,23 +113,24 @@ class FixedCrop(Crop):
     def cache_settings(self) -> str:
         return f"fixed {self.shape} {self.antialias} {self.fraction}"
 
-    def fill(
+    def filler(
         self, out: Pixels, encoded: bytes, draws: Sequence[float], cache: PixelCache | None
-    ) -> None:
-        if cache is None:
-            self._decode(encoded, out)
-        else:
-            out[...] = cache.pixels(encoded, lambda data: self._decode(data, np.empty_like(out)))
+    ) -> Fill:
+        def cached() -> Pixels:
+            assert cache is not None
+            out[...] = cache.pixels(encoded, lambda data: self._filler(data, np.empty_like(out))())
+            return out
 
-    def _decode(self, encoded: bytes, out: Pixels) -> Pixels:
+        return self._filler(encoded, out) if cache is None else cached
+
+    def _filler(self, encoded: bytes, out: Pixels) -> Fill:
         image = open_image(encoded, self.mode)
         box = self.box(image.height, image.width, ())
         reduction = _reduction(min(box.height / self.shape[0], box.width / self.shape[1]) / _MARGIN)
         top, left, height, width = (side / reduction for side in box)
         above, before = image.corner(reduction)
         box = Box(above + top, before + left, height, width)
-        self._resize(image.decode(out.shape[2], reduction, self._reach(box)), box, out)
-        return out
+        return self._resizer(image.decoder(out.shape[2], reduction, self._reach(box)), box, out)
 
     def box(self, height: int, width: int, draws: Sequence[float]) -> Box:
         if self.fraction is None:
@@ -144,18 +153,17 @@ class RandomCrop(Crop):
     def cache_settings(self) -> str:
         return f"random {self.shape} {self.scale[0]}"
 
-    def fill(
+    def filler(
         self, out: Pixels, encoded: bytes, draws: Sequence[float], cache: PixelCache | None
-    ) -> None:
-        if cache is None:
-            image = open_image(encoded, self.mode)
-            reduction = self._reduction(image.height, image.width)
-            box = self.box(*image.shape(reduction), draws)
-            pixels = image.decode(out.shape[2], reduction, self._reach(box))
-        else:
+    ) -> Fill:
+        if cache is not None:
             pixels = cache.pixels(encoded, self._reduced)
             box = self.box(pixels.shape[0], pixels.shape[1], draws)
-        self._resize(pixels, box, out)
+            return self._resizer(lambda: pixels, box, out)
+        image = open_image(encoded, self.mode)
+        reduction = self._reduction(image.height, image.width)
+        box = self.box(*image.shape(reduction), draws)
+        return self._resizer(image.decoder(out.shape[2], reduction, self._reach(box)), box, out)
 
     def box(self, height: int, width: int, draws: Sequence[float]) -> Box:
         """The first drawn box that fits, or else the largest centred one of an allowed ratio.
@@ -183,6 +191,13 @@ class RandomCrop(Crop):
         rows, columns = self.shape
         by_area = math.sqrt(self.scale[0] * height * width / (rows * columns))
         return _reduction(min(by_area, height / rows, width / columns))
+
+
+@functools.cache
+def _resize_kernel() -> Callable[..., None]:
+    from jaxdata.formats.images.resize import resize
+
+    return resize
 
 
 def _reduction(spare: float) -> int:

@@ -31,6 +31,7 @@ from jaxdata.views.dataset import Dataset, SourceDataset
 from jaxdata.views.substitute import OnError, with_error_policy
 
 _SCALE, _RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
+_PLANNED_TOGETHER = 32
 
 
 def decode_images(
@@ -218,9 +219,19 @@ class Decoded(View):
             if not (places := decode_plain_pngs(encoded, out, self._png_turns)):
                 return out
         with self._turns.over(len(places)):
-            for place in places:
-                with self._naming(owners[place]):
-                    crop.fill(out[place], _as_bytes(images[place]), draws[place], self._cache)
+            # A decoding empties the processor's caches, after which Python is several times
+            # slower, and it holds the GIL. So the plans for several images are made together.
+            for first in range(0, len(places), _PLANNED_TOGETHER):
+                fills = {}
+                try:
+                    for place in places[first : first + _PLANNED_TOGETHER]:
+                        data = _as_bytes(images[place])
+                        fills[place] = crop.filler(out[place], data, draws[place], self._cache)
+                    for place in fills:
+                        fills[place]()
+                except ValueError:
+                    with self._naming(owners[place]):
+                        raise
         return out
 
     def _unfiltered(self, value: Any, row: int, draws: Sequence[float]) -> Array:

@@ -4,7 +4,7 @@ import functools
 import io
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, TypeAlias
 
@@ -154,6 +154,10 @@ class EncodedImage(ABC):
         self._as_stored(pixels.view(f"V{channels}"))[part] = stored.view(f"V{channels}")[part]
         return pixels
 
+    def decoder(self, channels: int, reduction: int, window: Window) -> Callable[[], Pixels]:
+        """`decode` for later, with as little Python left in it as can be."""
+        return functools.partial(self.decode, channels, reduction, window)
+
     def values(self) -> Array:
         """The upright values, with the channels and the depth that they are stored in."""
         stored = self._values()
@@ -206,30 +210,40 @@ class _Jpeg(EncodedImage):
 
             if (pixels := decode_coarsely(self.data, self.header, reduction, window)) is not None:
                 return pixels
+        return self._libjpeg(channels, reduction, window)()
+
+    def decoder(self, channels: int, reduction: int, window: Window) -> Callable[[], Pixels]:
+        is_plain = self.orientation == 1 and reduction < 4
+        return (self._libjpeg if is_plain else super().decoder)(channels, reduction, window)
+
+    def _libjpeg(self, channels: int, reduction: int, window: Window) -> Callable[[], Pixels]:
         height, width, _, one_scan, height_offset, segments = self.header
         unbroken = one_scan and all(marker != RESTART_INTERVAL for marker, _, _ in segments)
-        data: bytes | bytearray = self.data
+        data: Any = self.data
         if unbroken and (needed := (window[2] + _CHROMA_REACH) * reduction) < height:
             # Told that the image is shorter, the decoder spares the rest of the entropy decoding.
-            data, height = bytearray(data), needed
+            # numpy copies without the GIL.
+            data, height = np.frombuffer(data, np.uint8).copy().data, needed
             data[height_offset : height_offset + 2] = height.to_bytes(2, "big")
-        pixels = np.empty((-(-height // reduction), -(-width // reduction), channels), np.uint8)
-        try:
-            decoded = _codec("simplejpeg").decode_jpeg(
-                data,
-                _JPEG_COLORSPACES[channels],
-                min_height=len(pixels),
-                min_width=pixels.shape[1],
-                buffer=pixels,
-            )
-            if decoded.shape == pixels.shape:
-                return pixels
-        except ValueError as error:
-            # Bytes left over are noticed only once every row is written.
-            if unbroken and str(error).endswith("bytes before marker 0xd9"):
-                return pixels
-        # Many real files have harmless flaws. Pillow tells those from the ones that lose pixels.
-        return _PillowImage(self.data)._stored(channels, reduction, window)
+        rows, columns, _ = shape = -(-height // reduction), -(-width // reduction), channels
+        decode_jpeg, colorspace = _codec("simplejpeg").decode_jpeg, _JPEG_COLORSPACES[channels]
+
+        def decode() -> Pixels:
+            pixels = np.empty(shape, np.uint8)
+            try:
+                got = decode_jpeg(
+                    data, colorspace, min_height=rows, min_width=columns, buffer=pixels
+                )
+                if got.shape == shape:
+                    return pixels
+            except ValueError as error:
+                # Bytes left over are noticed only once every row is written.
+                if unbroken and str(error).endswith("bytes before marker 0xd9"):
+                    return pixels
+            # Many real files have harmless flaws. Pillow tells those from ones that lose pixels.
+            return _PillowImage(self.data)._stored(channels, reduction, window)
+
+        return decode
 
 
 class _Png(EncodedImage):
