@@ -117,9 +117,17 @@ class File(ABC):
         now = partial(self.read, offset, length)
         if not self.distant or (length := min(length, self.size - offset)) <= 0:
             return now
-        started, pid = self.fetch(offset, length, ahead=True), os.getpid()
-        # A forked child never hears of its parent's request again.
-        return lambda: bytes(started.result()) if os.getpid() == pid else now()
+        reply: Fetch | bytes = self.fetch(offset, length, ahead=True)
+        pid = os.getpid()
+
+        def wait() -> bytes:
+            nonlocal reply
+            if isinstance(found := reply, Fetch):
+                # A forked child never hears of its parent's request again.
+                found = reply = bytes(found.result()) if os.getpid() == pid else now()
+            return found
+
+        return wait
 
     def sample(self) -> str:
         """A digest of both ends, by which sidecars and states know a copy of the file."""

@@ -84,7 +84,7 @@ def map_files(work: Callable[[File], _T], files: Sequence[File]) -> Iterator[_T]
     """`map`, on as many threads as suit the place where the files lie."""
     if len(files) < 2:
         return map(work, files)
-    threads = _REMOTE_THREADS if any(file.remote for file in files) else _LOCAL_THREADS
+    threads = _REMOTE_THREADS if any(file.distant for file in files) else _LOCAL_THREADS
     return ordered_map(work, files, threads, len(files))
 
 

@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
 import time
 from base64 import b64encode
 from concurrent.futures import Future
@@ -14,17 +15,22 @@ from types import SimpleNamespace
 
 import fsspec
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from bucket_servers import Azure, GoogleStorage, Hub
+from contract import assert_same
 from forking import assert_in_child
 from fsspec.implementations.memory import MemoryFileSystem
 from google.oauth2.credentials import Credentials
+from protos import write_array_record
 from tfrecord_files import framed, random_records, write_shards
 from web_server import S3, Handler, WebServer
 
 import jaxdata as jd
 from jaxdata.storage import fetch, mounts, remote, retry
 from jaxdata.storage.clients import hub
+from jaxdata.storage.file import LocalFile
 from jaxdata.storage.files import expand
 
 CONTENT = np.random.default_rng(0).bytes(2 << 20)
@@ -349,3 +355,32 @@ def test_mounts_are_told_by_their_type(tmp_path, mount, kind):
     [file] = expand(tmp_path / "mounts")
     assert (file.distant, file.remote) == (kind not in ("ext4", "fuse.fuse-overlayfs"), False)
     assert file.read_later(3, 2)() == b"35"
+
+
+@pytest.mark.parametrize("kind", ["tfrecord", "parquet", "text", "array_record"])
+def test_a_mount_is_read_on_other_threads_and_changes_no_batch(tmp_path, mount, monkeypatch, kind):
+    records = [b"%05d" % number for number in range(200)]
+    if kind == "array_record":
+        write_array_record(tmp_path / "x", records)
+    elif kind == "parquet":
+        pq.write_table(pa.table({"n": records}), tmp_path / "x", row_group_size=50)
+    else:
+        (tmp_path / "x").write_bytes(b"\n".join(records) if kind == "text" else framed(records))
+
+    def epoch():
+        dataset = getattr(jd, kind)(tmp_path / "x")
+        loader = jd.Loader(dataset, 50, shuffle=jd.ShardShuffle(16, 2), sharding="host")
+        return list(loader), loader.get_state()
+
+    def noted(*arguments):
+        threads.add(threading.current_thread().name.partition("_")[0])
+        return read(*arguments)
+
+    batches, state = epoch()
+    mount("nfs")
+    threads, read = set(), LocalFile._read
+    monkeypatch.setattr(LocalFile, "_read", noted)
+    mounted_batches, mounted_state = epoch()
+    assert_same(mounted_batches, batches)
+    assert mounted_state == state
+    assert "mount-reader" in threads or kind == "array_record"  # which its own library reads

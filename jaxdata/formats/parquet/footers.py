@@ -157,7 +157,7 @@ INDEXER = Indexer(
     summarize=lambda index: index | {"count": int(index["rows"].sum())},
     is_sound_summary=_is_sound_summary,
     has_sidecars=False,
-    is_quick=lambda file: not file.remote and file.size < _SMALL_BYTES,
+    is_quick=lambda file: not file.distant and file.size < _SMALL_BYTES,
 )
 
 

@@ -79,7 +79,7 @@ class PageReader:
             budget.Kind.DECODERS, owner
         )
         self._ranges: dict[int, list[_Range]] = {}
-        if any(file.remote for file in groups.files):
+        if any(file.distant for file in groups.files):
             rows, stored = int(groups.rows.sum()), int(groups.chunks[..., STORED].sum())
             self.lookahead = min(
                 rows * _LOOKAHEAD_BYTES // (stored + 1) + 1, rows, _MOST_LOOKAHEAD_ROWS
@@ -110,7 +110,7 @@ class PageReader:
         """Bytes of a group's file. Their rows get cached, so they stay only after a `peek`."""
         file, end = self.groups.file_of(group), offset + size
         with request.report.stage("read"):
-            ranges = self._covering(group, offset, end) if self.lookahead and file.remote else []
+            ranges = self._covering(group, offset, end) if self.lookahead and file.distant else []
             if not ranges or sum(min(r.end, end) - max(r.start, offset) for r in ranges) != size:
                 request.report.bytes_read += 0 if peek else size
                 return file.read(offset, size)
@@ -136,7 +136,7 @@ class PageReader:
         for group, start, end in np.stack([groups, starts, ends], 1)[ends > starts].tolist():
             number, file = int(self.groups.file_numbers[group]), self.groups.file_of(group)
             # Rows that are scattered over large data would need more than the budget holds.
-            if not file.remote or self._replies.held > budget.limit() // 2:
+            if not file.distant or self._replies.held > budget.limit() // 2:
                 continue
             if number not in self._footers.values:
                 size = min(int(self.groups.footer_sizes[number]), file.size)

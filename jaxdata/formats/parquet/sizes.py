@@ -44,7 +44,7 @@ def sizes_of(columns: Sequence[ArrowColumn], groups: RowGroups) -> list[Size]:
         repeated = _repeated_bytes(columns, place, groups) if rows and column.is_binary else 0
         return Size(*(each + values * OBJECT_BYTES for each in (max(inflated, repeated), inflated)))
 
-    threads = _THREADS if any(file.remote for file in groups.files) else 1
+    threads = _THREADS if any(file.distant for file in groups.files) else 1
     sizes = zip(columns, ordered_map(size_of, range(len(columns)), threads), strict=True)
     # Nor did they have the columns that come from folders.
     return [Size(size.nbytes, 0) if c.name in groups.partitions else size for c, size in sizes]

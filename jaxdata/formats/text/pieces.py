@@ -39,7 +39,7 @@ class PieceReader:
         self._zstd = ZstdReader(files, borders, decoded)
         self.ranges = RangeReader(files, self._compressions, sizes, owner=decoded)
         for number, file in enumerate(files):
-            if file.remote and indexes[number]["count"] and not self._compressions[number]:
+            if file.distant and indexes[number]["count"] and not self._compressions[number]:
                 self.ranges.align(number, borders[number])
         self._lock = Lock()
         self._is_expected = np.zeros(len(self.numbers), bool)
@@ -61,7 +61,7 @@ class PieceReader:
         if self._is_zstd[number]:
             with report.stage("decode"):
                 data = self._zstd.read(number, piece - int(self.firsts[number]))
-        elif file.remote or self._compressions[number]:
+        elif file.distant or self._compressions[number]:
             # Decoded rows are cached, so their bytes need not be.
             ranges = self._ranges(np.array([piece]))
             data = self.ranges.read(*ranges, own := Report(), streaming=True).data.tobytes()

@@ -185,7 +185,7 @@ INDEXER = Indexer(
     _is_sound,
     is_sound_summary=_is_sound,
     has_sidecars=False,
-    is_quick=lambda file: not file.remote,
+    is_quick=lambda file: not file.distant,
 )
 
 
