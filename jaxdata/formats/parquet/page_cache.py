@@ -56,9 +56,10 @@ class _Page(NamedTuple):
         """The rows that it has, and that nobody has taken."""
         return np.flatnonzero((self.values.spans[:, 0] != 0) & (self.marks[TAKEN:] == 0))
 
-    def cost_of_trimming(self) -> tuple[bool, int]:
-        """Whether that loses rows that are due, and then what it frees, the most first."""
-        return 2 * len(self.due()) > np.count_nonzero(self.values.spans[:, 0]), -self.nbytes
+    @property
+    def is_mostly_taken(self) -> bool:
+        """Whether trimming it loses no row that is due."""
+        return 2 * len(self.due()) <= np.count_nonzero(self.values.spans[:, 0])
 
     def trimmed(self) -> "_Page":
         """The page with at most half of the rows that it has: those that are due soonest."""
@@ -100,21 +101,22 @@ class PageCache(budget.Holder):
         self.owner.use()
         self._clock += min(len(request), _MOST_TICKS_A_READ)
         spans = np.zeros((len(request), 2), np.int64)
-        in_use: list[object] = [self._look_up(self._held, request.indices, spans)]
+        data, offsets = self._copy_out(self._held, request.indices, spans)
         absent = np.flatnonzero(spans[:, 0] == 0)
         if len(absent):
             with request.report.stage("decode"):
-                self._load_rows(request, spans, absent, in_use)
+                copies = [data, *self._load_rows(request, spans, absent)]
             absent = np.flatnonzero(spans[:, 0] == 0)
             spans[absent, 1] = -1
+            data, offsets = gathered(spans)
+            del copies
             # A shuffle's first read decodes a page of each open group, whatever the budget.
             held = max(len(self._held[0]), budget.Decoders.MOST) * self._page_rows
             self.owner.warn_of_waste(self._rows_loaded, self._rows_taken, held, self._page_rows)
         self._rows_taken += len(request)
-        return self._as_arrow(spans), absent
+        return self._as_arrow(spans, data, offsets), absent
 
-    def _as_arrow(self, spans: Indices) -> Any:
-        data, offsets = gathered(spans)
+    def _as_arrow(self, spans: Indices, data: Array, offsets: Indices) -> Any:
         valid = np.packbits(spans[:, 1] >= 0, bitorder="little")
         kind = pa.large_string() if self.column.kind == "text" else pa.large_binary()
         buffers = list(map(pa.py_buffer, (valid, offsets, data)))
@@ -122,67 +124,77 @@ class PageCache(budget.Holder):
         is_file = self.column.kind == "file"
         return pa.StructArray.from_arrays([values], ["bytes"]) if is_file else values
 
-    def _look_up(self, held: tuple[Indices, Array], indices: Indices, spans: Indices) -> object:
-        """Fills in the spans that these pages have, and returns what keeps them valid."""
+    def _copy_out(
+        self, held: tuple[Indices, Array], indices: Indices, spans: Indices
+    ) -> tuple[Array, Indices]:
+        """Fills in the spans that these pages have. All point into the memory that it returns."""
         spent = np.empty(len(indices), np.int64)
         count = kernels.look_up(held[0], indices, spans, self._clock, spent)
-        if count and (not self.owner.fits or len(held[0]) > _MOST_KEPT_PAGES):
+        if count and not self._keeps_all:
             for first in spent[:count].tolist():
                 self._replace(first, None)
-        return held
+        return gathered(spans)
 
-    def _load_rows(
-        self, request: Request, spans: Indices, absent: Indices, in_use: list[object]
-    ) -> None:
+    @property
+    def _keeps_all(self) -> bool:
+        return self.owner.fits and len(self._held[0]) < _MOST_KEPT_PAGES
+
+    def _load_rows(self, request: Request, spans: Indices, absent: Indices) -> Iterator[Array]:
+        """Fills in the absent spans, and yields the memory that they point into."""
         self.prefetch(request.indices[absent])
         owners = runs_at(self._group_starts, request.indices[absent])
         places = {group: absent[rows] for group, rows in group_rows(owners)}
-        pinned = 0
-        for group, lock in self.owner.turns(list(places)):
-            indices, found = request.indices[places[group]], spans[places[group]]
+        for group, lock in self.owner.turns(places):
             with lock:
                 # Another thread may have loaded them in the meantime.
-                held = self._held
-                self._look_up(held, indices, found)
-                in_use.extend(held[1][slice(*self._among(held[0], group))])
-                for page in self._pages(group, indices, found, request):
-                    self._look_up((page.entry(), objects([page])), indices, found)
-                    if self.owner.fits or not page.is_spent:
-                        self._replace(page.first, page)
-                    in_use.append(page)
-                    pinned += page.nbytes
-                    # Or one read could keep many times the budget alive.
-                    if budget.is_exceeded() or pinned > budget.limit() // 4:
-                        spans[places[group]] = found
-                        in_use[:], pinned = [gathered(spans)[0]], 0
-                        found[:] = spans[places[group]]
-                        budget.enforce()
-            spans[places[group]] = found
+                due = places[group]
+                found = spans[due]
+                yield self._copy_out(self._held, request.indices[due], found)[0]
+                spans[due] = found
+                yield from self._load_group(group, request, spans, due[found[:, 0] == 0])
 
-    def _among(self, table: Indices, group: int) -> list[int]:
-        """Where in a table the pages of a group start and end."""
-        return table[:, 0].searchsorted(self._group_starts[group : group + 2]).tolist()  # type: ignore[no-any-return]
+    def _load_group(
+        self, group: int, request: Request, spans: Indices, due: Indices
+    ) -> Iterator[Array]:
+        decoder = self._decoder(int(self.groups.file_numbers[group]))
+        while decoder and len(due):
+            indices = request.indices[due]
+            try:
+                first, header = self._find(group, int(indices.min()), request)
+            except UnusualPage:
+                return
+            is_here = indices < first + header.rows
+            here, due = due[is_here], due[~is_here]
+            if first in self._unusual:
+                continue
+            try:
+                page = self._decode(decoder, group, first, header, request)
+            except UnusualPage:
+                self._unusual.add(first)
+                continue
+            found = spans[here]
+            yield self._copy_out((page.entry(), objects([page])), indices[is_here], found)[0]
+            spans[here] = found
+            self._keep(group, page)
 
-    def _pages(
-        self, group: int, indices: Indices, spans: Indices, request: Request
-    ) -> Iterator[_Page]:
-        """Decodes the page of each row that is still absent when its turn comes."""
-        number = int(self.groups.file_numbers[group])
+    def _keep(self, group: int, page: _Page) -> None:
+        if not self._keeps_all:
+            # Streams come to the ends of their pages together, and would all hold two.
+            for other in self._pages_of(group):
+                if other.first < page.first and other.is_mostly_taken:
+                    self._replace(other.first, None if other.is_spent else other.trimmed())
+        self._replace(page.first, page if self._keeps_all or not page.is_spent else None)
+        budget.enforce()
+
+    def _pages_of(self, group: int) -> list[_Page]:
+        table, pages = self._held
+        return list(pages[slice(*table[:, 0].searchsorted(self._group_starts[group : group + 2]))])
+
+    def _decoder(self, number: int) -> PageDecoder | None:
         if number not in self._decoders:
             footer, is_file = self.reader.footer(number), self.column.kind == "file"
             self._decoders[number] = PageDecoder.of(footer, self.column.path[0], is_file)
-        decoder, done = self._decoders[number], 0
-        while decoder and len(due := indices[(spans[:, 0] == 0) & (indices >= done)]):
-            try:
-                first, header = self._find(group, int(due.min()), request)
-            except UnusualPage:
-                return
-            done = first + header.rows
-            if first not in self._unusual:
-                try:
-                    yield self._decode(decoder, group, first, header, request)
-                except UnusualPage:
-                    self._unusual.add(first)
+        return self._decoders[number]
 
     def _places_of(self, group: int) -> tuple["array[int]", "array[int]"]:
         start = array("q", [self._group_starts[group]])
@@ -212,8 +224,7 @@ class PageCache(budget.Holder):
     def _decode(
         self, decoder: PageDecoder, group: int, first: int, header: Header, request: Request
     ) -> _Page:
-        table, pages = self._held
-        others: list[_Page] = pages[slice(*self._among(table, group))].tolist()
+        others = self._pages_of(group)
         offset, most_bytes = self.groups.chunks[group, 0, [OFFSET, INFLATED]].tolist()
         used: list[Values] = []
 
@@ -287,7 +298,8 @@ class PageCache(budget.Holder):
         while self.held > max(goal, 0):
             pages = [p for p in self._held[1] if p.values.data.nbytes >= _LEAST_TRIMMED_BYTES]
             trims = goal > 0 and bool(pages)
-            for page in sorted(pages, key=_Page.cost_of_trimming) if trims else self._held[1]:
+            pages.sort(key=lambda page: (not page.is_mostly_taken, -page.nbytes))
+            for page in pages if trims else self._held[1]:
                 if self.held > goal:
                     self._replace(page.first, page.trimmed() if trims else None)
 

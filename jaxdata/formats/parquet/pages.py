@@ -13,6 +13,7 @@ from zlib_ng.zlib_ng import crc32
 from jaxdata.formats.parquet import page_kernels as kernels
 from jaxdata.formats.parquet import snappy
 from jaxdata.indices import Array, Indices
+from jaxdata.runtime.buffers import empty
 
 # The numbers of parquet.thrift: kinds of page, encodings, and fields of a page's header.
 _DATA, _DICTIONARY, _DATA_V2 = 0, 2, 3
@@ -180,7 +181,7 @@ class PageDecoder(NamedTuple):
             _require(len(data) == size)
             return data
         if self.codec == "SNAPPY":
-            _require(snappy.inflate(data, inflated := np.empty(size, np.uint8)))
+            _require(snappy.inflate(data, inflated := empty((size,), np.uint8)))
             inflated.flags.writeable = False  # or each kernel would be compiled twice
             return inflated
         try:
