@@ -41,15 +41,17 @@ _UNPACK = "Unpack the archive, and read the folder."
 
 def archive_at(path: str, options: StorageOptions) -> tuple["Archive", str] | None:
     """The archive that a path such as "pets.zip/train" leads into, and the rest of the path."""
-    if chained := _CHAINED.fullmatch(path):  # as fsspec spells it
+    if path.startswith("zip://") and options and list(options) == ["fo"]:  # as fsspec spells it
+        path, options = f"{path}::{options['fo']}", None
+    if chained := _CHAINED.fullmatch(path):
         return Archive(expand([chained[2]], options)[0]), chained[1].strip("/")
     path = os.path.expanduser(path.removeprefix("file://"))
     if is_url(path):
         start, query = split_query(path)
         if found := _IN_URL.fullmatch(start):
             with suppress(FileNotFoundError):  # It may be a folder's name.
-                [file] = expand([found[1] + query], options)
-                return Archive(file), (found[2] or "").strip("/")
+                file, *others = expand([found[1] + query], options)
+                return None if others else (Archive(file), (found[2] or "").strip("/"))
         return None
     outer = path = os.path.abspath(path)
     while not os.path.exists(outer):
@@ -63,8 +65,9 @@ def archive_at(path: str, options: StorageOptions) -> tuple["Archive", str] | No
 
 def expand_or_unpack(files: Files, options: StorageOptions) -> list[File]:
     """`expand`, but a path into an archive gives copies, for formats that read parts of files."""
-    inside = isinstance(files, str | os.PathLike) and archive_at(os.fspath(files), options)
-    if not inside:
+    path = os.fspath(files) if isinstance(files, str | os.PathLike) else ""
+    # By its name, since a spreadsheet is a zip too.
+    if not (inside := ".zip" in path.lower() and archive_at(path, options)):
         return expand(files, options)
     archive, inner = inside
     archive.check(numbers := archive.find("", [inner or "**"]))
@@ -120,7 +123,7 @@ class Archive:
     def find(self, folder: str, entries: Iterable[str]) -> Indices:
         """The files that names or patterns stand for, in order. A pattern's matches are sorted."""
         held = {name: n for name, n in self.below(folder).items() if not name.endswith("/")}
-        numbers = []
+        numbers: list[int] = []
         for entry in map(_tidy, entries):
             for name in [entry] if entry in held else spelt_out(entry):
                 parts = name.split("/")
@@ -178,7 +181,7 @@ class Archive:
         size, stored, checksum, method, _ = self._facts[number].tolist()
         signature, name_length, extra_length = _HEADER.unpack_from(record)
         data = record[_HEADER.size + name_length + extra_length :][:stored]
-        with suppress(zlib_ng.error):
+        with suppress(zlib_ng.error):  # type: ignore[arg-type]
             # However much the data would inflate to, only the size that was checked is made.
             is_stored, inflate = method == _STORED, zlib_ng.decompressobj(-15).decompress
             content: bytes = bytes(data) if is_stored else inflate(data, size + 1)

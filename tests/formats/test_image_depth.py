@@ -3,6 +3,7 @@
 import io
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 import xxhash
 from contract import assert_same, check_dataset
+from mutations import fuzz, mutated
 from pictures import difference, encode, exif, opened, photo, png_chunk, png_file
 from PIL import Image, ImageOps
 
@@ -17,6 +19,7 @@ import jaxdata as jd
 from jaxdata.formats.images import decode_into, decode_rgb, pixels
 from jaxdata.hashing import derive
 
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 RNG = np.random.default_rng(0)
 BYTES = RNG.integers(256, size=(12, 18, 4), dtype=np.uint8)
 DEEP = RNG.integers(1 << 16, size=(12, 18, 4), dtype=np.uint16)
@@ -73,6 +76,17 @@ def test_stored_values_are_pillows_and_the_default_loses_nothing(kind, tmp_path)
     for settings in ({}, {"size": 8}, {"size": 8, "crop": "random", "cache": tmp_path}):
         with pytest.raises(jd.DataError, match=f"record 1.*{lost}"):
             jd.decode_images(column(KINDS["gray"][0], data), **settings).to_numpy()
+
+
+def test_fuzz_stored_values():
+    originals = [data for kind, (data, _) in KINDS.items() if "2000" not in kind]
+
+    def attempt(rng):
+        data = mutated(rng.choice(originals), rng)
+        if (image := pixels.open_image(data)).height * image.width < 1 << 20:
+            assert pixels.decode_whole(data, rng.choice(["stored", "photos"])).ndim == 3
+
+    assert fuzz(attempt, 20_000, "image|Pillow")
 
 
 def test_an_odd_image_among_jpegs_is_converted_with_a_warning(caplog):
@@ -219,6 +233,12 @@ def test_a_cache_of_format_1_serves_only_what_is_still_right(tmp_path):
     assert decoded(jpeg_with(), mode="L", cache=tmp_path).shape == (12, 18, 1)
     with pytest.raises(jd.DataError, match="palette"):
         served(KINDS["mask PNG"][0])
+
+
+def test_a_cache_of_format_2_is_used(monkeypatch):
+    monkeypatch.delattr(pixels, "open_image")
+    values = decoded(b"P5 2 1 65535\n\1\2\3\4", mode="stored", cache=FIXTURES / "pixels-format-2")
+    assert_same(values, np.uint16([[[0x102], [0x304]]]))
 
 
 FRAMES = [encode(photo(20, 30 + n, n)) for n in range(3)]

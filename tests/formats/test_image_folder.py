@@ -165,6 +165,7 @@ def test_paths_lead_into_a_zip(tmp_path):
     path = write_zip(tmp_path / "x.zip", {name: name for name in names})
     for files in (path / "data/train", f"zip://data/train::{path}", f"{path}/*/train/*/*.png"):
         assert labelled(jd.image_folder(files)) == [(names[1], 0), (names[0], 1)]
+    assert len(jd.image_folder("zip://data/val/*/*", storage_options={"fo": path})) == 1
     with pytest.raises(FileNotFoundError, match="matches 'train'"):
         jd.image_folder(path / "train")
 

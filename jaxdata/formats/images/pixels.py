@@ -78,7 +78,7 @@ def decode_into(encoded: Any, out: Array) -> None:
             f"The image is {image.height} high and {image.width} wide, not {height} and {width}. "
             "Keep images of varying size as bytes, and pass the dataset to jd.decode_images."
         )
-    if out.dtype == np.uint8 and not (image.is_deep or (channels == 1 and image.has_indices)):
+    if out.dtype == np.uint8 and not (image.is_deep or (channels == 1 and image.has_indices())):
         out[...] = image.decode(channels)
         return
     values = as_floats(image.values()) if out.dtype == np.float32 else image.values()
@@ -92,7 +92,7 @@ def decode_into(encoded: Any, out: Array) -> None:
 
 def as_floats(values: Array) -> Array:
     """TFDS keeps the four bytes of each float as the channels of a PNG."""
-    return values.view("<f4") if (values.dtype, values.shape[2]) == (np.uint8, 4) else values
+    return values.view("<f4") if values.dtype == np.uint8 and values.shape[2] == 4 else values
 
 
 def open_image(encoded: Any, mode: Mode = "RGB") -> "EncodedImage":
@@ -117,8 +117,8 @@ def _warn_once(lost: str) -> None:
 class EncodedImage(ABC):
     """An image whose header has been read. `height` and `width` are its upright size."""
 
-    # Whether its values have more than 8 bits, and whether they are indices to a palette's colours.
-    is_deep = has_indices = False
+    # Whether its values have more than 8 bits.
+    is_deep = False
 
     def __init__(self, height: int, width: int, orientation: int) -> None:
         if height * width > MOST_PIXELS:
@@ -157,6 +157,10 @@ class EncodedImage(ABC):
     def decoder(self, channels: int, reduction: int, window: Window) -> Callable[[], Pixels]:
         """`decode` for later, with as little Python left in it as can be."""
         return functools.partial(self.decode, channels, reduction, window)
+
+    def has_indices(self) -> bool:
+        """Whether its values are places in a palette of colours, as those of a mask may be."""
+        return False
 
     def values(self) -> Array:
         """The upright values, with the channels and the depth that they are stored in."""
@@ -252,11 +256,13 @@ class _Png(EncodedImage):
         self.data = data
         self.header = header
         self.is_deep = header.bits == 16
-        self.has_indices = not header.channels and self._pillow.has_indices
 
     @cached_property
     def _pillow(self) -> "_PillowImage":
         return _PillowImage(self.header.bare(self.data))
+
+    def has_indices(self) -> bool:
+        return not self.header.channels and self._pillow.has_indices()
 
     def lost_in_rgb(self) -> str | None:
         is_kept = self.header.channels in (1, 3) and not self.is_deep
@@ -291,13 +297,17 @@ class _PillowImage(EncodedImage):
                 image.load()  # which turns it upright, and only then is its size sure
         self.data = data
         super().__init__(image.height, image.width, orientation)
+
+    def has_indices(self) -> bool:
         # A GIF has a palette whatever it shows, and one of grays is only a way to store gray.
-        colours = image.palette.palette if image.mode == "P" and image.format != "GIF" else b""
-        step = 4 if colours and "X" in (image.palette.rawmode or "") else 3
-        self.has_indices = not colours[::step] == colours[1::step] == colours[2::step]
+        if self.image.mode != "P" or self.image.format == "GIF":
+            return False
+        with _explained(self.data):
+            colours = self.image.getpalette()
+            return not colours[::3] == colours[1::3] == colours[2::3]
 
     def lost_in_rgb(self) -> str | None:
-        if self.is_deep or self.has_indices:
+        if self.is_deep or self.has_indices():
             return "more than 8 bits a value" if self.is_deep else "palette indices"
         with _explained(self.data):
             has_alpha = self.image.has_transparency_data
