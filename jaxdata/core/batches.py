@@ -39,7 +39,9 @@ def cut(values: Any, lengths: Indices) -> Array:
 
 
 def take_rows(column: Array, indices: Indices) -> Array:
-    """`column[indices]` in aligned memory, for indices that are known to be in range."""
+    """`column[indices]` for indices that are known to be in range, aligned unless it is small."""
+    if type(column) is np.ndarray and column.nbytes * len(indices) < len(column) << 13:
+        return column.take(indices, 0, None, "clip")  # Aligning costs more than copying it would.
     rows = empty((len(indices), *column.shape[1:]), column.dtype)
     column.take(indices, 0, rows, "clip")  # "raise" would buffer the output
     return rows

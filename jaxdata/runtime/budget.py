@@ -125,6 +125,10 @@ class Holder(ABC):
 
     def use(self, reads: float = 1) -> None:
         """Notes a read."""
+        is_current = self._round == _Totals.round and self._claim == self.wanted <= _Totals.limit
+        if is_current and self._reads + reads < _READS_A_ROUND:
+            self._reads += reads  # Without the lock, a lost count only makes the round longer.
+            return
         with lock:
             if self._round != _Totals.round:
                 self._round, self._reads = _Totals.round, 0

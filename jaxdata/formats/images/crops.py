@@ -85,7 +85,7 @@ class Crop(ABC):
         resize, settings = _resize_kernel(), (*map(float, box), self.antialias)
 
         def resized(pixels: Pixels, three: Pixels) -> Pixels:
-            pixels.setflags(False)  # not writeable, or numba would compile once for each kind
+            pixels.setflags(write=False)  # or numba would compile once for each kind
             resize(pixels, *settings, three)
             return three
 
