@@ -8,12 +8,14 @@ from typing import ClassVar, NoReturn
 import numpy as np
 
 from jaxdata.core.blame import BadRow
+from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
 from jaxdata.errors import DataError
 from jaxdata.formats.indexed_rows import RowOffsets, break_in, check_compression
 from jaxdata.formats.scanner import HEAD_BYTES, Scanner, Walker
 from jaxdata.formats.sharded import ShardedFiles, count_of_each
-from jaxdata.indices import Indices, place_of
+from jaxdata.indices import BLOCK_BYTES, Indices, place_of, ranges
+from jaxdata.runtime.lazy import cached_property
 from jaxdata.storage.file import File
 from jaxdata.storage.index import BEST_DEFLATE, MISPLACED, Index, Indexer, Summary
 from jaxdata.storage.inflate import BrokenStream
@@ -23,6 +25,7 @@ from jaxdata.storage.scanned_reader import ScannedReader
 # The default order follows these.
 _SAMPLED_FILES = 16
 _SAMPLED_BYTES = 256 << 10
+_MOST_ROUGH_BLOCKS = 1 << 18
 
 
 class IndexedFiles(ShardedFiles):
@@ -73,24 +76,41 @@ class IndexedFiles(ShardedFiles):
         self._rows = RowOffsets(type(self), self.reader, self.counts, indexes, compression)
 
     def prefetch(self, request: Request) -> None:
-        ranges, unknown = self._rows.look_up(request.indices)
+        found, unknown = self._rows.look_up(request.indices)
         if unknown:
-            self._rows.prefetch(request.indices[ranges[2] == 0])
-        self.reader.prefetch(*(ranges[:, ranges[2] > 0] if unknown else ranges))
+            self._rows.prefetch(request.indices[found[2] == 0])
+        self.reader.prefetch(*(found[:, found[2] > 0] if unknown else found))
 
     def _ranges(self, indices: Indices) -> Sequence[Indices]:
         """A row that is not indexed yet has length 0."""
         return list(self._rows.look_up(indices)[0])
 
     def records(self, request: Request) -> Records:
-        ranges, unknown = self._rows.look_up(request.indices)
+        found, unknown = self._rows.look_up(request.indices)
         if unknown:
-            self._rows.find(request.indices[ranges[2] == 0], request.report)
-            ranges, unknown = self._rows.look_up(request.indices)
+            self._rows.find(request.indices[found[2] == 0], request.report)
+            found, unknown = self._rows.look_up(request.indices)
         if unknown:
-            row = np.argmin(ranges[2])
-            raise BadRow(row, self._rows.problems[ranges[0, row]])
-        return self._read_ranges((ranges[0], ranges[1], ranges[2]), request)
+            row = np.argmin(found[2])
+            raise BadRow(row, self._rows.problems[found[0, row]])
+        return self._read_ranges((found[0], found[1], found[2]), request)
+
+    @cached_property
+    def rough_blocks(self) -> Blocks:
+        """Blocks by stored sizes and a sample, which are the same however the counts are known."""
+        kinds, sizes = self.compressions, self.sizes
+        if self.summaries is not None:
+            kinds, sizes = self._guess(self.files, self.counts)
+        counts, nbytes, filled = self.counts, sum(sizes), self.counts > 0
+        compressed = np.array(kinds, bool) & filled
+        # As `block_rows`, for all files at once. Vast data gets longer blocks.
+        rows = -(-counts * BLOCK_BYTES // np.maximum(sizes, 1))
+        rows *= nbytes // (_MOST_ROUGH_BLOCKS * BLOCK_BYTES) + 1
+        rows = np.where(compressed, counts, rows)[filled]
+        blocks = -(-counts[filled] // rows)
+        inside = ranges(np.zeros_like(blocks), blocks) * rows.repeat(blocks)
+        starts = np.append(self.file_starts[:-1][filled].repeat(blocks) + inside, self.size)
+        return Blocks(starts, self.file_starts, nbytes, bool(compressed.any()))
 
     def byte_offset(self, index: int) -> int | None:
         return self._rows.offset_of(*place_of(self.file_starts, index))

@@ -148,6 +148,38 @@ def test_any_rows_from_many_threads(
     assert not source.reader._table.chunks["pins"].any()
 
 
+@pytest.mark.parametrize("kind", ["tfrecord", "tar"])
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_opening_reads_few_files_and_finds_the_same_however_counts_are_known(
+    tmp_path, server, monkeypatch, kind, compression
+):
+    monkeypatch.setattr(indexed, "_SAMPLED_FILES", 2)
+    write(tmp_path, kind, compression, 24, 3)
+
+    def described(files, counts):
+        source = source_of(kind, files, counts)
+        return vars(source.rough_blocks), source.row_key()
+
+    def files_read(counts):
+        server.requests.clear()
+        np.testing.assert_equal(described(server.url + "/x-{00..23}", counts), scanned)
+        return len({name for method, name in server.requests if method == "GET"})
+
+    scanned = described(tmp_path / "x-*", None)
+    assert files_read(3) <= 3
+    source_of(kind, tmp_path / "x-*", 3).indexer.publish(expand(tmp_path / "x-*"))
+    assert files_read(None) <= 12  # A manifest from another place is tried on eight files.
+
+
+def test_rough_blocks_are_the_exact_ones_unless_the_data_is_vast(tmp_path, monkeypatch):
+    write_shards(tmp_path, [300, 0, 1, 700], 4000)
+    source = jd.tfrecord(tmp_path / "x-*").source
+    np.testing.assert_equal(vars(source.rough_blocks), vars(source.blocks))
+    monkeypatch.setattr(indexed, "_MOST_ROUGH_BLOCKS", 3)
+    assert set(source.file_starts) < set(source.copied().rough_blocks.starts)
+    assert set(source.copied().rough_blocks.starts) < set(source.blocks.starts)
+
+
 def test_a_file_unlike_those_sampled(tmp_path, server, monkeypatch):
     monkeypatch.setattr(indexed, "_SAMPLED_FILES", 1)
     noise, zeros = random_records(30, 4000), [bytes(20_000)] * 30
