@@ -122,7 +122,7 @@ class IndexedFiles(ShardedFiles):
     def _guess(self, files: Sequence[File], counts: Indices) -> tuple[list[str | None], list[int]]:
         """Each file's compression and inflated size, going by a few. Summaries only save reads."""
         filled = np.flatnonzero(counts).tolist()
-        sampled = filled[:: len(filled) // (_SAMPLED_FILES + 1) + 1]
+        sampled = filled[:: max(-(-len(filled) // _SAMPLED_FILES), 1)]
         found = dict(zip(sampled, self._compressions_of(files, sampled), strict=True))
         usual = max(seen := list(found.values()), key=seen.count, default=None)
         kinds = [found.get(number, usual) for number in range(len(files))]

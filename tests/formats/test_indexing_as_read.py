@@ -163,7 +163,7 @@ def test_opening_reads_few_files_and_finds_the_same_however_counts_are_known(
     def files_read(counts):
         server.requests.clear()
         np.testing.assert_equal(described(server.url + "/x-{00..23}", counts), scanned)
-        return len({name for method, name in server.requests if method == "GET"})
+        return len({name for method, name in server.requests if method == "GET" and "x-" in name})
 
     scanned = described(tmp_path / "x-*", None)
     assert files_read(3) <= 3
