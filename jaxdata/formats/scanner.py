@@ -17,7 +17,8 @@ from jaxdata.storage.inflate import Inflater
 from jaxdata.storage.scanned_reader import ScannedReader
 
 # Yields the offsets at which rows start or end, some for each read, and returns the rest of the
-# index. It may rest for long at a yield, so it holds none of the file's bytes there.
+# index. It may rest for long at a yield, so it holds none of the file's bytes there, and is in no
+# `try`, whose names may be gone when the interpreter ends.
 Walk: TypeAlias = Generator[Indices, None, Index]
 
 HEAD_BYTES = 32

@@ -30,6 +30,7 @@ _WARM_LOAD_BYTES_A_RANGE = 2 << 10
 # One more block for each that a shard shuffle has open.
 _LOOKAHEAD_BYTES = 256 << 20
 _MOST_LOOKAHEAD_ROWS = 1 << 19
+_BUSY_SECONDS = 0.02
 
 
 class Records(NamedTuple):
@@ -78,7 +79,7 @@ class RangeReader:
         self._cursors = cursors.Cursors(self._table)
         self._fetches = Fetches(self._table, self.files)
         self._reported_bytes = 0
-        self._blocks_read = _blocks_read()
+        self._blocks_read, self._asked_at, self._is_busy = _blocks_read(), 0.0, False
         weakref.finalize(self, self._fetches.cancel)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -149,7 +150,7 @@ class RangeReader:
         table, started = self._table, time.monotonic()
         found, visits = self._find(numbers, offsets, lengths)
         data = empty((found[2, -1],), np.uint8)
-        cold = self._disks_are_busy()
+        cold = self._disks_are_busy(started)
         # Data that fits is kept for the next epoch, in whatever order it is read.
         fits = self._use(1, self._all_on_disk and len(data) >= kernels.DIRECT_BYTES * len(numbers))
         allowance = _LOAD_RATIO * len(data) if fits or streaming else 0
@@ -211,10 +212,12 @@ class RangeReader:
     def _is_on_disk(self, number: int) -> bool:
         return not (self.files[number].distant or self.compressions[number])
 
-    def _disks_are_busy(self) -> bool:
-        """Whether anything has missed the page cache since the last call."""
-        before, self._blocks_read = self._blocks_read, _blocks_read()
-        return before != self._blocks_read
+    def _disks_are_busy(self, now: float) -> bool:
+        """Whether anything has missed the page cache lately. Asking holds the GIL."""
+        if now - self._asked_at > _BUSY_SECONDS:
+            before, self._blocks_read, self._asked_at = self._blocks_read, _blocks_read(), now
+            self._is_busy = before != self._blocks_read
+        return self._is_busy
 
     def _find(self, numbers: Indices, offsets: Indices, lengths: Indices) -> tuple[Array, Array]:
         from jaxdata.storage import chunk_kernels as kernels

@@ -94,38 +94,36 @@ def problem_of(status: int) -> str:
 
 def _walk(scanner: Scanner) -> Walk:
     """The index also has the `compression`. If the framing breaks, `problem` says why."""
-    from jaxdata.formats.tfrecord import kernels
-
     yield np.zeros(1, np.int64)
     at = count = typical = 0
     problem = None
-    try:
-        while not problem:
-            hops = scanner.is_on_disk and typical >= _HOPPED_RECORD_BYTES
-            if not (hops and len(ends := _hop(scanner.file, at, count, typical))):
-                ends, status = _step(scanner, at)
-                problem = None if status == kernels.GOOD else problem_of(status)
-            if not len(ends):
-                break
-            typical, at = (ends.item(-1) - at) // len(ends), ends.item(-1)
-            count += len(ends)
-            scanner.forget_before(at)
-            yield ends
-    except BrokenStream as error:
-        problem = error.problem
+    while not problem:
+        hops = scanner.is_on_disk and typical >= _HOPPED_RECORD_BYTES
+        if not (hops and len(ends := _hop(scanner.file, at, count, typical))):
+            ends, problem = _step(scanner, at)
+        if not len(ends):
+            break
+        typical, at = (ends.item(-1) - at) // len(ends), ends.item(-1)
+        count += len(ends)
+        scanner.forget_before(at)
+        yield ends
     if problem is None and at != scanner.reached:
         problem = "The file ends inside this record, so it is truncated."
     return {"compression": scanner.compression, "problem": problem}
 
 
-def _step(scanner: Scanner, at: int) -> tuple[Indices, int]:
+def _step(scanner: Scanner, at: int) -> tuple[Indices, str | None]:
+    """Where the records of one read end, and what is wrong after them."""
     from jaxdata.formats.tfrecord import kernels
 
-    content = scanner.read_from(at, kernels.HEADER_BYTES)
+    try:
+        content = scanner.read_from(at, kernels.HEADER_BYTES)
+    except BrokenStream as error:
+        return np.zeros(0, np.int64), error.problem
     ends, status = _frames(content)
     if at == 0 and not len(ends) and status == kernels.BAD_HEADER:
         raise _not_tfrecord(scanner.file, bytes(content[:HEAD_BYTES]))
-    return ends + at, status
+    return ends + at, None if status == kernels.GOOD else problem_of(status)
 
 
 def _hop(file: File, at: int, count: int, typical: int) -> Indices:

@@ -27,28 +27,26 @@ def _walk(scanner: Scanner) -> Walk:
     """
     file, is_gzip, walk = scanner.file, bool(scanner.compression), Headers(0)
     problem, last_start = None, -1
-    try:
-        while not problem and len(data := scanner.read_from(walk.at, walk.needed)) >= walk.needed:
-            starts, data = walk.step(data), b""
-            last_start = starts.item(-1) if len(starts) else last_start
-            if walk.is_stuck:
-                problem = f"The tar header at byte {walk.at:,} is damaged."
-            elif is_gzip and walk.at - last_start > _MOST_INFLATED_SAMPLE_BYTES:
-                raise DataError(
-                    "A sample inflates to more than the limit of 4 GiB. Unzip the archive.",
-                    file=file.path,
-                    offset=max(last_start, 0),
-                )
-            scanner.forget_before(walk.at)
-            yield starts
-        if not (problem or (walk.state[kernels.ENDS_IN_ZEROS] and not any(data))):
-            problem = "It ends before a tar archive's closing zeros, so it is truncated."
-        # gzip's checksum comes last, and says whether to believe what came before.
-        scanner.read_from(sys.maxsize, 1)
-    except BrokenStream as error:
-        if not error.truncated:
-            raise
-        problem = error.problem
+    while not problem:
+        data, problem = _read(scanner, walk.at, walk.needed)
+        if len(data) < walk.needed:
+            if not (problem or (walk.state[kernels.ENDS_IN_ZEROS] and not any(data))):
+                problem = "It ends before a tar archive's closing zeros, so it is truncated."
+            break
+        starts, data = walk.step(data), b""
+        last_start = starts.item(-1) if len(starts) else last_start
+        if walk.is_stuck:
+            problem = f"The tar header at byte {walk.at:,} is damaged."
+        elif is_gzip and walk.at - last_start > _MOST_INFLATED_SAMPLE_BYTES:
+            raise DataError(
+                "A sample inflates to more than the limit of 4 GiB. Unzip the archive.",
+                file=file.path,
+                offset=max(last_start, 0),
+            )
+        scanner.forget_before(walk.at)
+        yield starts
+    # gzip's checksum comes last, and says whether to believe what came before.
+    problem = (walk.is_stuck and _read(scanner, sys.maxsize, 1)[1]) or problem
     if problem and walk.at == 0:
         raise DataError(
             f"This is no tar archive, plain or gzipped. It starts with {file.read(0, 24)!r}.",
@@ -58,6 +56,16 @@ def _walk(scanner: Scanner) -> Walk:
     if not problem or last_start < 0:
         yield walk.state[[kernels.LAST_END]]
     return {"gzip": is_gzip, "fields": walk.fields(), "problem": problem}
+
+
+def _read(scanner: Scanner, offset: int, needed: int) -> tuple[bytes | memoryview, str | None]:
+    """The bytes, or the problem of a stream that is cut short."""
+    try:
+        return scanner.read_from(offset, needed), None
+    except BrokenStream as error:
+        if not error.truncated:
+            raise
+        return b"", error.problem
 
 
 def _is_sound(file: File, index: Index) -> bool:
