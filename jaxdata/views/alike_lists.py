@@ -15,7 +15,7 @@ from jaxdata.runtime.lazy import cached_property
 
 def with_alike_lists(children: Sequence[Source]) -> Sequence[Source]:
     """The children, in which a ragged list of dicts is one column unless it is alike in all."""
-    specs = [child.spec if child.size else {} for child in children]
+    specs: list[Any] = [child.spec if child.size else {} for child in children]
     if not any(map(has_lists, specs)):
         return children
     nodes = [

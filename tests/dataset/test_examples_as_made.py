@@ -2,6 +2,7 @@
 
 import collections
 import datetime
+import json
 import pickle
 import types
 
@@ -46,6 +47,11 @@ def table(folder, rows=CHATS):
     return jd.parquet(folder / "chats.parquet")
 
 
+def json_lines(folder):
+    (folder / "chats.jsonl").write_text("\n".join(map(json.dumps, CHATS)))
+    return jd.jsonl(folder / "chats.jsonl")
+
+
 def hugging_face(_):
     return jd.from_source(pytest.importorskip("datasets").Dataset.from_list(CHATS))
 
@@ -58,7 +64,7 @@ def same(example):
     return example
 
 
-@pytest.mark.parametrize("make", [table, hugging_face, listed])
+@pytest.mark.parametrize("make", [table, json_lines, hugging_face, listed])
 def test_chats_are_lists_of_dicts(make, tmp_path):
     chats = make(tmp_path)
     views = {

@@ -46,7 +46,9 @@ def test_nested_names(make, tmp_path):
 def test_a_nested_column_that_is_left_out_makes_no_row_bad(tmp_path):
     steps = [{"action": 1, "reward": None}, {"action": 2, "reward": 3}]
     pq.write_table(pa.table({"steps": steps}), tmp_path / "a.parquet")
-    assert jd.parquet(tmp_path / "a.parquet").select("steps/action")[0] == {"steps": {"action": 1}}
+    table = jd.parquet(tmp_path / "a.parquet")
+    for dataset in (table, jd.mix([table, table[:1]], [1, 1])):
+        assert dataset.select("steps/action")[0] == {"steps": {"action": 1}}
 
 
 def test_a_view_of_the_users_gets_whole_columns(tmp_path):

@@ -223,6 +223,8 @@ class Mix(View):
         return self._columns | {self.source_column: jax.ShapeDtypeStruct((), np.int32)}
 
     def needed_columns(self, columns: Sequence[str]) -> Sequence[str]:
+        if self.source_column not in columns:
+            return columns  # which may know of nested names
         return [name for name in columns if name != self.source_column]
 
     def plain_indices(self, request: Request) -> Indices:
