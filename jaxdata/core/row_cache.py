@@ -180,8 +180,8 @@ class RowCache(budget.Holder):
             return
         split = np.split(pieces, np.flatnonzero(np.diff(self.runs[pieces])) + 1)
         runs = {self.runs.item(run[0]): run for run in split}
-        for run, lock in self.turns(runs):
-            with lock:
+        for run, turn in self.turns(runs):
+            with turn:
                 for first, stop in _spans(self.missing(runs[run]).tolist()):
                     yield from load(first, stop)
 

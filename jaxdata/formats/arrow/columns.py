@@ -142,6 +142,8 @@ class ArrowColumn:
 
     def finish(self, rows: Array) -> Array:
         """Converted rows as users get them, sharing no memory with what was converted."""
+        if self.fill is None and self.shape is not None:
+            return rows
         if self.is_ragged_numbers:
             # One join, since copying row by row would hand the GIL over for each.
             parts = rows.tolist()

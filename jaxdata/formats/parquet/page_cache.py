@@ -144,8 +144,8 @@ class PageCache(budget.Holder):
         self.prefetch(request.indices[absent])
         owners = runs_at(self._group_starts, request.indices[absent])
         places = {group: absent[rows] for group, rows in group_rows(owners)}
-        for group, lock in self.owner.turns(places):
-            with lock:
+        for group, turn in self.owner.turns(places):
+            with turn:
                 # Another thread may have loaded them in the meantime.
                 due = places[group]
                 found = spans[due]
