@@ -5,9 +5,11 @@ of row groups open. Here an open group holds that page alone, and nothing else i
 """
 
 from array import array
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
+from enum import IntEnum, auto
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +33,18 @@ _MOST_KEPT_PAGES = 1 << 15
 _MOST_TICKS_A_READ = 256
 _STALE_TICKS = 64 * _MOST_TICKS_A_READ
 _LEAST_TRIMMED_BYTES = 64 << 10
+
+
+class _Loss(IntEnum):
+    """What making room costs a page, the least first.
+
+    Every read needs every open group, so each gives a half before any gives all.
+    """
+
+    NOTHING = auto()
+    STALE_PAGE = auto()
+    HALF = auto()
+    PAGE = auto()
 
 
 class _Page(NamedTuple):
@@ -268,40 +282,51 @@ class PageCache(budget.Holder):
         kernels.look_up(held[0], np.array(indices), spans, 0, np.empty(0, np.int64))
         if not len(absent := indices[spans[:, 0] == 0]):
             return
-        wanted = []
-        for group, rows in group_rows(runs_at(self._group_starts, absent)):
-            firsts, offsets = self._places_of(group)
-            offset, size = self.groups.chunks[group, 0, [OFFSET, STORED]].tolist()
-            low, high = int(absent[rows].min()), int(absent[rows].max())
-            start, after = offsets[bisect_right(firsts, low) - 1], bisect_right(firsts, high)
-            if after < len(firsts):
-                end = offsets[after]
-            else:  # The rows that are left are taken to share the bytes that are left.
-                left = offset + size - offsets[after - 1]
-                share = (high - firsts[-1]) / (self._group_starts[group + 1] - firsts[-1] + 1)
-                lead = int(lead_bytes(self.groups.chunks[group, 0]))
-                if firsts[-1] > firsts[0]:
-                    lead = (offsets[after - 1] - offsets[after - 2]) * 9 // 8
-                end = offsets[after - 1] + min(int(left * share) + lead, left)
-            wanted.append((group, start, end))
+        wanted = [
+            (group, *self._bytes_of(group, int(absent[rows].min()), int(absent[rows].max())))
+            for group, rows in group_rows(runs_at(self._group_starts, absent))
+        ]
         self.reader.prefetch(*np.array(wanted).T)
+
+    def _bytes_of(self, group: int, low: int, high: int) -> tuple[int, int]:
+        """About where the pages of the rows from `low` to `high` start and end."""
+        firsts, offsets = self._places_of(group)
+        known = len(firsts)  # Another thread may be adding to them.
+        # A dictionary has the first row of the page after it.
+        start = offsets[bisect_left(firsts, firsts[bisect_right(firsts, low, hi=known) - 1])]
+        if (after := bisect_right(firsts, high, hi=known)) < known:
+            return start, offsets[after]
+        # The rows that are left are taken to share the bytes evenly, in pages like the last.
+        chunk, first, offset = self.groups.chunks[group, 0], firsts[known - 1], offsets[known - 1]
+        left, page = int(chunk[OFFSET] + chunk[STORED]) - offset, int(lead_bytes(chunk))
+        if first > firsts[0]:
+            page = max(offset - offsets[known - 2], page // 2)
+        before = left * (high - first) // (int(self._group_starts[group + 1]) - first)
+        return start, offset + min((before // page + 1) * page, left)
 
     def tidy(self) -> None:
         for page in self._held[1]:
-            if page.is_spent or page.marks[LAST_USED] < self._clock - _STALE_TICKS:
+            if page.is_spent:
                 self._replace(page.first, None)
 
     def shrink(self, nbytes: int) -> None:
-        # Every open group is needed by every read, so each gives a part, and none gives all.
         goal = self.held - nbytes
-        self.tidy()
         while self.held > max(goal, 0):
-            pages = [p for p in self._held[1] if p.values.data.nbytes >= _LEAST_TRIMMED_BYTES]
-            trims = goal > 0 and bool(pages)
-            pages.sort(key=lambda page: (not page.is_mostly_taken, -page.nbytes))
-            for page in pages if trims else self._held[1]:
-                if self.held > goal:
+            costs = sorted(map(self._with_cost, self._held[1]), key=itemgetter(0))
+            for (loss, _), page in costs:
+                if self.held > goal and (loss < _Loss.PAGE or loss == costs[0][0][0]):
+                    trims = goal > 0 and loss in (_Loss.NOTHING, _Loss.HALF)
                     self._replace(page.first, page.trimmed() if trims else None)
+
+    def _with_cost(self, page: _Page) -> tuple[tuple[_Loss, int], _Page]:
+        is_large = page.values.data.nbytes >= _LEAST_TRIMMED_BYTES
+        if is_large and page.is_mostly_taken:
+            loss = _Loss.NOTHING
+        elif page.marks[LAST_USED] < self._clock - _STALE_TICKS:
+            loss = _Loss.STALE_PAGE
+        else:
+            loss = _Loss.HALF if is_large else _Loss.PAGE
+        return (loss, -page.nbytes), page
 
     def after_fork(self) -> None:
         self.held = sum(page.nbytes for page in self._held[1])
