@@ -130,6 +130,7 @@ def obstore_alone(endpoint: str, folder: str) -> float:
 
     cpu = time.process_time()
     asyncio.run(fetch_all())
+    time.sleep(0.5)  # A thread of obstore's that is still delivering would abort the exit.
     return time.process_time() - cpu
 
 

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote
 
+from jaxdata.errors import import_extra
 from jaxdata.storage.clients.base import Client, Info, Target
 from jaxdata.storage.clients.native import Route
 from jaxdata.storage.clients.web import Web, range_headers, range_of, web_route
@@ -44,11 +45,11 @@ class Hub(Client):
     version_keys = ("oid",)
 
     def __init__(self, root: str, options: Mapping[str, Any]) -> None:
-        from huggingface_hub.utils import get_token_to_send
-
         super().__init__(root, options)
         self._endpoint = self.system.sync_fs.endpoint.rstrip("/")
-        token = get_token_to_send(self.system.sync_fs.token)
+        token = import_extra("huggingface_hub.utils", "hf").get_token_to_send(
+            self.system.sync_fs.token
+        )
         self._login = {"Authorization": f"Bearer {token}"} if token else {}
         # The URLs that the Hub gives are escaped already, and their signatures depend on how.
         self._web = Web(self._endpoint, {"encoded": True})

@@ -70,14 +70,16 @@ async def read(route: Route, size: int, start: int, end: int) -> memoryview:
 
     given = tuple((name, value) for name, value in route.settings.items() if value is not None)
     store = _store(route.kind, given, tuple(route.headers.items()))
-    options = {"range": (start, end), **route.options}
+    options: Any = {"range": (start, end), **route.options}
     reply = await _result_of(partial(get_async, store, route.key, options=options))
     if reply.meta["size"] != size or route.etag not in ("", reply.meta["e_tag"]):
         raise ValueError("the reply is of another version")
     return memoryview(await _result_of(reply.bytes_async))
 
 
-async def _result_of(start: Callable[[], asyncio.Future[Any]]) -> Any:
+async def _result_of(start: Callable[[], Any]) -> Any:
+    """Awaits the future that `start()` gives, which no frame here may keep alive."""
+
     def watched(future: asyncio.Future[Any]) -> asyncio.Future[Any]:
         _futures.add(weakref.ref(future, _futures.discard))
         return future
