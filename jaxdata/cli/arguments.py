@@ -42,7 +42,7 @@ def parser() -> ArgumentParser:
     option = command(inspect, "show the format, counts, sizes, records, and the code to read them")
     option("--rows", type=_at_least(0), default=2, help="records to show (default: 2)")
 
-    command(index, "write an index beside each file, so that no other machine has to scan it")
+    command(index, "write a manifest and indexes, so that other machines open the data at once")
 
     option = command(verify, "check every record, and list the bad ones")
     option("--raw", action="store_true", help="do not decode images")

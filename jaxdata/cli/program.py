@@ -10,6 +10,7 @@ from typing import TextIO
 
 from jaxdata.cli.arguments import parser
 from jaxdata.cli.finding import find, with_token_settings
+from jaxdata.cli.index import index
 from jaxdata.cli.report import in_flags
 from jaxdata.formats.registry import FORMATS
 from jaxdata.rendering import printable
@@ -40,7 +41,7 @@ def _run(argv: Sequence[str] | None) -> int:
     arguments = parser().parse_args(argv)
     format = arguments.format or ("tokens" if arguments.dtype else None)
     target = find(arguments.paths, FORMATS[format] if format else None, arguments.storage_options)
-    if target.format.takes("dtype"):
+    if target.format.takes("dtype") and arguments.run is not index:
         target = with_token_settings(target, arguments.dtype, arguments.length)
     report = arguments.run(target.with_options(arguments.options or {}), arguments)
     _write(

@@ -1,7 +1,7 @@
 """The data that a command works on: a format, and what its reader is given."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -81,7 +81,7 @@ def _argument(paths: Sequence[str]) -> str | list[str]:
     return paths[0] if len(paths) == 1 else list(paths)
 
 
-def split_names(splits: Splits, chosen: str | None) -> list[str]:
+def split_names(splits: Collection[str], chosen: str | None) -> list[str]:
     if chosen is not None and chosen not in splits:
         names = f"only {', '.join(splits)}" if any(splits) else "nor any other"
         raise ValueError(f"There is no split {chosen!r}, {names}.")

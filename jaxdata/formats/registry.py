@@ -1,5 +1,6 @@
 """Every format, and all that the command line needs to know of it."""
 
+import importlib
 import inspect
 import re
 from collections.abc import Callable
@@ -43,7 +44,7 @@ class Format:
     Attributes:
         signature: A pattern that the start of its files matches, once inflated.
         guess: A weaker or slower test of a file and its start, for one that has no signature.
-        indexer: Gives what writes its sidecars. It is a function, since that loads the compiler.
+        indexer: Gives what writes its manifest and sidecars. That may load the compiler or pyarrow.
         has_splits: Whether the reader takes one path and returns `Splits`.
         reads_folder: Whether the reader finds its files in a folder by itself.
         folder_word: A word in a folder's path that tells it from formats with the same files.
@@ -88,10 +89,8 @@ def _text(reader: Callable[..., Any], suffixes: str, **traits: Any) -> Format:
     return Format(reader.__name__, reader, indexer=indexer, suffixes=suffixes, **traits)
 
 
-def _tar_indexer() -> Indexer:
-    from jaxdata.formats.webdataset.scan import INDEXER
-
-    return INDEXER
+def _indexer_in(module: str) -> Callable[[], Indexer]:
+    return lambda: importlib.import_module(f"jaxdata.formats.{module}").INDEXER
 
 
 # In the order in which they are tried. Bare tokens may begin like IDX or an image.
@@ -103,11 +102,19 @@ _LISTED = (
     _with_splits(cifar100, signature=rb"(?=(\./)?cifar-100-(binary|python))" + _TAR),
     _with_splits(canned_images),
     _with_splits(tfds),
-    Format("array_record", array_record, _RIEGELI),
-    Format("parquet", parquet, b"PAR1"),
-    Format("webdataset", webdataset, _TAR, indexer=_tar_indexer, needs_inflating=True),
+    Format("array_record", array_record, _RIEGELI, indexer=_indexer_in("array_record.shard")),
+    Format("parquet", parquet, b"PAR1", indexer=_indexer_in("parquet.footers")),
+    Format(
+        "webdataset", webdataset, _TAR, indexer=_indexer_in("webdataset.scan"), needs_inflating=True
+    ),
     Format("tfrecord", tfrecord, None, lambda f, _: is_tfrecord(f), lambda: TFRecordFiles.indexer),
-    Format("tokens", tokens, _TOKENS, lambda file, _: file.path.endswith(".bin")),
+    Format(
+        "tokens",
+        tokens,
+        _TOKENS,
+        lambda file, _: file.path.endswith(".bin"),
+        _indexer_in("tokens.shards"),
+    ),
     Format("idx", read_idx, guess=lambda _, head: _IDX.match(head), gives_array=True),
     Format(
         "image_folder",

@@ -151,10 +151,12 @@ def test_every_command_on_every_format(run, path, kind):
     data = pasted["data"]
     assert len(data.train if isinstance(data, jd.Splits) else data) == counts[0]
 
-    sidecars = run("index", path, "--json")["sidecars"]
+    written = run("index", path, "--json")
+    sidecars, is_sharded = written["sidecars"], format in ("array_record", "parquet", "tokens")
     assert all(os.path.isfile(sidecar["path"]) for sidecar in sidecars)
     indexed = format in ("jsonl", "csv", "text", "tfrecord", "webdataset", "tfds")
     assert sum(sidecar["records"] for sidecar in sidecars) == (counts[0] if indexed else 0)
+    assert list(map(os.path.isfile, written["manifests"])) == [True] * (indexed or is_sharded)
 
     report = run("verify", path, "--json")
     assert report == {"format": format, "checked": sum(counts), "complete": True, "bad": []}
