@@ -38,6 +38,11 @@ class Shard(NamedTuple):
     documents: Indices | None = None
     index_file: File | None = None
 
+    @property
+    def claimed(self) -> list[File]:
+        """Those of its files that are known from a manifest."""
+        return [file for file in (self.file, self.index_file) if file and file.claim]
+
 
 def open_shards(
     files: Files, dtype: DTypeLike | None, options: StorageOptions, *, indexed: bool

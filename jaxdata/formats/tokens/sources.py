@@ -17,7 +17,6 @@ from jaxdata.formats.tokens.shards import Shard
 from jaxdata.indices import Array, Indices, place_of, ranges, starts_of
 from jaxdata.runtime.buffers import empty
 from jaxdata.runtime.lazy import cached_property
-from jaxdata.storage.file import File
 from jaxdata.storage.manifest import confirm
 
 _INT32 = np.iinfo(np.int32)
@@ -36,18 +35,13 @@ class _TokenRows(ShardedFiles):
         # The byte at which each file would hold the very first token.
         offsets = np.array([shard.offset for shard in shards])
         self._origins = offsets - self.token_starts[:-1] * self.dtype.itemsize
-        self._is_doubted = np.array(
-            [any(f.claim for f in self._files_of(n)) for n in range(len(shards))]
-        )
-
-    def _files_of(self, number: int) -> list[File]:
-        return list(filter(None, (self.files[number], self.shards[number].index_file)))
+        self._unconfirmed = {n for n, shard in enumerate(shards) if shard.claimed}
 
     def _confirm(self, numbers: Indices) -> None:
         """Checks the files that are read for the first time against their manifest."""
-        if len(new := numbers[self._is_doubted[numbers]]):
-            confirm([file for number in set(new.tolist()) for file in self._files_of(number)])
-            self._is_doubted[new] = False
+        if self._unconfirmed and (new := self._unconfirmed.intersection(numbers.tolist())):
+            confirm(file for number in new for file in self.shards[number].claimed)
+            self._unconfirmed -= new
 
     @abstractmethod
     def _token_ranges(self, indices: Indices) -> tuple[Indices, Indices]:
