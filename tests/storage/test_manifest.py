@@ -42,7 +42,7 @@ FORMATS = {
     "tar": (
         ".tar",
         lambda path, ns: path.write_bytes(tar((f"{n:05}.cls", b"%05d" % n) for n in ns)),
-        lambda *files, **options: jd.webdataset(*files, **options).select("cls"),
+        lambda *files, **options: jd.webdataset(*files, **options).select("label"),
     ),
     "array_record": (
         "",
@@ -176,12 +176,10 @@ def test_row_groups_are_checked_behind_a_long_schema(tmp_path):
 
     write(path := tmp_path / "x.parquet", 1500)
     assert main(["index", str(path)]) == 0
-    before, status = expand(path)[0].sample(), path.stat()
-    write(path, 1600)
-    os.utime(path, ns=(0, status.st_mtime_ns))
-    assert (expand(path)[0].sample(), path.stat().st_size) == (before, status.st_size)
+    write(other := shutil.copytree(tmp_path, tmp_path / "copy") / path.name, 1600)
+    assert len({(file.sample(), file.size) for file in expand([path, other])}) == 1
     with pytest.raises(jd.DataError, match="replaced since its manifest"):
-        jd.parquet(path, on_error="substitute")[1550]
+        jd.parquet(other, on_error="substitute")[1550]
 
 
 @pytest.fixture

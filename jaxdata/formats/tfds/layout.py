@@ -75,6 +75,8 @@ def _stored(leaf: Leaf) -> Stored:
     if not is_text and len(shape) > 1 and None not in shape[1:]:
         return Stored(F.VarLen(F.Fixed(shape[1:], leaf.dtype)))
     flat_list = F.VarLen("bytes" if is_text else leaf.dtype)
+    if is_text and _default(leaf) is not None:
+        return Stored(flat_list, partial(_texts_or_blanks, shape))
     if len(shape) == 1 or shape.count(None) > 1:
         return Stored(flat_list)
     return Stored(flat_list, partial(_reshaped, [-1 if size is None else size for size in shape]))
@@ -113,6 +115,10 @@ def _rebuilt(stored: Stored, row: Any) -> Any:
 
 def _reshaped(shape: Sequence[int], values: Array) -> Array:
     return values.reshape(shape)
+
+
+def _texts_or_blanks(shape: Any, values: Array) -> Array:
+    return values.reshape(shape) if len(values) else np.full(shape, b"", object)
 
 
 def _shaped(shape: Stored, value: Stored, depth: int, row: dict[str, Any]) -> Any:

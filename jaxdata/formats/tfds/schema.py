@@ -53,7 +53,10 @@ def read_schema(node: Mapping[str, Any]) -> Schema:
     if kind == "boundingBox":
         return Leaf("float32", (4,))
     if kind == "text":
-        return Leaf("int64", (None,)) if content.get("useEncoder") else _TEXT
+        # features.json does not tell Text(optional=True), whose records may lack the key.
+        return (
+            Leaf("int64", (None,)) if content.get("useEncoder") else Leaf("string", optional=True)
+        )
     if kind == "translation":
         if name == "TranslationVariableLanguages" or content.get("variableLanguagesPerExample"):
             return _in_sequence({"language": _TEXT, "translation": _TEXT}, None)
