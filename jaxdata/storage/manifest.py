@@ -9,6 +9,7 @@ import hashlib
 import logging
 import os
 import re
+import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -198,7 +199,9 @@ def _levels(files: list[File], claims: Mapping[File, Claim]) -> Iterator[dict[st
     if len(files) > _FEW:
         ends = [slash.end() for slash in re.finditer("/", common[:-1])]
         above = [end for end in ends if end >= len(_root_of(files[0]))][-_MOST_FOLDERS_UP:]
-        yield {common[:end]: files for end in reversed(above)}
+        paths = [common[:end] for end in reversed(above)]
+        # Anyone can put a file in /tmp.
+        yield {p: files for p in paths if files[0].remote or not os.stat(p).st_mode & stat.S_IWOTH}
     depth = common.count("/")
     while files := [f for f in files if f not in claims and f.path.count("/") > depth]:
         depth += 1

@@ -1,20 +1,24 @@
 """Opening very many files in a bucket, from their manifest."""
 
 import os
+import sys
 import time
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from harness import Figure, case, data_folder
-from s3_server import S3Server
 
 import jaxdata as jd
 from jaxdata.formats.registry import FORMATS
 from jaxdata.storage import manifest
 from jaxdata.storage.file import Claim, LocalFile
+
+sys.path.append(str(Path(__file__).parents[2] / "tests"))
+from web_server import S3, WebServer
 
 FILES = int(os.environ.get("JAXDATA_BENCH_FILES", 100_000))
 ROWS = 16
@@ -48,20 +52,52 @@ def shards(format: str) -> Path:
     return data_folder(f"manifest-{format}-{FILES}", write)
 
 
+@cache
+def entries(folder: Path) -> list[str]:
+    """With etags that the manifest does not know, as those of a copy are."""
+    return [
+        f"<Contents><Key>{path.name}</Key><Size>{path.stat().st_size}</Size><ETag>1</ETag></Contents>"
+        for path in sorted(folder.glob("train-*"))
+    ]
+
+
+class Bucket(S3):
+    """Lists from memory, so that the server's work hardly counts."""
+
+    def etag(self, path: Path) -> str:
+        return "1"
+
+    def serve(self, name: str) -> None:
+        if "prefix" not in self.query:
+            return super().serve(name)
+        is_ours = f"train-{0:05}".startswith(self.query["prefix"])
+        listed = entries(self.server.folder / name) if is_ours else []
+        last = (first := int(self.query.get("continuation-token", 0))) + 1000
+        content, goes_on = "".join(listed[first:last]), last < len(listed)
+        content += f"<IsTruncated>{str(goes_on).lower()}</IsTruncated>"
+        content += f"<NextContinuationToken>{last}</NextContinuationToken>" * goes_on
+        return self.reply(200, f"<ListBucketResult>{content}</ListBucketResult>".encode())
+
+
 @case("storage/manifest")
 def many_files() -> Iterator[Figure]:
-    """The bucket holds a copy, with etags that the manifest does not know, and delays by 30 ms."""
+    """From an S3 server that delays each reply by 30 ms."""
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     for format in ("tfrecord", "parquet"):
         read, folder = FORMATS[format].reader, shards(format)
-        read(folder / f"train-00000-of-{FILES:05}")  # loads the libraries
-        with S3Server(folder, delay=0.03) as server:
+        entries(folder)
+        with WebServer(folder.parent, delay=0.03, handler=Bucket) as server:
+            options = {"endpoint_url": server.url, "key": "dummy", "secret": "dummy"}
+            first = f"s3://{folder.name}/train-00000-of-{FILES:05}"
+            read(first, storage_options=options)  # loads the libraries
+            server.requests.clear()
             start, cpu = time.perf_counter(), time.process_time()
-            dataset = read(f"{server.url}/train@{FILES}", storage_options=server.options)
+            dataset = read(f"s3://{folder.name}/train@{FILES}", storage_options=options)
             jd.Loader(dataset, 256, shuffle=True, sharding="host").get_state()
             seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
-            requests = server.traffic().requests
         assert len(dataset) == FILES * ROWS
         label = f"{FILES:,} {format} files, to open and to take a state"
         yield Figure(label, seconds, "s", most=30)
-        yield Figure(f"{label}, CPU with the server's listing", cpu, "s")
-        yield Figure(f"{label}, requests beside the listing's", requests - FILES // 1000, most=40)
+        yield Figure(f"{label}, CPU", cpu, "s")
+        others = len(server.requests) - FILES // 1000
+        yield Figure(f"{label}, requests beside the listing's pages", others, most=40)

@@ -208,6 +208,8 @@ def test_splits_and_partitions_share_manifests(tmp_path, footers_read):
     for pattern, count in [("set/**/*", 60), ("set/year=1/*/train*", 10), ("**/*.parquet", 61)]:
         assert len(jd.parquet(f"{tmp_path}/{pattern}")) == count
     assert [os.path.basename(file.path) for file in footers_read] == ["other.parquet"]
+    (tmp_path / "set").chmod(0o777)
+    assert len(jd.parquet(f"{tmp_path}/set/year=1/*/train*")) == len(footers_read) - 1 == 10
 
 
 def test_a_tfds_folder_is_indexed_despite_an_old_manifest(make):
@@ -287,4 +289,4 @@ def test_fuzz_manifests(tmp_path, monkeypatch, kind):
         dataset.get_batch([0])
         assert numbers_in(dataset[:9]) == [0, 1, 2]
 
-    fuzz(attempt, 20_000, "has no header", some_are_read=True)
+    fuzz(attempt, 20_000, "has no header|No field is in", some_are_read=True)
