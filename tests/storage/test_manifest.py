@@ -50,6 +50,11 @@ FORMATS = {
         jd.array_record,
     ),
     "parquet": (".parquet", write_parquet, jd.parquet),
+    "jsonl": (
+        ".jsonl",
+        lambda path, ns: path.write_text("".join(f'{{"n": {n:5}}}\n' for n in ns)),
+        jd.jsonl,
+    ),
     "llm.c": (".bin", write_llmc, lambda files, **options: jd.tokens(files, 1, **options)),
     "megatron": (
         ".bin",

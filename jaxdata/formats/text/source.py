@@ -29,6 +29,7 @@ from jaxdata.runtime.lazy import cached_property
 from jaxdata.storage.file import File
 from jaxdata.storage.index import MISPLACED, Index
 from jaxdata.storage.inflate import BrokenStream
+from jaxdata.storage.manifest import confirm
 
 _SUBSTITUTE = ' To use the other rows, pass on_error="substitute".'
 
@@ -128,6 +129,7 @@ class _Rows(ArrowRows, ShardedFiles):
         return [*arrays, codes]
 
     def _load(self, request: Request, first: int, stop: int) -> Iterator[tuple[int, list[Array]]]:
+        confirm([self.files[self._numbers[first]]])
         pieces = np.arange(first, stop)
         if self._is_run[first] and self.cache.keeps_all(request):
             pieces = self.cache.missing(np.arange(self._firsts[self._numbers[first]], stop))
