@@ -4,8 +4,10 @@ import glob
 import os
 import re
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any, Protocol, TypeAlias
 
+from jaxdata.runtime.threads import ordered_map
 from jaxdata.storage.atomic import PARTIAL_SUFFIX
 from jaxdata.storage.file import File, LocalFile, StorageOptions, unless_refused
 from jaxdata.storage.index_file import SIDECAR_SUFFIX
@@ -22,9 +24,10 @@ _COMMA_BEFORE_ROOT = re.compile(r",\s*(?=/)(?![^{}]*\})")
 _SYNTAX = re.compile(r"[*?\[{]")
 # A name in a bucket, up to its first digit. A web server's pages of links give no sizes.
 _NUMBERED = re.compile(r"(?!(?i:https?)://)[\w+.-]+://[^?#]*/(?!\.)[^/\d?#]*(?=\d[^/?#]*$)")
-_LEAST_NAMES_LISTED = 16
 # A page of a listing has 1,000 names, and costs about as much as this many look-ups.
-_LOOK_UPS_A_PAGE = 10
+_LEAST_NAMES_LISTED = 16
+_PAGE_DIGITS = 3
+_LISTINGS_AT_ONCE = 32
 
 
 class _NoMatch(FileNotFoundError):
@@ -116,24 +119,29 @@ def look_up(paths: list[str], options: StorageOptions) -> list[File | None]:
 
 
 def _from_listings(paths: list[str], options: StorageOptions) -> dict[str, File | None]:
-    """Looks up by one listing each run of numbered names, unless it may hold far more than they."""
+    """Looks up numbered names a thousand at a time, by listings that all run at once."""
     runs: dict[str, list[str]] = {}
     for path in paths:
         if stem := _NUMBERED.match(path):
             runs.setdefault(stem[0], []).append(path)
-    found: dict[str, File | None] = {}
+    pages: dict[str, list[str]] = {}
     for names in runs.values():
-        start = os.path.commonprefix(names)  # noqa: RUF071 (letter by letter is meant)
-        digits = len(re.split(r"\D", max(names, key=len)[len(start) :], maxsplit=1)[0])
-        pages = 10**digits // 1000
-        if len(names) >= max(_LEAST_NAMES_LISTED, pages * _LOOK_UPS_A_PAGE) and digits:
-            folder, _, name = start.rpartition("/")
-            with unless_refused():  # Some may read a bucket, and not list it.
-                listed = _place_of(start, options).matches(folder, f"/{glob.escape(name)}*")
-                # An empty listing may be a refusal too.
-                by_name = {file.address.rpartition("/")[2]: file for file in listed}
-                found |= {path: by_name.get(path[len(folder) + 1 :]) for path in names if listed}
-    return found
+        start = len(os.path.commonprefix(names))  # noqa: RUF071 (letter by letter is meant)
+        if digits := len(re.split(r"\D", max(names, key=len)[start:], maxsplit=1)[0]):
+            for path in names:
+                pages.setdefault(path[: start + max(digits - _PAGE_DIGITS, 0)], []).append(path)
+
+    def listed(start: str) -> dict[str, File | None]:
+        folder, _, name = start.rpartition("/")
+        with unless_refused():  # Some may read a bucket, and not list it.
+            files = _place_of(start, options).matches(folder, f"/{glob.escape(name)}*")
+            by_name = {file.address.rpartition("/")[2]: file for file in files}
+            # An empty listing may be a refusal too.
+            return {path: by_name.get(path[len(folder) + 1 :]) for path in pages[start] if files}
+        return {}
+
+    full = [start for start, names in pages.items() if len(names) >= _LEAST_NAMES_LISTED]
+    return dict(chain.from_iterable(map(dict.items, ordered_map(listed, full, _LISTINGS_AT_ONCE))))
 
 
 def _expand_pattern(text: str, options: StorageOptions) -> list[Match]:

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -53,12 +54,13 @@ def shards(format: str) -> Path:
 
 
 @cache
-def entries(folder: Path) -> list[str]:
-    """With etags that the manifest does not know, as those of a copy are."""
-    return [
-        f"<Contents><Key>{path.name}</Key><Size>{path.stat().st_size}</Size><ETag>1</ETag></Contents>"
-        for path in sorted(folder.glob("train-*"))
-    ]
+def pages(folder: Path) -> dict[str, str]:
+    """The listing of each thousand files, with etags that the manifest does not know."""
+    found: dict[str, str] = defaultdict(str)
+    for path in sorted(folder.glob("train-*")):
+        facts = f"<Key>{path.name}</Key><Size>{path.stat().st_size}</Size><ETag>1</ETag>"
+        found[path.name[: len("train-00")]] += f"<Contents>{facts}</Contents>"
+    return found
 
 
 class Bucket(S3):
@@ -70,12 +72,7 @@ class Bucket(S3):
     def serve(self, name: str) -> None:
         if "prefix" not in self.query:
             return super().serve(name)
-        is_ours = f"train-{0:05}".startswith(self.query["prefix"])
-        listed = entries(self.server.folder / name) if is_ours else []
-        last = (first := int(self.query.get("continuation-token", 0))) + 1000
-        content, goes_on = "".join(listed[first:last]), last < len(listed)
-        content += f"<IsTruncated>{str(goes_on).lower()}</IsTruncated>"
-        content += f"<NextContinuationToken>{last}</NextContinuationToken>" * goes_on
+        content = pages(self.server.folder / name).get(self.query["prefix"], "")
         return self.reply(200, f"<ListBucketResult>{content}</ListBucketResult>".encode())
 
 
@@ -85,7 +82,7 @@ def many_files() -> Iterator[Figure]:
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     for format in ("tfrecord", "parquet"):
         read, folder = FORMATS[format].reader, shards(format)
-        entries(folder)
+        pages(folder)
         with WebServer(folder.parent, delay=0.03, handler=Bucket) as server:
             options = {"endpoint_url": server.url, "key": "dummy", "secret": "dummy"}
             first = f"s3://{folder.name}/train-00000-of-{FILES:05}"

@@ -5,6 +5,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -260,6 +261,15 @@ def test_numbered_names_are_looked_up_singly_where_listing_is_refused(make):
         expand(names.replace("19}", "20}"), shards.options)
     with WebServer(shards.server.folder, handler=Unlisted) as server:
         assert expand(names, shards.options | {"endpoint_url": server.url}) == listed
+
+
+@pytest.mark.parametrize("numbers", ["{0990..2010}", "{990..2010}"])
+def test_numbered_names_that_span_several_listings(tmp_path, numbers):
+    store, width = fsspec.filesystem("memory"), numbers.index(".") - 1
+    store.pipe({f"/{tmp_path.name}/x-{n:0{width}}.bin": b"x" * n for n in range(980, 2020)})
+    files = expand(f"memory://{tmp_path.name}/x-{numbers}.bin")
+    assert [file.size for file in files] == list(range(990, 2011))
+    store.rm(f"/{tmp_path.name}", recursive=True)
 
 
 def test_a_manifest_of_format_1_opens(tmp_path, monkeypatch, caplog):
