@@ -68,6 +68,7 @@ class IndexedFiles(ShardedFiles):
                 for summary, file in zip(self.summaries, files, strict=True)
             ]
         else:
+            self.indexer.listed(files)  # for the samples that a state holds
             counts = count_of_each(files, counts)
             kinds, sizes = self._guess(files, counts)
         for file, kind in zip(files, kinds, strict=True) if compression else ():

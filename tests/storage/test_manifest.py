@@ -161,6 +161,15 @@ def test_a_replaced_file_never_gives_wrong_rows(make, kind, remote):
     assert numbers_in(shards.open(remote)) == numbers
 
 
+def test_with_counts_a_state_takes_its_samples_from_the_manifest_too(make):
+    (shards := make("tfrecord")).index(remote=True)
+    dataset = shards.open(True, counts=3)
+    loader = jd.Loader(dataset, 2, sharding="host")
+    shards.server.requests.clear()
+    assert loader.get_state()
+    assert not shards.server.requests
+
+
 @pytest.mark.parametrize("kind", ["tfrecord", "parquet", "megatron"])
 def test_files_that_are_added_grown_or_gone(make, kind):
     shards = make(kind)
