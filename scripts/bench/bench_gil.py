@@ -1,8 +1,8 @@
 """The share of a reading thread's work that only one thread can do at a time, sampled by py-spy.
 
-That is the time under the GIL, or inside a `with` block on a lock. A share of 5% caps a loader at
-about 20 cores, and can be measured on a machine that has far fewer. It must be idle: samples
-pile up wherever a thread loses its core.
+That is the time under the GIL, or inside a `with` block on a global lock. A share of 5% caps a
+loader at about 20 cores, and can be measured on a machine that has far fewer. It must be idle:
+samples pile up wherever a thread loses its core.
 """
 
 import ast
@@ -62,14 +62,17 @@ def in_threading(frame):
 
 @functools.cache
 def locked_lines(file):
-    """The lines of one of jaxdata's files that run while a lock is held."""
-    if not Path(file).is_relative_to(Path(jd.__file__).parent):
+    """The lines of one of jaxdata's files that run under a lock which all threads need."""
+    if not Path(file).is_relative_to(package := Path(jd.__file__).parent):
         return set()
+    # In the other packages, an object's lock guards one file or one row group.
+    is_central = Path(file).relative_to(package).parts[0] in ("runtime", "order", "views", "loader")
+    locks = {"budget.lock", "_lock", *(("lock", "self._lock") if is_central else ())}
     return {
         line
         for node in ast.walk(ast.parse(Path(file).read_text()))
         if isinstance(node, ast.With)
-        and any(ast.unparse(item.context_expr).endswith("lock") for item in node.items)
+        and any(ast.unparse(item.context_expr) in locks for item in node.items)
         for line in range(node.body[0].lineno, node.end_lineno + 1)
     }
 
