@@ -23,6 +23,8 @@ _LEAST_SPARE_BLOCKS = 4
 # filling it. Threads and the garbage collector both come here, so there is no lock, and only
 # operations that are atomic.
 _spare: dict[int, mmap.mmap] = {}
+# The blocks in use, with the weak reference that gives each back, and the thread that took it.
+_leases: dict[int, tuple[object, mmap.mmap, int]] = {}
 # The threads that are in `reusing`.
 _reusers: set[int] = set()
 
@@ -33,8 +35,14 @@ def empty(shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
     if dtype.hasobject:
         return np.empty(shape, dtype)
     nbytes = int(math.prod(shape)) * dtype.itemsize + _ALIGNMENT
-    reused = nbytes >= _LEAST_REUSED and _is_reused(nbytes, get_ident())
-    memory = _lease(nbytes) if reused else np.empty(nbytes, np.uint8)
+    if nbytes >= _LEAST_REUSED and _is_reused(nbytes, thread := get_ident()):
+        block = _spare_block(nbytes)
+        # Every view refers to this array, and so does a JAX array over one.
+        array: NDArray[Any] = np.ndarray(shape, dtype, block)
+        lease = weakref.ref(array, _keep_spare)
+        _leases[id(lease)] = lease, block, thread
+        return array
+    memory = np.empty(nbytes, np.uint8)
     address = ctypes.addressof(ctypes.c_char.from_buffer(memory.data))  # quicker than numpy's
     return np.ndarray(shape, dtype, memory, -address % _ALIGNMENT)
 
@@ -87,18 +95,13 @@ def release(array: NDArray[Any], start: int, stop: int) -> None:
         block.madvise(mmap.MADV_DONTNEED, first * mmap.PAGESIZE, (last - first) * mmap.PAGESIZE)
 
 
-def _lease(nbytes: int) -> NDArray[np.uint8]:
-    """Memory that becomes spare once its last view, or a JAX array over one, is gone."""
+def _spare_block(nbytes: int) -> mmap.mmap:
     grain = 1 << (nbytes.bit_length() - 3)
     nbytes += -nbytes % grain
     for key, block in reversed(_spare.copy().items()):
         if nbytes <= len(block) <= 2 * nbytes and _spare.pop(key, None) is block:
-            break
-    else:
-        block = _mapped(nbytes)
-    lease = np.frombuffer(block, np.uint8)
-    weakref.finalize(lease, _keep_spare, block, get_ident()).atexit = False
-    return lease
+            return block
+    return _mapped(nbytes)
 
 
 def _mapped(nbytes: int) -> mmap.mmap:
@@ -109,11 +112,14 @@ def _mapped(nbytes: int) -> mmap.mmap:
     return block
 
 
-def _keep_spare(block: mmap.mmap, thread: int) -> None:
+def _keep_spare(lease: object) -> None:
+    _, block, thread = _leases.pop(id(lease))
     if not _is_reused(len(block), thread):
         return
     _spare[id(block)] = block
     spare = _spare.copy()
+    if sum(map(len, spare.values())) <= _USUAL_SPARE_BYTES:
+        return
     sizes = list(map(len, spare.values()))
     excess = sum(sizes) - max(_USUAL_SPARE_BYTES, _LEAST_SPARE_BLOCKS * max(sizes, default=0))
     for key, size in zip(spare, sizes, strict=True):

@@ -1,5 +1,6 @@
 """What a loader holds on the devices and on the host, by count."""
 
+import importlib.util
 import itertools
 import threading
 import time
@@ -11,7 +12,6 @@ import pytest
 import jaxdata as jd
 from jaxdata.device import resident
 from jaxdata.device.placement import Placer, Target
-from jaxdata.runtime import buffers
 
 MIB = 1 << 20
 
@@ -115,16 +115,21 @@ def test_the_devices_hold_three_steps_or_a_few_mib(devices, way, step_bytes, ste
     assert devices.most_bytes < max(3 * step_bytes, 8 * MIB) + running + 999
 
 
-def test_large_batches_are_made_in_the_same_memory_again(monkeypatch):
+@pytest.fixture
+def buffers():
+    """A copy of the module, which the threads of other tests' loaders do not use."""
+    spec = importlib.util.find_spec("jaxdata.runtime.buffers")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def test_large_batches_are_made_in_the_same_memory_again(buffers, monkeypatch):
     monkeypatch.setattr(buffers, "_USUAL_SPARE_BYTES", MIB)
     mapped, sizes = buffers._mapped, []
     monkeypatch.setattr(buffers, "_mapped", lambda nbytes: sizes.append(nbytes) or mapped(nbytes))
-    wide = np.zeros((8, 150_000), np.uint8)
     with buffers.reusing():
         for _ in range(10):
-            batch = jd.from_arrays({"a": wide, "b": wide, "c": wide[:, :20_000]}).get_batch(
-                range(8)
-            )
+            batch = [buffers.empty([size], np.uint8) for size in (2 * MIB, 2 * MIB, MIB // 4)]
             del batch
         assert len(sizes) == 3
         other = threading.Thread(target=buffers.empty, args=([9 * MIB], np.uint8))
@@ -132,6 +137,16 @@ def test_large_batches_are_made_in_the_same_memory_again(monkeypatch):
         other.join()
         assert sorted(map(len, buffers._spare.values())) == sorted(sizes)
     assert not buffers._spare
+
+
+def test_memory_is_not_reused_while_a_view_or_a_device_has_it(buffers):
+    with buffers.reusing():
+        for keep in (lambda rows: rows.reshape(-1)[8:][::2], lambda rows: jax.device_put(rows[1])):
+            (rows := buffers.empty((2, MIB // 4), np.int32)).fill(1)
+            kept = jax.block_until_ready(keep(rows))
+            del rows
+            buffers.empty((2, MIB // 4), np.int32).fill(2)
+            assert np.asarray(kept).max() == 1
 
 
 @pytest.mark.parametrize("full", ["the host", "the device", "a device that does not tell"])
