@@ -33,7 +33,7 @@ from jaxdata.formats.webdataset import webdataset
 from jaxdata.loader.loader import Loader
 from jaxdata.loader.prefetch import host_shard, prefetch
 from jaxdata.loader.record_input import RecordInput
-from jaxdata.order.shuffles import GlobalShuffle, ShardShuffle
+from jaxdata.order.shuffles import GlobalShuffle, ShardShuffle, StreamShuffle
 from jaxdata.storage.range_reader import Records
 from jaxdata.views.dataset import Dataset, concat
 from jaxdata.views.mix.source import mix
@@ -61,6 +61,7 @@ __all__ = [
     "ShardedFiles",
     "Source",
     "Splits",
+    "StreamShuffle",
     "View",
     "array_record",
     "augment",

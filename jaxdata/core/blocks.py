@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from jaxdata.indices import Indices, block_rows, starts_of
+from jaxdata.indices import Indices, block_rows, ranges, starts_of
 
 # Data up to this size can be read in any order, since readers can keep all of it.
 RANDOM_ACCESS_BYTES = 1 << 30
@@ -34,13 +34,14 @@ class Blocks:
     @classmethod
     def of_files(cls, counts: Sequence[int] | Indices, sizes: Sequence[int] | Indices) -> Self:
         """Cuts files of `counts` rows and `sizes` bytes into blocks of about 256 KiB."""
+        if len(counts) != len(sizes):
+            raise ValueError(f"There are {len(counts)} counts, but {len(sizes)} sizes.")
         file_starts = starts_of(counts)
-        cuts = [
-            np.arange(start, start + count, block_rows(count, size))
-            for start, count, size in zip(file_starts[:-1], counts, sizes, strict=True)
-            if count
-        ]
-        return cls(np.concatenate([*cuts, file_starts[-1:]]), file_starts, int(sum(sizes)))
+        steps = np.fromiter(map(block_rows, counts, sizes), np.int64, len(counts))
+        blocks = -(-np.diff(file_starts) // steps)
+        within = ranges(np.zeros_like(blocks), blocks) * steps.repeat(blocks)
+        starts = np.append(file_starts[:-1].repeat(blocks) + within, file_starts[-1])
+        return cls(starts, file_starts, int(sum(sizes)))
 
     @classmethod
     def even(cls, rows: int) -> Self:

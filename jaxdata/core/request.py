@@ -19,6 +19,9 @@ class Ordering(Protocol):
 
     seed: int
 
+    @property
+    def streaming(self) -> bool: ...
+
     def part(self, number: int) -> "Ordering": ...
 
     def indices(self, epochs: Indices, positions: Indices) -> Indices: ...
@@ -50,6 +53,8 @@ class Request:
     outer_rows: Indices | slice = field(default_factory=lambda: ALL)
     # Gives a word for each row that tells apart the uses of one index. Only random steps call it.
     salt: Callable[[], Array] | None = None
+    # How many streams this process reads, if they follow `pieces` and not the rows' numbers.
+    streams: int = 0
 
     @classmethod
     def direct(cls, indices: Any, kept_by: str = "") -> Self:
@@ -69,7 +74,7 @@ class Request:
     def take(self, rows: Indices | slice, report: Report | None = None) -> "Request":
         """The request for some of the rows. A `report` of its own keeps it out of this one's."""
         part = self.inner(self.indices[rows], rows)
-        part.streaming, part.ordering = self.streaming, self.ordering
+        part.streaming, part.streams, part.ordering = self.streaming, self.streams, self.ordering
         part.report = report or self.report
         return part
 

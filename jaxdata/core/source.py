@@ -15,6 +15,7 @@ from jaxdata.core.blame import BadRow, Location
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.examples import examples_in
 from jaxdata.core.nested_reads import joined, serve, serving
+from jaxdata.core.pieces import Pieces
 from jaxdata.core.request import Request
 from jaxdata.errors import DataError
 from jaxdata.indices import Indices
@@ -118,6 +119,11 @@ class Source(ABC):
     def byte_offset(self, index: int) -> int | None:
         """Where in its file a row starts."""
         return None
+
+    @cached_property
+    def pieces(self) -> Pieces:
+        """`blocks` for large data, which must not wait for a read of each file."""
+        return Pieces.of(self.blocks)
 
     def row_key(self) -> Any:
         """The numbers that decide which record each index names. Saved states hold their digest."""

@@ -10,6 +10,7 @@ from jaxdata.core.batches import Batch
 from jaxdata.core.blame import Location
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.collate import scatter
+from jaxdata.core.pieces import Pieces
 from jaxdata.core.request import ALL, Request
 from jaxdata.core.selection import Selection, selected_names
 from jaxdata.core.source import ENDLESS, Origin, Source, source_of
@@ -19,6 +20,7 @@ from jaxdata.indices import Array, Indices, ranges, starts_of
 from jaxdata.runtime.lazy import cached_property
 
 _ROWS_PROBED = 1024
+_MOST_SORTED_ROWS = 1 << 30
 
 
 class Route(NamedTuple):
@@ -99,7 +101,8 @@ class View(Source):
         routes, parts = list(self._routes(request.indices)), []
         for indices, rows, child in routes:
             part = request.inner(indices, rows)
-            part.streaming = request.streaming and self._streams
+            if request.streaming and self.stays_streaming(request.streams):
+                part.streaming, part.streams = True, request.streams
             parts.append((self.children[child], part))
         if self.may_draw and (self.repeats_rows or len(self.children) > 1):
             salts = _Salts(request.indices, routes, [])
@@ -232,6 +235,19 @@ class View(Source):
         )
 
     @cached_property
+    def pieces(self) -> Pieces:
+        if self._writes("blocks") or not self.size:
+            return Pieces.of(self.blocks)
+        if self.is_rowwise:
+            return max((each.pieces for each in self.children), key=lambda p: p.blocks.nbytes)
+        beneath = Pieces.join([self.children[number].pieces for number in self._leaders])
+        if self.keeps_order and beneath.rows is None:
+            return beneath.renumbered(self.rows_before)
+        if not beneath.blocks.nbytes or self.size > _MOST_SORTED_ROWS:
+            return Pieces.of(Blocks.even(self.size))
+        return beneath.picked(self._first_places(np.arange(self.size)))
+
+    @cached_property
     def _leaders(self) -> Sequence[int]:
         """The children whose blocks count: the largest that every row uses, or else all."""
         probe = self._probe()
@@ -241,7 +257,7 @@ class View(Source):
         always = np.flatnonzero(uses.all(axis=1)).tolist()
         if not always or not uses.any(axis=1).all():
             return range(len(self.children))
-        return [max(always, key=lambda number: self.children[number].blocks.nbytes)]
+        return [max(always, key=lambda number: self.children[number].pieces.blocks.nbytes)]
 
     def _first_places(self, indices: Indices) -> Indices:
         """Each row's first row in the leaders, laid end to end."""
@@ -269,9 +285,9 @@ class View(Source):
         low[places >= places[-1]] = self.size
         return np.maximum.accumulate(low)
 
-    @cached_property
-    def _streams(self) -> bool:
-        return self.is_rowwise or (not self.repeats_rows and self.keeps_order)
+    def stays_streaming(self, streams: int) -> bool:
+        """Whether a streaming request to it goes through whole blocks of its children."""
+        return self.is_rowwise or (not self.repeats_rows and (streams > 0 or self.keeps_order))
 
     @cached_property
     def may_draw(self) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxdata.core.blame import BadRow
 from jaxdata.core.blocks import Blocks
+from jaxdata.core.pieces import Pieces
 from jaxdata.core.request import Request
 from jaxdata.errors import DataError
 from jaxdata.formats.indexed_rows import RowOffsets, break_in, check_compression
@@ -112,6 +113,10 @@ class IndexedFiles(ShardedFiles):
         inside = ranges(np.zeros_like(blocks), blocks) * rows.repeat(blocks)
         starts = np.append(self.file_starts[:-1][filled].repeat(blocks) + inside, self.size)
         return Blocks(starts, self.file_starts, nbytes, bool(compressed.any()))
+
+    @cached_property
+    def pieces(self) -> Pieces:
+        return Pieces.of(self.blocks, scanned=True)
 
     def byte_offset(self, index: int) -> int | None:
         return self._rows.offset_of(*place_of(self.file_starts, index))

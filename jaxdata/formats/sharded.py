@@ -19,6 +19,7 @@ from jaxdata.runtime.lazy import cached_property
 from jaxdata.storage.file import File
 from jaxdata.storage.files import expand
 from jaxdata.storage.range_reader import RangeReader, Records
+from jaxdata.storage.scattered import ScatteredReader
 from jaxdata.views.dataset import Dataset, SourceDataset
 from jaxdata.views.substitute import OnError, with_error_policy
 
@@ -88,8 +89,18 @@ class ShardedFiles(Source):
         offsets, lengths = self.byte_ranges(numbers, indices - self.file_starts[numbers])
         return np.broadcast_arrays(numbers, offsets, lengths)
 
+    @cached_property
+    def _scattered(self) -> ScatteredReader:
+        return ScatteredReader(self.files)
+
+    def _is_scattered(self, request: Request, *ranges: Indices) -> bool:
+        """Whether most of the blocks that hold these rows would be fetched in vain."""
+        return request.from_loader and not request.streaming and self.reader.is_far(*ranges)
+
     def _read_ranges(self, ranges: Iterable[Indices], request: Request) -> Records:
         numbers, offsets, lengths = ranges
+        if self._is_scattered(request, numbers, offsets, lengths):
+            return self._scattered.read(numbers, offsets, lengths, request.report)
         return self.reader.read(numbers, offsets, lengths, request.report, request.streaming)
 
     def records(self, request: Request) -> Records:
@@ -104,8 +115,13 @@ class ShardedFiles(Source):
             return self.decode(records, request)
 
     def prefetch(self, request: Request) -> None:
-        if self._reads_ranges:
-            self.reader.prefetch(*self._ranges(request.indices))
+        if not self._reads_ranges:
+            return
+        ranges = self._ranges(request.indices)
+        if self._is_scattered(request, *ranges):
+            request.report.scattered_rows += self._scattered.prefetch(*ranges)
+        else:
+            self.reader.prefetch(*ranges)
 
     @cached_property
     def spec(self) -> Any:

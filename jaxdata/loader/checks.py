@@ -72,8 +72,10 @@ def check_split(schedule: Schedule, layout: Layout | None) -> None:
         )
 
 
-def warn_of_shared_lanes(schedule: Schedule, rows_by_host: Mapping[int, Iterable[range]]) -> None:
-    """Hosts that share a lane of a shard shuffle each read all of its blocks."""
+def warn_of_shared_lanes(
+    kind: str, schedule: Schedule, rows_by_host: Mapping[int, Iterable[range]]
+) -> None:
+    """Hosts that share a lane each read all of its blocks, or else make a request a row."""
     lanes, batch_size = schedule.lanes, schedule.batch_size
     parts = {frozenset(runs) for runs in rows_by_host.values()}
     rows_a_lane, rest = divmod(batch_size, lanes)
@@ -82,10 +84,12 @@ def warn_of_shared_lanes(schedule: Schedule, rows_by_host: Mapping[int, Iterable
     if len(parts) > 1 and (rest or any(row % rows_a_lane for rows in borders for row in rows)):
         fitting = math.gcd(batch_size, *(row for rows in borders for row in rows))
         better = math.lcm(batch_size // fitting, math.gcd(lanes, batch_size))
+        fix = f"jd.{kind.title()}Shuffle(parallelism={better})"
+        fix += f", or file_parallelism={better} on RecordInput" * (kind == "shard")
         warnings.warn(
-            f"The shard shuffle's {lanes} lanes do not divide among {len(parts)} hosts, so hosts "
-            f"read blocks of which they use only part. Use jd.ShardShuffle(parallelism={better}), "
-            f"or file_parallelism={better} on RecordInput. That changes the order of the batches.",
+            f"The {kind} shuffle's {lanes} lanes do not divide among {len(parts)} hosts, so hosts "
+            f"read blocks of which they use only part. Use {fix}. That changes the order of the "
+            "batches.",
             stacklevel=3,
         )
 

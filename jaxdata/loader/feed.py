@@ -16,12 +16,12 @@ from jaxdata.loader.autotuner import Autotuner
 from jaxdata.loader.checks import check_hosts_agree, check_not_forked
 from jaxdata.loader.chunk import PART_BYTES, Chunk
 from jaxdata.loader.delivery import Delivery
+from jaxdata.loader.lookahead import Lookahead
 from jaxdata.loader.pipeline import Pipeline, Work
 from jaxdata.loader.plan import Plan
 from jaxdata.loader.processes import Processes
 from jaxdata.loader.reader import Reader, StepRows
 from jaxdata.loader.stats import Meter
-from jaxdata.runtime.locks import Lock
 
 _log = logging.getLogger("jaxdata")
 _LONGEST_STACK = 256
@@ -35,26 +35,19 @@ class Placing(NamedTuple):
 
 
 class _Steps(Work):
-    """Reads steps up to `stop`, here or in worker processes, and places them."""
+    """Reads steps, here or in worker processes, and places them."""
 
     def __init__(
-        self, reader: Reader, processes: Processes | None, placing: Placing, stop: int
+        self, reader: Reader, processes: Processes | None, placing: Placing, lookahead: Lookahead
     ) -> None:
         self._reader = reader
         self._processes = processes
         self._placing = placing
-        self._stop = stop
-        self._steps_ahead = 0 if processes else reader.steps_ahead
-        self._announced = 0
-        self._lock = Lock()
+        self._lookahead = lookahead
 
     def read(self, chunk: Chunk) -> None:
-        if self._steps_ahead:
-            with self._lock:  # The source hears of each step once.
-                start = max(self._announced, chunk.step)
-                end = min(chunk.step + chunk.count + self._steps_ahead, self._stop)
-                self._announced = max(start, end)
-            self._reader.prefetch(start, end - start)
+        if not self._processes:
+            self._lookahead.before_reading(chunk.step, chunk.count)
         for rows in (self._processes or self._reader).read(chunk.step, chunk.count, chunk.threads):
             chunk.nbytes += host_bytes(rows.batch)
             chunk.report.add(rows.report)
@@ -90,6 +83,8 @@ class Feed:
         self._process_count = processes
         self._tuner = Autotuner(threads, prefetch, placing_holds_gil=delivery.placer.moves_no_data)
         self._scanner: Scanner | None = None
+        self._lookahead: Lookahead | None = None
+        self._loop_end = ENDLESS
         self.use(plan)
 
     def use(self, plan: Plan) -> None:
@@ -121,6 +116,9 @@ class Feed:
             check_hosts_agree(self.plan, step, end, self.delivery.layout.devices)
         self._prepare_devices()
         self.meter.start_loop()
+        self._loop_end = end
+        if self._lookahead:
+            self._lookahead.loop_end = end
 
     def run_from(self, step: int, stop: int) -> Pipeline:
         """The pipeline whose next item is `step`'s. It is started if there is none."""
@@ -143,7 +141,9 @@ class Feed:
             tuner, stop = Autotuner(1, None, (count, count)), ENDLESS
         elif count is not None:
             tuner = Autotuner(self._threads, self._prefetch, (count, count))
-        work = _Steps(reader, processes, placing, stop)
+        self._lookahead = Lookahead(reader, step, stop)
+        self._lookahead.loop_end = self._loop_end
+        work = _Steps(reader, processes, placing, self._lookahead)
         self._pipeline = Pipeline(work, step, stop, tuner, self.meter)
         return self._pipeline
 

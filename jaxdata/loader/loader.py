@@ -50,8 +50,8 @@ class Loader:
     Args:
         dataset: A `Dataset`, an array, or a pytree of arrays.
         batch_size: The rows of a batch, over all hosts.
-        shuffle: `True`, `GlobalShuffle()` or `ShardShuffle(...)`. `True` is the global one, except
-            for files that hold more than 1 GiB.
+        shuffle: `True`, `GlobalShuffle()`, `StreamShuffle(...)` or `ShardShuffle(...)`. `True` is
+            the stream shuffle for files that hold more than 1 GiB, and else the global one.
         seed: Decides the shuffle, the random steps and the transform's keys.
         epochs: How many a `for` loop runs. `None` is endless, as is a mix without a length.
         sharding: A `Sharding`, `PartitionSpec` or `Device`, a pytree of them, or "host" for numpy
@@ -114,7 +114,7 @@ class Loader:
             layout = None
         check_split(schedule, layout)
         if layout is not None and "parallelism" in order:
-            warn_of_shared_lanes(schedule, layout.rows_by_host(batch_size))
+            warn_of_shared_lanes(order["kind"], schedule, layout.rows_by_host(batch_size))
         if serving.get():  # A from_source object is at work, and no other thread would get a turn.
             threads = 0
         x64 = x64_enabled()

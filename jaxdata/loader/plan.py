@@ -14,6 +14,9 @@ from jaxdata.order.decision import Decision, OrderTree
 from jaxdata.order.schedule import Schedule
 from jaxdata.runtime.lazy import cached_property
 
+# A mix's lanes move by a few rows from batch to batch, so a host shares those at its borders.
+_LEAST_SEATS = 16
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:
@@ -45,12 +48,33 @@ class Plan:
 
     def request(self, step: int, count: int, rows: Indices) -> tuple[Request, Array]:
         """The request for `rows` of `count` steps of one height, and which are not padding."""
-        epochs, positions, real = self.schedule.positions(step, count, rows)
-        order = self._orders.order
-        request = Request(order.indices(epochs, positions), epochs, self.seed, from_loader=True)
-        request.streaming = order.streaming
-        request.ordering = self._orders if self.source.mixture else None
+        orders, height = self._orders, self.schedule.height(step)
+        if self.is_by_lane:
+            everyones = self.schedule.positions(step, count, np.arange(height))
+            seated = orders.seats(*everyones[:2]).reshape(count, height).argsort(kind="stable")
+            own = (seated[:, rows] + np.arange(count)[:, None] * height).ravel()
+            epochs, positions, real = (each[own] for each in everyones)
+        else:
+            epochs, positions, real = self.schedule.positions(step, count, rows)
+        request = Request(orders.indices(epochs, positions), epochs, self.seed, from_loader=True)
+        request.streams = -(-orders.streams * len(rows) // height)
+        request.streaming = orders.streaming and self._has_whole_blocks(len(rows), height)
+        request.ordering = orders if self.source.mixture else None
         return request, real
+
+    @property
+    def is_by_lane(self) -> bool:
+        """Whether it is a mix whose batches are sorted by lane, which takes all hosts' rows."""
+        return "by_lane" in self.shuffle
+
+    def _has_whole_blocks(self, rows: int, height: int) -> bool:
+        """Whether a host with these many rows of a batch uses most of each block that it reads."""
+        if self.is_by_lane:
+            lanes = self._orders.streams * rows // height
+            return rows == height or min(rows, lanes) >= _LEAST_SEATS
+        if self.source.mixture:
+            return rows == height
+        return "parallelism" not in self.shuffle or rows * self.schedule.lanes >= height
 
     def whole_request(self, step: int) -> Request:
         """The request for all hosts' rows of a step."""

@@ -21,6 +21,7 @@ from jaxdata.runtime.locks import Lock
 from jaxdata.runtime.report import Report
 from jaxdata.runtime.threads import ordered_map
 
+_MOST_ROWS_SEATED = 1 << 19
 # A spec may cost a read, which one thread should make for all.
 _probing = Lock()
 
@@ -90,11 +91,17 @@ class Reader:
     def steps_ahead(self) -> int:
         """How long before a step is read the source wants to hear of it."""
         rows = min(self.plan.source.lookahead, self.plan.source.size)
-        return -(-rows // self.rows_a_step) if self.rows_a_step else 0
+        steps = -(-rows // self.rows_a_step) if self.rows_a_step else 0
+        if self.plan.is_by_lane:
+            return min(steps, _MOST_ROWS_SEATED // self.plan.schedule.batch_size + 1)
+        return steps
 
-    def prefetch(self, step: int, count: int) -> None:
-        for steps in self.plan.alike_steps(step, count):
-            self.plan.source.prefetch(self.request(*steps)[0])
+    def prefetch(self, step: int, count: int) -> int:
+        """Announces steps to the source. Returns how many rows it fetches one by one."""
+        requests = [self.request(*steps)[0] for steps in self.plan.alike_steps(step, count)]
+        for request in requests:
+            self.plan.source.prefetch(request)
+        return sum(request.report.scattered_rows for request in requests)
 
     def read(self, step: int, count: int, threads: int = 1) -> Iterator[StepRows]:
         """Reads `count` steps. An error comes only after the steps before its own."""

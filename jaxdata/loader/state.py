@@ -12,13 +12,17 @@ from jaxdata.hashing import digest
 from jaxdata.loader.identity import Identity
 from jaxdata.loader.plan import Plan
 from jaxdata.loader.state_1 import migrated
-from jaxdata.order.decision import Decision, described
+from jaxdata.order.decision import Decision, blocks_of, described
 from jaxdata.order.schedule import REMAINDERS, Schedule
 from jaxdata.order.shuffles import Choices, ShardShuffle
 
 FORMAT = 2
 _MOST_LANES = 1 << 24
 _SCHEDULE = ("batch_size", "remainder", "first_step", "first_example", "earlier_batch_size")
+_OWN_NAMES = {
+    "shard": ("shift_ratio", "large", "sequential"),
+    "stream": ("streams", "run", "whole_files"),
+}
 
 
 class _OtherData(Exception):
@@ -71,7 +75,7 @@ def _resumed_order(
     """The order to go on with, and whether the state's dataset is now a part of a mix."""
     shuffle, data = state["shuffle"], state["data"]
     try:
-        return _resumed(shuffle, data, plan.shuffle, plan.identity, choices, consumed), False
+        return _resumed(shuffle, data, plan.shuffle, plan.identity, choices, consumed, False), False
     except _OtherData as error:
         difference = error
     for number, part in enumerate(plan.identity.parts):
@@ -98,6 +102,7 @@ def _resumed(
     identity: Identity,
     choices: Choices,
     consumed: int,
+    in_mix: bool = True,
 ) -> Decision:
     """The saved order, once the data and the user's choices are found to fit it."""
     _check_data(data, identity.after(consumed))
@@ -105,11 +110,13 @@ def _resumed(
     if not is_automatic and not (identity.parts and saved["kind"] == "auto"):
         _require_same("shuffle kind", saved["kind"], choices["kind"])
     if not identity.parts:
+        # The parts of a mix share the lanes of a stream shuffle, and keep those that they have.
+        shared = {"parallelism"} if in_mix and saved["kind"] == "stream" else set()
         # Numbers that the user left open, some of which follow the batch size, come from the state.
-        for name in choices.keys() - {"kind"}:
+        for name in choices.keys() - {"kind"} - shared:
             _require_same(f"shuffle {name}", saved[name], choices[name])
         blocks = saved.get("blocks")
-        if isinstance(blocks, str) and blocks != described(identity.source.blocks):
+        if isinstance(blocks, str) and blocks != described(blocks_of(saved, identity.source)):
             raise _OtherData("it is cut into other blocks, as a table is with other columns")
         return saved
     parts = list(fresh["parts"])
@@ -192,23 +199,15 @@ def _check_order(order: Decision, data: dict[str, Any]) -> None:
     if "parts" in order or "parts" in data:
         for part in zip(order["parts"], data["parts"], strict=True):
             _check_order(*part)
-        names = {"kind", "parts"}
-    elif order["kind"] == "shard":
-        names = {
-            "kind",
-            "buffer_size",
-            "parallelism",
-            "shift_ratio",
-            "large",
-            "sequential",
-            "blocks",
-        }
+        names = {"kind", "parts"} | (order.keys() & {"by_lane"})
+    elif order["kind"] in _OWN_NAMES:
+        names = {"kind", "buffer_size", "parallelism", "blocks", *_OWN_NAMES[order["kind"]]}
         rows, lanes = (whole_number(n, order[n], 1) for n in ("buffer_size", "parallelism"))
-        ShardShuffle(rows, lanes, order["shift_ratio"])
-        blocks = (
-            1 if isinstance(order["blocks"], str) else whole_number("blocks", order["blocks"], 1)
-        )
-        if rows // lanes > sys.maxsize or lanes > _MOST_LANES or blocks > sys.maxsize:
+        ShardShuffle(rows, lanes, order.get("shift_ratio", 0))
+        streams = whole_number("streams", order.get("streams", lanes), lanes)
+        blocks = 1 if isinstance(order["blocks"], str) else order["blocks"]
+        largest = max(whole_number("blocks", n, 1) for n in (blocks, order.get("run", 1)))
+        if max(rows // lanes, largest) > sys.maxsize or streams > _MOST_LANES or streams % lanes:
             raise ValueError("A number of the shuffle is absurd.")
     else:
         one_of("kind", order["kind"], "sequential", "global")

@@ -10,8 +10,8 @@ from jaxdata.core.source import ENDLESS, Source
 from jaxdata.core.view import View
 from jaxdata.hashing import digest
 from jaxdata.loader.plan import Plan
-from jaxdata.order.decision import decide
-from jaxdata.order.shuffles import ShardShuffle
+from jaxdata.order.decision import Decision, decide, shard_shuffle
+from jaxdata.order.shuffles import Choices, ShardShuffle
 from jaxdata.views.concat import Concat
 from jaxdata.views.pack.source import Packed
 from jaxdata.views.subset import Subset
@@ -29,9 +29,19 @@ def migrated(state: dict[str, Any], plan: Plan, consumed: int) -> dict[str, Any]
         if data == {"examples": examples, "digest": digest(_sizes(source, consumed))}:
             if choices["kind"] == "shard" and not (source.mixture or choices["buffer_size"]):
                 raise ValueError("The shuffle has no buffer_size.")
-            shuffle = decide(choices, _as_sized_then(source), state["batch_size"], shared=False)
+            shuffle = _decided(choices, _as_sized_then(source), state["batch_size"])
             return state | {"shuffle": shuffle, "data": identity.after(consumed)}
     return state | {"shuffle": {"kind": "sequential"}}  # Its digest is of other data.
+
+
+def _decided(choices: Choices, source: Source, batch_size: int) -> Decision:
+    if source.mixture:
+        parts = [_decided(choices, child, batch_size) for child in source.mixture.children]
+        return {"kind": choices["kind"], "parts": parts}
+    if choices["kind"] != "auto":
+        return decide(choices, source, batch_size)
+    order = shard_shuffle(choices, source, batch_size)
+    return order if order["large"] else {"kind": "global"}
 
 
 def _sizes(source: Source, consumed: int) -> Any:

@@ -1,12 +1,12 @@
 """Decides the order once, for a whole tree of views, from the data's format and sizes.
 
-A *decision* is JSON, and a saved state holds all of it. It has a "kind", and for the shard shuffle
-every number that the order follows. That of a mix has a decision for each of its "parts".
+A *decision* is JSON, and a saved state holds all of it. It has a "kind", and every number that the
+order follows. That of a mix has a decision for each of its "parts".
 """
 
 import math
 from collections.abc import Iterator
-from fractions import Fraction
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,49 +14,58 @@ import numpy as np
 from jaxdata.core.blocks import RANDOM_ACCESS_BYTES, Blocks
 from jaxdata.core.source import Source, tree_of
 from jaxdata.hashing import derive, digest, part_seed
-from jaxdata.indices import Indices
+from jaxdata.indices import Array, Indices
 from jaxdata.order.orders import GlobalOrder, Order, SequentialOrder
 from jaxdata.order.shard_order import ShardOrder
 from jaxdata.order.shuffles import Choices
+from jaxdata.order.stream_order import StreamOrder
 from jaxdata.runtime.lazy import cached_property
 
 Decision: TypeAlias = dict[str, Any]
 
-_MOST_DEFAULT_LANES = 64
 _BUFFER_BYTES = 64 << 20
 _MOST_DEFAULT_BUFFER = 1 << 17
-_LEAST_BUFFER_A_LANE = 16
+_MOST_SHARD_LANES = 64
+_LEAST_SHARD_BUFFER_A_LANE = 16
+
+_STREAMS = 256
+# With fewer files than this share of the streams, or than 4, a device would see too few of them.
+_LEAST_FILES_A_STREAM, _LEAST_FILES = 1 / 4, 4
+_LEAST_BUFFER_A_STREAM = 4
+_PIECE_BYTES = 4 << 20
+_LEAST_PIECES_A_STREAM = 4
+_MOST_PIECES = 1 << 18
+_SPANS_BYTES = 256 << 20
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-def decide(choices: Choices, source: Source, batch_size: int, *, shared: bool = True) -> Decision:
-    """Makes the choices that the user left open.
-
-    With `shared`, the datasets of a mix that is too large to read at random share the lanes and
-    the buffer that one dataset would get.
-    """
-    shuffled = list(_shuffled_sources(source))
-    total = 0
-    if choices["kind"] in ("auto", "shard") and shared and len(shuffled) > 1:
+def decide(choices: Choices, source: Source, batch_size: int) -> Decision:
+    """Makes the choices that the user left open."""
+    kind, shuffled = choices["kind"], list(_shuffled_sources(source))
+    crowd = 1
+    if kind == "auto" and len(shuffled) > 1:
         # Subsets of one dataset may each touch all of its blocks.
         formats = {node for node in tree_of(source) if not node.children}
-        total = min(sum(each.blocks.nbytes for each in group) for group in (shuffled, formats))
+        if all(_nbytes(*group) > RANDOM_ACCESS_BYTES for group in (formats, shuffled)):
+            crowd = len(shuffled)
 
-    def for_source(source: Source) -> Decision:
-        if source.mixture:
-            return {
-                "kind": choices["kind"],
-                "parts": list(map(for_source, source.mixture.children)),
-            }
-        if choices["kind"] in ("sequential", "global"):
-            return {"kind": choices["kind"]}
-        nbytes, is_crowded = source.blocks.nbytes, total > RANDOM_ACCESS_BYTES
-        is_large = nbytes * (len(shuffled) if is_crowded else 1) > RANDOM_ACCESS_BYTES
-        if choices["kind"] == "auto" and not is_large:
-            return {"kind": "global"}
-        share = min(Fraction(nbytes, total), 1) if is_crowded and is_large else Fraction(1)
-        return _shard_shuffle(choices, source, batch_size, share) | {"large": is_large}
+    def for_source(part: Source, share: float) -> Decision:
+        if mix := part.mixture:
+            shares = mix.schedule.largest_shares * share / math.fsum(mix.schedule.largest_shares)
+            parts = list(map(for_source, mix.children, shares.tolist()))
+            has_lanes = any(each["kind"] == "stream" or "by_lane" in each for each in parts)
+            return {"kind": kind, "parts": parts} | ({"by_lane": True} if has_lanes else {})
+        if kind == "shard":
+            return shard_shuffle(choices, part, batch_size)
+        if kind == "stream" or (kind == "auto" and _nbytes(part) * crowd > RANDOM_ACCESS_BYTES):
+            return _stream_shuffle(choices, part, batch_size if part is source else None, share)
+        return {"kind": "global" if kind == "auto" else kind}
 
-    return for_source(source)
+    return for_source(source, 1.0)
+
+
+def _nbytes(*sources: Source) -> int:
+    return sum(source.pieces.blocks.nbytes for source in sources)
 
 
 def _shuffled_sources(source: Source) -> Iterator[Source]:
@@ -67,20 +76,66 @@ def _shuffled_sources(source: Source) -> Iterator[Source]:
         yield source
 
 
-def _shard_shuffle(choices: Choices, source: Source, batch_size: int, share: Any) -> Decision:
+def _default_buffer(blocks: Blocks) -> int:
+    fitting = _BUFFER_BYTES * int(blocks.starts[-1]) // max(blocks.nbytes, 1)
+    return min(fitting, _MOST_DEFAULT_BUFFER) if blocks.nbytes else _MOST_DEFAULT_BUFFER
+
+
+def shard_shuffle(choices: Choices, source: Source, batch_size: int) -> Decision:
     blocks = source.blocks
-    lanes = max(int(math.gcd(batch_size, _MOST_DEFAULT_LANES) * share), 1)
-    lanes = choices.get("parallelism", lanes)
-    fitting = int(_BUFFER_BYTES * share) * source.size // max(blocks.nbytes, 1)
-    rows = min(fitting, _MOST_DEFAULT_BUFFER) if blocks.nbytes else _MOST_DEFAULT_BUFFER
+    lanes = choices.get("parallelism", math.gcd(batch_size, _MOST_SHARD_LANES))
+    buffer = max(_default_buffer(blocks), _LEAST_SHARD_BUFFER_A_LANE * lanes)
     return {
         "kind": "shard",
         "parallelism": lanes,
-        "buffer_size": choices.get("buffer_size", max(rows, _LEAST_BUFFER_A_LANE * lanes)),
+        "buffer_size": choices.get("buffer_size", buffer),
         "shift_ratio": choices.get("shift_ratio", 0.0),
         "sequential": bool(blocks.sequential),
         "blocks": described(blocks),
+        "large": blocks.nbytes > RANDOM_ACCESS_BYTES,
     }
+
+
+def _stream_shuffle(
+    choices: Choices, source: Source, batch_size: int | None, share: float
+) -> Decision:
+    """A part of a mix has no batch size, and a `share` of the streams and the buffer."""
+    pieces = source.pieces
+    blocks, asked = pieces.blocks, choices.get("parallelism", 0)
+    count = len(blocks.starts) - 1
+    wanted = max(round(_STREAMS * share), 2)
+    fewest = max(math.ceil(wanted * _LEAST_FILES_A_STREAM), _LEAST_FILES)
+    whole_files = pieces.scanned_files >= fewest
+    if whole_files or blocks.sequential:  # A stream that starts inside one reads all before it.
+        wanted = min(wanted, pieces.scanned_files if whole_files else max(count, fewest))
+    if batch_size is None:
+        lanes = streams = max(wanted, round(asked * share))
+    else:
+        lanes = asked or math.gcd(batch_size, 1 << wanted.bit_length() - 1)
+        streams = min(wanted, _SPANS_BYTES // max(pieces.span_bytes, 1))
+        streams = max(streams // lanes, 1) * lanes
+    run = 1 if blocks.sequential else _PIECE_BYTES * count // max(blocks.nbytes, 1)
+    run = max(min(run, count // (streams * _LEAST_PIECES_A_STREAM)), count // _MOST_PIECES, 1)
+    buffer = max(int(_default_buffer(blocks) * share), _LEAST_BUFFER_A_STREAM * streams)
+    return {
+        "kind": "stream",
+        "parallelism": lanes,
+        "streams": streams,
+        "buffer_size": choices.get("buffer_size", buffer),
+        "run": run,
+        "whole_files": whole_files,
+        "blocks": described(pieces.cut(run, whole_files)),
+    }
+
+
+def blocks_of(decision: Decision, source: Source) -> Blocks:
+    """What the order of a shard shuffle or a stream shuffle moves about."""
+    if isinstance(rows := decision["blocks"], int):
+        size = source.size
+        return Blocks(np.append(np.arange(0, size, rows), size), np.array([0, size]))
+    if decision["kind"] == "shard":
+        return source.blocks
+    return source.pieces.cut(decision["run"], decision["whole_files"])
 
 
 def described(blocks: Blocks) -> int | str:
@@ -120,15 +175,40 @@ class OrderTree:
         return self.order.indices(epochs, positions)
 
     @cached_property
+    def streaming(self) -> bool:
+        return any(part.streaming for part in self._parts) if self._parts else self.order.streaming
+
+    @cached_property
+    def streams(self) -> int:
+        return sum(part.streams for part in self._parts) or self.decision.get("streams", 0)
+
+    def seats(self, epochs: Indices, positions: Indices) -> Array:
+        """Numbers to sort a mix's batch by, so that each lane keeps to about the same rows.
+
+        The lanes of each part lie evenly over the batch, and so do any that follow one another.
+        """
+        if not self._parts:
+            lanes = self.decision.get("parallelism", self.source.size)
+            return (positions % lanes).astype(np.uint64) * _GOLDEN + self._first_seat
+        mix, seats = self.source.mixture, np.empty(len(positions), np.uint64)
+        for number, rows, counts in mix.schedule.scattered(epochs * mix.size + positions):
+            seats[rows] = self._parts[number].seats(*np.divmod(counts, mix.children[number].size))
+        return seats
+
+    @cached_property
+    def _first_seat(self) -> np.uint64:
+        return np.uint64(derive("seats", self.seed))
+
+    @cached_property
     def order(self) -> Order:
-        decision, size = self.decision, self.source.size
+        decision, source = self.decision, self.source
         if self._parts or decision["kind"] == "sequential":
             return SequentialOrder()
         if decision["kind"] == "global":
-            return GlobalOrder(size, self.seed)
-        if isinstance(rows := decision["blocks"], int):
-            cuts = np.append(np.arange(0, size, rows), size), np.array([0, size])
-        else:
-            cuts = self.source.blocks.starts, self.source.blocks.file_starts
-        numbers = (decision[n] for n in ("buffer_size", "parallelism", "shift_ratio", "large"))
-        return ShardOrder(Blocks(*cuts, sequential=decision["sequential"]), self.seed, *numbers)
+            return GlobalOrder(source.size, self.seed)
+        blocks, sizes = blocks_of(decision, source), itemgetter("buffer_size", "parallelism")
+        numbers = self.seed, *sizes(decision)
+        if decision["kind"] == "stream":
+            return StreamOrder(blocks.starts, source.pieces.rows, *numbers, decision["streams"])
+        blocks = Blocks(blocks.starts, blocks.file_starts, sequential=decision["sequential"])
+        return ShardOrder(blocks, *numbers, decision["shift_ratio"], decision["large"])

@@ -15,6 +15,8 @@ class Report:
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     bytes_read: int = 0
     bytes_used: int = 0
+    # The rows that a look ahead has started to fetch one by one.
+    scattered_rows: int = 0
     # The slots that hold a stand-in for a bad record.
     substituted: list[int] = field(default_factory=list)
     # Set when the result depends on which rows were read together, as a custom collation's may.

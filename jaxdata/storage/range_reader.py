@@ -27,9 +27,9 @@ _DISK_CHUNKS_A_BLOCK = 4
 _LOAD_RATIO = 16
 # From the page cache, loading this much costs about what one direct read does.
 _WARM_LOAD_BYTES_A_RANGE = 2 << 10
-# One more block for each that a shard shuffle has open.
-_LOOKAHEAD_BYTES = 256 << 20
-_MOST_LOOKAHEAD_ROWS = 1 << 19
+# Half of it is announced at a time, which makes requests of 2 MiB in each of 256 streams.
+_LOOKAHEAD_BYTES = 1 << 30
+_MOST_LOOKAHEAD_ROWS = 1 << 20
 _BUSY_SECONDS = 0.02
 
 
@@ -112,8 +112,19 @@ class RangeReader:
         """The `Source.lookahead` for a source that makes `rows` rows of these files."""
         if not (self._any_remote and rows):
             return 0
-        nbytes = min(_LOOKAHEAD_BYTES, budget.limit() // 4)
+        nbytes = min(_LOOKAHEAD_BYTES, budget.limit() // 3)
         return max(min(rows * nbytes // max(self._nbytes, 1), rows, _MOST_LOOKAHEAD_ROWS), 1)
+
+    def is_far(self, numbers: Indices, offsets: Indices, lengths: Indices) -> bool:
+        """Whether these ranges lie inside plain remote files, too large to be kept."""
+        if not self._any_remote or self._use(0):
+            return False
+        files = {number: self.files[number] for number in set(numbers.tolist())}
+        if any(self._compressions[n] or not file.remote for n, file in files.items()):
+            return False
+        ends = zip(numbers.tolist(), (offsets + lengths).tolist(), strict=True)
+        inside = all(end <= files[number].size for number, end in ends)
+        return inside and min(offsets.min(initial=0), lengths.min(initial=0)) >= 0
 
     def prefetch(
         self, numbers: Indices, offsets: Indices, lengths: Indices, reads: int = 1

@@ -32,6 +32,9 @@ class Merged(NamedTuple):
         shifted: Indices = indices + self.starts[number]
         return shifted
 
+    def stays_streaming(self, streams: int) -> bool:
+        return all(view.stays_streaming(streams) for chain in self.views for view in chain)
+
 
 def merge(sources: Sequence[Source], *, through_views: bool = True) -> Merged | None:
     chains, bases = [], []

@@ -50,7 +50,7 @@ class Concat(View):
             return super().read(request)
         numbers = runs_at(self.starts, request.indices)
         part = request.inner(request.indices - self.starts[numbers] + self._merged.starts[numbers])
-        part.streaming = request.streaming
+        part.streaming, part.streams = request.streaming, request.streams
         return self._merged.whole.get(part)
 
     def example(self, index: int) -> Any:

@@ -9,6 +9,8 @@ from jaxdata.core.view import Route, View
 from jaxdata.indices import Indices
 from jaxdata.runtime.lazy import cached_property
 
+_DENSE = 0.75
+
 
 class Subset(View):
     """The child's rows at `rows`: a range, which takes no memory, or an array."""
@@ -53,6 +55,15 @@ class Subset(View):
         if isinstance(rows, range):
             return np.clip(-((rows.start - places) // rows.step), 0, self.size)
         return rows.searchsorted(places)
+
+    def stays_streaming(self, streams: int) -> bool:
+        return super().stays_streaming(streams) and self._is_dense
+
+    @cached_property
+    def _is_dense(self) -> bool:
+        """Whether it has most rows of the blocks that it touches."""
+        touched, whole = self.pieces.blocks.nbytes, self.child.pieces.blocks.nbytes
+        return self.size * whole >= _DENSE * self.child.size * touched
 
     def describe(self) -> str:
         return f"{self.child.describe()}.subset"

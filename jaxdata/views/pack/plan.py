@@ -8,7 +8,7 @@ import numpy as np
 from jaxdata.indices import Indices, ranges, starts_of
 
 # Each group wastes half a row on average, and a shorter group keeps reads closer together.
-_ROWS_A_GROUP = 512
+ROWS_A_GROUP = 512
 
 
 class Plan(NamedTuple):
@@ -52,7 +52,7 @@ def make_plan(lengths: Indices, length: int) -> tuple[Plan, Indices]:
     sizes = np.minimum(lengths[examples] - skips, length)
 
     before = starts_of(sizes)
-    groups = max(int(before[-1]) // (length * _ROWS_A_GROUP), 1)
+    groups = max(int(before[-1]) // (length * ROWS_A_GROUP), 1)
     group_starts = np.append(
         before.searchsorted(np.arange(groups) * (before[-1] // groups)), len(sizes)
     )

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import jax
@@ -11,18 +12,21 @@ from numpy.typing import ArrayLike
 
 from jaxdata.core.batches import TEXT_OR_OBJECT_KINDS, Batch, column_name
 from jaxdata.core.blame import BadRow
+from jaxdata.core.blocks import Blocks
 from jaxdata.core.one_pass import check_fixed, one_pass
+from jaxdata.core.pieces import Pieces
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source, source_of
 from jaxdata.core.view import Route, View
 from jaxdata.errors import one_of, whole_number
 from jaxdata.indices import Array, Indices, ranges
+from jaxdata.runtime import budget
 from jaxdata.runtime.buffers import empty
 from jaxdata.runtime.lazy import cached_property
 from jaxdata.views.combined import Merged, merge
 from jaxdata.views.concat import Concat
 from jaxdata.views.dataset import Dataset, SourceDataset
-from jaxdata.views.pack.plan import Plan, make_plan
+from jaxdata.views.pack.plan import ROWS_A_GROUP, Plan, make_plan
 from jaxdata.views.pack.sequences import flatten, sequence_lengths
 
 _ADDED = ("segment_ids", "positions")
@@ -155,12 +159,39 @@ class Packed(View):
         first_examples = self.plan.examples[self.plan.row_starts[self._group_starts[:-1]]]
         return self._group_starts[first_examples.searchsorted(places)]
 
+    @cached_property
+    def _group_bytes(self) -> int:
+        return self.child.pieces.blocks.nbytes * ROWS_A_GROUP // self.size
+
+    @cached_property
+    def pieces(self) -> Pieces:
+        beneath = self.child.pieces
+        if beneath.rows is not None:  # Each group has examples from all over.
+            return Pieces.of(Blocks.even(self.size))
+        return replace(beneath.renumbered(self.rows_before), span_bytes=self._group_bytes)
+
+    def _inner(self, request: Request, counts: Indices, pieces: Indices) -> Request:
+        inner = request.inner(*self._route(counts, pieces)[:2])
+        inner.kept_by = "pack"
+        # A stream needs all of its group until it has done with it.
+        fits = request.streams * self._group_bytes <= budget.limit() // 2
+        inner.streaming = request.streaming and fits
+        return inner
+
+    def prefetch(self, request: Request) -> None:
+        counts, pieces = self._pieces(request.indices)
+        inner = self._inner(request, counts, pieces)
+        if self._lengths_are_sure and not inner.streaming:
+            # Only a part of an overlong example will be read.
+            inner = inner.take(np.flatnonzero(self._lengths[pieces] == self.plan.sizes[pieces]))
+        if len(inner):
+            self.child.prefetch(inner)
+
     def read(self, request: Request) -> Batch:
         from jaxdata.views.pack.kernels import lay_out, number_segments
 
         counts, pieces = self._pieces(request.indices)
-        inner = request.inner(*self._route(counts, pieces)[:2])
-        inner.kept_by = "pack"
+        inner = self._inner(request, counts, pieces)
         sizes = self.plan.sizes[pieces]
         flats = self._flat(inner, pieces)
         fills = np.add.reduceat(sizes, np.cumsum(counts) - counts)
