@@ -8,7 +8,7 @@ from typing import ClassVar, NoReturn
 import numpy as np
 
 from jaxdata.core.blame import BadRow
-from jaxdata.core.blocks import Blocks
+from jaxdata.core.blocks import RANDOM_ACCESS_BYTES, Blocks
 from jaxdata.core.pieces import Pieces
 from jaxdata.core.request import Request
 from jaxdata.errors import DataError
@@ -26,6 +26,8 @@ from jaxdata.storage.scanned_reader import ScannedReader
 # The default order follows these.
 _SAMPLED_FILES = 16
 _SAMPLED_BYTES = 256 << 10
+# Below this, a guess could be on the wrong side of the limit for the global shuffle.
+_SURELY_LARGE_BYTES = 2 * RANDOM_ACCESS_BYTES
 _MOST_ROUGH_BLOCKS = 1 << 18
 
 
@@ -81,7 +83,7 @@ class IndexedFiles(ShardedFiles):
         found, unknown = self._rows.look_up(request.indices)
         if unknown:
             self._rows.prefetch(request.indices[found[2] == 0])
-        self.reader.prefetch(*(found[:, found[2] > 0] if unknown else found))
+        self._prefetch_ranges(list(found[:, found[2] > 0] if unknown else found), request)
 
     def _ranges(self, indices: Indices) -> Sequence[Indices]:
         """A row that is not indexed yet has length 0."""
@@ -96,6 +98,11 @@ class IndexedFiles(ShardedFiles):
             row = np.argmin(found[2])
             raise BadRow(row, self._rows.problems[found[0, row]])
         return self._read_ranges((found[0], found[1], found[2]), request)
+
+    @cached_property
+    def pieces(self) -> Pieces:
+        is_large = self.rough_blocks.nbytes > _SURELY_LARGE_BYTES
+        return Pieces.of(self.rough_blocks if is_large else self.blocks, scanned=True)
 
     @cached_property
     def rough_blocks(self) -> Blocks:
@@ -113,10 +120,6 @@ class IndexedFiles(ShardedFiles):
         inside = ranges(np.zeros_like(blocks), blocks) * rows.repeat(blocks)
         starts = np.append(self.file_starts[:-1][filled].repeat(blocks) + inside, self.size)
         return Blocks(starts, self.file_starts, nbytes, bool(compressed.any()))
-
-    @cached_property
-    def pieces(self) -> Pieces:
-        return Pieces.of(self.blocks, scanned=True)
 
     def byte_offset(self, index: int) -> int | None:
         return self._rows.offset_of(*place_of(self.file_starts, index))

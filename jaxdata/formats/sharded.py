@@ -115,13 +115,14 @@ class ShardedFiles(Source):
             return self.decode(records, request)
 
     def prefetch(self, request: Request) -> None:
-        if not self._reads_ranges:
-            return
-        ranges = self._ranges(request.indices)
+        if self._reads_ranges:
+            self._prefetch_ranges(self._ranges(request.indices), request)
+
+    def _prefetch_ranges(self, ranges: Sequence[Indices], request: Request) -> None:
         if self._is_scattered(request, *ranges):
             request.report.scattered_rows += self._scattered.prefetch(*ranges)
         else:
-            self.reader.prefetch(*ranges)
+            self.reader.prefetch(ranges[0], ranges[1], ranges[2])
 
     @cached_property
     def spec(self) -> Any:

@@ -48,7 +48,7 @@ class StreamOrder(Order):
 def _tape(
     cuts: Indices, seed: int, lanes: int, streams_a_lane: int, epoch: int
 ) -> tuple[np.uint64, Indices, Indices, Indices]:
-    """The windows' key, the table of streams, and each piece's start on the tape and in the data."""
+    """A key for windows, the streams, and where pieces start on the tape and in the data."""
     laid = permutation(derive("stream pieces", seed, epoch), len(cuts) - 1)
     tape = starts_of(np.diff(cuts)[laid])
     lane_lengths = (cuts[-1] - np.arange(lanes) + lanes - 1) // lanes

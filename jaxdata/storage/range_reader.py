@@ -120,7 +120,7 @@ class RangeReader:
         if not self._any_remote or self._use(0):
             return False
         files = {number: self.files[number] for number in set(numbers.tolist())}
-        if any(self._compressions[n] or not file.remote for n, file in files.items()):
+        if any(self.compressions[n] or not file.distant for n, file in files.items()):
             return False
         ends = zip(numbers.tolist(), (offsets + lengths).tolist(), strict=True)
         inside = all(end <= files[number].size for number, end in ends)
