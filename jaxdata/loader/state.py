@@ -12,7 +12,7 @@ from jaxdata.hashing import digest
 from jaxdata.loader.identity import Identity
 from jaxdata.loader.plan import Plan
 from jaxdata.loader.state_1 import migrated
-from jaxdata.order.decision import Decision, blocks_of, described
+from jaxdata.order.decision import Decision, blocks_of, described, of_mix
 from jaxdata.order.schedule import REMAINDERS, Schedule
 from jaxdata.order.shuffles import Choices, ShardShuffle
 
@@ -86,7 +86,7 @@ def _resumed_order(
             continue
         if plan.source.mixture.schedule.drawn(consumed)[number] == consumed:
             fresh[number] = kept | {"keeps_seed": True}
-            return plan.shuffle | {"parts": fresh}, True
+            return of_mix(plan.shuffle["kind"], fresh), True
         alone = [int(n == number) for n in range(len(fresh))]
         difference = _OtherData(
             f"it is of dataset {number} alone, and this mix has drawn from others by then. "

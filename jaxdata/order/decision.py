@@ -52,9 +52,7 @@ def decide(choices: Choices, source: Source, batch_size: int) -> Decision:
     def for_source(part: Source, share: float) -> Decision:
         if mix := part.mixture:
             shares = mix.schedule.largest_shares * share / math.fsum(mix.schedule.largest_shares)
-            parts = list(map(for_source, mix.children, shares.tolist()))
-            has_lanes = any(each["kind"] == "stream" or "by_lane" in each for each in parts)
-            return {"kind": kind, "parts": parts} | ({"by_lane": True} if has_lanes else {})
+            return of_mix(kind, list(map(for_source, mix.children, shares.tolist())))
         if kind == "shard":
             return shard_shuffle(choices, part, batch_size)
         if kind == "stream" or (kind == "auto" and _nbytes(part) * crowd > RANDOM_ACCESS_BYTES):
@@ -62,6 +60,12 @@ def decide(choices: Choices, source: Source, batch_size: int) -> Decision:
         return {"kind": "global" if kind == "auto" else kind}
 
     return for_source(source, 1.0)
+
+
+def of_mix(kind: str, parts: list[Decision]) -> Decision:
+    """With "by_lane", the rows of each batch are sorted, so that hosts keep to their own lanes."""
+    has_lanes = any(each["kind"] == "stream" or "by_lane" in each for each in parts)
+    return {"kind": kind, "parts": parts} | ({"by_lane": True} if has_lanes else {})
 
 
 def _nbytes(*sources: Source) -> int:

@@ -200,14 +200,14 @@ def test_a_mix_names_the_dataset_that_changed_and_frees_those_not_yet_begun():
     mixed(100, 200, 301).set_state(state)
 
 
-def test_the_datasets_of_a_large_mix_share_one_shard_shuffle():
+def test_the_datasets_of_a_large_mix_share_the_streams_by_weight():
     def orders(datasets):
         state = load(jd.mix(datasets, [1] * len(datasets)), 64).get_state()
         return state["shuffle"]["parts"]
 
     assert [each["kind"] for each in orders([Huge(5), Huge(5)])] == ["global"] * 2
     *large, small = orders([*(Huge(5) for _ in range(8)), numbers()])
-    assert [each["parallelism"] for each in large] == [8] * 8 and small["kind"] == "global"
+    assert [each["parallelism"] for each in large] == [256 // 9] * 8 and small["kind"] == "global"
     shared = Huge(10)
     assert {each["kind"] for each in orders([shared[n::4] for n in range(4)])} == {"global"}
 
