@@ -269,7 +269,9 @@ def zip_bombs(folder):
 
 @case("images/zip-bomb")
 def refusing_a_bomb():
-    for path in sorted(data_folder("zip-bombs", zip_bombs).iterdir()):
+    folder = data_folder("zip-bombs", zip_bombs)
+    jd.files("zeros", root=folder / "lying.zip")  # so that no import is timed
+    for path in sorted(folder.iterdir()):
         tracemalloc.start()
         start = time.perf_counter()
         with contextlib.suppress(jd.DataError):

@@ -188,3 +188,13 @@ def test_a_list_keeps_its_order_and_refuses_a_state_of_the_sorted_one(tmp_path):
     resume(sorted(paths, key=str))
     with pytest.raises(ValueError, match="data"):
         resume(paths)
+
+
+def test_an_empty_folder_in_a_bucket_is_a_class(s3_options):
+    store = fsspec.filesystem("s3", **s3_options)
+    store.mkdir("pets")
+    for key in ("ant/1.png", "bee/", "cat/", "cat/1.png"):  # A console marks a folder so.
+        store.call_s3("put_object", Bucket="pets", Key=f"test/{key}", Body=b"")
+    dataset = jd.image_folder("s3://pets/test", storage_options=s3_options)
+    assert dataset.classes == ("ant", "bee", "cat")
+    assert dataset.to_numpy()["label"].tolist() == [0, 2]
