@@ -63,8 +63,8 @@ class Scanner:
     def forget_before(self, offset: int) -> None:
         self._held = bytes(self._held_from(offset))
 
-    def _held_from(self, offset: int) -> bytes | memoryview:
-        return self._held[len(self._held) - max(self._end - offset, 0) :]
+    def _held_from(self, offset: int) -> memoryview:
+        return memoryview(self._held)[len(self._held) - max(self._end - offset, 0) :]
 
     def _more(self, offset: int) -> bytes | memoryview:
         """The next piece on the way to `offset`."""

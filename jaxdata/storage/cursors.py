@@ -17,7 +17,7 @@ CHUNK_BYTES = 256 << 10
 _CHECKPOINTS = 512
 # A cursor this close before a chunk belongs to the same reader, who shuffles within a window.
 _NEAR_BYTES = 2 << 20
-_STREAMING_PIECES_AHEAD = 3
+_STREAMING_PIECES_AHEAD, _MOST_PIECES_AHEAD, _ALL_PIECES_AHEAD = 3, 16, 256
 
 
 class Cursors:
@@ -75,7 +75,10 @@ class Cursors:
         cursor = cursor or Inflater(file, compression)
         while (position := cursor.position) <= start:
             far = hurry or start - position > _NEAR_BYTES
-            cursor.pieces_ahead = 16 if far else _STREAMING_PIECES_AHEAD
+            # A host with few streams needs more of each on its way, once they prove to be long.
+            share = _ALL_PIECES_AHEAD // (len(self._cursors.values) + 1)
+            ahead = max(min(share, position // (16 * CHUNK_BYTES)), _STREAMING_PIECES_AHEAD)
+            cursor.pieces_ahead = _MOST_PIECES_AHEAD if far else min(ahead, _MOST_PIECES_AHEAD)
             if (
                 marking
                 and position

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from contract import check_dataset
+from forking import assert_in_child
 from tar_files import tar
 from tfrecord_files import COMPRESS, framed, random_records, write_shards
 from web_server import WebServer
@@ -219,7 +220,7 @@ def test_damage_spoils_the_same_rows_however_a_file_is_read(tmp_path, monkeypatc
 
 
 @each_kind
-def test_a_scan_goes_on_after_a_failure_an_interrupt_or_a_copy(
+def test_a_scan_goes_on_after_a_failure_a_fork_an_interrupt_or_a_copy(
     tmp_path, server, monkeypatch, kind, compression
 ):
     def interrupted(*_):
@@ -234,6 +235,7 @@ def test_a_scan_goes_on_after_a_failure_an_interrupt_or_a_copy(
         read(source, range(10, 80))
     server.status = None
     assert read(source, range(10, 80)) == records[10:80]
+    assert_in_child(lambda: read(source, range(80, 120)) == records[80:120])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(scanner.Scanner, "forget_before", interrupted)
         read(source, range(80, 150))
