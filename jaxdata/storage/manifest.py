@@ -106,7 +106,7 @@ def read(
     for file, claim in zip(files, found, strict=True):
         if claim:
             object.__setattr__(file, "claim", claim)
-    return [claim and claim.summary for claim in found]
+    return [claim.summary if claim else None for claim in found]
 
 
 def confirm(files: Iterable[File]) -> None:

@@ -171,7 +171,7 @@ def test_remote_files_of_any_layout(tmp_path, server, layouts):
 
 
 @pytest.mark.parametrize(
-    ("shuffle", "mib"), [(True, 99), (jd.ShardShuffle(buffer_size=64, parallelism=4), 99)]
+    ("shuffle", "mib"), [(True, 99), (jd.StreamShuffle(buffer_size=64, parallelism=3), 99)]
 )
 def test_a_remote_epoch_fetches_each_byte_once(tmp_path, server, monkeypatch, shuffle, mib):
     monkeypatch.setattr(budget, "limit", lambda: mib << 20)

@@ -73,9 +73,7 @@ def open_shards(
 
 
 def paired_files(files: Files, options: StorageOptions) -> list[tuple[File, File | None]]:
-    """Each file with tokens, and its Megatron index. An index stands for its .bin, and so does
-    Megatron's bare prefix.
-    """
+    """Each file with tokens, and its Megatron index. An .idx or a bare prefix names both."""
     try:
         found = expand(files, options)
     except FileNotFoundError:
@@ -83,8 +81,8 @@ def paired_files(files: Files, options: StorageOptions) -> list[tuple[File, File
         indexes = [index_of(name, options) for name in names]
         if not any(indexes):
             raise
-        pairs = zip(indexes, names, strict=True)
-        found = expand([index.address if index else name for index, name in pairs], options)
+        named = zip(indexes, names, strict=True)
+        found = expand([index.address if index else name for index, name in named], options)
     known: dict[str, File | None] = {file.address: file for file in found}
     partners = [partner for file in found if (partner := _partner(file)) and partner not in known]
     plain = [name for name in partners if not split_query(name)[1]]
