@@ -29,6 +29,7 @@ _LONGEST_SILENT_PAUSE_SECONDS = 5.0
 _TIMEOUT_SECONDS = 60.0
 _SLOWEST_BYTES_A_SECOND = 50_000
 _TRIES_BEFORE_WARNING = 6
+_QUIET_SECONDS = 60.0
 # By name, since each client has its own, and may not be installed.
 _TRANSIENT_ERRORS = {
     "ConnectionError",
@@ -93,7 +94,7 @@ class Retrier:
     def __init__(self, options: object) -> None:
         self._options = options
         self._has_answered = False
-        self._not_before = 0.0
+        self._not_before = self._quiet_until = 0.0
 
     async def run(self, call: Callable[[], Any], url: str, nbytes: int = 0) -> Any:
         """Awaits `call()`, which moves `nbytes`, until it works. What does not pass raises."""
@@ -117,7 +118,10 @@ class Retrier:
                 raise failure
             if tried >= (_TRIES if nbytes or self._has_answered else _TRIES_FOR_A_NEW_HOST):
                 raise ConnectionError(f"{shown(url)} failed {tried} times, last with: {failure}")
-            level = logging.WARNING if tried == _TRIES_BEFORE_WARNING else logging.DEBUG
+            level = logging.DEBUG
+            if tried == _TRIES_BEFORE_WARNING and time.monotonic() >= self._quiet_until:
+                # An outage fails every request at once.
+                level, self._quiet_until = logging.WARNING, time.monotonic() + _QUIET_SECONDS
             _log.log(level, "Trying %s again after: %s", shown(url), str(failure))
             self._pause(pause, url)
             wait = min(_FIRST_WAIT_SECONDS * 2 ** (tried - 1), _LONGEST_WAIT_SECONDS)

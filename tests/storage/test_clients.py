@@ -104,13 +104,15 @@ def test_faults_and_an_outage_change_no_byte(place, monkeypatch):
     assert natively(place.server)
 
 
-def test_a_look_up_outlasts_an_outage_once_the_host_has_answered(tmp_path):
+def test_a_look_up_outlasts_an_outage_once_the_host_has_answered(tmp_path, caplog):
     (tmp_path / "x").write_bytes(b"a")
     with WebServer(tmp_path) as server:
         [file] = expand(f"{server.url}/x")
         server.status = 429
-        with pytest.raises(ConnectionError, match="failed 11 times"):
-            file.read_beside(".jdindex")
+        for suffix in (".jdindex", ".idx"):
+            with pytest.raises(ConnectionError, match="failed 11 times"):
+                file.read_beside(suffix)
+    assert caplog.text.count("Trying") == 1
 
 
 def test_retry_after_holds_for_every_request(place):
