@@ -52,10 +52,10 @@ def linked(payload: int, files: int, megabytes: int) -> Path:
     return data_folder(f"bucket-{payload}-{files}x{megabytes}", write)
 
 
-def loader(url: str, options: Any, payload: int, megabytes: int) -> jd.Loader:
+def loader(url: str, options: Any, payload: int, megabytes: int, names: str = "x-*") -> jd.Loader:
     features = {"data": F.Raw((payload,), "uint8"), "label": F.Fixed((), "int32")}
     counts = rows_of(payload, megabytes)
-    dataset = jd.tfrecord(f"{url}/x-*", features, counts=counts, storage_options=options)
+    dataset = jd.tfrecord(f"{url}/{names}", features, counts=counts, storage_options=options)
     return jd.Loader(dataset, BATCH, shuffle=True)
 
 
@@ -106,6 +106,12 @@ def epoch(*data: Any) -> list[float]:
     for batch in batches:
         jax.block_until_ready(batch)
     return [time.perf_counter() - start, time.process_time() - cpu]
+
+
+def warm_epoch(*data: Any) -> list[float]:
+    """The same, once a batch of a few files has loaded the libraries and the kernels."""
+    next(iter(loader(*data, "x-0000[0-7]")))
+    return epoch(*data)
 
 
 def checksums(*data: Any) -> list[int]:
@@ -191,7 +197,7 @@ def speed(tls: bool) -> Iterator[Figure]:
     megabytes, runs = nbytes(folder) / 1e6, {}
     for delay in (0, DELAY):
         with S3Server(folder, delay, tls=tls) as server:
-            rounds = [fresh(epoch, server.url, server.options, payload, 16) for _ in range(3)]
+            rounds = [fresh(warm_epoch, server.url, server.options, payload, 16) for _ in range(3)]
             runs[delay] = np.median(rounds, axis=0)
             if not delay:
                 rounds = [fresh(obstore_alone, server.endpoint, str(folder)) for _ in range(3)]
