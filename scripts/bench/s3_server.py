@@ -13,6 +13,7 @@ import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
+from unittest.mock import patch
 
 sys.path.append(str(Path(__file__).parents[2] / "tests"))
 from web_server import S3, WebServer
@@ -79,7 +80,7 @@ class S3Server:
     Args:
         delay: The seconds before each reply.
         fault_rate: The share of objects' replies that fail or are cut short.
-        tls: Whether to encrypt, as real buckets do. This process then trusts no other server.
+        tls: Whether to encrypt, as real buckets do. No other server is trusted meanwhile.
     """
 
     def __init__(
@@ -93,8 +94,8 @@ class S3Server:
         self.options = {"endpoint_url": self.endpoint, "key": "dummy", "secret": "dummy"}
 
     def __enter__(self) -> Self:
-        os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
         with ExitStack() as stack:
+            stack.enter_context(patch.dict(os.environ, AWS_EC2_METADATA_DISABLED="true"))
             self._home = home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             (home / "buckets").mkdir()
             (home / "buckets/data").symlink_to(Path(self._folder).resolve())
