@@ -175,8 +175,10 @@ class View(Source):
 
     @cached_property
     def spec(self) -> Any:
-        if not self.passes_rows:
-            return super().spec
+        return self.child_spec if self.passes_rows else super().spec
+
+    @property
+    def child_spec(self) -> Any:
         return next((child for child in self.children if child.size), self.child).spec
 
     def select_columns(self, columns: Sequence[str]) -> Source:

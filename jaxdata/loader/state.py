@@ -54,9 +54,7 @@ def restore(state: Any, plan: Plan, choices: Choices) -> tuple[Plan, int]:
         raise ValueError(f"The state was saved for other data: {difference}. {advice}") from None
     if has_joined and now.remainder == "wrap":
         # The mix has other epochs and no lanes, so only the position carries over.
-        earlier = saved.earlier_batch_size if step == saved.first_step else saved.batch_size
-        schedule = replace(now, first_step=step, first_example=consumed, earlier_batch_size=earlier)
-        return replace(plan, schedule=schedule, shuffle=shuffle), step
+        return replace(plan, schedule=now.after(saved, step), shuffle=shuffle), step
     if has_joined:
         raise ValueError('To resume a dataset\'s state in a mix, use remainder="wrap".')
     _require_same("remainder", saved.remainder, now.remainder)

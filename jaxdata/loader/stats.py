@@ -18,8 +18,8 @@ _ADVICE = {
     "transfer": "Transfer is the limit: send fewer columns in smaller dtypes, or larger batches.",
 }
 _WASTE_ADVICE = (
-    "Reading is the limit, and most bytes read go unused: use a ShardShuffle whose parallelism is "
-    "a multiple of the host count."
+    "Reading is the limit, and most bytes read go unused: use a StreamShuffle whose parallelism "
+    "is a multiple of the host count."
 )
 
 

@@ -54,14 +54,13 @@ class Schedule:
         """The schedule that goes on from the same example at `step`, under "wrap"."""
         if batch_size == self.batch_size:
             return self
-        earlier = self.earlier_batch_size if step == self.first_step else self.batch_size
-        return replace(
-            self,
-            batch_size=batch_size,
-            first_step=step,
-            first_example=self.examples_before(step),
-            earlier_batch_size=earlier,
-        )
+        return replace(self, batch_size=batch_size).after(self, step)
+
+    def after(self, other: Self, step: int) -> Self:
+        """This schedule, taking over from another at `step`."""
+        earlier = other.earlier_batch_size if step == other.first_step else other.batch_size
+        first = other.examples_before(step)
+        return replace(self, first_step=step, first_example=first, earlier_batch_size=earlier)
 
     def epoch_start(self, epoch: int) -> int:
         """The first step that starts in `epoch` or later."""

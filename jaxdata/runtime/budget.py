@@ -243,7 +243,7 @@ class Shelf(Holder, Generic[Key, Value]):
 class Decoders(Shelf[Key, Value]):
     """Decoders that wait where a read stopped, for the read that goes on from there."""
 
-    # Twice as many as a default shard shuffle has under way.
+    # Twice as many as a default shuffle has under way.
     MOST = 512
 
     def __init__(self, owner: Holder) -> None:

@@ -45,13 +45,21 @@ class Concat(View):
         worthwhile = len(self.children) >= _FEWEST_MERGED and not self.may_draw
         return merge(self.children, through_views=False) if worthwhile else None
 
-    def read(self, request: Request) -> Batch:
-        if len(request) == 1 or self._merged is None:
-            return super().read(request)
+    def _for_merged(self, merged: Merged, request: Request) -> Request:
         numbers = runs_at(self.starts, request.indices)
-        part = request.inner(request.indices - self.starts[numbers] + self._merged.starts[numbers])
+        part = request.inner(request.indices - self.starts[numbers] + merged.starts[numbers])
         part.streaming, part.streams = request.streaming, request.streams
-        return self._merged.whole.get(part)
+        return part
+
+    def read(self, request: Request) -> Batch:
+        if (len(request) == 1 and not request.from_loader) or self._merged is None:
+            return super().read(request)
+        return self._merged.whole.get(self._for_merged(self._merged, request))
+
+    def prefetch(self, request: Request) -> None:
+        if self._merged is None:
+            return super().prefetch(request)
+        return self._merged.whole.prefetch(self._for_merged(self._merged, request))
 
     def example(self, index: int) -> Any:
         if self.may_draw:

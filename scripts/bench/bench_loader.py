@@ -47,6 +47,7 @@ def mixing():
     )
     peer = [batch["label"] for batch in theirs.as_numpy_iterator()]
     loaders = {
+        "StreamShuffle": jd.Loader(dataset, 256, shuffle=jd.StreamShuffle(10_000), sharding="host"),
         "ShardShuffle": jd.Loader(dataset, 256, shuffle=jd.ShardShuffle(10_000), sharding="host"),
         "RecordInput": jd.RecordInput(
             files,
@@ -58,7 +59,8 @@ def mixing():
     }
     for name, loader in loaders.items():
         ours = [batch["label"] for batch in loader]
-        for place, rows, least in [("a batch", 256, 2), ("each of 8 devices", 32, 0.5)]:
+        in_a_batch = 1 if name == "StreamShuffle" else 2
+        for place, rows, least in [("a batch", 256, in_a_batch), ("each of 8 devices", 32, 0.5)]:
             counts = classes_per(ours, rows), classes_per(peer, rows)
             label = f"classes in {place}, {name} ({counts[0]:.1f}) / tf.data ({counts[1]:.1f})"
             yield Figure(label, counts[0] / counts[1], "x", least)
@@ -81,8 +83,8 @@ def simulated_hosts():
     """One host of many, each with 64 rows of a batch, through the loader's own reader."""
     source, rows, costs = source_of(Shards()), 64, {}
     for hosts in (16, 256, 1024):
-        lanes = max(hosts, 64)
-        choices = {"kind": "shard", "buffer_size": 131_072, "parallelism": lanes}
+        lanes = max(hosts, 256)
+        choices = {"kind": "stream", "parallelism": lanes}
         for shuffle in ({"kind": "global"}, decide(choices, source, hosts * rows)):
             schedule = Schedule(source.size, hosts * rows, "drop", shuffle.get("parallelism", 1))
             own = {hosts * rows: np.arange(rows) + rows * (hosts // 2)}

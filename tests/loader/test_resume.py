@@ -48,6 +48,14 @@ def test_a_stored_state_resumes_on_the_same_examples(format, name, tmp_path):
             state = loader.get_state()
 
 
+def test_a_stored_stream_shuffle_goes_on_with_the_same_values(tmp_path):
+    for name, entry in json.loads((FIXTURES / "stream-shuffle.json").read_text()).items():
+        assert '"stream"' in json.dumps(entry["state"])
+        loader = stored_loaders.loader_for(*name.split(", "), tmp_path)
+        loader.set_state(entry["state"])
+        assert stored_loaders.coming_values(loader) == entry["values"]
+
+
 def test_a_state_of_format_1_is_refused_for_other_data_and_can_join_a_mix():
     entry = json.loads((FIXTURES / STORED[1]).read_text())["large, auto"]
     with pytest.raises(ValueError, match="other data"):

@@ -78,7 +78,7 @@ class Mapped:
 class Chunked:
     """An array that its library decodes a chunk at a time."""
 
-    def __init__(self, array: Any, file: LocalFile | None = None) -> None:
+    def __init__(self, array: Any, file: LocalFile | None = None, chunk_rows: int = 0) -> None:
         self.array, self.file = array, file
         self.shape: tuple[int, ...] = tuple(array.shape)
         self.dtype = np.dtype(array.dtype)
@@ -87,7 +87,7 @@ class Chunked:
         if self.dtype.hasobject and size:
             sample = owned(array[:_SAMPLED_ROWS])
             self.row_bytes += sum(np.asarray(value).nbytes for value in sample.flat) // len(sample)
-        chunk_rows = _chunk_rows(array)
+        chunk_rows = chunk_rows or _chunk_rows(array)
         rows = chunk_rows * max(BLOCK_BYTES // (chunk_rows * self.row_bytes), 1)
         starts = np.append(np.arange(0, size, rows), size)
         runs = np.arange(len(starts) - 1) // max(_BYTES_PER_LOAD // (rows * self.row_bytes), 1)

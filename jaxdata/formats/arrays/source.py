@@ -141,7 +141,20 @@ class Arrays(Source):
 
     @cached_property
     def blocks(self) -> Blocks:
-        chunked = [column for column in jax.tree.leaves(self.tree) if isinstance(column, Chunked)]
+        return self._blocks_of(self._chunked)
+
+    @property
+    def blocks_in_format_1(self) -> Blocks:
+        """The stored chunks of xarray's own arrays did not count."""
+        return self._blocks_of(
+            [each if each.array.chunks else Chunked(each.array, None, 1) for each in self._chunked]
+        )
+
+    @property
+    def _chunked(self) -> list[Chunked]:
+        return [column for column in jax.tree.leaves(self.tree) if isinstance(column, Chunked)]
+
+    def _blocks_of(self, chunked: list[Chunked]) -> Blocks:
         if not chunked:
             return Blocks.even(self.size)
         widest = max(chunked, key=lambda column: column.row_bytes)

@@ -74,7 +74,7 @@ class Fingerprint:
         with self.inputs.recording():
             self.sample = sample_of(source)
         counters: _Changes = {}
-        if (once := self._walk(Walk())) != self._start:
+        if _differ(self._start, once := self._walk(Walk())):
             with self.inputs.recording():
                 sample_of(source)
             counters = _changes(once, self._walk(Walk()))
@@ -83,7 +83,7 @@ class Fingerprint:
             raise self._needs_key(*functions.problem)
         self._functions = digest_of(functions)
         self.name = digest(["cache-2", settings, self._functions, rows_digest(self.sample)])
-        self._has_state = once != self._start
+        self._has_state = _differ(self._start, once)
 
     def _walk(self, walk: Walk) -> Tree:
         return branch({str(at): walk.whole(value) for at, value in enumerate(self.data.objects)})
@@ -116,15 +116,20 @@ class Fingerprint:
 
     def remember(self, *, has_built: bool) -> None:
         """Notes what the functions have changed since the start."""
-        if (has_built or self._has_state) and (now := self._walk(Walk())) != self._start:
+        if (has_built or self._has_state) and _differ(self._start, now := self._walk(Walk())):
             _history.append((self._functions, _changes(self._start, now), self.inputs))
+
+
+def _differ(before: Tree | None, after: Tree) -> bool:
+    """Comparing whole trees would go down each shared branch once for every way to it."""
+    return before is None or digest_of(before) != digest_of(after)
 
 
 def _changes(before: Tree | None, after: Tree) -> _Changes:
     if not (isinstance(before, Branch) and isinstance(after, Branch) and before.parts):
         return _Change(before, digest_of(after))
     pairs = ((label, before.parts.get(label), part) for label, part in after.parts.items())
-    return {label: _changes(old, new) for label, old, new in pairs if old != new}
+    return {label: _changes(old, new) for label, old, new in pairs if _differ(old, new)}
 
 
 def _undone(tree: Tree, change: _Change) -> Tree | None:

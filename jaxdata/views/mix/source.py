@@ -102,7 +102,7 @@ class Mix(View):
                 stretch = min(stretch, int(_MOST_EPOCHS_A_STRETCH * children[number].size / share))
         self._stretch = stretch
         self._lock = Lock()
-        columns = self._columns
+        columns = self.child_spec
         if source_column is not None and (
             not isinstance(columns, dict) or source_column in columns
         ):
@@ -216,15 +216,11 @@ class Mix(View):
         for child, part in self._quickest_parts(request, self._draws(request)):
             child.prefetch(part)
 
-    @property
-    def _columns(self) -> Any:
-        return next((child for child in self.children if child.size), self.child).spec
-
     @cached_property
     def spec(self) -> Any:
         if self.source_column is None:
-            return self._columns
-        return self._columns | {self.source_column: jax.ShapeDtypeStruct((), np.int32)}
+            return self.child_spec
+        return self.child_spec | {self.source_column: jax.ShapeDtypeStruct((), np.int32)}
 
     def needed_columns(self, columns: Sequence[str]) -> Sequence[str]:
         if self.source_column not in columns:

@@ -55,7 +55,8 @@ def pack(
     length = whole_number("length", length, 1)
     one_of("overlong", overlong, "error", "split", "truncate", "drop")
     check_fixed(source, "pack")
-    known = _lengths_of(source, lengths)
+    own = source.lengths()
+    known = _lengths_of(source, own, lengths)
 
     too_long = np.flatnonzero(known > length)
     if len(too_long) and overlong == "error":
@@ -72,7 +73,7 @@ def pack(
     if not kept.any():
         raise ValueError(f"There is nothing to pack: none of {source.size:,} examples is left.")
 
-    packed = PackedDataset(Packed(source, known, kept, length, pad))
+    packed = PackedDataset(Packed(source, known, own is not None, kept, length, pad))
     packed.overlong, packed.tokens_lost = len(too_long), int((known - kept).sum())
     packed.fill = int(kept.sum()) / (len(packed) * length)
     if packed.overlong:
@@ -95,8 +96,7 @@ class PackedDataset(SourceDataset):
     fill: float
 
 
-def _lengths_of(source: Source, declared: ArrayLike | None) -> Indices:
-    known = source.lengths()
+def _lengths_of(source: Source, known: Indices | None, declared: ArrayLike | None) -> Indices:
     if declared is None:
         if known is not None:
             return known
@@ -121,14 +121,14 @@ class Packed(View):
     keeps_order = True
 
     def __init__(
-        self, child: Source, lengths: Indices, kept: Indices, length: int, pad: Any
+        self, child: Source, lengths: Indices, are_sure: bool, kept: Indices, length: int, pad: Any
     ) -> None:
         self.length = length
         self.plan, self._group_starts = make_plan(kept, length)
         super().__init__([child], len(self.plan.row_starts) - 1)
         self._lengths = lengths[self.plan.examples]
         # Lengths from anywhere else are checked against the examples as those are read.
-        self._lengths_are_sure = child.lengths() is not None
+        self._lengths_are_sure = are_sure
         first = Request.direct(self.plan.examples[:1], "pack")
         batch = _as_dict(child.get(first))
         sequence_lengths(child, first, batch)
