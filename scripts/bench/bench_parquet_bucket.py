@@ -35,10 +35,10 @@ def stored_bytes(dataset):
     return int(dataset.source.groups.chunks[..., STORED].sum())
 
 
-def one_epoch(name, server, dataset, stored, most, **settings):
+def one_epoch(name, server, dataset, stored, most):
     server.traffic()
     start = time.perf_counter()
-    with closing(jd.Loader(dataset, BATCH, shuffle=True, **settings)) as loader:
+    with closing(jd.Loader(dataset, BATCH, shuffle=True)) as loader:
         batches = iter(loader)
         next(batches)
         seconds, first = time.perf_counter() - start, server.traffic()
@@ -54,7 +54,8 @@ def one_epoch(name, server, dataset, stored, most, **settings):
 
 @case("parquet/bucket-text")
 def text():
-    with bucket(text_rows, 180_000, 18) as server:
+    """3 GB in the bucket. The bytes include the next epoch's first pages, which are read ahead."""
+    with bucket(text_rows, 180_000, 54) as server:
         dataset = opened(server)
         yield from one_epoch("text", server, dataset, stored_bytes(dataset), 1.15)
 
@@ -70,7 +71,7 @@ def numbers():
 def mix():
     with bucket(text_rows, 180_000, 18) as server:
         parts = [opened(server, f"{number:03}") for number in range(12)]
-        mixed = jd.mix(parts, length=sum(map(len, parts)))
+        mixed = jd.mix(parts, [1] * 12, length=sum(map(len, parts)))
         yield from one_epoch("a mix of 12", server, mixed, sum(map(stored_bytes, parts)), 1.5)
 
 
