@@ -27,6 +27,7 @@ SMALL_PAGES = {
 @pytest.fixture(autouse=True)
 def all_tables_are_large(monkeypatch):
     monkeypatch.setattr(source, "RANDOM_ACCESS_BYTES", 0)
+    monkeypatch.setattr(source, "_LEAST_PAGED_BYTES", 0)
     monkeypatch.setattr(page_cache, "_LEAST_TRIMMED_BYTES", 2000)
 
 
@@ -119,6 +120,20 @@ def test_threads_under_a_small_budget(write, monkeypatch):
         loader = jd.Loader(dataset, 200, shuffle=shuffle, sharding="host", threads=4)
         for batch in islice(loader, 4):
             assert batch["text"].tolist() == [wanted[row] for row in batch["n"]]
+        loader.close()
+
+
+def test_tables_that_are_large_only_together_go_by_pages(write, monkeypatch, decoded):
+    monkeypatch.setattr(source, "RANDOM_ACCESS_BYTES", 1 << 30)
+    monkeypatch.setattr("jaxdata.order.decision.RANDOM_ACCESS_BYTES", 400_000)
+    wanted = texts(1000)
+    file = write({"text": wanted}, row_group_size=100)
+    next(iter(jd.Loader(jd.parquet(file), 100, shuffle=True, sharding="host", threads=0)))
+    assert not decoded
+    mixed = jd.mix([jd.parquet(file), jd.parquet(file)], [1, 1], length=2000)
+    batches = jd.Loader(mixed, 100, shuffle=True, sharding="host", threads=0)
+    assert sorted(text for batch in batches for text in batch["text"]) == sorted(wanted * 2)
+    assert sum(decoded) == 2000
 
 
 def test_damage_spoils_its_own_page_or_row(write):

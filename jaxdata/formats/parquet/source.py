@@ -38,6 +38,8 @@ _REACH = 16
 _PIECES_IN_A_SMALL_GROUP = 3
 # Shorter values take more room as spans than in the file, and are often codes of a dictionary.
 _LONG_VALUE_BYTES = 64
+# A smaller table is not worth loading the kernels for.
+_LEAST_PAGED_BYTES = 16 << 20
 
 
 def open_rows(
@@ -64,14 +66,13 @@ def _common_shape(groups: RowGroups, place: int, column: ArrowColumn) -> tuple[i
 
 
 def _rows(columns: Sequence[ArrowColumn], sizes: Sequence[Size], groups: RowGroups) -> "_Rows":
-    """The data alone decides the way of reading, since that decides which rows damage spoils."""
     long = [
         place
         for place, column in enumerate(columns)
         if column.is_binary and len(column.path) == 1 and not column.sizes
         if groups.chunks[:, place, INFLATED].sum() >= _LONG_VALUE_BYTES * groups.rows.sum()
     ]
-    if long and sum(size.nbytes for size in sizes) > RANDOM_ACCESS_BYTES:
+    if long and sum(size.nbytes for size in sizes) > _LEAST_PAGED_BYTES:
         return _RowsInParts(columns, sizes, groups, long)
     return _Rows(columns, sizes, groups)
 
@@ -218,7 +219,11 @@ class _LongValues(_Rows):
 
 
 class _RowsInParts(_Rows):
-    """A large table. Each column of long values is read by itself, and the others together."""
+    """Reads each column of long values by itself, and the others together.
+
+    A table that is shuffled whole is better off keeping Python's objects. The budget has no say in
+    the choice, since that decides which rows damage spoils.
+    """
 
     def __init__(
         self,
@@ -234,9 +239,17 @@ class _RowsInParts(_Rows):
         if others := [place for place in range(len(columns)) if place not in long]:
             self.parts.append(_Rows(*self._part(others), first.pages))
 
+    def _goes_by_pages(self, request: Request) -> bool:
+        return request.streaming or self.cache.nbytes > RANDOM_ACCESS_BYTES
+
     def read(self, request: Request) -> Batch:
+        if not self._goes_by_pages(request):
+            return super().read(request)
         return {name: each for part in self.parts for name, each in part.read(request).items()}
 
     def prefetch(self, request: Request) -> None:
+        if not self._goes_by_pages(request):
+            return super().prefetch(request)
         for part in self.parts:
             part.prefetch(request)
+        return None
