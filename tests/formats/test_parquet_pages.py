@@ -125,9 +125,10 @@ def test_threads_under_a_small_budget(write, monkeypatch):
 
 def test_tables_that_are_large_only_together_go_by_pages(write, monkeypatch, decoded):
     monkeypatch.setattr(source, "RANDOM_ACCESS_BYTES", 1 << 30)
-    monkeypatch.setattr("jaxdata.order.decision.RANDOM_ACCESS_BYTES", 400_000)
     wanted = texts(1000)
     file = write({"text": wanted}, row_group_size=100)
+    nbytes = jd.parquet(file).blocks.nbytes
+    monkeypatch.setattr("jaxdata.order.decision.RANDOM_ACCESS_BYTES", nbytes * 3 // 2)
     next(iter(jd.Loader(jd.parquet(file), 100, shuffle=True, sharding="host", threads=0)))
     assert not decoded
     mixed = jd.mix([jd.parquet(file), jd.parquet(file)], [1, 1], length=2000)
