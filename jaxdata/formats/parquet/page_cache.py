@@ -73,7 +73,7 @@ class _Page(NamedTuple):
     @property
     def is_mostly_taken(self) -> bool:
         """Whether trimming it loses no row that is due."""
-        return 2 * len(self.due()) <= np.count_nonzero(self.values.spans[:, 0])
+        return 2 * len(self.due()) <= int(np.count_nonzero(self.values.spans[:, 0]))
 
     def trimmed(self) -> "_Page":
         """The page with at most half of the rows that it has: those that are due soonest."""
