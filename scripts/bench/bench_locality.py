@@ -20,10 +20,12 @@ BATCH = 1024
 LENGTH = 2048
 PAYLOAD, MEGABYTES = 110_000, 40
 ROWS_A_READ = 1024
+# The default of a machine with 6 to 16 GB.
+BUDGET_MIB = "2048"
 
 
 def token_files() -> Path:
-    """100 sources of 8 files of 500 MiB, and a Megatron corpus of 2 GB. All are holes."""
+    """100 sources of 8 files of 500 MiB, and a Megatron corpus of 4 GB. All are holes."""
 
     def write(folder: Path) -> None:
         sizes = np.random.default_rng(0).integers(100, 4000, 1_000_000).astype(np.int32)
@@ -62,6 +64,7 @@ def fetched(server, label, dataset, row_bytes, hosts=1, most_bytes=3 << 30, shuf
 
 @case("locality/tokens")
 def tokens():
+    os.environ["JAXDATA_READ_CACHE_MIB"] = BUDGET_MIB
     with S3Server(token_files()) as server:
 
         def mix(sources):
@@ -75,16 +78,17 @@ def tokens():
             documents = jd.tokens(f"{server.url}/corpus.bin", storage_options=server.options)
             return jd.pack(documents, 2 * LENGTH)
 
+        for hosts in (1, 256):
+            yield fetched(server, "packed documents", packed(), 4 * LENGTH, hosts, 4 << 30)
         for hosts, most in [(1, 2 << 30), (8, 512 << 20), (256, 32 << 20)]:
             for sources in (12, 100):
                 yield fetched(server, f"a mix of {sources}", mix(sources), 2 * LENGTH, hosts, most)
-        for hosts in (1, 256):
-            yield fetched(server, "packed documents", packed(), 4 * LENGTH, hosts)
 
 
 @case("locality/records")
 def records():
     """TFRecord files with counts and no sidecars, so that each is indexed as it is read."""
+    os.environ["JAXDATA_READ_CACHE_MIB"] = BUDGET_MIB
     count = rows_of(PAYLOAD, MEGABYTES)
 
     def opened(server, first, files):

@@ -170,6 +170,11 @@ class Packed(View):
             return Pieces.of(Blocks.even(self.size))
         return replace(beneath.renumbered(self.rows_before), span_bytes=self._group_bytes)
 
+    @cached_property
+    def lookahead(self) -> int:  # type: ignore[override]
+        """The first rows of a group bring all of it, so a short lead is enough."""
+        return -(-super().lookahead // 4)
+
     def _inner(self, request: Request, counts: Indices, pieces: Indices) -> Request:
         inner = request.inner(*self._route(counts, pieces)[:2])
         inner.kept_by = "pack"
