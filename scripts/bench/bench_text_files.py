@@ -131,9 +131,6 @@ CONTENDERS = {
 
 def run_here(name: str, suffix: str, count: str, epochs: str, steps: str) -> None:
     """Prints each epoch's seconds, its steps, and the MiB by which the process grew."""
-    import jax
-
-    jax.devices()
     result = os.dup(1)
     os.dup2(2, 1)  # Ray logs to the standard output.
     start, files = CONTENDERS[name](), shards(suffix, int(count))
