@@ -296,7 +296,8 @@ def break_in(file: File, index: Index) -> DataError | None:
     offsets, problem = index["offsets"], index["problem"]
     if not problem:
         return None
-    return DataError(problem, file=file.path, record=len(offsets) - 1, offset=int(offsets[-1]))
+    record = index.get("count", len(offsets) - 1)  # Text has an offset for each piece.
+    return DataError(problem, file=file.path, record=record, offset=int(offsets[-1]))
 
 
 def check_compression(file: File, stated: str, actual: str | None) -> None:

@@ -60,7 +60,6 @@ class Json(Syntax):
     def survey(self, data: bytes, header: Header) -> Survey:
         with suppress(pa.ArrowException, OverflowError, UnicodeError):
             batch = _by_arrow(data, None)
-            batch.validate(full=True)  # Old releases let bad UTF-8 and broken lists through.
             found = dict(zip(batch.schema.names, map(kinds.kind_of, batch.columns), strict=True))
             return Survey(batch.num_rows, found, _shapes(batch, found))
         rows = list(_by_python(data))
@@ -82,6 +81,7 @@ def _by_arrow(data: bytes, schema: pa.Schema | None) -> pa.RecordBatch:
         arrow_json.ReadOptions(use_threads=False, block_size=len(data) + 1),
         arrow_json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=others),
     )
+    table.validate(full=True)  # Old releases let bad UTF-8 and broken lists through.
     return one_batch(table)
 
 

@@ -22,7 +22,7 @@ MOST_ROW_BYTES = 64 << 20
 MOST_COLUMNS = 50_000
 # A compressed file may inflate to so many times its size, or to so many bytes if that is more.
 MOST_RATIO = 200
-FREE_INFLATED_BYTES = 64 << 20
+FREE_INFLATED_BYTES = 32 << 20
 # Orders, and so saved states, depend on these. Each column costs a piece some calls.
 PIECE_BYTES = 512 << 10
 _PIECE_BYTES_A_COLUMN = 8 << 10
