@@ -137,7 +137,7 @@ class Inflater:
             member = self._member
             try:
                 content: bytes = member.decompress(self._input, most)
-            except getattr(member, "error", zlib_ng.error) as error:
+            except getattr(member, "error", zlib_ng.error) as error:  # type: ignore[misc]
                 if "too much memory" in str(error):
                     advice = "Raise JAXDATA_READ_CACHE_MIB to 2048, or compress it without --long"
                     raise self._broken(f"has a window over the memory budget. {advice}") from None

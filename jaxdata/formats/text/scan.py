@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ FREE_INFLATED_BYTES = 32 << 20
 PIECE_BYTES = 512 << 10
 _PIECE_BYTES_A_COLUMN = 8 << 10
 _MOST_PIECE_BYTES = 4 << 20
+_USUAL_RATIO = 6
 _READS_AHEAD = 8
 _MOST_THREADS = 8
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
@@ -80,6 +82,20 @@ class Stream:
             )
         return inflater.read(length)
 
+    def probe(self) -> None:
+        """Refuses a file that inflates without end from its start, before any row is parsed."""
+        if self.compression:
+            inflater = Inflater(self._file, self.compression)
+            inflater.pieces_ahead = 1
+            with suppress(BrokenStream):  # The scan says where.
+                while self._inflated(inflater, 4 * PIECE_BYTES):
+                    if (
+                        not _USUAL_RATIO * inflater.consumed
+                        < inflater.position
+                        < 2 * FREE_INFLATED_BYTES
+                    ):
+                        break
+
     def take(self, length: int) -> bytes:
         taken, self.data = self.data, self.data[length:]
         self.offset += length
@@ -105,6 +121,7 @@ class _Cutter:
 
     def header(self) -> Header:
         stream = self.stream
+        stream.probe()
         stream.read_on(PIECE_BYTES)
         stream.skip_byte_order_mark()
         while not (found := self.syntax.header(stream.data, stream.ended)):
@@ -150,7 +167,7 @@ def _scan(syntax: Syntax, file: File) -> Index:
     except ValueError as error:
         raise DataError(f"The first line cannot be read. {error}", file=file.path) from None
     found: dict[str, Any] = dict.fromkeys(header.get("names", ()))
-    counts, flawed, shapes, bad = list[int](), [], [], None
+    counts, flawed, shapes, bad = list[int](), [], list[kinds.Shapes](), None
     threads = min(usable_cores(), _MOST_THREADS)
     for piece, results in ordered_map(
         partial(_survey, syntax, header), cutter.pieces(header), threads

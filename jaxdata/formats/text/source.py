@@ -52,8 +52,8 @@ def open_rows(
         _log.warning("Nothing can be read past a break. %s", error)
     found = kinds.merged([syntax.columns, *(index["kinds"] for index in indexes)])
     if not found:
-        error = next(filter(None, map(partial(_first_error, False), files, indexes)), None)
-        raise error or DataError("It is empty, so it has no columns.", file=files[0].path)
+        errors = filter(None, map(partial(_first_error, False), files, indexes))
+        raise next(errors, DataError("It is empty, so it has no columns.", file=files[0].path))
     if names is None:
         names = [name for name in found if not syntax.is_filler(name, found[name])]
     names = checked_names(names, list(found))
