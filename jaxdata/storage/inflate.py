@@ -59,17 +59,17 @@ class _ZstdFrame:
             None, {zstd.DecompressionParameter.window_log_max: most}
         )
         self.eof, self.unused_data, self.unconsumed_tail = False, b"", b""
+        self.needs_input = True
         self.nbytes = _ZSTD_STATE_BYTES + _USUAL_ZSTD_WINDOW
         if len(head) > 5 and not head[4] & 0x20:  # The frame states its window.
             window = (8 + (head[5] & 7)) << (7 + (head[5] >> 3))
             self.nbytes = _ZSTD_STATE_BYTES + min(window, 1 << most)
 
     def decompress(self, data: bytes, most: int) -> bytes:
-        # It keeps the input that it has no room for, which would pile up.
-        data, self.unconsumed_tail = (data, b"") if self._inner.needs_input else (b"", data)
         content: bytes = self._inner.decompress(data, most)
-        if self._inner.eof:
-            self.eof, self.unused_data = True, self._inner.unused_data + self.unconsumed_tail
+        self.eof, self.unused_data = self._inner.eof, self._inner.unused_data
+        # It keeps the input that it has no room for, so more would pile up.
+        self.needs_input = self._inner.needs_input
         return content
 
 
@@ -133,8 +133,8 @@ class Inflater:
                 bits = _WINDOW_BITS.get(self._compression)
                 self._member = zlib_ng.decompressobj(bits) if bits else _ZstdFrame(rest)
             # Without input there may still be output, which the last call had no room for.
-            exhausted = not (self._input or self._refill())
             member = self._member
+            exhausted = getattr(member, "needs_input", True) and not (self._input or self._refill())
             try:
                 content: bytes = member.decompress(self._input, most)
             except getattr(member, "error", zlib_ng.error) as error:  # type: ignore[misc]

@@ -303,6 +303,14 @@ def test_streams_may_have_several_members_or_be_cut_or_damaged(packer):
         jd.jsonl(written(first + b"junk" * 9), on_error="substitute")
 
 
+def test_many_zstd_frames_take_in_no_more_than_they_need(monkeypatch):
+    monkeypatch.setattr(inflate, "_PIECE_BYTES", 256)
+    frame = zstd.compress(bytes(4096))
+    inflater = inflate.Inflater(jd.ShardedFiles.find_files(written(frame * 500), None)[0], "zstd")
+    assert b"".join(inflater.read(1024) for _ in range(400)) == bytes(100 * 4096)
+    assert inflater.consumed <= 100 * len(frame) + 256
+
+
 @pytest.mark.parametrize("read", [jd.jsonl, jd.csv, jd.text])
 def test_an_endless_line_or_stream_is_refused_in_little_memory(read, monkeypatch):
     monkeypatch.setattr(scan, "MOST_ROW_BYTES", 1 << 20)
