@@ -1,6 +1,7 @@
 """Long text and bytes of large tables, which are read page by page."""
 
 import pickle
+import threading
 from itertools import islice
 
 import numpy as np
@@ -42,9 +43,15 @@ def write(tmp_path):
 
 @pytest.fixture
 def decoded(monkeypatch):
-    """The rows of each page that is decoded."""
-    rows, decode = [], PageDecoder.decode
-    monkeypatch.setattr(PageDecoder, "decode", lambda *a: rows.append(a[1].rows) or decode(*a))
+    """The rows of each page that this thread decodes. An earlier test's may still be at work."""
+    rows, decode, thread = [], PageDecoder.decode, threading.current_thread()
+
+    def counting(decoder, header, *rest):
+        if threading.current_thread() is thread:
+            rows.append(header.rows)
+        return decode(decoder, header, *rest)
+
+    monkeypatch.setattr(PageDecoder, "decode", counting)
     return rows
 
 
@@ -88,7 +95,10 @@ def test_other_pages_and_columns_are_left_to_pyarrow(write):
 def test_the_pages_of_other_writers(real_files, monkeypatch):
     monkeypatch.setattr(source, "_LONG_VALUE_BYTES", 0)
     for path in sorted((real_files / "parquet").glob("*/*.parquet")):
-        table = pq.ParquetFile(path).read()
+        try:
+            table = pq.ParquetFile(path).read()
+        except (OSError, pa.ArrowException):  # in older releases
+            continue
         names = [field.name for field in table.schema if field.type in (pa.string(), pa.binary())]
         if names and len(table):
             rows = jd.parquet(path, names).to_numpy()

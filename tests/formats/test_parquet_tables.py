@@ -155,7 +155,10 @@ def leaves(value):
 
 def test_the_files_of_other_writers(real_files):
     for path in sorted((real_files / "parquet/parquet_testing").iterdir()):
-        wanted = pq.ParquetFile(path).read()
+        try:
+            wanted = pq.ParquetFile(path).read()
+        except (OSError, pa.ArrowException):  # in older releases
+            continue
         dataset = jd.parquet(path, fill=0)
         assert len(dataset) == len(wanted), path
         if not len(wanted):
