@@ -49,9 +49,9 @@ class Autotuner:
 
     @property
     def slack(self) -> float:
-        """How many times the usual seconds a chunk may take.
+        """How many times larger than usual a chunk may be.
 
-        Many threads queue for the GIL. Smaller chunks would make up for that by queueing more.
+        Each holds the GIL for about the same time whatever its size, and many threads queue for it.
         """
         return min(max(self.threads / 2, 1), _MOST_SLACK)
 
@@ -75,13 +75,12 @@ class Autotuner:
         self._seconds = self._seconds * _MEMORY + chunk.read_seconds * chunk.threads
         step_seconds = self._seconds / self._steps + self._place_seconds
         slots = self.threads + 2
-        cost = step_seconds / self.slack
-        fitting = (min(size / step_bytes, time / cost) for size, time in _CHUNK_LIMITS)
-        count = min(max(fitting), 4 * chunk.count)
+        room = max(int(self._ahead_bytes / step_bytes), 2)
+        usual = max(min(size / step_bytes, time / step_seconds) for size, time in _CHUNK_LIMITS)
+        count = min(usual * self.slack, max(room / slots, usual), 4 * chunk.count)
         if self._prefetch is not None:
             count = min(count, self._prefetch / slots)
         self.count = max(min(int(count), self._counts[1]), self._counts[0])
-        room = max(int(self._ahead_bytes / step_bytes), 2)
         self.ahead = max(self._prefetch or min(self.count * slots, room), self.count)
         slow = self.count == 1 and step_seconds > _SLOW_STEP_SECONDS
         self.sharing = -(-self.threads // self.ahead) if slow else 1

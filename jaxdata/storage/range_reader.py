@@ -30,7 +30,7 @@ _WARM_LOAD_BYTES_A_RANGE = 2 << 10
 # Half of it is announced at a time, which makes requests of 2 MiB in each of 256 streams.
 _LOOKAHEAD_BYTES = 1 << 30
 _MOST_LOOKAHEAD_ROWS = 1 << 20
-_BUSY_SECONDS = 0.02
+_BUSY_SECONDS = 0.1
 
 
 class Records(NamedTuple):
