@@ -123,6 +123,15 @@ def test_a_mix_resumes_with_another_batch_size_on_the_same_rows(shuffle):
     assert sorted(second.batch_at(6)) == sorted([*first.batch_at(6), *first.batch_at(7)])
 
 
+def test_packed_rows_are_as_large_as_their_documents():
+    class Documents(Files):
+        def read(self, request):
+            return np.ones((len(request), 100), np.int32)
+
+    packed = jd.pack(jd.from_source(Documents([20_000])), 200, lengths=np.full(20_000, 100))
+    assert order_of(packed, 8)["kind"] == "stream"
+
+
 def test_settings_are_checked_and_kept():
     with pytest.raises(ValueError, match="parallelism"):
         jd.StreamShuffle(parallelism=0)

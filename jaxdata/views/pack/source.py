@@ -168,7 +168,9 @@ class Packed(View):
         beneath = self.child.pieces
         if beneath.rows is not None:  # Each group has examples from all over.
             return Pieces.of(Blocks.even(self.size))
-        return replace(beneath.renumbered(self.rows_before), span_bytes=self._group_bytes)
+        # A group has the bytes of all its blocks, and not just of the one that it starts in.
+        blocks = replace(beneath.blocks.renumbered(self.rows_before), nbytes=beneath.blocks.nbytes)
+        return replace(beneath, blocks=blocks, span_bytes=self._group_bytes)
 
     @cached_property
     def lookahead(self) -> int:  # type: ignore[override]
