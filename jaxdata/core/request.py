@@ -54,6 +54,7 @@ class Request:
     # Gives a word for each row that tells apart the uses of one index. Only random steps call it.
     salt: Callable[[], Array] | None = None
     # How many streams this process reads, if they follow `pieces` and not the rows' numbers.
+    # Unlike `streaming`, whether it is 0 never depends on the hosts or on memory.
     streams: int = 0
 
     @classmethod

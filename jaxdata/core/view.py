@@ -101,8 +101,8 @@ class View(Source):
         routes, parts = list(self._routes(request.indices)), []
         for indices, rows, child in routes:
             part = request.inner(indices, rows)
-            if request.streaming and self.stays_streaming(request.streams):
-                part.streaming, part.streams = True, request.streams
+            part.streaming = request.streaming and self.stays_streaming(request.streams)
+            part.streams = request.streams
             parts.append((self.children[child], part))
         if self.may_draw and (self.repeats_rows or len(self.children) > 1):
             salts = _Salts(request.indices, routes, [])

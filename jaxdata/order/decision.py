@@ -6,7 +6,6 @@ order follows. That of a mix has a decision for each of its "parts".
 
 import math
 from collections.abc import Iterator
-from operator import itemgetter
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -193,7 +192,8 @@ class OrderTree:
         """
         if not self._parts:
             lanes = self.decision.get("parallelism", self.source.size)
-            return (positions % lanes).astype(np.uint64) * _GOLDEN + self._first_seat
+            found: Array = (positions % lanes).astype(np.uint64) * _GOLDEN + self._first_seat
+            return found
         mix, seats = self.source.mixture, np.empty(len(positions), np.uint64)
         for number, rows, counts in mix.schedule.scattered(epochs * mix.size + positions):
             seats[rows] = self._parts[number].seats(*np.divmod(counts, mix.children[number].size))
@@ -210,8 +210,8 @@ class OrderTree:
             return SequentialOrder()
         if decision["kind"] == "global":
             return GlobalOrder(source.size, self.seed)
-        blocks, sizes = blocks_of(decision, source), itemgetter("buffer_size", "parallelism")
-        numbers = self.seed, *sizes(decision)
+        blocks = blocks_of(decision, source)
+        numbers = self.seed, decision["buffer_size"], decision["parallelism"]
         if decision["kind"] == "stream":
             return StreamOrder(blocks.starts, source.pieces.rows, *numbers, decision["streams"])
         blocks = Blocks(blocks.starts, blocks.file_starts, sequential=decision["sequential"])

@@ -221,8 +221,8 @@ class _LongValues(_Rows):
 class _RowsInParts(_Rows):
     """Reads each column of long values by itself, and the others together.
 
-    A table that is shuffled whole is better off keeping Python's objects. The budget has no say in
-    the choice, since that decides which rows damage spoils.
+    A table that is shuffled whole is better off keeping Python's objects. Neither the budget nor
+    the hosts have a say in the choice, since that decides which rows damage spoils.
     """
 
     def __init__(
@@ -240,7 +240,7 @@ class _RowsInParts(_Rows):
             self.parts.append(_Rows(*self._part(others), first.pages))
 
     def _goes_by_pages(self, request: Request) -> bool:
-        return request.streaming or self.cache.nbytes > RANDOM_ACCESS_BYTES
+        return request.streams > 0 or self.cache.nbytes > RANDOM_ACCESS_BYTES
 
     def read(self, request: Request) -> Batch:
         if not self._goes_by_pages(request):

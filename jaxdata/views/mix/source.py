@@ -190,8 +190,8 @@ class Mix(View):
             part.epochs = epochs[rows]
             part.seed = ordering.seed if ordering else part_seed(request.seed, number)
             part.ordering = ordering if child.mixture else None
-            if request.streaming and ordering and ordering.streaming:
-                part.streaming, part.streams = True, request.streams
+            if ordering and ordering.streaming:
+                part.streaming, part.streams = request.streaming, request.streams
             yield child, part
 
     def _quickest_parts(self, request: Request, draws: Indices) -> Iterable[tuple[Source, Request]]:
@@ -199,8 +199,9 @@ class Mix(View):
             return self.parts(request, draws)
         part = request.inner(draws[3])
         part.epochs = draws[2]
-        if request.streaming and request.ordering and self._merged.stays_streaming(request.streams):
-            part.streaming, part.streams = True, request.streams
+        if request.ordering:
+            part.streaming = request.streaming and self._merged.stays_streaming(request.streams)
+            part.streams = request.streams
         if self.may_draw:  # Children that share a dataset must not share its draws.
             part.salt = lambda: draws[0] * self.size + request.indices
         return [(self._merged.whole, part)]
