@@ -60,7 +60,7 @@ def one_pass(
         return request, batch, load
 
     # Reads of a compressed file that overtook each other would inflate it again from its start.
-    threads = 1 if source.blocks.sequential else min(usable_cores(), _MOST_THREADS)
+    threads = 1 if source.pieces.blocks.sequential else min(usable_cores(), _MOST_THREADS)
     results = ordered_map(read, requests(), threads, depth=threads + 1)
     if serving.get():  # A from_source object is at work, and no other thread would get a turn.
         results = (read(request) for request in requests())
