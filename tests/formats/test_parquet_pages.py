@@ -167,6 +167,16 @@ def test_damage_spoils_its_own_page_or_row(write):
         jd.parquet(file)[bad[1]]
 
 
+@pytest.mark.parametrize("kind", [pa.string(), pa.dictionary(pa.int32(), pa.string())])
+def test_codes_outside_their_dictionary_are_damage(write, kind):
+    file = write({"text": pa.array(texts(3) * 20).cast(kind)}, compression="none")
+    content = file.read_bytes()
+    # The dictionary's header then counts one value, and not three.
+    rewrite(file, content.replace(b"\x4c\x15\x06", b"\x4c\x15\x02", 1))
+    with pytest.raises(jd.DataError, match="Row group 0 is damaged"):
+        jd.parquet(file).to_numpy()
+
+
 def test_fuzz_parquet_pages(write, monkeypatch):
     wanted = [None if row % 5 == 0 else text for row, text in enumerate(texts(20) * 2 + texts(60))]
     options = {"data_page_size": 1000, "dictionary_pagesize_limit": 4500, "write_batch_size": 10}

@@ -1,8 +1,10 @@
+import bz2
 import csv
 import gzip
 import io
 import json
 import logging
+import lzma
 import os
 import pickle
 import random
@@ -172,6 +174,8 @@ def test_odd_tables_read_as_the_clean_one(content, settings):
         ("a,b,a\n1,2,3\n", "'a' more than once.*names="),
         (TABLE.encode("cp1252"), "Line 5: .*encoding="),
         (TABLE.encode("utf-16"), "UTF-16"),
+        (bz2.compress(TABLE.encode()), "bzip2.*gzip or zstd"),
+        (lzma.compress(TABLE.encode()), "xz.*gzip or zstd"),
         ("", "empty"),
     ],
 )
@@ -188,12 +192,31 @@ def test_a_column_of_csv_gets_the_type_that_pyarrow_gives_it():
     name = written("".join(",".join(line) + "\n" for line in lines))
     options = pa.csv.ConvertOptions(null_values=["", " ", "NA", " NA"], true_values=[])
     theirs = pa.csv.read_csv(name, convert_options=options).schema
-    numeric = [field for field in theirs if field.type in (pa.int64(), pa.float64())]
+    # Hexadecimal numbers stay text, as in pandas.
+    decimal = [
+        field for field, *texts in zip(theirs, *fields, strict=True) if "x" not in str(texts)
+    ]
+    numeric = [field for field in decimal if field.type in (pa.int64(), pa.float64())]
     ours = jd.core.source.source_of(jd.csv(name, thousands=" ")).indexes[0]["kinds"]
     assert len(numeric) > 50
     assert {n: kind for n, kind in ours.items() if kind in ("int64", "float64")} == {
         field.name: np.dtype(field.type.to_pandas_dtype()).name for field in numeric
     }
+
+
+@pytest.mark.parametrize(
+    ("content", "settings", "expected"),
+    [
+        (f'a,b\n0x{"F" * 16},"1"\n2,3\n', {}, {"a": ["0x" + "F" * 16, "2"], "b": [1, 3]}),
+        ("Hi, you\t1\n", {"names": ["a", "b"]}, {"a": ["Hi, you"], "b": [1]}),
+        ("a (m, s);b\n1,5;2\n", {"decimal": ","}, {"a (m, s)": [1.5], "b": [2]}),
+        ("a\n1\n0\nTRUE\n", {"types": {"a": bool}}, {"a": [True, False, True]}),
+        ("a\n007\n", {"types": {"a": object}}, {"a": ["007"]}),
+        ('a,b\n"1,000",1\n', {"types": {"a": int}, "thousands": ","}, {"a": [1000], "b": [1]}),
+    ],
+)
+def test_fields_are_not_taken_for_what_they_only_resemble(content, settings, expected):
+    assert columns(jd.csv(written(content), **settings)) == expected
 
 
 def test_gaps_and_chosen_types():
@@ -212,6 +235,8 @@ def test_gaps_and_chosen_types():
         jd.csv(name, ["x"], decimal=",")[0]
     marked = jd.csv(written("a,b\n1.5,?\n ?,x\n ,y\n", "marked"), gaps=["?"], fill=0)
     assert columns(marked) == {"a": [1.5, 0, 0], "b": [None, "x", "y"]}
+    with pytest.raises(TypeError, match="cannot be float16"):
+        jd.csv(name, ["x"], types={"x": "float16"})
     with pytest.raises(KeyError, match="types names 'y'"):
         jd.csv(name, ["x"], types={"y": int})
 

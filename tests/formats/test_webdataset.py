@@ -192,6 +192,26 @@ def test_a_sample_of_links_is_not_lost_in_silence(shard, caplog, kind, place):
     assert "links" in caplog.text
 
 
+def test_a_link_with_a_field_of_its_own_is_not_lost_in_silence(shard):
+    link = tarfile.TarInfo("copy.png")
+    link.type, link.linkname = tarfile.LNKTYPE, "0000.jpg"
+    with pytest.raises(jd.DataError, match=r"links.*{'png': 1}"):
+        jd.webdataset(shard(link.tobuf() + tar(samples([0]))), fields={"image": "jpg;png"})
+
+
+def test_a_second_image_of_few_samples_is_not_lost_in_silence(shard):
+    file = shard([*samples(range(4)), ("0003.png", b"mask")])
+    with pytest.raises(jd.DataError, match=r"two images.*'png': 1.*fields="):
+        jd.webdataset(file)
+    masks = jd.webdataset(file, fields=["jpg", "png"], fill={"png": b""}).to_numpy()["png"]
+    assert masks.tolist() == [b"", b"", b"", b"mask"]
+
+
+def test_files_that_are_numbered_after_a_dot_are_not_one_sample(shard):
+    with pytest.raises(jd.DataError, match=r"256 different fields.*no dot in the key"):
+        jd.webdataset(shard((f"cat.{n}.jpg", b"x") for n in range(300)))
+
+
 def test_a_field_twice(shard):
     with pytest.raises(jd.DataError, match="two 'cls'"):
         jd.webdataset(shard([("a.cls", b"1"), ("a.CLS", b"2")]))[0]

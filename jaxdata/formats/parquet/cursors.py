@@ -124,7 +124,13 @@ class Cursor:
             page_checksum_verification=True,
         )
         stored = list(filter(set(reader.schema_arrow.names).__contains__, names))
-        yield from reader.iter_batches(rows, [number], stored, use_threads=False)
+        coded = None
+        for batch in reader.iter_batches(rows, [number], stored, use_threads=False):
+            if coded is None:
+                coded = [n for n, t in enumerate(batch.schema.types) if "dictionary<" in str(t)]
+            for place in coded:  # Damaged codes may lie outside their dictionary.
+                batch.column(place).validate(full=True)
+            yield batch
 
     def advance(self, rows: int, request: Request) -> Any:
         """The next record batch, which must have this many rows."""

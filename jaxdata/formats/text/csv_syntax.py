@@ -33,7 +33,7 @@ _BOOLS = {
     f"{word}_values": [s + each for each in (word, word.title(), word.upper()) for s in ("", " ")]
     for word in ("true", "false")
 }
-_INTEGER = r"^ *[-+]?\d+ *$"
+_INTEGER = r"^\s*[-+]?\d+\s*$"
 _NUMBER = r"^ *[-+]?(\d+|\d{1,3}([., '’\xa0 ]\d{3})+)([.,]\d+)?([eE][-+]?\d+)? *$"  # noqa: RUF001
 _is_number = re.compile(_NUMBER).match
 _PLAIN = [None, "int64", "float64"]
@@ -86,7 +86,10 @@ class Csv(Syntax):
         if first_line and not self.separator:
             with suppress(csv.Error):  # There is one column.
                 sample = first_line[0].strip(b"\r\n")[:4096].decode("latin-1")
-                dialect = csv.Sniffer().sniff(sample, _SEPARATORS)
+                sniffer = csv.Sniffer()
+                # Text has commas far more often than tabs, and so may numbers.
+                sniffer.preferred = [*"\t;,"] if self.decimal == "," else [*"\t,;"]
+                dialect = sniffer.sniff(sample, _SEPARATORS)
                 header |= {"separator": dialect.delimiter, "spaced": dialect.skipinitialspace}
         rows = self.split(head[start:], header, final)
         if not (len(rows) or final):
@@ -118,7 +121,10 @@ class Csv(Syntax):
 
     def type_of(self, name: str, kind: Kind) -> pa.DataType:
         if name in self.types:
-            return pa.from_numpy_dtype(np.dtype(self.types[name]))
+            dtype = np.dtype(self.types[name])
+            if dtype == np.float16 or dtype.kind in "cVm":
+                raise TypeError(f"types[{name!r}] cannot be {dtype}. Cast the column in a map.")
+            return pa.string() if dtype.hasobject else pa.from_numpy_dtype(dtype)
         if kind == WRITTEN and not (self.decimal or self.thousands):
             raise ValueError(
                 f"Column {name!r} has numbers with commas or groups of digits, as in 1,234. Pass "
@@ -176,20 +182,37 @@ class Csv(Syntax):
         """The count of rows, and the kinds that pyarrow finds for the columns not `known`."""
         names = [name for name in header["names"] if name not in known]
         batch = self._read(data, header, strings_can_be_null=True, include_columns=names)
-        kinds = {}
+        kinds, doubtful = {}, []
+        # pyarrow takes 0xFFFFFFFFFFFFFFFF for -1, where pandas sees text.
+        may_be_hexadecimal = b"0x" in data or b"0X" in data
         for name, array in zip(names, batch.columns, strict=True):
             try:
                 kinds[name] = WRITTEN if _all_match(array, _NUMBER) else kind_of(array)
+                doubtful += [name] * (may_be_hexadecimal and kinds[name] == "int64")
             except OverflowError:
-                as_text = {"column_types": {name: pa.string()}, "include_columns": [name]}
-                digits = self._read(data, header, strings_can_be_null=True, **as_text)[0]
-                kinds[name] = "text" if _all_match(digits, _INTEGER) else "float64"
+                kinds[name] = "float64"
+                doubtful.append(name)
+        if doubtful:
+            types = dict.fromkeys(doubtful, pa.string())
+            as_text = {"column_types": types, "include_columns": doubtful}
+            texts = self._read(data, header, strings_can_be_null=True, **as_text)
+            for name, array in zip(doubtful, texts.columns, strict=True):
+                # Such floats are integers over 64 bits, and such integers are not decimal.
+                if _all_match(array, _INTEGER) == (kinds[name] == "float64"):
+                    kinds[name] = "text"
         return batch.num_rows, kinds
 
     def parse(self, data: bytes, header: Header, schema: pa.Schema) -> pa.RecordBatch:
         types = dict(zip(schema.names, schema.types, strict=True))
         is_written = self.decimal == "," or self.thousands
-        written = {n: pa.string() for n in types if is_written and pa.types.is_floating(types[n])}
+        written = {
+            name: pa.string()
+            for name, kind in types.items()
+            if (is_written and pa.types.is_floating(kind))
+            # Only a chosen type can have integers with marks, or 0 and 1 as its bools.
+            or (name in self.types and self.thousands and pa.types.is_integer(kind))
+            or (name in self.types and kind == pa.bool_())
+        }
         data = as_utf8(data, self.encoding)
         batch = self._read(data, header, column_types=types | written, include_columns=[*types])
         arrays = [

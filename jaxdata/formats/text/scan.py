@@ -1,6 +1,7 @@
 """Indexes a text file: cuts it into pieces of whole rows, and finds the types of its columns."""
 
 import codecs
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
@@ -31,6 +32,7 @@ _MOST_PIECE_BYTES = 4 << 20
 _USUAL_RATIO = 6
 _READS_AHEAD = 8
 _MOST_THREADS = 8
+_OTHER_PACKERS = re.compile(rb"BZh[1-9]1AY&SY|\xfd7zXZ\0|\x04\x22\x4d\x18")
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 
 
@@ -102,6 +104,8 @@ class Stream:
         return taken
 
     def skip_byte_order_mark(self) -> None:
+        if _OTHER_PACKERS.match(self.data):
+            raise ValueError("The file is in bzip2, xz or LZ4. Inflate it, or use gzip or zstd.")
         if self.data.startswith(_WIDE_MARKS) or b"\0" in self.data[:2]:
             raise ValueError("The file is in UTF-16 or UTF-32, or is not text. Save it as UTF-8.")
         self.take(len(codecs.BOM_UTF8) * self.data.startswith(codecs.BOM_UTF8))

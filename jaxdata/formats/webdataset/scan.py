@@ -14,7 +14,7 @@ from jaxdata.storage.file import File
 from jaxdata.storage.index import Index, Indexer, Summary, has_sound_offsets
 from jaxdata.storage.inflate import BrokenStream, compression_of
 
-_MOST_FIELDS = 256
+MOST_FIELDS = 256
 _MOST_INFLATED_SAMPLE_BYTES = 4 << 30
 _HOP_BYTES = 32 * BLOCK
 
@@ -114,8 +114,8 @@ class Headers:
         self.at, self.needed, self.is_stuck = at, BLOCK, False
         self.state = np.array([-1, 0, 0, 0])
         self._buffers = kernels.name_buffer(), kernels.name_buffer()
-        self._names = np.zeros(_MOST_FIELDS * MOST_FIELD_BYTES, np.uint8)
-        self._notes = np.zeros((4, _MOST_FIELDS), np.int64)
+        self._names = np.zeros(MOST_FIELDS * MOST_FIELD_BYTES, np.uint8)
+        self._notes = np.zeros((4, MOST_FIELDS), np.int64)
 
     def step(self, content: bytes | memoryview) -> Indices:
         """The offsets of the samples that start in `content`."""
@@ -129,7 +129,7 @@ class Headers:
 
     def fields(self) -> dict[str, list[int]]:
         notes = self._notes.T[: self.state[kernels.FIELD_COUNT]].tolist()
-        names = self._names.reshape(_MOST_FIELDS, -1)
+        names = self._names.reshape(MOST_FIELDS, -1)
         return {
             name[:length].tobytes().decode(errors="surrogateescape"): sizes
             for name, (length, *sizes) in zip(names, notes, strict=False)

@@ -19,7 +19,7 @@ from jaxdata.errors import DataError, whole_number
 from jaxdata.formats.indexed import IndexedFiles
 from jaxdata.formats.webdataset import kernels
 from jaxdata.formats.webdataset.fields import NAMING, Field, chosen_fields
-from jaxdata.formats.webdataset.scan import INDEXER, WALKER, Headers
+from jaxdata.formats.webdataset.scan import INDEXER, MOST_FIELDS, WALKER, Headers
 from jaxdata.indices import Array, Indices
 from jaxdata.runtime.lazy import cached_property
 from jaxdata.storage.file import File
@@ -56,6 +56,11 @@ class Samples(IndexedFiles):
                 sizes[name].update(extremes)
         links = {name[:-1]: counts.pop(name) for name in list(counts) if name.endswith("/")}
         samples = self.size if self.summaries else seen[0]["count"]
+        if fields is not None:  # A field that is asked for may be in links alone.
+            counts.update(dict.fromkeys(links, 0))
+        elif full := [each["fields"] for each in seen if len(each["fields"]) == MOST_FIELDS]:
+            problem = f"It has {MOST_FIELDS} different fields or more, such as {[*full[0]][-3:]}."
+            self._refuse(f"{problem} {NAMING}", [*full[0]][-1], lenient)
         self.fields = chosen_fields(fields, counts, samples, samples < self.size, fill)
         self.fill = dict(fill)
         for column in fill.keys() - self.fields:
@@ -73,6 +78,14 @@ class Samples(IndexedFiles):
                 f"stray files, such as a README, remove them. {NAMING}"
             )
             self._refuse(problem, next(iter(rare)), lenient)
+        images = self.fields["image"].names if fields is None and "image" in self.fields else ()
+        found = Counter({name: counts[name] for name in images if counts[name]})
+        if len(found) > 1 and found.total() > samples:
+            problem = (
+                f"Some of {samples:,} samples have two images: by field, {dict(found)}. Name the "
+                "columns in fields=, and give the rare one a value in fill=."
+            )
+            self._refuse(problem, found.most_common()[-1][0], lenient)
         arrays = [column for column, field in self.fields.items() if field.kind == "array"]
         for column in shapes.keys() - arrays:
             raise KeyError(f"shapes names {column!r}, but the .npy columns are {arrays}.")
