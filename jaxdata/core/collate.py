@@ -131,13 +131,14 @@ def _stack(values: Sequence[Any], request: Request) -> Batch:
     if types == {type(None)}:
         return None
     if types == {np.datetime64, type(None)}:
+        request.report.batchwise = True
         return np.array(values, "datetime64")
     if type(None) in types:
         index = next(i for i, value in zip(request.indices, values, strict=True) if value is None)
         raise ValueError(f"it is None in example {index}. Give it a value there.")
     if list in types and isinstance(first := next(innermost(values), None), Mapping):
         if _is_text_record(first):
-            return objects(map(unshared, values))
+            return _as_objects(values, request)
         if len(set(map(len, values))) > 1:
             raise ValueError(
                 "it holds lists of dicts of numbers, which need the same length in every example. "
@@ -150,7 +151,7 @@ def _stack(values: Sequence[Any], request: Request) -> Batch:
     arrays = values if types == {np.ndarray} else list(map(np.asarray, values))
     dtypes = set(map(attrgetter("dtype"), arrays))
     if any(dtype.kind in TEXT_OR_OBJECT_KINDS for dtype in dtypes):
-        return objects(map(unshared, values))
+        return _as_objects(values, request)
     if len(set(map(attrgetter("shape"), arrays))) > 1:
         return objects(map(np.array, arrays)).view(Uneven)
     if len(dtypes) > 1:
@@ -161,6 +162,12 @@ def _stack(values: Sequence[Any], request: Request) -> Batch:
     else:
         column[:] = arrays
     return column
+
+
+def _as_objects(values: Sequence[Any], request: Request) -> Array:
+    # Read by themselves, empty lists would be stacked as numbers.
+    request.report.batchwise |= any(type(value) is list and not value for value in values)
+    return objects(map(unshared, values))
 
 
 def _is_text_record(item: Any) -> bool:

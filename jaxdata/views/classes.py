@@ -24,8 +24,9 @@ def encoded(source: Source, column: str, classes: Iterable[Any] | None) -> Sourc
         classes, _ = _classes_of(source, column, "encode")
     elif isinstance(classes, set | frozenset):  # whose order differs from process to process
         classes = sorted(classes)
-    names = () if isinstance(classes, str) else tuple(map(_name, classes))
-    if isinstance(classes, str) or len(set(names)) < len(names):
+    names = tuple(map(_name, classes))
+    # A dict's numbers would be ignored.
+    if isinstance(classes, str | Mapping) or len(set(names)) < len(names):
         raise ValueError(f"classes must be a list of distinct names, not {classes!r}.")
     return Encoded(source, column, names)
 
@@ -69,6 +70,8 @@ def _path_of(source: Source, column: str) -> tuple[Any, ...]:
         raise TypeError(
             'This needs examples that are dicts. Make some with jd.zip({"label": ...}).'
         )
+    if not isinstance(column, str):
+        raise TypeError(f'Name a column, such as "label", in place of a {type(column).__name__}.')
     leaves = {column_name(p): (p, leaf) for p, leaf in jax.tree.leaves_with_path(source.spec)}
     if column not in leaves:
         raise KeyError(f"There is no column {column!r}. The columns are {list(leaves)}.")

@@ -245,8 +245,10 @@ def test_verify_accepts_examples_that_differ_late(run, path):
 def test_verify_decodes_images(run, path):
     write_images(path)
     (path / "dog/3.png").write_bytes(b"")
-    [bad] = run("verify", path, "--json", status=1)["bad"]
-    assert bad["file"] == str(path / "dog/3.png")
+    (path / "dog/depth.tif").write_bytes(floats := encode(photo(12, 16).convert("F"), "TIFF"))
+    (path / "dog/short.tif").write_bytes(floats[:-9])
+    found = [bad["file"] for bad in run("verify", path, "--json", status=1)["bad"]]
+    assert found == [str(path / "dog/3.png"), str(path / "dog/short.tif")]
 
 
 def test_verify_checks_a_gzip_checksum_despite_an_index(run, path):

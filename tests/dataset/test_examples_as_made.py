@@ -260,3 +260,13 @@ def test_real_files_give_the_examples_that_pyarrow_gives(name, real_files):
     dataset = jd.parquet(path, fill=0)
     for view in (dataset, dataset.map(same).map_batch(dict)):
         check(plain(list(view)), plain(pq.read_table(path).to_pylist()))
+
+
+@pytest.mark.parametrize(
+    ("blank", "value"), [([], ["a"]), ([], [{"name": "a"}]), (None, np.datetime64("2020-01-01"))]
+)
+def test_a_batch_of_blanks_is_the_same_however_many_are_read_together(blank, value):
+    rows = jd.from_source([{"n": n, "v": blank if n % 24 else value} for n in range(120)])
+    alone = [rows.get_batch(range(n, n + 8))["v"] for n in range(0, 120, 8)]
+    found = [batch["v"] for batch in jd.Loader(rows, 8)]
+    assert list(map(np.shape, found)) == list(map(np.shape, alone))

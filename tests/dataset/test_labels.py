@@ -87,8 +87,9 @@ def test_given_classes_fix_the_labels_and_name_a_cache(tmp_path):
         assert [classes[label] for label in rows["label"]] == BREEDS
     with pytest.raises(jd.DataError, match=r"record 3.*'akita' is not in classes"):
         table.encode("label", {"pug", "collie"}).to_numpy()
-    with pytest.raises(ValueError, match="distinct"):
-        table.encode("label", BREEDS)
+    for classes in (BREEDS, {"pug": 2, "collie": 1, "akita": 0}):
+        with pytest.raises(ValueError, match="list of distinct"):
+            table.encode("label", classes)
 
 
 @pytest.mark.parametrize(
@@ -104,6 +105,8 @@ def test_a_column_that_holds_no_classes_is_explained(call):
         call(table, "label")
     with pytest.raises(TypeError, match="not a class a row"):
         call(table, "wide")
+    with pytest.raises(TypeError, match="Name a column"):
+        call(table, np.arange(3))
     with pytest.raises(ValueError, match="freeze"):
         call(table.random_map(lambda example, rng: example), "text")
 

@@ -266,3 +266,40 @@ def test_lists_of_other_lengths_sizes_and_content():
     for bad, message in [([FRAMES[0], b"junk"], "not an image"), (FRAMES[0], "a list of images")]:
         with pytest.raises(jd.DataError, match=f"record 1.*{message}"):
             jd.decode_images(column(FRAMES, bad), 8).to_numpy()
+
+
+class Failing(list):
+    """Its first read after `error` is set raises that."""
+
+    error = None
+
+    def __getitem__(self, index):
+        error, self.error = self.error, None
+        if error:
+            raise error
+        return super().__getitem__(index)
+
+
+def test_a_bad_first_image_does_not_settle_the_mode():
+    images = column(b"", encode(photo(12, 18)), KINDS["opaque"][0], encode(MASK, "PNG"))
+    assert difference(jd.decode_images(images)[3]["image"], MASK.convert("RGB")).max() == 0
+    with pytest.raises(ValueError, match="row 1: The image has palette"):
+        jd.decode_images(column(b"", encode(MASK, "PNG")))
+
+
+def test_a_failed_read_does_not_settle_the_layout():
+    lists = jd.from_source(rows := Failing([{"image": FRAMES[:2]}] * 2))
+    assert lists.spec
+    rows.error = jd.DataError("It is damaged.", record=0)
+    assert len(jd.decode_images(lists)[1]["image"]) == 2
+    rows.error = ConnectionError("The network is down.")
+    with pytest.raises(ConnectionError):
+        jd.decode_images(lists)
+
+
+@pytest.mark.parametrize("wrap", [bytes, lambda data: {"bytes": data, "path": "a"}])
+def test_empty_lists_of_images_read_alone_as_among_others(wrap):
+    images = jd.decode_images(column([], [wrap(FRAMES[0])] * 2, []), 8)
+    for rows in ([0], [0, 2], [0, 1]):
+        assert images.get_batch(rows)["image"][0].shape == (0, 8, 8, 3)
+    assert images[1]["image"].shape == (2, 8, 8, 3)

@@ -12,7 +12,7 @@ import jaxdata as jd
 from jaxdata.formats.images import decode_into, decode_rgb
 from jaxdata.formats.images.coarse import decode_coarsely
 from jaxdata.formats.images.headers import jpeg_header, png_header
-from jaxdata.formats.images.pixels import open_image
+from jaxdata.formats.images.pixels import decode_whole, open_image
 from jaxdata.formats.images.png import decode_plain_png
 from jaxdata.formats.images.resize import resize
 
@@ -172,7 +172,7 @@ def test_what_is_no_image_is_refused():
         with pytest.raises(ValueError, match="not an image"):
             decode_rgb(data)
     with pytest.raises(ValueError, match="floats"):
-        decode_rgb(encode(photo().convert("F"), "TIFF"))
+        decode_whole(encode(photo().convert("F"), "TIFF"), "RGB")
 
 
 def test_the_pixel_limit_is_checked_before_decoding():

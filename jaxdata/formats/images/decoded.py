@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from itertools import pairwise
@@ -32,6 +32,7 @@ from jaxdata.views.substitute import OnError, with_error_policy
 
 _SCALE, _RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
 _PLANNED_TOGETHER = 32
+_ROWS_TRIED = 16
 
 
 def decode_images(
@@ -79,10 +80,7 @@ def decode_images(
     if crop == "random" and size is None:
         raise ValueError('crop="random" needs a size, as in decode_images(dataset, 224, ...).')
     parent = source_of(dataset)
-    path, first = _find(parent.spec, column), None
-    with suppress(DataError, OSError):  # It comes again at its own step.
-        first = _at(parent.get(Request.direct([0])), path)[0] if parent.size else None
-    settled = mode or _default_mode(first, column)
+    holds_lists, settled = _judged(parent, column, mode)
     cropping: Crop | None = None
     if crop == "random":
         cropping = RandomCrop(sides_of(size), bool(antialias), settled, *ranges)
@@ -91,7 +89,7 @@ def decode_images(
         cropping = FixedCrop(sides_of(size), bool(antialias), settled, share)
     settings = cropping.cache_settings if cropping and mode != "stored" else "whole"
     kept = pixel_cache(cache or False, settings, settled)
-    source = Decoded(parent, column, _is_list(first), settled, cropping, kept)
+    source = Decoded(parent, column, holds_lists, settled, cropping, kept)
     if source.mixture and on_error == "substitute":
         raise ValueError(
             'on_error="substitute" needs a fixed good row, and a shuffled mix has none. '
@@ -107,22 +105,36 @@ def _range(name: str, pair: Any, most: float) -> tuple[float, float]:
     return float(pair[0]), float(pair[1])
 
 
-def _default_mode(first: Any, column: str) -> Mode:
-    """An odd image among photographs must not end a job. In any other column, it may be data."""
-    try:
-        data = _as_bytes(first[0] if _is_list(first) else first)
-        if data.startswith(b"\xff\xd8"):
-            return "photos"
-        open_image(data, "checked")
-    except Lossy as error:
-        raise ValueError(f"Column {column!r}, row 0: {error}") from None
-    except (ValueError, IndexError):
-        pass  # A bad image is reported at its own step.
-    return "checked"
+def _judged(parent: Source, column: str, mode: Mode | None) -> tuple[bool, Mode]:
+    """Whether rows hold lists, and the mode, going by the first image that opens.
+
+    An odd image among photographs must not end a job. In any other column, it may be data.
+    """
+    path, holds_lists = _find(parent.spec, column), False
+    for row in range(min(parent.size, _ROWS_TRIED)):
+        try:
+            [value] = _at(parent.get(Request.direct([row])), path)
+        except DataError as error:
+            # A bad record comes again at its own step. Other trouble may pass, or hit one host.
+            if error.record is None:
+                raise
+            continue
+        holds_lists |= _is_list(value)
+        try:
+            data = _as_bytes(_encoded(value[0]) if _is_list(value) else value)
+            open_image(data, mode or "checked")
+        except Lossy as error:
+            raise ValueError(f"Column {column!r}, row {row}: {error}") from None
+        except (ValueError, IndexError):
+            continue
+        return _is_list(value), mode or ("photos" if data.startswith(b"\xff\xd8") else "checked")
+    return holds_lists, mode or "checked"
 
 
 def _is_list(value: Any) -> bool:
-    return isinstance(value, list | tuple) or getattr(value, "dtype", np.uint8) == np.dtype(object)
+    # Empty lists that are read by themselves come as floats.
+    is_array = isinstance(value, np.ndarray) and value.dtype != np.uint8
+    return is_array or isinstance(value, list | tuple)
 
 
 def _at(tree: Any, path: tuple[Any, ...]) -> Any:
@@ -143,7 +155,7 @@ def _find(spec: Any, column: str) -> tuple[Any, ...]:
     encoded = {}
     for path, node in jax.tree.leaves_with_path(spec, is_leaf=_is_struct):
         leaf = _encoded(node)
-        if leaf.dtype == object and len(leaf.shape) <= 1:
+        if (leaf.dtype == object and len(leaf.shape) <= 1) or leaf.shape == (0,):
             encoded[column_name(path) if path else column] = path
         elif not path or column_name(path) == column:
             raise TypeError(
@@ -191,10 +203,10 @@ class Decoded(View):
 
     def _decode_lists(self, lists: Array, request: Request) -> Batch:
         for row in (row for row, value in enumerate(lists) if not _is_list(value)):
-            problem = f"Expected a list of images, as in row 0, not {type(lists[row]).__name__}."
+            problem = f"Expected a list of images, not {type(lists[row]).__name__}."
             raise BadRow(row, problem, self.column)
         counts = list(map(len, lists))
-        images = objects(image for value in lists for image in value)
+        images = objects(_encoded(image) for value in lists for image in value)
         pixels = self._pixels(images, np.arange(len(request)).repeat(counts), request)
         if not isinstance(pixels, list) and len(set(counts)) == 1:
             return pixels.reshape(len(counts), counts[0], *pixels.shape[1:])

@@ -56,9 +56,13 @@ class Lossy(ValueError):
     """An image holds more than the pixels that were asked for."""
 
 
-def decode_rgb(encoded: Any) -> Pixels:
-    """The upright RGB pixels of an encoded image. Raises a ValueError that says what is wrong."""
-    return open_image(encoded).decode()
+def decode_rgb(encoded: Any) -> Array:
+    """An image's upright RGB pixels, or its floats. Raises a ValueError that says what is wrong."""
+    image = open_image(encoded)
+    try:
+        return image.decode()
+    except Lossy:
+        return image.values()
 
 
 def decode_whole(encoded: bytes, mode: Mode) -> Array:
@@ -330,7 +334,7 @@ class _PillowImage(EncodedImage):
     def _stored(self, channels: int, reduction: int, window: Window) -> Pixels:
         image, mode = self.image, _PILLOW_MODES[channels]
         if image.mode == "F":
-            raise ValueError('The image holds floats, which have no set range. Use mode="stored".')
+            raise Lossy('The image holds floats, which have no set range. Use mode="stored".')
         with _explained(self.data):
             # Only a JPEG heeds this, and may then decode at a smaller scale.
             if image.draft(None, (image.width // reduction, image.height // reduction)):
