@@ -26,7 +26,7 @@ from jaxdata.storage.scanned_reader import ScannedReader
 # The default order follows these.
 _SAMPLED_FILES = 16
 _SAMPLED_BYTES = 256 << 10
-# Below this, a guess could be on the wrong side of the limit for the global shuffle.
+# Below this, a guessed inflated size could be on the wrong side of the global shuffle's limit.
 _SURELY_LARGE_BYTES = 2 * RANDOM_ACCESS_BYTES
 _MOST_ROUGH_BLOCKS = 1 << 18
 
@@ -101,8 +101,9 @@ class IndexedFiles(ShardedFiles):
 
     @cached_property
     def pieces(self) -> Pieces:
-        is_large = self.rough_blocks.nbytes > _SURELY_LARGE_BYTES
-        return Pieces.of(self.rough_blocks if is_large else self.blocks, scanned=True)
+        rough = self.rough_blocks
+        is_in_doubt = rough.sequential and rough.nbytes <= _SURELY_LARGE_BYTES
+        return Pieces.of(self.blocks if is_in_doubt else rough, scanned=True)
 
     @cached_property
     def rough_blocks(self) -> Blocks:

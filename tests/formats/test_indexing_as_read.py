@@ -172,6 +172,16 @@ def test_opening_reads_few_files_and_finds_the_same_however_counts_are_known(
     assert files_read(None) <= 12  # A manifest from another place is tried on eight files.
 
 
+@pytest.mark.parametrize("kind", ["tfrecord", "tar"])
+def test_a_loader_looks_at_no_plain_file_however_small_a_part_of_its_data(tmp_path, server, kind):
+    write(tmp_path, kind, None, 4, 5)
+    parts = [jd.from_source(source_of(kind, f"{server.url}/x-0{{{n},3}}", 5)) for n in range(3)]
+    mix = jd.mix(parts, [1, 1, 1])
+    server.requests.clear()
+    jd.Loader(mix, 4, shuffle=True, sharding="host")
+    assert not server.requests
+
+
 def test_rough_blocks_are_the_exact_ones_unless_the_data_is_vast(tmp_path, monkeypatch):
     write_shards(tmp_path, [300, 0, 1, 700], 4000)
     source = jd.tfrecord(tmp_path / "x-*").source

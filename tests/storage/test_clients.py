@@ -22,6 +22,7 @@ from bucket_servers import Azure, GoogleStorage, Hub
 from contract import assert_same
 from forking import assert_in_child
 from fsspec.implementations.memory import MemoryFileSystem
+from google.auth.exceptions import RefreshError, TransportError
 from google.oauth2.credentials import Credentials
 from protos import write_array_record
 from tfrecord_files import framed, random_records, write_shards
@@ -185,6 +186,22 @@ def test_obstore_sends_googles_token_as_it_is_renewed(place):
         assert natively(place.server)
 
 
+@pytest.mark.parametrize("place", ["gs"], indirect=True)
+@pytest.mark.parametrize("failure", [RefreshError, TransportError])
+def test_a_read_outlasts_failures_to_renew_googles_token(place, failure):
+    class Flaky(Credentials):
+        def refresh(self, request):
+            if failures:
+                raise failures.pop()
+            self.expiry = datetime(2999, 1, 1)
+
+    failures, credentials = [], Flaky("first", expiry=datetime(2999, 1, 1))
+    [file] = expand("gs://data/x", place.options | {"token": credentials})
+    failures, credentials.expiry = [failure("down")] * 4, datetime(2000, 1, 1)
+    assert file.read() == CONTENT
+    assert not failures
+
+
 @pytest.mark.parametrize("place", ["http", "s3", "gs"], indirect=True)
 def test_an_option_that_obstore_lacks_keeps_it_out(place):
     option = {
@@ -207,7 +224,8 @@ def test_obstore_is_given_up_where_it_never_works(tmp_path):
         assert server.requests.count(("GET", "x")) == 6 + 3
 
 
-def test_a_signed_url_allows_only_get(tmp_path):
+@pytest.mark.parametrize("options", [None, {"client_kwargs": {"raise_for_status": True}}])
+def test_a_signed_url_allows_only_get(tmp_path, options):
     class Signed(Handler):
         def serve(self, name):
             is_signed = self.command == "GET" and self.query == {"Signature": "a+b/="}
@@ -216,11 +234,12 @@ def test_a_signed_url_allows_only_get(tmp_path):
     (tmp_path / "x").write_bytes(CONTENT)
     (tmp_path / "empty").touch()
     with WebServer(tmp_path, handler=Signed) as server:
-        empty, file = expand([f"{server.url}/{x}?Signature=a%2Bb%2F%3D" for x in ("empty", "x")])
+        urls = [f"{server.url}/{x}?Signature=a%2Bb%2F%3D" for x in ("empty", "x")]
+        empty, file = expand(urls, options)
         assert (empty.size, file.size, server.bytes_sent) == (0, len(CONTENT), 1)
         assert file.read(3, 4) == CONTENT[3:7]
         assert file.read() == CONTENT
-        assert natively(server)
+        assert natively(server) == (not options)
 
 
 @pytest.mark.parametrize("place", ["gs"], indirect=True)

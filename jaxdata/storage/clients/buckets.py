@@ -115,12 +115,17 @@ class GoogleStorage(Client):
         system, generation = self.system, target.version or None
         if await self._needs_grpc(target):
             return bytes(await system._cat_file(target.url, start, end, generation=generation))
+        try:
+            headers = system._get_headers(range_headers(start, end, encoded=target.encoded))
+        except Exception as error:  # They were good for the listing, so this may well pass.
+            reason = error.__cause__ or error
+            raise ConnectionError(f"the credentials could not be renewed ({reason})") from None
         # gcsfs's own call would inflate the reply and hide its headers. Before 2026.7, it would
         # also drop the generation. One that has been replaced is reported as missing.
         async with (await system._set_session()).get(
             system.url(target.url).partition("&generation=")[0],
             params=system._get_params({"generation": generation}),
-            headers=system._get_headers(range_headers(start, end, encoded=target.encoded)),
+            headers=headers,
             auto_decompress=False,
         ) as reply:
             return await range_of(reply, target.size, start, end)

@@ -40,6 +40,7 @@ class Web(Client):
         """A reply, to use in `async with`."""
         settings = {"allow_redirects": True, "auto_decompress": False} | self.system.kwargs | more
         settings["headers"] = {**settings.get("headers", {}), **headers}
+        settings["raise_for_status"] = False  # whatever the session says: HEAD may be refused
         session = await self.system.set_session()
         return await session.request(method, self.system.encode_url(url), **settings)
 
