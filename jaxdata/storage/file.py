@@ -123,8 +123,10 @@ class File(ABC):
         def wait() -> bytes:
             nonlocal reply
             if isinstance(found := reply, Fetch):
-                # A forked child never hears of its parent's request again.
-                found = reply = bytes(found.result()) if os.getpid() == pid else now()
+                # A forked child never hears of its parent's request again, and a failure that
+                # nobody waited for may have passed.
+                is_lost = os.getpid() != pid or (found.done() and found.exception())
+                found = reply = now() if is_lost else bytes(found.result())
             return found
 
         return wait

@@ -92,7 +92,7 @@ def test_an_epoch_fetches_and_inflates_each_byte_once(
         assert read(source, indices) == [records[index] for index in indices]
         assert number or server.bytes_sent < 0.25 * stored_bytes(tmp_path)
     assert server.bytes_sent < 1.03 * stored_bytes(tmp_path)
-    assert not any(name.endswith(".jdindex") for _, name in server.requests)
+    assert {name for _, name in server.requests if "jdindex" in name} == {"_manifest.jdindex"}
     if compression:
         inflated = sum(len(gzip.decompress(path.read_bytes())) for path in tmp_path.iterdir())
         assert source.reader._cursors.inflated_bytes == inflated

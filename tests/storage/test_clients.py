@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from base64 import b64encode
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from datetime import datetime
 from email.utils import formatdate
 from types import SimpleNamespace
@@ -103,6 +103,19 @@ def test_faults_and_an_outage_change_no_byte(place, monkeypatch):
     assert file.read() == CONTENT
     assert file.read() == CONTENT
     assert natively(place.server)
+
+
+def test_an_early_read_that_failed_unseen_is_made_again(tmp_path):
+    (tmp_path / "x").write_bytes(CONTENT)
+    with WebServer(tmp_path) as server:
+        [file] = expand(f"{server.url}/x")
+        server.status, before = 403, set(fetch._running)
+        first, second = (file.read_later(offset, 4) for offset in (0, 4))
+        with pytest.raises(PermissionError):
+            first()
+        wait(fetch._running - before)
+        server.status = None
+        assert first() + second() == CONTENT[:8]
 
 
 def test_a_look_up_outlasts_an_outage_once_the_host_has_answered(tmp_path, caplog):
