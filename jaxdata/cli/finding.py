@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from jaxdata.cli.targets import Target
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, import_extra
 from jaxdata.formats.registry import FORMATS, Format, format_of
 from jaxdata.formats.tokens.shards import index_of, open_shards
 from jaxdata.storage.archive import archive_at
@@ -85,6 +85,8 @@ def _in_folder(folder: str, format: Format | None, options: StorageOptions) -> T
     with contextlib.suppress(FileNotFoundError):
         everything = expand(f"{folder}/*", options, whole=False)
     files = [file for file in everything if not _NOT_DATA.search(os.path.basename(file.path))]
+    if not files and format in (None, _PARQUET) and (table := _partitioned(folder, options)):
+        return table
     found = format or _common_format(files)
     if found is None or found.suffixes:
         # Text comes last, since labels and notes lie beside other data.
@@ -104,6 +106,20 @@ def _in_folder(folder: str, format: Format | None, options: StorageOptions) -> T
                 _require_only_tfds(folder, loose)
             return target
     return loose or _texts(folder, everything, None, options)
+
+
+def _partitioned(folder: str, options: StorageOptions) -> Target | None:
+    """A Parquet table in `key=value` folders."""
+    try:
+        inside = expand(f"{folder}/*=*/**", options, whole=False)
+    except FileNotFoundError:
+        return None
+    if _common_format(inside) is not _PARQUET:
+        return None
+    import_extra("pyarrow.parquet", "parquet")
+    from jaxdata.formats.parquet.tables import table_files
+
+    return Target(_PARQUET, [folder], options, table_files(folder, options)[0])
 
 
 def _texts(

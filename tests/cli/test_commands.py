@@ -191,6 +191,14 @@ def test_a_folder_is_pasted_as_a_glob(run, path):
     assert "/data/train-0000*'" in run("inspect", path, "--json")["python"]
 
 
+def test_a_partitioned_table(run, path):
+    pq.write_to_dataset(pa.table({"x": [1, 2, 3], "year": [7, 8, 8]}), path, ["year"])
+    (path / "_SUCCESS").touch()
+    assert "year" in run("inspect", path)
+    assert "Checked 3 records" in run("verify", path, "--options", '{"columns": ["year"]}')
+    assert run("index", path, "--json")["manifests"]
+
+
 def test_inspect_shows_a_damaged_record_as_such(run, path):
     path.write_bytes(flipped(framed(EXAMPLES), 20))
     assert "checksum" in run("inspect", path, status=2)
