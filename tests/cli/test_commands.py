@@ -349,7 +349,8 @@ def test_advice_names_flags_or_says_that_there_is_none(run, path):
     write_llmc(path, range(30))
     assert "Leave --dtype out" in run("inspect", path, "--dtype", "uint8", status=2)
     path.write_bytes(framed(EXAMPLES)[:-1])
-    assert "on_error= is an argument of the reader in Python" in run("inspect", path, status=2)
+    assert "on_error= goes in --options" in run("inspect", path, status=2)
+    run("inspect", path, "--options", '{"on_error": "substitute"}')
     with WebServer(path.parent) as server:
         server.status = 403
         assert "credentials in --storage-options" in run("inspect", f"{server.url}/data", status=2)
