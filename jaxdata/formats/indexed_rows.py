@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxdata.errors import DataError
 from jaxdata.formats.scanner import HEAD_BYTES, SharedScanner, Walk, Walker
-from jaxdata.indices import Array, Indices, runs_at, starts_of
+from jaxdata.indices import BLOCK_BYTES, Array, Indices, runs_at, starts_of
 from jaxdata.progress import progress_bar
 from jaxdata.runtime.locks import Lock
 from jaxdata.runtime.report import Report
@@ -224,9 +224,11 @@ class RowOffsets:
             first, scan.jumps = run.first, scan.jumps + 1
             # Reads at random need chunks that end where rows do, and so the whole index.
             is_random = not scanner.compression and (scan.jumps > 1 or last + near >= count)
+        # Its one chunk is at hand anyway, so a wrong count can show at once.
+        is_small = self._row_bytes.item(number) * count <= BLOCK_BYTES
         found = max(filled - 1, 0)
         with suppress(DataError):
-            while is_random or known[number] <= last or found == count:
+            while is_random or is_small or known[number] <= last or found == count:
                 frontier = offsets.item(found) if filled else 0
                 before = (first - near - found) * self._row_bytes.item(number)
                 scanner.keep_from = sys.maxsize if is_random else frontier + before

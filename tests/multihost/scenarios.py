@@ -284,7 +284,7 @@ def talk(folder):
             pipeline = batches._pipeline
             while pipeline._chunks or pipeline._has_room():
                 time.sleep(0.001)
-    return step, len(spoke), max(blocked)
+    return step, len(spoke), max(blocked, default=None)
 
 
 @scenario
