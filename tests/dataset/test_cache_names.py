@@ -473,3 +473,17 @@ def test_an_ordinary_program_has_one_name_in_every_process(tmp_path):
         environment = os.environ | {"PYTHONHASHSEED": seed}
         subprocess.run([sys.executable, "-c", JOB, tmp_path], env=environment, check=True)
     assert len(entries(tmp_path)) == 1
+
+
+def test_a_counter_that_many_ways_lead_to_is_looked_at_once(tmp_path):
+    settings = counter = {"calls": 0}
+    for _ in range(40):
+        settings = [settings, settings]
+
+    def step(row):
+        counter["calls"] += 1
+        return replace(row, len(settings))
+
+    for _ in range(2):
+        NUMBERS.map(step).cache(tmp_path)
+    assert len(entries(tmp_path)) == 1

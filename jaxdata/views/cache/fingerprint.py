@@ -6,7 +6,7 @@ so the name is taken before they run, and what they did earlier in this process 
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -21,6 +21,7 @@ from jaxdata.views.cache.reach import Walk
 from jaxdata.views.cache.tree import NUMBER, Branch, DataWalk, Tree, branch, digest_of
 
 _ROWS_SAMPLED = 32
+_T = TypeVar("_T")
 
 
 class _Change(NamedTuple):
@@ -126,10 +127,27 @@ def _differ(before: Tree | None, after: Tree) -> bool:
 
 
 def _changes(before: Tree | None, after: Tree) -> _Changes:
-    if not (isinstance(before, Branch) and isinstance(after, Branch) and before.parts):
-        return _Change(before, digest_of(after))
-    pairs = ((label, before.parts.get(label), part) for label, part in after.parts.items())
-    return {label: _changes(old, new) for label, old, new in pairs if _differ(old, new)}
+    @_once_a_pair
+    def between(before: Tree | None, after: Tree) -> _Changes:
+        if not (isinstance(before, Branch) and isinstance(after, Branch) and before.parts):
+            return _Change(before, digest_of(after))
+        pairs = ((label, before.parts.get(label), part) for label, part in after.parts.items())
+        return {label: between(old, new) for label, old, new in pairs if _differ(old, new)}
+
+    return between(before, after)
+
+
+def _once_a_pair(visit: Callable[[Any, Any], _T]) -> Callable[[Any, Any], _T]:
+    """Trees share branches, and the ways to one may be too many to go down each."""
+    # The pairs are kept, so that no id is used twice.
+    done: dict[tuple[int, int], tuple[_T, Any, Any]] = {}
+
+    def once(first: Any, second: Any) -> _T:
+        if (ids := (id(first), id(second))) not in done:
+            done[ids] = visit(first, second), first, second
+        return done[ids][0]
+
+    return once
 
 
 def _undone(tree: Tree, change: _Change) -> Tree | None:
@@ -144,9 +162,14 @@ def _unless_counter(tree: Tree, change: _Change) -> Tree | None:
 
 def _edited(tree: Tree, changes: _Changes, edit: Callable[[Tree, _Change], Tree | None]) -> Any:
     """The tree after `edit` at each change. Where that gives `None`, the part is left out."""
-    if isinstance(changes, _Change):
-        return edit(tree, changes)
-    if isinstance(tree, str) or changes.keys().isdisjoint(tree.parts):
-        return tree
-    parts = ((n, _edited(part, changes.get(n, {}), edit)) for n, part in tree.parts.items())
-    return branch({label: part for label, part in parts if part is not None})
+
+    @_once_a_pair
+    def visit(tree: Tree, changes: _Changes) -> Tree | None:
+        if isinstance(changes, _Change):
+            return edit(tree, changes)
+        if isinstance(tree, str) or changes.keys().isdisjoint(tree.parts):
+            return tree
+        parts = ((n, visit(p, changes[n]) if n in changes else p) for n, p in tree.parts.items())
+        return branch({label: part for label, part in parts if part is not None})
+
+    return visit(tree, changes)
