@@ -82,6 +82,11 @@ def test_a_gap_among_integers_is_refused(cells):
         jd.from_arrays(pd.DataFrame({"c": cells}))
 
 
+def test_numbered_columns_beside_named_ones_get_text_names():
+    frame = pd.DataFrame(np.eye(2)).assign(label=[5, 6])
+    assert jd.from_arrays(frame)[1] == {"0": 0, "1": 1, "label": 6}
+
+
 def test_duplicate_names_are_refused():
     with pytest.raises(ValueError, match=r"more than one column .*\['a'\]"):
         jd.from_arrays(pd.DataFrame(np.ones((8, 3)), columns=["a", "b", "a"]))

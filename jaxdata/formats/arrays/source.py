@@ -237,6 +237,8 @@ def _as_column(path: Sequence[Any], leaf: Any) -> Any:
 def _members(node: Any) -> Iterable[tuple[Any, Any]] | None:
     """The names and the columns in another library's container."""
     if isinstance(node, loaded_class("pandas", "DataFrame")):
+        if len({isinstance(name, str) for name in node.columns}) > 1:
+            node = node.rename(columns=str)  # JAX sorts the names, and cannot compare 0 with "y".
         if twice := node.columns[node.columns.duplicated()].unique().tolist():
             raise ValueError(
                 f"The DataFrame has more than one column of each name in {twice}. Rename them, or "
