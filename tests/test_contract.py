@@ -216,8 +216,9 @@ def stack(examples):
     return {name: np.array([example[name] for example in examples]) for name in examples[0]}
 
 
-def widened(rows):
-    return rows | {"id": rows["id"].astype(np.int64)}
+def encoded(case):
+    dtype, labels = case.dataset.spec["id"].dtype, case.dataset.encode("id", IDS)
+    return case.viewed(labels.map_batch(lambda rows: rows | {"id": rows["id"].astype(dtype)}))
 
 
 def picked(case, indices):
@@ -267,7 +268,7 @@ VIEWS = {
     "select": lambda c: c.viewed(c.dataset.select(*c.dataset.spec)),
     "with_classes": lambda c: c.viewed(c.dataset.with_classes(None)),
     "zip": lambda c: c.viewed(jd.zip({"row": c.dataset}).map_batch(lambda rows: rows["row"])),
-    "encode": lambda c: c.viewed(c.dataset.encode("id", IDS).map_batch(widened)),
+    "encode": encoded,
     "map": lambda c: c.viewed(c.dataset.map(dict)),
     "map_batch": lambda c: c.viewed(c.dataset.map_batch(dict)),
     "random_map": lambda c: c.viewed(c.dataset.random_map(lambda example, rng: example)),
