@@ -20,6 +20,7 @@ from jaxdata.formats.foreign import from_source
 from jaxdata.formats.idx import read_idx
 from jaxdata.formats.image_folder import image_folder
 from jaxdata.formats.images import decode_images
+from jaxdata.formats.loaded import load
 from jaxdata.formats.loose_files import files
 from jaxdata.formats.mnist import fashion_mnist, kmnist, mnist
 from jaxdata.formats.parquet import parquet
@@ -28,6 +29,7 @@ from jaxdata.formats.side_by_side import zip as zip  # not in __all__, or * woul
 from jaxdata.formats.text import csv, jsonl, text
 from jaxdata.formats.tfds import tfds
 from jaxdata.formats.tfrecord import tfrecord
+from jaxdata.formats.tokenized import tokenize
 from jaxdata.formats.tokens import tokens
 from jaxdata.formats.webdataset import webdataset
 from jaxdata.loader.loader import Loader
@@ -39,6 +41,7 @@ from jaxdata.views.dataset import Dataset, concat
 from jaxdata.views.mix.source import mix
 from jaxdata.views.pack.source import pack
 from jaxdata.views.splits import Splits
+from jaxdata.workers.ray_actors import Ray
 from jaxdata.writers.array_writer import ArrayWriter
 from jaxdata.writers.tfrecord import write_tfrecord
 
@@ -53,6 +56,7 @@ __all__ = [
     "GlobalShuffle",
     "Loader",
     "Location",
+    "Ray",
     "RecordInput",
     "Records",
     "Request",
@@ -81,6 +85,7 @@ __all__ = [
     "infer_features",
     "jsonl",
     "kmnist",
+    "load",
     "mix",
     "mnist",
     "pack",
@@ -91,6 +96,7 @@ __all__ = [
     "text",
     "tfds",
     "tfrecord",
+    "tokenize",
     "tokens",
     "webdataset",
     "write_tfrecord",

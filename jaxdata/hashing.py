@@ -22,9 +22,9 @@ def derive(*parts: int | str) -> int:
 
 
 @functools.lru_cache(4096)
-def part_seed(seed: int, number: int) -> int:
-    """The seed of one dataset in a mix."""
-    return derive("mix", seed, number)
+def part_seed(seed: int, label: int | str) -> int:
+    """The seed of one dataset in a mix, by its number or its name."""
+    return derive("mix", seed, label)
 
 
 def scramble(key: int | NDArray[np.uint64], counters: NDArray[Any]) -> NDArray[np.uint64]:

@@ -2,6 +2,9 @@
 
 import functools
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import jax
@@ -11,6 +14,18 @@ from jaxdata.rendering import in_notebook, printable
 _DELAY_SECONDS = 2.0
 _REDRAW_SECONDS = 0.1
 _LOG_REDRAW_SECONDS = 30.0
+
+_in_logs_too = ContextVar("in_logs_too", default=False)
+
+
+@contextmanager
+def always_shown() -> Iterator[None]:
+    """For a command that may run for hours with its output in a log."""
+    token = _in_logs_too.set(True)
+    try:
+        yield
+    finally:
+        _in_logs_too.reset(token)
 
 
 def progress_bar(label: str, total: int | None, unit: str, *, requested: bool = False) -> Any:
@@ -32,7 +47,7 @@ def progress_bar(label: str, total: int | None, unit: str, *, requested: bool = 
         miniters=1,
         mininterval=_REDRAW_SECONDS if watched else _LOG_REDRAW_SECONDS,
         file=sys.stdout if in_notebook() else sys.stderr,  # a notebook paints stderr red
-        disable=other_host or not (watched or requested),
+        disable=other_host or not (watched or requested or _in_logs_too.get()),
     )
 
 

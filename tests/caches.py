@@ -10,7 +10,7 @@ RARE = 1
 
 
 def entries(folder):
-    return sorted(index.parent for index in folder.glob("*/index"))
+    return sorted(index.parent for index in folder.glob("*/index*"))
 
 
 def replace(row, value):

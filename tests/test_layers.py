@@ -6,11 +6,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 # What each package may import, besides itself and the modules at the top.
-CORE = {"runtime", "storage", "core"}
+CORE = {"runtime", "workers", "storage", "core"}
 DATA = CORE | {"views", "formats"}
 MAY_IMPORT = {
     "runtime": set(),
-    "storage": {"runtime"},
+    "workers": {"runtime"},
+    "storage": {"runtime", "workers"},
     "core": CORE,
     "views": CORE,
     "order": CORE,

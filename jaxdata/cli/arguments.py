@@ -11,6 +11,7 @@ from jaxdata.cli.bench import bench
 from jaxdata.cli.finding import ROW_TOKENS
 from jaxdata.cli.index import index
 from jaxdata.cli.inspect import inspect
+from jaxdata.cli.tokenize import tokenize
 from jaxdata.cli.verify import verify
 from jaxdata.formats.registry import FORMATS
 from jaxdata.storage.urls import scrubbed
@@ -42,7 +43,17 @@ def parser() -> ArgumentParser:
     option = command(inspect, "show the format, counts, sizes, records, and the code to read them")
     option("--rows", type=_at_least(0), default=2, help="records to show (default: 2)")
 
-    command(index, "write a manifest and indexes, so that other machines open the data at once")
+    purpose = "write a manifest and indexes, so that other machines open the data at once"
+    _add_workers(command(index, purpose))
+
+    option = command(tokenize, "turn texts into a cache of tokens, which jd.load opens")
+    option("--tokenizer", required=True, help="a tokenizer.json, or a name on the Hugging Face Hub")
+    option("--out", required=True, metavar="PATH", help="the folder or bucket for the cache")
+    option("--key", help="the name of the cache's folder in PATH (default: a digest)")
+    option("--column", default="text", help="the column of text (default: text)")
+    option("--eod", type=_at_least(0), help="the id of a token to put after each text")
+    option("--out-options", type=_json_object, metavar="JSON", help="--storage-options for PATH")
+    _add_workers(option)
 
     option = command(verify, "check every record, and list the bad ones")
     option("--raw", action="store_true", help="do not decode images")
@@ -58,6 +69,11 @@ def parser() -> ArgumentParser:
     option("--raw", action="store_true", help="do not parse Examples or decode images")
     option("--step-ms", type=_at_least(0.0), default=0.0, help="a training step's time to sleep")
     return program
+
+
+def _add_workers(option: Callable[..., Any]) -> None:
+    option("--processes", type=_at_least(0), default=0, metavar="N", help="workers on this machine")
+    option("--ray", type=_at_least(0), default=0, metavar="N", help="workers on a Ray cluster")
 
 
 def _add_shared(command: ArgumentParser) -> None:

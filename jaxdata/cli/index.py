@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxdata.cli.report import Report, attributes_of
-from jaxdata.cli.targets import Target, split_names
+from jaxdata.cli.targets import Target, split_names, workers_in
 from jaxdata.formats.indexed_rows import break_in
 from jaxdata.formats.registry import FORMATS, Format
 from jaxdata.formats.tfds.folder import splits_in
@@ -26,7 +26,7 @@ def index(target: Target, arguments: Namespace) -> Report:
     if format.indexer is None:
         return Report(facts, [f"{format.name} needs no index, so nothing was written."])
     indexer = format.indexer()
-    facts["manifests"], summaries, broken = indexer.publish(files)
+    facts["manifests"], summaries, broken = indexer.publish(files, workers_in(arguments))
     lines = [f"Wrote {path}." for path in facts["manifests"]]
     if indexer.has_sidecars:
         counts = [summary["count"] for summary in summaries]

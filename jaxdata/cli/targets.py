@@ -1,6 +1,7 @@
 """The data that a command works on: a format, and what its reader is given."""
 
 import os
+from argparse import Namespace
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,9 @@ from jaxdata.storage.file import File, StorageOptions
 from jaxdata.storage.urls import shown
 from jaxdata.views.dataset import Dataset
 from jaxdata.views.splits import Splits
+from jaxdata.workers import workers_of
+from jaxdata.workers.base import Workers
+from jaxdata.workers.ray_actors import Ray
 
 _ROWS_TRIED = 16
 
@@ -86,6 +90,12 @@ def split_names(splits: Collection[str], chosen: str | None) -> list[str]:
         names = f"only {', '.join(splits)}" if any(splits) else "nor any other"
         raise ValueError(f"There is no split {chosen!r}, {names}.")
     return list(splits) if chosen is None else [chosen]
+
+
+def workers_in(arguments: Namespace) -> Workers | None:
+    if arguments.processes and arguments.ray:
+        raise ValueError("Pass --processes for this machine or --ray for a cluster, not both.")
+    return workers_of(arguments.processes, Ray(arguments.ray) if arguments.ray else None)
 
 
 def files_of(dataset: Dataset) -> list[File]:

@@ -89,6 +89,11 @@ class Request:
         """Notes that these rows hold a stand-in for a bad record."""
         self.report.substituted.extend(self.outermost(rows)[1].tolist())
 
+    def mark_among(self, substituted: Indices) -> None:
+        """The same for those of its rows that have one of these indices."""
+        if len(substituted):
+            self.mark_substituted(np.flatnonzero(np.isin(self.indices, substituted)))
+
     @property
     def is_salted(self) -> bool:
         return self.salt is not None or (self.outer is not None and self.outer.is_salted)

@@ -95,6 +95,16 @@ class Source(ABC):
 
     # What built-in formats add: shortcuts that give what `read` would, and finer descriptions.
 
+    # Whether a row depends on `key` and its own file alone. It then has `file_starts` too.
+    files_stand_alone = False
+    # A file beside which plans for these rows may be kept.
+    anchor: File | None = None
+
+    @property
+    def stored_dtypes(self) -> dict[str, str]:
+        """For some columns, a smaller dtype that holds all their values."""
+        return {}
+
     def example(self, index: int) -> Any:
         """One row of a direct request."""
         return next(examples_in(self.get_directly(np.array([index]))))
@@ -108,8 +118,8 @@ class Source(ABC):
         """A source that reads these rows and then those of `others` in one go, if there is one."""
         return None
 
-    def lengths(self) -> Indices | None:
-        """How long each row's sequences are, if that is known without reading them."""
+    def lengths(self, indices: Indices) -> Indices | None:
+        """How long these rows' sequences are, if that is known without reading them."""
         return None
 
     def read_flat(self, request: Request, skips: Indices, counts: Indices) -> Batch | None:

@@ -1,7 +1,5 @@
 """The base of views that keep their rows."""
 
-import numpy as np
-
 from jaxdata.core.batches import Batch
 from jaxdata.core.request import Request
 from jaxdata.core.view import View
@@ -20,12 +18,8 @@ class Stored(View):
     def read_stored(self, indices: Indices) -> Batch:
         raise NotImplementedError
 
-    def mark_substituted(self, request: Request) -> None:
-        if len(self.substituted):
-            request.mark_substituted(np.flatnonzero(np.isin(request.indices, self.substituted)))
-
     def read(self, request: Request) -> Batch:
-        self.mark_substituted(request)
+        request.mark_among(self.substituted)
         return self.read_stored(request.indices)
 
     def prefetch(self, request: Request) -> None:

@@ -197,8 +197,25 @@ class View(Source):
         twin.children = tuple(children)
         return twin
 
-    def lengths(self) -> Indices | None:
-        return _lengths_at(self, np.arange(self.size)) if self.passes_rows else None
+    @property
+    def derives_lengths(self) -> bool:
+        """Whether it knows its rows' lengths if its children do."""
+        return self.passes_rows
+
+    def lengths(self, indices: Indices) -> Indices | None:
+        if not self.passes_rows:
+            return None
+        lengths, request = np.zeros(len(indices), np.int64), Request.direct(indices)
+        for child, part in self.parts(request) if len(indices) else ():
+            if (found := child.lengths(part.indices)) is None:
+                return None
+            lengths[_rows_served(part, request)] = found
+        return lengths
+
+    @property
+    def stored_dtypes(self) -> dict[str, str]:
+        first, *others = (child.stored_dtypes for child in self.children)
+        return first if self.passes_rows and all(each == first for each in others) else {}
 
     def read_flat(self, request: Request, skips: Indices, counts: Indices) -> Batch | None:
         if not self.passes_rows:
@@ -294,18 +311,6 @@ class View(Source):
     @cached_property
     def may_draw(self) -> bool:
         return super().may_draw or any(child.may_draw for child in self.children)
-
-
-def _lengths_at(source: Source, indices: Indices) -> Indices | None:
-    """Only the rows that are asked for are routed, since a mix may have no end of them."""
-    if not (isinstance(source, View) and source.passes_rows):
-        return None if (known := source.lengths()) is None else known[indices]
-    lengths, request = np.zeros(len(indices), np.int64), Request.direct(indices)
-    for child, part in source.parts(request) if len(indices) else ():
-        if (found := _lengths_at(child, part.indices)) is None:
-            return None
-        lengths[_rows_served(part, request)] = found
-    return lengths
 
 
 def _rows_served(part: Request, request: Request) -> Indices:

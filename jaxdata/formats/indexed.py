@@ -83,7 +83,7 @@ class IndexedFiles(ShardedFiles):
         found, unknown = self._rows.look_up(request.indices)
         if unknown:
             self._rows.prefetch(request.indices[found[2] == 0])
-        self._prefetch_ranges(list(found[:, found[2] > 0] if unknown else found), request)
+        self._row_ranges.prefetch(list(found[:, found[2] > 0] if unknown else found), request)
 
     def _ranges(self, indices: Indices) -> Sequence[Indices]:
         """A row that is not indexed yet has length 0."""
@@ -97,7 +97,7 @@ class IndexedFiles(ShardedFiles):
         if unknown:
             row = np.argmin(found[2])
             raise BadRow(row, self._rows.problems[found[0, row]])
-        return self._read_ranges((found[0], found[1], found[2]), request)
+        return self._row_ranges.read((found[0], found[1], found[2]), request)
 
     @cached_property
     def pieces(self) -> Pieces:

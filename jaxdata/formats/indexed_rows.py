@@ -84,7 +84,6 @@ class RowOffsets:
         self._file_starts = starts_of(counts)
         self._row_bytes = np.array(reader.sizes, np.int64) // np.maximum(counts, 1) + 1
         self._near_rows = np.maximum(_NEAR_BYTES // self._row_bytes, _NEAR_ROWS)
-        self._whole: dict[int, Indices] = {}
         self._start_tables()
         # No read would ever look at a file of no rows, and find that its count is wrong.
         files, empty = reader.files, np.flatnonzero(counts == 0).tolist()
@@ -97,12 +96,12 @@ class RowOffsets:
         self._scans: dict[int, _Scan] = {}
         # For the kernel: how many rows of each file are known, and the address of their offsets.
         self._known, self._addresses = np.zeros((2, len(self._counts)), np.int64)
-        for number, offsets in self._whole.items():
-            self._addresses[number], self._known[number] = offsets.ctypes.data, len(offsets) - 1
+        self._whole: dict[int, Indices] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        state = vars(self) | {"_whole": self._whole.copy(), "problems": self.problems.copy()}
-        return {k: v for k, v in state.items() if k not in ("_scans", "_known", "_addresses")}
+        """Indexes stay behind. A worker finds those of the files that it reads."""
+        tables = ("_scans", "_known", "_addresses", "_whole")
+        return {k: v for k, v in vars(self).items() if k not in tables} | {"problems": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

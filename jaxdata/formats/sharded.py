@@ -10,6 +10,7 @@ import numpy as np
 from jaxdata.core.batches import Batch, objects
 from jaxdata.core.blame import Location
 from jaxdata.core.blocks import Blocks
+from jaxdata.core.ranges import RowRanges
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.errors import whole_number
@@ -19,7 +20,6 @@ from jaxdata.runtime.lazy import cached_property
 from jaxdata.storage.file import File
 from jaxdata.storage.files import expand
 from jaxdata.storage.range_reader import RangeReader, Records
-from jaxdata.storage.scattered import ScatteredReader
 from jaxdata.views.dataset import Dataset, SourceDataset
 from jaxdata.views.substitute import OnError, with_error_policy
 
@@ -42,6 +42,7 @@ class ShardedFiles(Source):
     """
 
     format_name: ClassVar[str] = ""
+    files_stand_alone = True
     _reader_class: ClassVar[type[RangeReader]] = RangeReader
     #: Turns `files` and `storage_options`, as every reader takes them, into a list of files.
     find_files = staticmethod(expand)
@@ -90,22 +91,12 @@ class ShardedFiles(Source):
         return np.broadcast_arrays(numbers, offsets, lengths)
 
     @cached_property
-    def _scattered(self) -> ScatteredReader:
-        return ScatteredReader(self.files)
-
-    def _is_scattered(self, request: Request, *ranges: Indices) -> bool:
-        """Whether most of the blocks that hold these rows would be fetched in vain."""
-        return request.from_loader and not request.streaming and self.reader.is_far(*ranges)
-
-    def _read_ranges(self, ranges: Iterable[Indices], request: Request) -> Records:
-        numbers, offsets, lengths = ranges
-        if self._is_scattered(request, numbers, offsets, lengths):
-            return self._scattered.read(numbers, offsets, lengths, request.report)
-        return self.reader.read(numbers, offsets, lengths, request.report, request.streaming)
+    def _row_ranges(self) -> RowRanges:
+        return RowRanges(self.reader)
 
     def records(self, request: Request) -> Records:
         """The bytes of the requested rows, end to end."""
-        return self._read_ranges(self._ranges(request.indices), request)
+        return self._row_ranges.read(self._ranges(request.indices), request)
 
     def read(self, request: Request) -> Batch:
         records = self.records(request)
@@ -116,13 +107,7 @@ class ShardedFiles(Source):
 
     def prefetch(self, request: Request) -> None:
         if self._reads_ranges:
-            self._prefetch_ranges(self._ranges(request.indices), request)
-
-    def _prefetch_ranges(self, ranges: Sequence[Indices], request: Request) -> None:
-        if self._is_scattered(request, *ranges):
-            request.report.scattered_rows += self._scattered.prefetch(*ranges)
-        else:
-            self.reader.prefetch(ranges[0], ranges[1], ranges[2])
+            self._row_ranges.prefetch(self._ranges(request.indices), request)
 
     @cached_property
     def spec(self) -> Any:

@@ -16,15 +16,18 @@ from jaxdata.loader.autotuner import Autotuner
 from jaxdata.loader.checks import check_hosts_agree, check_not_forked
 from jaxdata.loader.chunk import PART_BYTES, Chunk
 from jaxdata.loader.delivery import Delivery
+from jaxdata.loader.dispatch import Dispatch
 from jaxdata.loader.lookahead import Lookahead
 from jaxdata.loader.pipeline import Pipeline, Work
 from jaxdata.loader.plan import Plan
-from jaxdata.loader.processes import Processes
 from jaxdata.loader.reader import Reader, StepRows
 from jaxdata.loader.stats import Meter
+from jaxdata.runtime.limits import usable_cores
+from jaxdata.workers.base import Workers
 
 _log = logging.getLogger("jaxdata")
 _LONGEST_STACK = 256
+_MOST_JOINING_THREADS = 8
 
 
 class Placing(NamedTuple):
@@ -35,20 +38,20 @@ class Placing(NamedTuple):
 
 
 class _Steps(Work):
-    """Reads steps, here or in worker processes, and places them."""
+    """Reads steps, here or through workers, and places them."""
 
-    def __init__(
-        self, reader: Reader, processes: Processes | None, placing: Placing, lookahead: Lookahead
-    ) -> None:
+    def __init__(self, reader: Reader, placing: Placing, ahead: Lookahead | Dispatch) -> None:
         self._reader = reader
-        self._processes = processes
         self._placing = placing
-        self._lookahead = lookahead
+        self._ahead = ahead
 
     def read(self, chunk: Chunk) -> None:
-        if not self._processes:
-            self._lookahead.before_reading(chunk.step, chunk.count)
-        for rows in (self._processes or self._reader).read(chunk.step, chunk.count, chunk.threads):
+        if isinstance(self._ahead, Dispatch):
+            found = self._ahead.read(chunk.step)
+        else:
+            self._ahead.before_reading(chunk.step, chunk.count)
+            found = self._reader.read(chunk.step, chunk.count, chunk.threads)
+        for rows in found:
             chunk.nbytes += host_bytes(rows.batch)
             chunk.report.add(rows.report)
             for run, device_bytes in self._placing.prepare(rows):
@@ -61,8 +64,8 @@ class _Steps(Work):
         _log.warning("Waited %.0f s for step %d%s.", seconds, step, self._reader.files_of(step))
 
     def close(self) -> None:
-        if self._processes:
-            self._processes.close()
+        if isinstance(self._ahead, Dispatch):
+            self._ahead.close()
 
 
 class Feed:
@@ -73,17 +76,17 @@ class Feed:
         *,
         prefetch: int | None,
         threads: int | None,
-        processes: int,
+        workers: Workers | None,
     ) -> None:
         self._pipeline: Pipeline | None = None
         self.delivery = delivery
         self.meter = Meter()
         self._threads = threads
         self._prefetch = prefetch
-        self._process_count = processes
+        self._workers = workers
         self._tuner = Autotuner(threads, prefetch, placing_holds_gil=delivery.placer.moves_no_data)
         self._scanner: Scanner | None = None
-        self._lookahead: Lookahead | None = None
+        self._ahead: Lookahead | Dispatch | None = None
         self._loop_end = ENDLESS
         self.use(plan)
 
@@ -99,7 +102,7 @@ class Feed:
     def close(self) -> None:
         if self._pipeline is not None:
             self._pipeline.close()
-            self._pipeline = None
+            self._pipeline = self._ahead = None
 
     def __del__(self) -> None:
         # weakref.finalize would keep alive a loader whose transform is a method of its owner.
@@ -117,8 +120,8 @@ class Feed:
         self._prepare_devices()
         self.meter.start_loop()
         self._loop_end = end
-        if self._lookahead:
-            self._lookahead.loop_end = end
+        if self._ahead:
+            self._ahead.loop_end = end
 
     def run_from(self, step: int, stop: int) -> Pipeline:
         """The pipeline whose next item is `step`'s. It is started if there is none."""
@@ -132,18 +135,19 @@ class Feed:
         """Starts a pipeline. `count` fixes the steps in a chunk."""
         self.close()
         check_not_forked(self.delivery.layout)
-        reader, processes, tuner = self._reader, None, self._tuner
-        if self._process_count and reader.rows_a_step:
-            count = count or Processes.steps_a_task(reader)
-            processes = Processes(reader, self._process_count, step, count)
-            # One thread takes their replies, in order. Starting them is slow, so they go on past
-            # the end of an evaluation.
-            tuner, stop = Autotuner(1, None, (count, count)), ENDLESS
-        elif count is not None:
-            tuner = Autotuner(self._threads, self._prefetch, (count, count))
-        self._lookahead = Lookahead(reader, step, stop)
-        self._lookahead.loop_end = self._loop_end
-        work = _Steps(reader, processes, placing, self._lookahead)
+        reader, tuner = self._reader, self._tuner
+        if self._workers and reader.rows_a_step:
+            self._ahead = Dispatch(reader, self._workers, step, count)
+            count, shares = self._ahead.division.count, self._ahead.division.shares
+            threads = min(usable_cores(), shares, _MOST_JOINING_THREADS)
+            # Starting workers is slow, so they go on past the end of an evaluation.
+            tuner, stop = Autotuner(threads, None, (count, count)), ENDLESS
+        else:
+            self._ahead = Lookahead(reader, step, stop)
+            if count is not None:
+                tuner = Autotuner(self._threads, self._prefetch, (count, count))
+        self._ahead.loop_end = self._loop_end
+        work = _Steps(reader, placing, self._ahead)
         self._pipeline = Pipeline(work, step, stop, tuner, self.meter)
         return self._pipeline
 

@@ -38,9 +38,10 @@ class Identity:
             return {"examples": size, "digest": self._sizes, "content": self._content}
         schedule = self.source.mixture.schedule
         parts = zip(self.parts, schedule.drawn(consumed).tolist(), strict=True)
-        return {
+        names = self.source.mixture.names
+        return ({"names": names} if names else {}) | {
             "examples": size,
-            "digest": digest(schedule.until(consumed)),
+            "digest": digest(schedule.described(consumed)),
             "parts": [part.after(drawn) for part, drawn in parts],
         }
 
@@ -48,7 +49,9 @@ class Identity:
     def among_hosts(self) -> str:
         """A digest that costs no read. The names of equally large files show a new order."""
         weights = [
-            node.schedule.until(ENDLESS) for node in tree_of(self.source) if node.mixture is node
+            node.schedule.described(ENDLESS)
+            for node in tree_of(self.source)
+            if node.mixture is node
         ]
         return digest([self._sizes, weights, _order_of(self._files)])
 

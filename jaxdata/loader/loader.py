@@ -30,6 +30,8 @@ from jaxdata.progress import progress_bar
 from jaxdata.rendering import html_facts
 from jaxdata.views.dataset import Dataset
 from jaxdata.views.summary import facts_of
+from jaxdata.workers import workers_of
+from jaxdata.workers.base import Workers
 
 _ENDED = -1
 _HOW_TO_END = "Set epochs=, and give a mix a length=."
@@ -63,6 +65,7 @@ class Loader:
         prefetch: The most batches to make ahead. By default it follows their size and cost.
         threads: How many threads read. By default it follows the need. With 0 the caller reads.
         processes: How many worker processes read, for Python maps that hold the GIL.
+        workers: `jd.Ray(n)`, to read on a cluster.
         resident: Whether to keep the dataset on the devices and gather batches there.
         progress: Whether each loop shows a progress bar.
     """
@@ -81,6 +84,7 @@ class Loader:
         prefetch: int | None = None,
         threads: int | None = None,
         processes: int = 0,
+        workers: Workers | None = None,
         resident: bool = False,
         progress: bool = False,
     ) -> None:
@@ -124,7 +128,7 @@ class Loader:
             Delivery(layout, x64, transform, held),
             prefetch=None if prefetch is None else whole_number("prefetch", prefetch),
             threads=None if threads is None else whole_number("threads", threads),
-            processes=0 if held else whole_number("processes", processes),
+            workers=None if held else workers_of(processes, workers),
         )
         self._progress = progress
         self._step = 0
@@ -243,7 +247,7 @@ class Loader:
         self.seek(step)
 
     def close(self) -> None:
-        """Stops the threads and processes now, rather than when the loader is dropped.
+        """Stops the threads and workers now, rather than when the loader is dropped.
 
         The position stays, and another loop starts them again.
         """

@@ -1,11 +1,21 @@
 """Tells a source which rows are coming."""
 
-from jaxdata.loader.reader import Reader
+from typing import Protocol
+
 from jaxdata.runtime.locks import Lock
 
 # Rows that are fetched one by one need no long lead, and each takes memory while it waits.
 _MOST_SCATTERED_ROWS = 4096
 _LEAST_STEPS = 4
+
+
+class Announcer(Protocol):
+    """A `Reader`, or a worker's share of one."""
+
+    @property
+    def steps_ahead(self) -> int: ...
+
+    def prefetch(self, step: int, count: int) -> int: ...
 
 
 class Lookahead:
@@ -17,7 +27,7 @@ class Lookahead:
         loop_end: The step at which the caller may well stop.
     """
 
-    def __init__(self, reader: Reader, step: int, stop: int) -> None:
+    def __init__(self, reader: Announcer, step: int, stop: int) -> None:
         self.loop_end = self._stop = stop
         self._reader = reader
         self._first = self._announced = step

@@ -64,17 +64,17 @@ class Reader:
 
     def __init__(self, plan: Plan, rows: dict[int, Indices], *, same_shapes: bool) -> None:
         self.plan = plan
-        self._rows = rows
+        self.rows = rows
         self._same_shapes = same_shapes
         self._shapes = ""
         self._batchwise = False
 
     def request(self, step: int, count: int) -> tuple[Request, Array]:
-        return self.plan.request(step, count, self._rows[self.plan.schedule.height(step)])
+        return self.plan.request(step, count, self.rows[self.plan.schedule.height(step)])
 
     @property
     def rows_a_step(self) -> int:
-        return max(map(len, self._rows.values()))
+        return max(map(len, self.rows.values()))
 
     def files_of(self, step: int) -> str:
         """Names a few of the files behind this host's rows of a step, for a log message."""
@@ -146,8 +146,7 @@ class Reader:
         return "".join(blame.named(blame.index_of(request, row), locations))
 
     def _check_shapes(self, batch: Batch, request: Request) -> None:
-        columns = jax.tree.leaves_with_path(batch)
-        for path, column in columns:
+        for path, column in jax.tree.leaves_with_path(batch):
             if isinstance(column, Uneven):
                 rows = list({np.shape(value): row for row, value in enumerate(column)}.items())
                 found = " and ".join(f"{s} in {self._name_of(request, r)}" for s, r in rows[:2])
@@ -155,7 +154,11 @@ class Reader:
                     f"Column {column_name(path)!r} cannot be stacked: it has shape {found}. "
                     "Pad it in a map, use jd.pack, or give from_source a collate function."
                 )
+        self.check_like_the_first(batch)
+
+    def check_like_the_first(self, batch: Batch) -> None:
         if self._same_shapes:
+            columns = jax.tree.leaves_with_path(batch)
             found = ", ".join(f"{column_name(p)}: {c.dtype}{c.shape[1:]}" for p, c in columns)
             self._shapes = self._shapes or found
             if found != self._shapes:

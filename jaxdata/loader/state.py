@@ -85,7 +85,9 @@ def _resumed_order(
         if plan.source.mixture.schedule.drawn(consumed)[number] == consumed:
             fresh[number] = kept | {"keeps_seed": True}
             return of_mix(plan.shuffle["kind"], fresh), True
-        alone = [int(n == number) for n in range(len(fresh))]
+        alone: Any = [int(n == number) for n in range(len(fresh))]
+        if names := plan.source.mixture.names:
+            alone = dict(zip(names, alone, strict=True))
         difference = _OtherData(
             f"it is of dataset {number} alone, and this mix has drawn from others by then. "
             f"Give it weights={{0: {alone}, {consumed}: your_weights}}"
@@ -118,15 +120,17 @@ def _resumed(
             raise _OtherData("it is cut into other blocks, as a table is with other columns")
         return saved
     parts = list(fresh["parts"])
-    counts = identity.source.mixture.schedule.drawn(consumed).tolist()
-    for number, part in enumerate(
-        zip(saved["parts"], data["parts"], parts, identity.parts, strict=False)
-    ):
+    mix = identity.source.mixture
+    labels = data.get("names", range(len(data["parts"])))
+    then = dict(zip(labels, zip(saved["parts"], data["parts"], strict=True), strict=False))
+    for number, count in enumerate(mix.schedule.drawn(consumed).tolist()):
         try:
-            parts[number] = _resumed(*part, choices, counts[number])
+            if (label := mix.labels[number]) in then:
+                (order, known), part = then[label], identity.parts[number]
+                parts[number] = _resumed(order, known, parts[number], part, choices, count)
         except _OtherData as difference:
-            if counts[number]:  # One that has given no row yet is free to change.
-                raise _OtherData(f"in dataset {number} of the mix, {difference}") from None
+            if count:  # One that has given no row yet is free to change.
+                raise _OtherData(f"in dataset {label!r} of the mix, {difference}") from None
     return saved | {"parts": parts}
 
 
@@ -197,6 +201,9 @@ def _check_order(order: Decision, data: dict[str, Any]) -> None:
     if "parts" in order or "parts" in data:
         for part in zip(order["parts"], data["parts"], strict=True):
             _check_order(*part)
+        labels = data.get("names", [""] * len(data["parts"]))
+        if [*map(type, labels)] != [str] * len(data["parts"]):
+            raise TypeError("The names are no texts.")
         names = {"kind", "parts"} | (order.keys() & {"by_lane"})
     elif order["kind"] in _OWN_NAMES:
         names = {"kind", "buffer_size", "parallelism", "blocks", *_OWN_NAMES[order["kind"]]}

@@ -57,7 +57,7 @@ def _sizes(source: Source, consumed: int) -> Any:
     if isinstance(source, Subset):
         return {"rows": source.row_key(), "of": beneath[0]}
     if isinstance(source, Packed):
-        return digest([*source.row_key(), beneath[0]])
+        return digest([source.length, *source.plan.whole().cut, beneath[0]])
     if isinstance(source, Concat):
         return beneath
     return beneath[0] if beneath else getattr(source, "row_key_in_format_1", source.row_key)()

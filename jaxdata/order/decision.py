@@ -166,9 +166,9 @@ class OrderTree:
         # A dataset that joined a mix keeps its seed, from which it may have derived some already.
         base = derive("joined", seed, joins) if (joins := _joins(decision)) else seed
         self._parts = [
-            OrderTree(part, child, seed if part.get("keeps_seed") else part_seed(base, number))
+            OrderTree(part, child, seed if part.get("keeps_seed") else part_seed(base, label))
             for number, part in enumerate(decision.get("parts", ()))
-            for child in [source.mixture.children[number]]
+            for child, label in [(source.mixture.children[number], source.mixture.labels[number])]
         ]
 
     def part(self, number: int) -> "OrderTree":

@@ -86,6 +86,10 @@ class Schedule:
         short_step = self.epoch_start(self.epoch_of(step) + 1) - 1
         return min(most, max(short_step - step, 1))
 
+    def lanes_of(self, height: int) -> Indices:
+        """Each row's lane."""
+        return _offsets(height, self.lanes) % self.lanes
+
     def positions(self, step: int, count: int, rows: Indices) -> tuple[Indices, Indices, Array]:
         """The epoch and position behind `rows` of `count` alike steps, and whether each is real."""
         offsets = _offsets(self.height(step), self.lanes)[rows]

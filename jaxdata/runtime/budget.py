@@ -43,6 +43,11 @@ def worker_environment(processes: int) -> dict[str, str]:
     return {_SETTING: str(limit(processes) >> 20)}
 
 
+def chosen_environment(processes: int) -> dict[str, str]:
+    """The same for workers on other machines, which have memory of their own unless it is set."""
+    return worker_environment(processes) if os.environ.get(_SETTING) else {}
+
+
 def held_bytes() -> int:
     """How many bytes the caches hold."""
     with lock:

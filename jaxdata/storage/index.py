@@ -20,6 +20,8 @@ from jaxdata.storage.cache_folder import cache_folder
 from jaxdata.storage.file import Claim, File
 from jaxdata.storage.index_file import SIDECAR_SUFFIX, Index, decode, encode
 from jaxdata.storage.manifest import Summary
+from jaxdata.workers.base import Workers
+from jaxdata.workers.team import map_on
 
 __all__ = [
     "BEST_DEFLATE",
@@ -77,9 +79,9 @@ class Indexer:
         """A file's index: from the cache, or else its sidecar, or else a scan."""
         return self.stored(file) or self._scanned(file)
 
-    def indexes(self, files: Sequence[File]) -> list[Index]:
+    def indexes(self, files: Sequence[File], workers: Workers | None = None) -> list[Index]:
         """`index` for each file, several at a time, with a progress bar if that takes long."""
-        return self._indexes(files, advise=False)
+        return self._indexes(files, False, workers)
 
     def stored(self, file: File) -> Index | None:
         """A file's index from the cache or its sidecar. It never scans.
@@ -116,7 +118,9 @@ class Indexer:
             indexes.update(found)
         return [summary or self.summarize(found[n]) for n, summary in enumerate(summaries)]
 
-    def _indexes(self, files: Sequence[File], advise: bool) -> list[Index]:
+    def _indexes(
+        self, files: Sequence[File], advise: bool, workers: Workers | None = None
+    ) -> list[Index]:
         manifest.confirm(files)
         found = {file: self._cached(file) for file in files}
 
@@ -130,31 +134,38 @@ class Indexer:
             if advise and (nbytes := sum(file.size for file in missing())) >= _MUCH_BYTES:
                 amount = f"{nbytes / 2**30:,.1f} GiB in {counted(len(missing()), 'file')}"
                 _advise(f"Scanning {amount} to count their rows", files)
-        found.update(zip(missing(), _for_each(self._scanned, missing()), strict=True))
+        scanned = missing()
+        found.update(zip(scanned, _for_each(self._scanned, scanned, workers), strict=True))
+        for file in scanned if workers else ():  # whose cache folder may be another
+            self.keep(file, found[file] or {})
         return [found[file] or {} for file in files]
 
-    def publish(self, files: Sequence[File]) -> tuple[list[str], list[Summary], dict[File, Index]]:
+    def publish(
+        self, files: Sequence[File], workers: Workers | None = None
+    ) -> tuple[list[str], list[Summary], dict[File, Index]]:
         """Scans the files, and writes their sidecars and their manifests.
 
         Returns:
             The paths of the manifests, each file's summary, and the indexes that have a "problem".
         """
-        broken = {}
-
-        def describe(file: File) -> Claim:
-            index, sample = self._scanned_anew(file), file.sample()
-            if self.has_sidecars:
-                self.write_sidecar(file, index, sample)
-            if index.get("problem"):
-                broken[file] = index
-            return Claim(sample, self.summarize(index), True)
-
         files = [replace(file) for file in files]  # without what an older manifest claimed
-        claims = _for_each(describe, files)
+        for file in files if workers else ():
+            self._forget(file)
+        results = list(zip(files, _for_each(self._published, files, workers), strict=True))
+        broken = {file: index for file, (_, index) in results if index}
         # A broken file may be mended between its ends, so it is scanned by whoever opens it.
-        sound = {f: None if f in broken else claim for f, claim in zip(files, claims, strict=True)}
-        in_order = {file: broken[file] for file in files if file in broken}
-        return manifest.write(self.kind, sound), [claim.summary for claim in claims], in_order
+        sound = {file: None if index else claim for file, (claim, index) in results}
+        return (
+            manifest.write(self.kind, sound),
+            [claim.summary for _, (claim, _) in results],
+            broken,
+        )
+
+    def _published(self, file: File) -> tuple[Claim, Index | None]:
+        index, sample = self._scanned_anew(file), file.sample()
+        if self.has_sidecars:
+            self.write_sidecar(file, index, sample)
+        return Claim(sample, self.summarize(index), True), index if index.get("problem") else None
 
     def write_sidecars(self, files: Sequence[File]) -> list[Index]:
         """Scans each file, writes its index beside it, and returns the indexes."""
@@ -166,10 +177,13 @@ class Indexer:
         return _for_each(write, files)
 
     def _scanned_anew(self, file: File) -> Index:
-        # The cache is asked first, and may hold what an older sidecar said.
+        self._forget(file)
+        return self.scan(file)
+
+    def _forget(self, file: File) -> None:
+        """The cache is asked first, and may hold what an older sidecar said."""
         with contextlib.suppress(OSError):
             self._cache_path(file).unlink()
-        return self.scan(file)
 
     def write_sidecar(self, file: File, index: Index, sample: str | None = None) -> None:
         """Writes `index`, which must be what a scan would find, beside the file."""
@@ -264,12 +278,19 @@ def has_sound_offsets(index: Index, file: File, compressed: bool, steps: range) 
     )
 
 
-def _for_each(work: Callable[[File], _T], files: Sequence[File]) -> list[_T]:
+def _for_each(
+    work: Callable[[File], _T], files: Sequence[File], workers: Workers | None = None
+) -> list[_T]:
     if not files:
         return []
     results = []
+    done = (
+        map_on(workers, work, zip(files), len(files))
+        if workers
+        else manifest.map_files(work, files)
+    )
     with progress_bar("Indexing", sum(file.size for file in files), "B") as bar:
-        for file, result in zip(files, manifest.map_files(work, files), strict=True):
+        for file, result in zip(files, done, strict=True):
             results.append(result)
             bar.update(file.size)
     return results

@@ -177,6 +177,14 @@ class Remote:
         upload = partial(self._client.system._pipe_file, url, content)
         _start(self._retrier.run(upload, url, len(content))).result()
 
+    def upload(self, path: str, url: str) -> None:
+        """The same for a local file, which may be larger than memory."""
+        upload = partial(self._client.system._put_file, path, url)
+        _start(self._retrier.run(upload, url, os.path.getsize(path))).result()
+
+    def file_of_any_version(self, url: str, size: int) -> File:
+        return self._file(url, {"size": size})
+
     async def read(self, file: File, target: Target, offset: int, length: int) -> Buffer:
         is_first = True
 
@@ -191,7 +199,8 @@ class Remote:
             if len(content) == length:
                 return content
             now = self._file(target.url, await self._client.info(target.url))
-            raise ConnectionError("the reply was cut short") if now == file else Changed
+            is_same = now == file or (not file.version and now.size == file.size)
+            raise ConnectionError("the reply was cut short") if is_same else Changed
 
         try:
             content: Buffer = await self._retrier.run(attempt, target.url, length)

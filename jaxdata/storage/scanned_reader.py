@@ -27,7 +27,7 @@ class ScannedReader(RangeReader):
         self._open_ended: dict[int, bool] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_open_ended": self._open_ended.copy()}
+        return super().__getstate__() | {"_open_ended": self._open_ended.copy(), "_borders": {}}
 
     def align(self, number: int, offsets: Indices, again: bool = False) -> None:
         """A compressed file ends with its rows. A plain one keeps its chunks, unless `again`."""

@@ -23,6 +23,7 @@ from jaxdata.hashing import derive, permutation
 from jaxdata.indices import Indices
 from jaxdata.rendering import html_facts
 from jaxdata.runtime.lazy import cached_property
+from jaxdata.storage.file import StorageOptions
 from jaxdata.views.alike_lists import with_alike_lists
 from jaxdata.views.cache.build import cached
 from jaxdata.views.classes import encoded, stratified
@@ -33,6 +34,8 @@ from jaxdata.views.maps import Map, MapBatch, RandomMap, for_examples
 from jaxdata.views.subset import Subset
 from jaxdata.views.summary import facts_of, size_of
 from jaxdata.views.wrapper import Wrapper
+from jaxdata.workers import workers_of
+from jaxdata.workers.base import Workers
 
 _ROWS_PER_READ = 64
 
@@ -178,19 +181,32 @@ class Dataset(ABC):
         """Applies `fn(example, rng)`, where `rng` depends on the seed, the epoch and the index."""
         return SourceDataset(RandomMap(source_of(self), fn))
 
-    def filter(self, predicate: Callable[[Any], Any]) -> "Dataset":
-        """The examples that `predicate` accepts, in order. It runs now, once for each example."""
-        return SourceDataset(filtered(source_of(self), predicate))
+    def filter(
+        self, predicate: Callable[[Any], Any], *, processes: int = 0, workers: Workers | None = None
+    ) -> "Dataset":
+        """The examples that `predicate` accepts, in order. It runs now, once for each example.
+
+        `processes` and `workers` are as for a `Loader`.
+        """
+        return SourceDataset(filtered(source_of(self), predicate, workers_of(processes, workers)))
 
     def cache(
-        self, path: str | os.PathLike[str] | None = None, *, key: str | None = None
+        self,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        key: str | None = None,
+        processes: int = 0,
+        workers: Workers | None = None,
+        storage_options: StorageOptions = None,
     ) -> "Dataset":
-        """The same rows, computed now and kept: in memory, or in the folder `path`.
+        """The same rows, computed now and kept: in memory, or in the folder or bucket `path`.
 
-        A folder's content is used again by any process that has the same data and functions.
-        With `key`, the cache is the folder `path/key`, and only the data is checked.
+        What is there is used again by any process that has the same data and functions. With
+        `key`, the cache is the folder `path/key`, and only the data is checked. `processes` and
+        `workers` are as for a `Loader`.
         """
-        return SourceDataset(cached(source_of(self), path, key))
+        helpers = workers_of(processes, workers)
+        return SourceDataset(cached(source_of(self), path, key, helpers, storage_options))
 
 
 class SourceDataset(Dataset):

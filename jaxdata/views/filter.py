@@ -13,14 +13,17 @@ from jaxdata.core.source import Source
 from jaxdata.core.view import View
 from jaxdata.views.maps import for_examples
 from jaxdata.views.subset import Subset
+from jaxdata.workers.base import Workers
 
 
-def filtered(source: Source, predicate: Callable[[Any], Any]) -> Source:
+def filtered(source: Source, predicate: Callable[[Any], Any], workers: Workers | None) -> Source:
     """Reads all of `source` now, and returns the subset that `predicate` accepts."""
     if not callable(predicate):
         raise TypeError(f"filter needs a function, not {predicate!r}.")
     check_fixed(source, "filter")
-    answers = one_pass(_Answers(for_examples(source), predicate), "Filtering", "filter")
+    answers = one_pass(
+        _Answers(for_examples(source), predicate), "Filtering", "filter", workers=workers
+    )
     kept = [request.indices[accepted] for request, accepted in answers]
     return Subset(source, np.concatenate([np.zeros(0, np.int64), *kept]))
 

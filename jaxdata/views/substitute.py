@@ -76,7 +76,7 @@ class Substituting(View):
                 self._logged.add(index)
                 _log.warning("Substituting a good row for a bad one. %s", problem)
         indices = request.indices.copy()
-        indices[bad] = self._good_index
+        indices[bad] = self.good_index
         request.mark_substituted(np.array(bad, np.int64))
         return self.child.get(request.inner(indices))
 
@@ -91,7 +91,7 @@ class Substituting(View):
             yield rows, error
 
     @cached_property
-    def _good_index(self) -> int:
+    def good_index(self) -> int:
         # Strides that grow get past a whole bad file quickly.
         index = tried = 0
         while index < self.size and tried < _MOST_TRIED:

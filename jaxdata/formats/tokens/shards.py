@@ -4,6 +4,7 @@ import os
 import re
 import struct
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,8 @@ from numpy.typing import DTypeLike
 
 from jaxdata.errors import DataError
 from jaxdata.formats import npy
-from jaxdata.indices import Indices, starts_of
+from jaxdata.formats.tokens.megatron import MegatronIndex
+from jaxdata.indices import Indices
 from jaxdata.storage.file import File, StorageOptions, unless_refused
 from jaxdata.storage.files import Files, expand, look_up
 from jaxdata.storage.index import Index, Indexer, Summary
@@ -20,9 +22,7 @@ from jaxdata.storage.urls import renamed, split_query
 
 _LLMC_HEADER_BYTES = 1024
 _LLMC_DTYPES = {20240520: "<u2", 20240801: "<u4"}
-_MEGATRON_HEADER = struct.Struct("<9sQBQQ")
-_MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-_FIRST_INDEX_BYTES = 64 << 10
+_MOST_INDEX_BYTES_READ = 80 << 20
 _LONGEST_NPY_HEADER = 10_000
 _COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".xz", ".bz2", ".zip", ".npz")
 
@@ -34,8 +34,8 @@ class Shard(NamedTuple):
     dtype: np.dtype[Any]
     offset: int
     tokens: int
-    # Each document's first token, and then `tokens`. Only where documents were asked for.
-    documents: Indices | None = None
+    # Where documents were asked for: each one's first token and then `tokens`, or else their index.
+    documents: Indices | MegatronIndex | None = None
     index_file: File | None = None
 
     @property
@@ -61,7 +61,12 @@ def open_shards(
     headed = [index or file for file, index in pairs]
     # A state holds samples of the files with tokens, which a manifest may have.
     INDEXER.listed([file for file, index in pairs if index])
-    headers = map_files(_documents, headed) if indexed else INDEXER.summaries(headed)
+    is_small = sum(file.size for file in headed) <= _MOST_INDEX_BYTES_READ
+    headers = (
+        map_files(partial(_documents, is_small=is_small), headed)
+        if indexed
+        else INDEXER.summaries(headed)
+    )
     shards = [_shard(*pair, header, declared) for pair, header in zip(pairs, headers, strict=True)]
     for shard in shards:
         if shard.dtype != shards[0].dtype:
@@ -152,7 +157,7 @@ def _shard(
 def _header(file: File) -> Index:
     """The "dtype", "offset" and "count" of a file's tokens. A bare file has no dtype."""
     if file.path.endswith(".idx"):
-        return _megatron(file, with_documents=False)
+        return _header_of(MegatronIndex(file))
     head = file.read(0, 12)
     if head.startswith(np.lib.format.MAGIC_PREFIX):
         offset = npy.header_size(head)
@@ -201,46 +206,11 @@ def _headerless(file: File, declared: np.dtype[Any] | None) -> Shard:
     return Shard(file, declared, 0, -(-file.size // declared.itemsize))
 
 
-def _documents(index: File) -> Index:
-    return _megatron(index, with_documents=True)
+def _documents(index: File, is_small: bool) -> Index:
+    megatron = MegatronIndex(index, whole=is_small)
+    documents = megatron.starts(0, megatron.documents) if is_small else megatron
+    return _header_of(megatron) | {"documents": documents}
 
 
-def _megatron(index: File, with_documents: bool) -> Index:
-    def require(condition: Any, problem: str) -> None:
-        if not condition:
-            raise DataError(f"It is no valid Megatron index: {problem}.", file=index.path)
-
-    start = index.read(0, None if with_documents else _FIRST_INDEX_BYTES)
-    head = start[: _MEGATRON_HEADER.size]
-    require(head.startswith(b"MMIDIDX\0\0"), f"it starts with {head[:9]!r}")
-    require(len(head) == _MEGATRON_HEADER.size, "it is cut short")
-    _, version, code, sequences, borders = _MEGATRON_HEADER.unpack(head)
-    require(version == 1, f"its version is {version}, not 1")
-    require(code in _MEGATRON_DTYPES, f"its dtype code, {code}, stands for no integer type")
-    dtype = np.dtype(_MEGATRON_DTYPES[code])
-    offsets_at = len(head) + 4 * sequences
-    borders_at = offsets_at + 8 * sequences
-    # A multimodal index ends with one more byte for each sequence.
-    require(index.size - borders_at - 8 * borders in (0, sequences), "its size is not as it says")
-
-    def table(offset: int, kind: str, count: int) -> Indices:
-        if offset + (size := count * np.dtype(kind).itemsize) <= len(start):
-            return np.frombuffer(start, kind, count, offset)
-        return np.frombuffer(index.read(offset, size), kind)
-
-    header = {"dtype": dtype.str, "offset": 0}
-    if not with_documents:
-        # The last sequence tells where the tokens end, which spares reading a large index.
-        last = min(sequences, 1)
-        end = int(table(borders_at - 8, "<i8", last).sum()) // dtype.itemsize
-        return header | {"count": end + int(table(offsets_at - 4, "<i4", last).sum())}
-
-    lengths = table(len(head), "<i4", sequences)
-    starts = starts_of(lengths)
-    require(lengths.min(initial=0) >= 0, "a sequence has a negative length")
-    follow = np.array_equal(table(offsets_at, "<i8", sequences), starts[:-1] * dtype.itemsize)
-    require(follow, "its sequences do not follow one another")
-    firsts = table(borders_at, "<i8", borders)
-    rising = borders and firsts[0] == 0 and np.all(firsts[:-1] <= firsts[1:])
-    require(rising and firsts[-1] == sequences, "its documents do not cover its sequences in order")
-    return header | {"count": int(starts[-1]), "documents": starts[firsts]}
+def _header_of(megatron: MegatronIndex) -> Index:
+    return {"dtype": megatron.dtype.str, "offset": 0, "count": megatron.tokens}

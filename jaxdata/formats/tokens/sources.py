@@ -1,31 +1,38 @@
 """The tokens of many shards laid end to end, as windows of one length or as whole documents."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-import jax
 import numpy as np
 
 from jaxdata.core.batches import Batch, cut
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
+from jaxdata.core.row_cache import RowCache
 from jaxdata.core.source import Source
 from jaxdata.formats.sharded import OBJECT_ROW, ShardedFiles
+from jaxdata.formats.tokens.megatron import MegatronIndex
 from jaxdata.formats.tokens.shards import Shard
-from jaxdata.indices import Array, Indices, place_of, ranges, starts_of
+from jaxdata.formats.tokens.windows import WindowRule, first_too_large
+from jaxdata.indices import Array, Indices, place_of, ranges, runs_at, starts_of
 from jaxdata.runtime.buffers import empty
 from jaxdata.runtime.lazy import cached_property
+from jaxdata.runtime.threads import ordered_map
 from jaxdata.storage.manifest import confirm
 
 _INT32 = np.iinfo(np.int32)
 # A block's last target lies in the next block, which costs a fetch. Larger blocks make that rare.
 _BLOCK_SCALE = 4
+_DOCUMENTS_A_RUN = 16 << 10
+_FETCHES_AT_ONCE = 32
 
 
 class _TokenRows(ShardedFiles):
     """A row belongs to the shard in which it starts, and may run on into the next ones."""
+
+    files_stand_alone = False
 
     def __init__(self, shards: Sequence[Shard], counts: Indices) -> None:
         super().__init__([shard.file for shard in shards], counts)
@@ -66,11 +73,8 @@ class _TokenRows(ShardedFiles):
         """The tokens of one range for each row, end to end. They fit an int32."""
         found = self._in_files(firsts, counts)
         self._confirm(found[0])
-        tokens = self._read_ranges(found, request).data.view(self.dtype)
-        if not np.can_cast(tokens.dtype, np.int32) and not (
-            _INT32.min <= int(tokens.min(initial=0)) <= int(tokens.max(initial=0)) <= _INT32.max
-        ):
-            place = np.flatnonzero(tokens != tokens.astype(np.int32))[0]
+        tokens = self._row_ranges.read(found, request).data.view(self.dtype)
+        if (place := first_too_large(tokens)) is not None:
             row, within = place_of(starts_of(counts), place)
             problem = f"The token {tokens[place]} does not fit an int32."
             error = self.error_at(request, row, f"{problem} Is {self.dtype} the right dtype?")
@@ -98,85 +102,77 @@ def _joined(members: Sequence[_TokenRows]) -> tuple[list[Shard], Indices, Indice
     return shards, counts, starts_of([member.token_starts[-1] for member in members])[:-1]
 
 
-def windows_of(shards: Sequence[Shard], length: int, eod: int | None) -> ShardedFiles:
+def windows_of(shards: Sequence[Shard], rule: WindowRule) -> ShardedFiles:
     starts, dtype = starts_of([shard.tokens for shard in shards]), shards[0].dtype
-    rows = (int(starts[-1]) - 1) // length
-    if rows < 1:
-        raise ValueError(
-            f"A row of length={length} needs {length + 1} tokens, and the files hold {starts[-1]}."
-        )
-    if eod is not None and eod > min(np.iinfo(dtype).max, _INT32.max):
-        raise ValueError(f"eod={eod} cannot occur in these files, which hold {dtype} tokens.")
-    counts = np.diff(np.minimum(-(-starts // length), rows))
-    return Windows(shards, counts, length, eod, np.zeros(len(shards), np.int64))
+    rows = rule.rows(int(starts[-1]))
+    if rule.eod is not None and rule.eod > min(np.iinfo(dtype).max, _INT32.max):
+        raise ValueError(f"eod={rule.eod} cannot occur in these files, which hold {dtype} tokens.")
+    counts = np.diff(np.minimum(-(-starts // rule.length), rows))
+    return Windows(shards, counts, rule, np.zeros(len(shards), np.int64))
 
 
 class Windows(_TokenRows):
     """Row i holds `length` + 1 tokens from token i * `length` on, plus its shard's `shifts`."""
 
     def __init__(
-        self, shards: Sequence[Shard], counts: Indices, length: int, eod: int | None, shifts: Array
+        self, shards: Sequence[Shard], counts: Indices, rule: WindowRule, shifts: Array
     ) -> None:
         super().__init__(shards, counts)
-        self.length, self.eod, self.shifts = length, eod, shifts
+        self.rule, self.length, self.shifts = rule, rule.length, shifts
 
     def _token_ranges(self, indices: Indices) -> tuple[Indices, Indices]:
-        shifts = self.shifts[self.file_starts[1:].searchsorted(indices, "right")]
-        return indices * self.length + shifts, np.full(len(indices), self.length + 1)
+        firsts = (
+            indices * self.length + self.shifts[self.file_starts[1:].searchsorted(indices, "right")]
+        )
+        return firsts, np.minimum(self.token_starts[-1] - firsts, self.length + 1)
 
     def key(self) -> tuple[Any, ...]:
-        return "token_windows-1", self.length, self.eod, self.dtype, self.token_starts, self.shifts
+        name = "padded_token_windows-1" if self.rule.tail == "pad" else "token_windows-1"
+        return name, self.length, self.rule.eod, self.dtype, self.token_starts, self.shifts
 
     def read(self, request: Request) -> Batch:
-        tokens = self._tokens(request, *self._token_ranges(request.indices))
-        windows = tokens.reshape(len(request), -1)
+        firsts, counts = self._token_ranges(request.indices)
+        tokens = self._tokens(request, firsts, counts)
         with request.report.stage("decode"):
-            batch = {name: empty((len(request), self.length), np.int32) for name in self.spec}
-            batch["inputs"][:] = windows[:, :-1]
-            batch["targets"][:] = windows[:, 1:]
-            if self.eod is not None:
-                from jaxdata.formats.tokens.kernels import mark_documents
-
-                mark_documents(batch["inputs"], self.eod, batch["segment_ids"], batch["positions"])
-        return batch
+            return self.rule.batch(tokens, counts)
 
     @cached_property
     def spec(self) -> Any:
-        names = ["inputs", "targets"] + ["segment_ids", "positions"] * (self.eod is not None)
-        return dict.fromkeys(names, jax.ShapeDtypeStruct((self.length,), np.int32))
+        return self.rule.spec
 
     def row_key(self) -> Any:
         return super().row_key() | {"length": self.length}
 
     def merged(self, others: Sequence[Self]) -> Source | None:
         members = [self, *others]
-        if len({(member.length, member.eod, member.dtype) for member in members}) > 1:
+        if len({(member.rule, member.dtype) for member in members}) > 1 or self.rule.tail == "pad":
             return None
         shards, counts, first_tokens = _joined(members)
         first_rows = starts_of([member.size for member in members])[:-1]
         moves = zip(members, first_tokens - first_rows * self.length, strict=True)
         shifts = np.concatenate([member.shifts + move for member, move in moves])
-        return Windows(shards, counts, self.length, self.eod, shifts)
+        return Windows(shards, counts, self.rule, shifts)
 
 
 def documents_of(shards: Sequence[Shard]) -> ShardedFiles:
-    tables = [shard.documents for shard in shards if shard.documents is not None]
-    return Documents(shards, np.array([len(table) - 1 for table in tables]), tables)
+    tables = [each.documents for each in shards if isinstance(each.documents, np.ndarray)]
+    if tables:
+        return _FewDocuments(shards, np.array([len(table) - 1 for table in tables]), tables)
+    return _ManyDocuments(
+        shards, [e.documents for e in shards if isinstance(e.documents, MegatronIndex)]
+    )
 
 
-class Documents(_TokenRows):
-    """Each of the `tables` has its documents' first tokens, and then its count of tokens."""
-
-    def __init__(self, shards: Sequence[Shard], counts: Indices, tables: Sequence[Indices]) -> None:
+class _Documents(_TokenRows):
+    def __init__(self, shards: Sequence[Shard], counts: Indices) -> None:
         super().__init__(shards, counts)
-        self.starts = starts_of(np.concatenate(list(map(np.diff, tables))))
+        self.anchor = self.files[0]
 
-    def _token_ranges(self, indices: Indices) -> tuple[Indices, Indices]:
-        firsts = self.starts[indices]
-        return firsts, self.starts[indices + 1] - firsts
+    def lengths(self, indices: Indices) -> Indices:
+        return self._token_ranges(indices)[1]
 
     def read_flat(self, request: Request, skips: Indices, counts: Indices) -> Batch:
-        tokens = self._tokens(request, self.starts[request.indices] + skips, counts)
+        tokens = self._tokens(request, self._token_ranges(request.indices)[0] + skips, counts)
         flat = empty(tokens.shape, np.int32)
         flat[:] = tokens
         return {"tokens": flat}
@@ -190,14 +186,58 @@ class Documents(_TokenRows):
     def spec(self) -> Any:
         return {"tokens": OBJECT_ROW}
 
+
+class _FewDocuments(_Documents):
+    """Each of the `tables` has its documents' first tokens, and then its count of tokens."""
+
+    def __init__(self, shards: Sequence[Shard], counts: Indices, tables: Sequence[Indices]) -> None:
+        super().__init__(shards, counts)
+        self.starts = starts_of(np.concatenate(list(map(np.diff, tables))))
+
+    def _token_ranges(self, indices: Indices) -> tuple[Indices, Indices]:
+        firsts = self.starts[indices]
+        return firsts, self.starts[indices + 1] - firsts
+
     def key(self) -> tuple[Any, ...]:
         return "token_documents-1", self.starts, self.dtype
-
-    def lengths(self) -> Indices:
-        return np.diff(self.starts)
 
     def merged(self, others: Sequence[Self]) -> Source | None:
         if any(other.dtype != self.dtype for other in others):
             return None
         shards, counts, _ = _joined(members := [self, *others])
-        return Documents(shards, counts, [member.starts for member in members])
+        return _FewDocuments(shards, counts, [member.starts for member in members])
+
+
+class _ManyDocuments(_Documents):
+    """Reads its indexes a run of documents at a time, and keeps those within the budget."""
+
+    def __init__(self, shards: Sequence[Shard], indexes: Sequence[MegatronIndex]) -> None:
+        super().__init__(shards, np.array([max(index.documents, 0) for index in indexes]))
+        self._indexes = indexes
+        runs = -(-self.counts // _DOCUMENTS_A_RUN)
+        starts = self.file_starts[:-1].repeat(runs) + ranges(0 * runs, runs) * _DOCUMENTS_A_RUN
+        self._table = RowCache(np.append(starts, self.size), np.arange(len(starts)), 16 * self.size)
+
+    def _token_ranges(self, indices: Indices) -> tuple[Indices, Indices]:
+        fetched = {}
+        if self.lookahead:
+            missing = self._table.missing(self._table.pieces_of(indices)).tolist()
+            fetched = dict(
+                zip(missing, ordered_map(self._run, missing, _FETCHES_AT_ONCE), strict=True)
+            )
+
+        def load(first: int, stop: int) -> Iterator[tuple[int, list[Array]]]:
+            return ((run, fetched.get(run) or self._run(run)) for run in range(first, stop))
+
+        firsts, counts = self._table.take(Request.direct(indices), load)
+        return firsts, counts
+
+    def _run(self, run: int) -> list[Array]:
+        number = int(runs_at(self.file_starts, self._table.starts[run]))
+        first, stop = (self._table.starts[run : run + 2] - self.file_starts[number]).tolist()
+        starts = self._indexes[number].starts(first, stop)
+        return [starts[:-1] + self.token_starts[number], np.diff(starts)]
+
+    def key(self) -> tuple[Any, ...]:
+        indexes = [(index.file.size, index.file.version) for index in self._indexes]
+        return "many_token_documents-1", indexes, self.dtype

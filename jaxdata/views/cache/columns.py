@@ -1,14 +1,16 @@
 """How a cache holds a column: all values end to end, and each row's shape where those differ."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import IO, Any
 
+import jax
 import numpy as np
 
-from jaxdata.core.batches import TEXT_OR_OBJECT_KINDS, Uneven, objects, owned, take_rows
+from jaxdata.core.batches import TEXT_OR_OBJECT_KINDS, Batch, Uneven, objects, owned, take_rows
+from jaxdata.core.request import Request
 from jaxdata.errors import DataError
 from jaxdata.indices import Array, Indices, runs_at, starts_of
 from jaxdata.runtime.buffers import empty
@@ -23,38 +25,85 @@ class ColumnType:
         dtype: The name of the values' dtype.
         rank: How many axes a row has.
         shape: The shape of every row, or `None` for a ragged column.
+        stored: The name of a smaller dtype in which the values are stored, if any.
     """
 
     kind: str
     dtype: str
     rank: int
     shape: list[int] | None
+    stored: str | None = None
 
-    def nbytes(self, rows: int, shapes: Indices) -> int:
-        """The size of such a column. Raises on a layout that no `ColumnWriter` makes."""
+    @property
+    def stored_dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.stored or self.dtype)
+
+    def check(self) -> None:
+        """Raises on a layout that no `ColumnWriter` makes."""
         dtype = np.dtype(self.dtype)
         is_array = self.kind == "array" and dtype.name == self.dtype and dtype.itemsize
         is_string = self.kind in ("bytes", "text") and self == ColumnType(
             self.kind, "uint8", 1, None
         )
-        if not (is_array or is_string) or dtype.kind in TEXT_OR_OBJECT_KINDS:
+        is_narrowed = (self.dtype, self.stored) == ("int32", "uint16")
+        is_known = (is_array or is_string) and (self.stored is None or is_narrowed)
+        is_shaped = self.shape is None or all(type(side) is int for side in self.shape)
+        if not (is_known and is_shaped) or dtype.kind in TEXT_OR_OBJECT_KINDS:
             raise ValueError(f"No column is like {self}.")
-        if self.shape is not None:
-            return rows * np.broadcast_to(np.zeros((), dtype), (*self.shape,)).nbytes
-        # In floats, where a sum that is too large does not wrap around.
-        return int(shapes.prod(axis=1, dtype=float).sum()) * dtype.itemsize
 
 
-def damaged(file: Path) -> DataError:
-    problem = f"This cache file is damaged or missing. Delete {file.parent} to build it again."
-    return DataError(problem, file=str(file))
+def unified(name: str, layouts: Sequence[ColumnType], counts: Indices) -> ColumnType:
+    """The layout of a column whose parts have these layouts, and so many values."""
+    filled = [layout for layout, count in zip(layouts, counts, strict=True) if count] or layouts[:1]
+    facts = (
+        ("kind", "kind", layouts),
+        ("number of axes", "rank", layouts),
+        ("dtype", "dtype", filled),
+    )
+    for what, field, among in (*facts, ("stored dtype", "stored_dtype", filled)):
+        first, *others = dict.fromkeys(map(attrgetter(field), among))
+        if others:
+            raise _differs(what, name, first, others[0])
+    is_even = all(layout.shape == layouts[0].shape for layout in layouts)
+    return replace(filled[0], shape=layouts[0].shape if is_even else None)
+
+
+def _differs(what: str, name: str, first: Any, other: Any) -> ValueError:
+    return ValueError(
+        f"The {what} of column {name!r} is {first} in some examples and {other} in others. "
+        "Make it the same in all, as with np.asarray(value, dtype)."
+    )
+
+
+def damaged(path: Any) -> DataError:
+    folder = str(path).rpartition("/")[0]
+    problem = f"This cache file is damaged or missing. Delete {folder} to build it again."
+    return DataError(problem, file=str(path))
+
+
+def write_rows(
+    runs: Iterable[tuple[Request, Batch]], structure: Any, writers: Sequence[Any]
+) -> tuple[int, Indices]:
+    """Hands rows to the writers. Returns their count, and those that stand in for bad records."""
+    count, substituted = 0, []
+    for request, batch in runs:
+        if jax.tree.structure(batch) != structure:
+            raise ValueError(
+                f"Example {request.indices[0]} is not laid out like example 0. "
+                "Give every example the same keys."
+            )
+        for writer, column in zip(writers, jax.tree.leaves(batch), strict=True):
+            writer.write(column)
+        substituted += [count + row for row in request.report.substituted]
+        count += len(request)
+    return count, np.unique(np.array(substituted, np.int64))
 
 
 class ColumnWriter:
     """Writes a column's values to a stream, run by run, and keeps the shapes of its rows."""
 
-    def __init__(self, name: str, stream: BinaryIO) -> None:
-        self._name = name
+    def __init__(self, name: str, stream: IO[bytes], stored: str | None = None) -> None:
+        self._name, self._stored = name, stored
         self._stream = stream
         self._found: dict[str, Any] = {}
         self._ragged = False
@@ -67,8 +116,13 @@ class ColumnWriter:
             self._shapes.append(np.broadcast_to(shape, (len(column), len(shape))))
             return
         self._ragged |= not isinstance(column, Uneven)
-        shapes = []
-        for value in column:
+        rows, shapes = column.tolist(), []
+        is_arrays = set(map(type, rows)) == {np.ndarray} and rows[0].ndim == 1
+        if is_arrays and len(set(map(attrgetter("dtype", "ndim"), rows))) == 1:
+            self._write_values("array", np.concatenate(rows), 1)
+            self._shapes.append(np.fromiter(map(len, rows), np.int64, len(rows))[:, None])
+            return
+        for value in rows:
             kind = "text" if isinstance(value, str) else "bytes" if isinstance(value, bytes) else ""
             content = value.encode(errors="surrogatepass") if kind == "text" else value
             row = np.frombuffer(content, np.uint8) if kind else np.asarray(value)
@@ -92,14 +146,12 @@ class ColumnWriter:
         # A dtype's name does not tell its byte order.
         native = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
         self._expect("dtype", native.dtype)
+        native = native.astype(self._stored) if self._stored else native
         self._stream.write(native.reshape(-1).view(np.uint8).data)
 
     def _expect(self, what: str, value: Any) -> None:
         if self._found.setdefault(what, value) != value:
-            raise ValueError(
-                f"The {what} of column {self._name!r} is {self._found[what]} in some examples and "
-                f"{value} in others. Make it the same in all, as with np.asarray(value, dtype)."
-            )
+            raise _differs(what, self._name, self._found[what], value)
 
     def finish(self) -> tuple[ColumnType, Indices]:
         """The column's layout, and the shape of each row if it is ragged."""
@@ -107,21 +159,47 @@ class ColumnWriter:
         dtype = found["dtype"] if "dtype" in found else found["dtype if all are empty"]
         described = found["kind"], dtype.name, found["number of axes"]
         if self._ragged or any((shapes != first).any() for shapes in self._shapes):
-            return ColumnType(*described, None), np.concatenate(self._shapes)
-        return ColumnType(*described, first.tolist()), np.zeros((0, len(first)), np.int64)
+            return ColumnType(*described, None, self._stored), np.concatenate(self._shapes)
+        layout = ColumnType(*described, first.tolist(), self._stored)
+        return layout, np.zeros((0, len(first)), np.int64)
 
 
 class CachedColumn(ABC):
-    @abstractmethod
-    def read(self, indices: Indices) -> Array: ...
+    """A column's part of `Source`'s members."""
+
+    layout: ColumnType | None = None
 
     @abstractmethod
+    def read(self, request: Request) -> Array: ...
+
+    @property
+    def has_sequences(self) -> bool:
+        """Whether its rows are ragged and have one axis, as `read_flat` needs."""
+        layout = self.layout
+        return bool(layout and (layout.kind, layout.rank, layout.shape) == ("array", 1, None))
+
+    def read_flat(self, request: Request, skips: Indices, counts: Indices) -> Array:
+        raise NotImplementedError
+
+    def prefetch(self, request: Request) -> None:  # noqa: B027
+        pass
+
     def contents(self) -> Any:
-        """All that it holds, as plain values and arrays."""
+        """For one in memory: all that it holds, as plain values and arrays."""
+        raise NotImplementedError
 
-    def lengths(self) -> Indices | None:
-        """Each row's length along its first axis, if the rows are arrays that have one."""
+    def lengths(self, indices: Indices) -> Indices | None:
         return None
+
+
+def texts_of(contents: Iterable[Any], path_of: Callable[[int], Any]) -> Array:
+    """A column of text, from the bytes of rows whose files `path_of` names."""
+    texts: list[str] = []
+    try:
+        texts.extend(str(content, "utf-8", "surrogatepass") for content in contents)
+    except UnicodeDecodeError:
+        raise damaged(path_of(len(texts))) from None
+    return objects(texts)
 
 
 def open_column(layout: ColumnType, rows: int, content: Array, shapes: Indices) -> CachedColumn:
@@ -135,18 +213,20 @@ class _EvenColumn(CachedColumn):
     def __init__(self, rows: Array) -> None:
         self._rows = rows
 
-    def read(self, indices: Indices) -> Array:
-        return take_rows(self._rows, indices)
+    def read(self, request: Request) -> Array:
+        return take_rows(self._rows, request.indices)
 
     def contents(self) -> Any:
         return self._rows
 
-    def lengths(self) -> Indices | None:
-        return np.full(len(self._rows), self._rows.shape[1]) if self._rows.ndim > 1 else None
+    def lengths(self, indices: Indices) -> Indices | None:
+        return np.full(len(indices), self._rows.shape[1]) if self._rows.ndim > 1 else None
 
 
 class RaggedColumn(CachedColumn):
     """Rows of any shape, in one or several runs of bytes."""
+
+    layout: ColumnType
 
     def __init__(
         self, layout: ColumnType, contents: Sequence[Array], shapes: Sequence[Indices]
@@ -164,8 +244,9 @@ class RaggedColumn(CachedColumn):
         shapes = [s for m in members for s in np.split(m._shapes, m._first_rows[1:-1])]
         return RaggedColumn(self.layout, contents, shapes)
 
-    def lengths(self) -> Indices | None:
-        return self._shapes[:, 0] if self.layout.kind == "array" and self.layout.rank else None
+    def lengths(self, indices: Indices) -> Indices | None:
+        has_lengths = self.layout.kind == "array" and self.layout.rank
+        return self._shapes[indices, 0] if has_lengths else None
 
     def contents(self) -> Any:
         return self.layout.kind, self._dtype, self._shapes, list(self._contents)
@@ -175,8 +256,8 @@ class RaggedColumn(CachedColumn):
         runs = runs_at(self._first_rows, indices)
         return runs, self._starts[indices] - self._starts[self._first_rows[runs]]
 
-    def read(self, indices: Indices) -> Array:
-        runs, starts = self._places(indices)
+    def read(self, request: Request) -> Array:
+        runs, starts = self._places(indices := request.indices)
         stops = starts + self._starts[indices + 1] - self._starts[indices]
         # Memoryviews, since numpy would drop and retake the GIL to copy each row.
         views = [content.data for content in self._contents]
@@ -185,21 +266,14 @@ class RaggedColumn(CachedColumn):
         if self.layout.kind == "bytes":
             return objects(map(bytes, pieces))
         if self.layout.kind == "text":
-            texts: list[str] = []
-            try:
-                texts.extend(str(piece, "utf-8", "surrogatepass") for piece in pieces)
-            except UnicodeDecodeError:
-                mapped: Any = self._contents[runs[len(texts)]]
-                raise damaged(Path(mapped.filename)) from None
-            return objects(texts)
+            return texts_of(pieces, lambda row: self._contents[runs[row]].filename)
         copies = zip(self._shapes[indices].tolist(), map(bytearray, pieces), strict=True)
         return objects(np.ndarray(shape, self._dtype, copy) for shape, copy in copies)
 
-    def read_flat(self, indices: Indices, skips: Indices, counts: Indices) -> Array:
-        """`row[skip : skip + count]` of rows that have one axis, joined."""
+    def read_flat(self, request: Request, skips: Indices, counts: Indices) -> Array:
         from jaxdata.views.cache.kernels import gather
 
-        runs, starts = self._places(indices)
+        runs, starts = self._places(request.indices)
         addresses = np.array([content.ctypes.data for content in self._contents])[runs] + starts
         flat = empty((int(counts.sum()),), self._dtype)
         gather(addresses + skips * flat.itemsize, counts * flat.itemsize, flat.ctypes.data)
@@ -218,8 +292,8 @@ class ObjectColumn(CachedColumn):
         self._values[self._written :][: len(column)] = rows
         self._written += len(column)
 
-    def read(self, indices: Indices) -> Array:
-        return owned(self._values[indices])
+    def read(self, request: Request) -> Array:
+        return owned(self._values[request.indices])
 
     def contents(self) -> Any:
         return self._values

@@ -37,7 +37,7 @@ _history: deque[tuple[str, _Changes, Inputs]] = deque(maxlen=64)
 
 def sampled_rows(source: Source) -> Indices:
     """A few rows from all over a source. Compressed files give theirs from their starts."""
-    blocks = source.blocks
+    blocks = source.pieces.blocks
     spread = np.linspace(0, source.size - 1, _ROWS_SAMPLED).astype(np.int64)
     if blocks.sequential:
         starts = blocks.starts[runs_at(blocks.starts, spread)]
@@ -61,6 +61,7 @@ class Fingerprint:
 
     Attributes:
         data: The walk that has digested its data.
+        functions: A digest of all that is not data.
         inputs: What the functions have read so far.
     """
 
@@ -82,8 +83,8 @@ class Fingerprint:
         functions = self._original(counters)
         if isinstance(functions, Branch) and functions.problem:
             raise self._needs_key(*functions.problem)
-        self._functions = digest_of(functions)
-        self.name = digest(["cache-2", settings, self._functions, rows_digest(self.sample)])
+        self.functions = digest_of(functions)
+        self.name = digest(["cache-2", settings, self.functions, rows_digest(self.sample)])
         self._has_state = _differ(self._start, once)
 
     def _walk(self, walk: Walk) -> Tree:
@@ -118,7 +119,7 @@ class Fingerprint:
     def remember(self, *, has_built: bool) -> None:
         """Notes what the functions have changed since the start."""
         if (has_built or self._has_state) and _differ(self._start, now := self._walk(Walk())):
-            _history.append((self._functions, _changes(self._start, now), self.inputs))
+            _history.append((self.functions, _changes(self._start, now), self.inputs))
 
 
 def _differ(before: Tree | None, after: Tree) -> bool:

@@ -21,10 +21,12 @@ from jaxdata.views.cache.watch import Event, watching
 # So much goes by its content, so that a fresh checkout of small files costs no new cache.
 _MOST_BYTES_HASHED = 64 << 20
 # Caches, their locks and sidecars, which may lie in a folder that a function lists.
-_OURS = re.compile(r"^[0-9a-f]{16}(\.lock)?$|\.jd(partial|index)$")
+_OURS = re.compile(r"^[0-9a-f]{16}((\.\d+)?\.lock)?$|\.jd(partial|index)$")
 # Clusters give each job another.
 _SCRATCH_VARIABLES = ("TMPDIR", "TEMP", "TMP")
 _SYSTEM = ("/proc/", "/sys/", "/dev/")
+# A record that never holds, for parts that may be of two versions of a file.
+NEVER_AGAIN = {"variable ": "changed"}
 
 
 def state_of(subject: str) -> str:
@@ -55,6 +57,7 @@ class Inputs:
     """The record of what is read, with the state that each thing was in when it was first read."""
 
     def __init__(self, own_files: Set[str]) -> None:
+        self._own_files = own_files
         self._ignored = own_files | secret_values()
         self._states: dict[str, str] = {}
         # Each file's size and time, by which a change during the build shows even if it is undone.
@@ -63,6 +66,10 @@ class Inputs:
         self._writes: Counter[str] = Counter()
         self._named: set[str] = set()
         self._hashed = 0
+
+    def __reduce__(self) -> tuple[type, tuple[Set[str]]]:
+        """A worker starts a record of its own."""
+        return Inputs, (self._own_files,)
 
     def recording(self) -> AbstractContextManager[None]:
         return watching(self._note)
@@ -179,7 +186,32 @@ class Inputs:
         names = {subject.partition(" ")[2] for subject in record}
         if any(names.isdisjoint([path, os.path.abspath(path)]) for path in self._named):
             return False
-        return all(s.startswith("output ") or state_of(s) == state for s, state in record.items())
+        return self.holds(record)
+
+    def holds(self, record: Mapping[str, str]) -> bool:
+        return not _out_of_date(record)
+
+    def so_far(self) -> dict[str, str]:
+        """The record as it stands in the middle of a build."""
+        states = self._states.copy()
+        return {
+            s: state for s, state in states.items() if not (self._writes and self._is_output(s))
+        }
+
+    def check_same(self, record: Mapping[str, str]) -> None:
+        """Raises unless what another process has read is the same here."""
+        if others := _out_of_date(record):
+            raise RuntimeError(
+                "The functions read these in a worker or on another host, and here they are not "
+                f"the same: {', '.join(others[:5])}. Make them agree, or vouch for the functions "
+                'with a name, as in cache(path, key="v1").'
+            )
+
+
+def _out_of_date(record: Mapping[str, str]) -> list[str]:
+    return [
+        s for s, state in record.items() if not s.startswith("output ") and state_of(s) != state
+    ]
 
 
 def _inode(file: str | int) -> tuple[int, int] | None:

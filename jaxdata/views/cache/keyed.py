@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,10 +12,12 @@ from jaxdata.core.batches import Batch, column_names
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.hashing import digest
+from jaxdata.indices import Indices
 from jaxdata.runtime.threads import ordered_map
 from jaxdata.storage.file import File
 from jaxdata.views.cache.fingerprint import rows_digest, sampled_rows
-from jaxdata.views.cache.stores import FolderStore
+from jaxdata.views.cache.format_1 import FolderStore
+from jaxdata.views.cache.stores import Store
 from jaxdata.views.cache.tree import DataWalk, without_files
 
 _MOST_BYTES_HASHED = 1 << 30
@@ -88,16 +89,21 @@ def difference(
     return None if stored.get("contents") == contents_of(files) else "its files had other content"
 
 
-def difference_in_rows(source: Source, sample: Batch, folder: Path) -> str | None:
+def difference_in_rows(source: Source, sample: Batch, store: FolderStore) -> str | None:
     """The same for a folder with no record of its data, where only the rows can tell."""
-    store, columns = FolderStore(folder), jax.tree.leaves(sample)
+    columns = jax.tree.leaves(sample)
     if store.rows != source.size:
         return _DIFFERENCES["rows"].format(stored=store.rows, found=source.size)
     if len(store.columns) != len(columns):
         return f"it has {len(store.columns)} columns, and the dataset has {len(columns)}"
-    kept = [_plain(row) for column in store.columns for row in column.read(sampled_rows(source))]
-    same = kept == [_plain(row) for column in columns for row in column]
+    same = holds(store, sampled_rows(source), sample)
     return None if same else "it holds other rows than the dataset gives"
+
+
+def holds(store: Store, indices: Indices, batch: Batch) -> bool:
+    """Whether these rows of a store are those of the batch."""
+    kept = [_plain(row) for column in store.columns for row in column.read(Request.direct(indices))]
+    return kept == [_plain(row) for column in jax.tree.leaves(batch) for row in column]
 
 
 def _plain(row: Any) -> Any:

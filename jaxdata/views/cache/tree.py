@@ -174,14 +174,14 @@ class DataWalk:
         self.files.extend(files)
         if not source.children and len(self.objects) > known_objects:
             self.opaque.append(source)
-        parts["files"] = hash_of(ascii([_identity(file) for file in files]).encode())
+        parts["files"] = hash_of(ascii([identity_of(file) for file in files]).encode())
         for number, child in enumerate(children):
             parts[f"dataset {number}"] = self.source(child)
         self._done[id(source)] = source, branch(parts)
         return self._done[id(source)][1]
 
 
-def _identity(file: File) -> tuple[str, int, str]:
+def identity_of(file: File) -> tuple[str, int, str]:
     return file.path, file.size, file.version
 
 

@@ -32,7 +32,7 @@ _BYSTANDERS = (
     *("inspect", "logging", "warnings", "tqdm", "numba", "jax.", "ssl", "netrc", "urllib"),
     *("requests", "aiohttp", "botocore", "aiobotocore", "google.auth", "gcsfs", "s3fs"),
     *("jaxdata.runtime", "jaxdata.progress", "jaxdata.views.cache", "jaxdata.storage.cache_folder"),
-    *("jaxdata.storage.atomic", "jaxdata.storage.index"),
+    *("jaxdata.storage.atomic", "jaxdata.storage.folder", "jaxdata.storage.index"),
     *("jaxdata.formats.images", "jaxdata.formats.array_record"),
 )
 _AUDITED: dict[str, tuple[Event, int]] = {

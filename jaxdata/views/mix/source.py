@@ -32,7 +32,7 @@ _ROWS_PROBED = 16
 
 
 def mix(
-    datasets: Iterable[Dataset],
+    datasets: Iterable[Dataset] | Mapping[str, Dataset],
     weights: Weights,
     *,
     length: int | None = None,
@@ -43,16 +43,22 @@ def mix(
     Each dataset runs through its own epochs, and a loader's shuffle applies to each on its own.
 
     Args:
-        datasets: Datasets with the same columns.
-        weights: A number for each dataset, or a schedule `{first_row: weights}`.
+        datasets: Datasets with the same columns, in a list or by name. With names, each has a seed
+            that follows its name, and their order does not matter.
+        weights: A number for each dataset, in a list or by name, or a schedule of those, as in
+            `{first_row: weights}`.
         length: The rows in one epoch of the mix. Without it the mix is endless.
         source_column: The name of an `int32` column to add, with the number of each row's dataset.
     """
-    if isinstance(datasets, Dataset | Mapping):
+    if isinstance(datasets, Dataset):
         raise TypeError("mix takes a list of datasets, as in mix([web, code], [0.8, 0.2]).")
     size = ENDLESS if length is None else whole_number("length", length, 1)
-    children = with_alike_lists([source_of(each) for each in datasets])
-    return Mixture(Mix(children, weights, size, source_column))
+    names = list(datasets) if isinstance(datasets, Mapping) else None
+    if names and not all(isinstance(name, str) for name in names):
+        raise TypeError(f"The datasets' names must be texts, not {names}.")
+    listed = datasets.values() if isinstance(datasets, Mapping) else datasets
+    children = with_alike_lists([source_of(each) for each in listed])
+    return Mixture(Mix(children, weights, size, source_column, names))
 
 
 class Mixture(SourceDataset):
@@ -86,18 +92,26 @@ class Mix(View):
     """
 
     def __init__(
-        self, children: Sequence[Source], weights: Weights, size: int, source_column: str | None
+        self,
+        children: Sequence[Source],
+        weights: Weights,
+        size: int,
+        source_column: str | None,
+        names: Sequence[str] | None,
     ) -> None:
         super().__init__(children, size)
         # A spec may come from one example, and sequences vary in length until they are packed.
         check_same_columns(children, any_length=any(map(_may_vary_in_length, _unlike(children))))
         self.classes = common_classes(children)
         self.source_column = source_column
-        self.schedule = WeightSchedule(weights, len(children))
+        self.names, self.labels = names, names or range(len(children))
+        self.schedule = WeightSchedule(weights, self.labels)
         stretch = min(_STRETCH_ROWS_A_CHILD * max(len(children), 8), _LONGEST_STRETCH)
         for number, share in enumerate(self.schedule.largest_shares):
             if share and not children[number].size:
-                raise ValueError(f"Dataset {number} is empty. Leave it out, or give it weight 0.")
+                raise ValueError(
+                    f"Dataset {self.labels[number]!r} is empty. Leave it out, or give it weight 0."
+                )
             if share:
                 stretch = min(stretch, int(_MOST_EPOCHS_A_STRETCH * children[number].size / share))
         self._stretch = stretch
@@ -114,7 +128,8 @@ class Mix(View):
         return {k: v for k, v in vars(self).items() if k not in ("_merged", "_stretches")}
 
     def key(self) -> tuple[Any, ...]:
-        return "mix-1", self.row_key(), self.source_column
+        key = "mix-1", self.row_key(), self.source_column
+        return (*key, self.names) if self.names else key
 
     def row_key(self) -> Any:
         return [self.size, self.schedule.until(self.size)]
@@ -188,7 +203,7 @@ class Mix(View):
             child, part = self.children[number], request.inner(indices[rows], rows)
             ordering = request.ordering and request.ordering.part(number)
             part.epochs = epochs[rows]
-            part.seed = ordering.seed if ordering else part_seed(request.seed, number)
+            part.seed = ordering.seed if ordering else part_seed(request.seed, self.labels[number])
             part.ordering = ordering if child.mixture else None
             if ordering and ordering.streaming:
                 part.streaming, part.streams = request.streaming, request.streams
@@ -203,8 +218,14 @@ class Mix(View):
             part.streaming = request.streaming and self._merged.stays_streaming(request.streams)
             part.streams = request.streams
         if self.may_draw:  # Children that share a dataset must not share its draws.
-            part.salt = lambda: draws[0] * self.size + request.indices
+            part.salt = lambda: self._salts[draws[0]] + request.indices
         return [(self._merged.whole, part)]
+
+    @cached_property
+    def _salts(self) -> Indices:
+        if self.names is None:
+            return np.arange(len(self.children)) * self.size
+        return np.array([part_seed(0, name) >> 2 for name in self.names])
 
     def read(self, request: Request) -> Batch:
         draws = self._draws(request)

@@ -18,7 +18,8 @@ import numpy as np
 from jaxdata.errors import whole_number
 from jaxdata.indices import Indices, group_rows, runs_at
 
-Weights: TypeAlias = Sequence[float] | Mapping[int, Sequence[float]]
+_Shares: TypeAlias = Sequence[float] | Mapping[str, float]
+Weights: TypeAlias = _Shares | Mapping[int, _Shares]
 # A source, the rows that it fills, and for each of them how many rows it has given before.
 Group: TypeAlias = tuple[int, Indices, Indices]
 
@@ -43,10 +44,16 @@ class _Fork(NamedTuple):
 
 
 class WeightSchedule:
-    """Weights that may change at given rows. Each stretch of constant weights is a phase."""
+    """Weights that may change at given rows. Each stretch of constant weights is a phase.
 
-    def __init__(self, weights: Weights, sources: int) -> None:
-        phases = weights if isinstance(weights, Mapping) else {0: weights}
+    Args:
+        labels: Each source's number, or each one's name. Where it stands then changes nothing.
+    """
+
+    def __init__(self, weights: Weights, labels: Sequence[int] | Sequence[str]) -> None:
+        is_schedule = isinstance(weights, Mapping) and not any(isinstance(k, str) for k in weights)
+        phases: Any = weights if is_schedule else {0: weights}
+        self.labels, sources = labels, len(labels)
         first_rows = sorted(whole_number("A row in a schedule of weights", row) for row in phases)
         if first_rows[:1] != [0]:
             raise ValueError(
@@ -60,9 +67,9 @@ class WeightSchedule:
         self.largest_shares = np.zeros(sources)
         for row in first_rows:
             name = f"weights[{row}]" if phases is weights else "weights"
-            shares = _shares(name, phases[row], sources)
+            shares = _shares(name, _listed(name, phases[row], labels), labels)
             self.largest_shares = np.maximum(self.largest_shares, np.array(shares, float))
-            tree = _tree(shares)
+            tree = _tree(shares, labels)
             if self.trees[-1:] != [tree]:
                 self.drawn_before.append(self.drawn(row))
                 self.first_rows.append(row)
@@ -81,6 +88,18 @@ class WeightSchedule:
     def until(self, rows: int) -> list[Any]:
         """The phases that begin among the first `rows` rows."""
         return [phase for phase in zip(self.first_rows, self.trees, strict=True) if phase[0] < rows]
+
+    def described(self, rows: int) -> list[Any]:
+        """The same, with the sources' labels."""
+
+        def labelled(node: _Fork | int) -> Any:
+            return (
+                self.labels[node]
+                if isinstance(node, int)
+                else (*node[:2], *map(labelled, node[2:]))
+            )
+
+        return [(row, labelled(tree)) for row, tree in self.until(rows)]
 
     def position_of(self, source: int, count: int) -> int:
         """The row at which a source that has given `count` rows gives one more, or else -1."""
@@ -111,17 +130,31 @@ class WeightSchedule:
                 )
 
 
-def _shares(name: str, weights: Any, sources: int) -> list[Fraction]:
+def _listed(name: str, weights: Any, labels: Sequence[Any]) -> Any:
+    if not isinstance(labels[0], str):
+        if isinstance(weights, Mapping):
+            raise TypeError(f"{name} has names, so give the datasets as a dict by the same names.")
+        return weights
+    if not isinstance(weights, Mapping) or weights.keys() != {*labels}:
+        raise ValueError(
+            f"{name} must be a dict with a number for each of {list(labels)}, not {weights!r}. "
+            "0 leaves a dataset out."
+        )
+    return [weights[label] for label in labels]
+
+
+def _shares(name: str, weights: Any, labels: Sequence[Any]) -> list[Fraction]:
+    sources = len(labels)
     try:
         numbers = [float(weight) for weight in weights]
     except (TypeError, ValueError):
         raise TypeError(f"{name} must be a list of numbers, not {weights!r}.") from None
     if len(numbers) != sources:
         raise ValueError(f"{name} has {len(numbers)} numbers for {sources} datasets: {numbers}.")
-    for source, weight in enumerate(numbers):
+    for label, weight in zip(labels, numbers, strict=True):
         if not 0 <= weight < math.inf:
             raise ValueError(
-                f"{name} gives dataset {source} the weight {weight:g}. "
+                f"{name} gives dataset {label!r} the weight {weight:g}. "
                 "A weight must be finite and not negative; 0 leaves a dataset out."
             )
     if not any(numbers):
@@ -131,9 +164,9 @@ def _shares(name: str, weights: Any, sources: int) -> list[Fraction]:
     return [(Fraction(w) / total).limit_denominator(_LARGEST_DENOMINATOR) for w in numbers]
 
 
-def _tree(shares: Sequence[Fraction]) -> _Fork | int:
-    heap: list[tuple[Fraction, int, _Fork | int]]
-    heap = sorted((share, source, source) for source, share in enumerate(shares) if share)
+def _tree(shares: Sequence[Fraction], labels: Sequence[Any]) -> _Fork | int:
+    heap: list[tuple[Fraction, Any, _Fork | int]]
+    heap = sorted((share, labels[source], source) for source, share in enumerate(shares) if share)
     while len(heap) > 1:
         pair = heapq.heappop(heap), heapq.heappop(heap)
         (share, first, left), (other, _, right) = sorted(pair, key=lambda side: side[1])

@@ -1,17 +1,83 @@
 """Columns as sequences: how long they are, and their values end to end."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxdata.core.batches import Batch, column_name
 from jaxdata.core.blame import BadRow
+from jaxdata.core.one_pass import one_pass
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
+from jaxdata.core.view import View
 from jaxdata.indices import Array, Indices
 from jaxdata.runtime.buffers import empty
+from jaxdata.views.pack.plan import Lengths
+from jaxdata.workers.base import Workers
+
+_ROWS_A_READ = 4096
+
+
+def lengths_of(
+    source: Source, declared: ArrayLike | None, call: str, workers: Workers | None
+) -> tuple[Lengths, bool]:
+    """What tells the examples' lengths, and whether it is the source itself."""
+    # Of a concat or a mix, only some datasets may know theirs.
+    knows = bool(source.size) and _knows_lengths(source)
+    if declared is None and knows:
+        return partial(_stored_lengths, source), True
+    if declared is None:
+        reads = one_pass(_Measured([source]), "Measuring lengths", call, workers=workers)
+        return np.concatenate([np.zeros(0, np.int64), *(each for _, each in reads)]).take, False
+    given = np.asarray(declared)
+    if given.shape != (source.size,) or given.dtype.kind not in "iu" or given.min(initial=0) < 0:
+        raise ValueError(
+            f"lengths must be {source.size:,} integers, one for each example and none negative. "
+            f"It is {given.dtype}{list(given.shape)}."
+        )
+    known = _stored_lengths(source, np.arange(source.size)) if knows else given
+    for wrong in np.flatnonzero(known != given)[:1]:
+        raise ValueError(
+            f"Example {wrong} is {known[wrong]} long, but lengths says {given[wrong]}. "
+            "This dataset knows its lengths, so leave them out."
+        )
+    return given.astype(np.int64).take, knows
+
+
+def _knows_lengths(source: Source) -> bool:
+    if isinstance(source, View) and source.derives_lengths:
+        return all(_knows_lengths(child) for child in source.children if child.size)
+    return source.lengths(np.zeros(1, np.int64)) is not None
+
+
+def _stored_lengths(source: Source, indices: Indices) -> Indices:
+    if (known := source.lengths(indices)) is not None:
+        return known
+    # Columns of a cache differ in length somewhere, and reading them says where.
+    runs = map(Request.direct, np.array_split(indices, -(-len(indices) // _ROWS_A_READ)))
+    return np.concatenate([_Measured([source]).get(request) for request in runs])
+
+
+class _Measured(View):
+    def key(self) -> tuple[Any, ...]:
+        return ("measured-1",)
+
+    def combine(self, batches: list[Batch], request: Request) -> Batch:
+        return sequence_lengths(self.child, request, batches[0])
+
+
+def as_dict(batch: Batch) -> dict[str, Any]:
+    if isinstance(batch, np.ndarray):
+        return {"tokens": batch}
+    if not isinstance(batch, dict):
+        raise TypeError(
+            f"pack needs examples that are dicts or arrays, not {type(batch).__name__}."
+        )
+    return batch
 
 
 def sequence_lengths(source: Source, request: Request, batch: Batch) -> Indices:

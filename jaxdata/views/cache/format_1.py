@@ -1,20 +1,35 @@
-"""The files in a cache's folder."""
+"""A cache's folder as releases 0.1.0 and 0.2.0 wrote it: an index, and a file for each column."""
 
 import json
 import zlib
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata.errors import DataError
 from jaxdata.indices import Array, Indices
-from jaxdata.views.cache.columns import ColumnType, damaged
+from jaxdata.storage.file import File, LocalFile
+from jaxdata.views.cache.columns import ColumnType, damaged, open_column
+from jaxdata.views.cache.stores import Store
 
-VERSION = 1
-RECORD_VERSION = 1
+
+class FolderStore(Store):
+    def __init__(self, folder: Path) -> None:
+        kept, contents = _load(folder)
+        parts = zip(kept.layouts, contents, kept.shapes, strict=True)
+        columns = [open_column(layout, kept.rows, data, shapes) for layout, data, shapes in parts]
+        super().__init__(columns, kept.substituted)
+        self.rows = kept.rows
+        self._folder = folder
+        names = ["index", *(f"{number}.values" for number in range(len(columns)))]
+        self._files = [LocalFile.at(folder / name) for name in names]
+
+    def identity(self) -> tuple[Any, Sequence[File]]:
+        return None, self._files
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FolderStore, (self._folder,)
 
 
 class Kept(NamedTuple):
@@ -26,51 +41,7 @@ class Kept(NamedTuple):
     substituted: Indices
 
 
-def write_index(folder: Path, kept: Kept, sizes: list[int]) -> None:
-    layouts = [asdict(layout) for layout in kept.layouts]
-    header = {"version": VERSION, "rows": kept.rows, "columns": layouts, "bytes": sizes}
-    numbers = [array.astype("<i8").tobytes() for array in (*kept.shapes, kept.substituted)]
-    body = b"".join([json.dumps(header).encode(), b"\n", *numbers])
-    (folder / "index").write_bytes(_checksum(body) + body)
-
-
-class Record(NamedTuple):
-    """What a cache was made from."""
-
-    data: dict[str, Any]
-    inputs: dict[str, str]
-
-
-def write_record(folder: Path, record: Record) -> None:
-    body = json.dumps({"version": RECORD_VERSION, **record._asdict()}).encode()
-    (folder / "record").write_bytes(_checksum(body) + body)
-
-
-def read_record(folder: Path) -> Record | None:
-    """`None` for a folder of release 0.2.0 or earlier."""
-    file = folder / "record"
-    if not file.exists():
-        return None
-    try:
-        stored = json.loads(_checked(file.read_bytes()))
-        if (version := stored["version"]) == RECORD_VERSION:
-            return Record(dict(stored["data"]), dict(stored["inputs"]))
-    except (KeyError, TypeError, ValueError) as error:
-        raise damaged(file) from error
-    raise DataError(f"This record has version {version}. Upgrade jaxdata.", file=str(file))
-
-
-def _checked(content: bytes) -> bytes:
-    if content[:4] != _checksum(body := content[4:]):
-        raise ValueError("The checksum does not match.")
-    return body
-
-
-def _checksum(body: bytes) -> bytes:
-    return zlib.crc32(body).to_bytes(4, "little")
-
-
-def load(folder: Path) -> tuple[Kept, list[Array]]:
+def _load(folder: Path) -> tuple[Kept, list[Array]]:
     """A cache's description, and the bytes of each column, mapped from the disk."""
     index = folder / "index"
     try:
@@ -90,7 +61,9 @@ def load(folder: Path) -> tuple[Kept, list[Array]]:
 
 def _parse(content: bytes) -> tuple[Kept, list[int]]:
     """An index, and the bytes that its columns take. Kernels trust it, so it must add up."""
-    line, _, rest = _checked(content).partition(b"\n")
+    if content[:4] != zlib.crc32(content[4:]).to_bytes(4, "little"):
+        raise ValueError("The checksum does not match.")
+    line, _, rest = content[4:].partition(b"\n")
     header, numbers = json.loads(line), np.frombuffer(rest, "<i8")
     rows, layouts = header["rows"], [ColumnType(**column) for column in header["columns"]]
     if type(rows) is not int or rows < 1 or numbers.min(initial=0) < 0:
@@ -100,7 +73,15 @@ def _parse(content: bytes) -> tuple[Kept, list[int]]:
         ragged_rows = rows if layout.shape is None else 0
         taken, numbers = np.split(numbers, [ragged_rows * layout.rank])
         shapes.append(taken.reshape(ragged_rows, layout.rank))
-        sizes.append(layout.nbytes(rows, shapes[-1]))
+        sizes.append(_nbytes(layout, rows, shapes[-1]))
     if sizes != header["bytes"] or numbers.max(initial=0) >= rows:
         raise ValueError("The shapes do not add up to the sizes.")
     return Kept(rows, layouts, shapes, numbers), sizes
+
+
+def _nbytes(layout: ColumnType, rows: int, shapes: Indices) -> int:
+    layout.check()
+    if layout.shape is not None:
+        return rows * np.broadcast_to(np.zeros((), layout.dtype), (*layout.shape,)).nbytes
+    # In floats, where a sum that is too large does not wrap around.
+    return int(shapes.prod(axis=1, dtype=float).sum()) * np.dtype(layout.dtype).itemsize

@@ -1,0 +1,52 @@
+"""`load`: a finished cache, without the dataset that it was made from."""
+
+import os
+
+from jaxdata.rendering import first_few
+from jaxdata.storage.file import StorageOptions
+from jaxdata.storage.folder import Folder
+from jaxdata.views.cache.catalog import PREFIX, Catalog
+from jaxdata.views.cache.making import PART
+from jaxdata.views.cache.parts import PartStore
+from jaxdata.views.cache.view import Loaded
+from jaxdata.views.dataset import Dataset, SourceDataset
+
+
+def load(path: str | os.PathLike[str], *, storage_options: StorageOptions = None) -> Dataset:
+    """A finished cache, opened without its source or its functions.
+
+    Args:
+        path: The cache's folder, or the `path` that `cache` was given if that holds no other.
+            Where a folder holds the caches of several datasets, the index file of one.
+        storage_options: Settings for the file system behind a URL.
+    """
+    place = Folder.at(path, storage_options)
+    if place.name.startswith(PREFIX) and (file := place.parent.file(place.name)):
+        return SourceDataset(Loaded(PartStore(place.parent, Catalog.read(file))))
+    folders = [place] if place.files(PREFIX) else [place / name for name in place.folders()]
+    found = {
+        (folder, name): Catalog.read(file)
+        for folder in folders
+        for name, file in folder.files(PREFIX).items()
+    }
+    # One that has grown by more shards stands for the earlier ones.
+    parts = {key: {(key[0], name) for name in catalog.names} for key, catalog in found.items()}
+    latest = [key for key in found if not any(parts[key] < other for other in parts.values())]
+    if len(latest) > 1:
+        choices = first_few([str(folder / name) for folder, name in latest])
+        raise ValueError(f"{place} holds {len(latest)} caches. Pass one of them: {choices}.")
+    if not latest:
+        raise FileNotFoundError(_why_none(place, [place, *folders]))
+    return SourceDataset(Loaded(PartStore(latest[0][0], found[latest[0]])))
+
+
+def _why_none(place: Folder, folders: list[Folder]) -> str:
+    for folder in folders:
+        if folder.files(PART):
+            return f"The cache {folder} is not finished. Run the call that builds it again."
+        if folder.file("0.values"):
+            return (
+                f"The cache {folder} is of jaxdata 0.2.0 or earlier, and has no names for its "
+                f'columns. Open it with ds.cache("{folder.parent}", key="{folder.name}").'
+            )
+    return f"There is no cache in {place}."

@@ -1,0 +1,140 @@
+"""The base of views whose rows are segments of examples, laid end to end."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxdata.core.batches import Batch, column_name
+from jaxdata.core.blame import BadRow
+from jaxdata.core.blocks import Blocks
+from jaxdata.core.one_pass import check_fixed
+from jaxdata.core.pieces import Pieces
+from jaxdata.core.request import Request
+from jaxdata.core.source import Source
+from jaxdata.core.view import Route, View
+from jaxdata.indices import Array, Indices
+from jaxdata.runtime import budget
+from jaxdata.runtime.lazy import cached_property
+from jaxdata.views.pack.plan import Segments
+from jaxdata.views.pack.planning import Census, make_plan
+from jaxdata.views.pack.rules import ROWS_A_GROUP, Rule
+from jaxdata.views.pack.sequences import as_dict, flatten, lengths_of, sequence_lengths
+from jaxdata.workers.base import Workers
+
+
+class Joining(View):
+    """Plans its rows now. `check` may refuse the examples, once they are counted.
+
+    Attributes:
+        blanks: For each column, an array of no values that has its dtype and its further axes.
+    """
+
+    keeps_order = True
+    # The name of the function that makes it.
+    call: str
+
+    def __init__(
+        self,
+        child: Source,
+        rule: Rule,
+        check: Callable[[Census], None],
+        declared: ArrayLike | None = None,
+        workers: Workers | None = None,
+    ) -> None:
+        check_fixed(child, self.call)
+        # Lengths from anywhere else are checked against the examples as those are read.
+        lengths, self._lengths_are_sure = lengths_of(child, declared, self.call, workers)
+        self.length = rule.length
+        self.plan, self.census = make_plan(
+            child, lengths, rule, check, workers, self._lengths_are_sure
+        )
+        super().__init__([child], self.plan.group_rows[-1])
+        first = Request.direct(self.plan.group_examples[:1], self.call)
+        batch = as_dict(child.get(first))
+        sequence_lengths(child, first, batch)
+        self.blanks = jax.tree.map(_blank, batch)
+
+    def row_key(self) -> Any:
+        return [self.length, *self.plan.row_key()]
+
+    def route(self, indices: Indices) -> list[Route]:
+        return [_route(self.plan.segments(indices))]
+
+    def rows_before(self, places: Indices) -> Indices:
+        """A block of the child's goes with the first group that starts in it or after it."""
+        return self.plan.group_rows[self.plan.group_examples.searchsorted(places)]
+
+    @cached_property
+    def _group_bytes(self) -> int:
+        return self.child.pieces.blocks.nbytes * ROWS_A_GROUP // self.size
+
+    @cached_property
+    def pieces(self) -> Pieces:
+        beneath = self.child.pieces
+        if beneath.rows is not None:  # Each group has examples from all over.
+            return Pieces.of(Blocks.even(self.size))
+        # A group has the bytes of all its blocks, and not just of the one that it starts in.
+        blocks = replace(beneath.blocks.renumbered(self.rows_before), nbytes=beneath.blocks.nbytes)
+        return replace(beneath, blocks=blocks, span_bytes=self._group_bytes)
+
+    @cached_property
+    def lookahead(self) -> int:  # type: ignore[override]
+        """The first rows of a group bring all of it, so a short lead is enough."""
+        return -(-self.child.lookahead * self.size // (4 * max(self.child.size, self.size)))
+
+    def _inner(self, request: Request, segments: Segments) -> Request:
+        inner = request.inner(*_route(segments)[:2])
+        inner.kept_by = self.call
+        # A stream needs all of its group until it has done with it.
+        fits = request.streams * self._group_bytes <= budget.limit() // 2
+        inner.streaming = request.streaming and fits
+        return inner
+
+    def prefetch(self, request: Request) -> None:
+        inner = self._inner(request, segments := self.plan.segments(request.indices))
+        if self._lengths_are_sure and not inner.streaming:
+            # Only a part of an overlong example will be read.
+            inner = inner.take(np.flatnonzero(segments.lengths == segments.sizes))
+        if len(inner):
+            self.child.prefetch(inner)
+
+    def joined(self, outer: Request) -> tuple[Batch, Segments, Indices]:
+        """Each column's values in these rows, end to end, their segments, and each row's fill."""
+        request = self._inner(outer, segments := self.plan.segments(outer.indices))
+        child, (counts, _, skips, sizes, planned) = self.child, segments
+        fills = np.add.reduceat(sizes, np.cumsum(counts) - counts)
+        flats = child.read_flat(request, skips, sizes) if self._lengths_are_sure else None
+        if flats is not None:
+            return as_dict(flats), segments, fills
+        found = sequence_lengths(child, request, batch := as_dict(child.get(request)))
+        for row in np.flatnonzero(found != planned)[:1]:
+            problem = (
+                f"This example is {found[row]} long, but it was packed as {planned[row]} long. "
+                f"Check lengths=, and that the functions before {self.call} always give the same "
+                "result."
+            )
+            raise child.error_at(request, row, problem)
+
+        def flat(path: Sequence[Any], column: Any, blank: Array) -> Array:
+            try:
+                return flatten(column, skips, sizes, blank)
+            except BadRow as bad:
+                raise child.error_at(request, bad.row, bad.problem, column_name(path)) from None
+
+        return jax.tree.map_with_path(flat, batch, self.blanks), segments, fills
+
+    def describe(self) -> str:
+        return f"{self.call} of {self.child.describe()}"
+
+
+def _route(segments: Segments) -> Route:
+    return Route(segments.examples, np.repeat(np.arange(len(segments.counts)), segments.counts))
+
+
+def _blank(column: Array) -> Array:
+    row = np.asarray(column[0])
+    return row[:0].astype(row.dtype.newbyteorder("="))

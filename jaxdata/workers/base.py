@@ -1,0 +1,141 @@
+"""What each kind of worker must be able to do, and what passes between it and its team."""
+
+import pickle
+import sys
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from jaxdata.indices import Array
+
+# The arguments of one call of a job.
+Task: TypeAlias = tuple[Any, ...]
+
+# A child that imports JAX or PyTorch would take the accelerator.
+WITHOUT_ACCELERATORS = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+_LEAST_BYTES_APART = 16 << 10
+
+
+class Died(Exception):
+    """A worker has gone, with all the tasks that it had not answered. The text says how."""
+
+
+class Reply(NamedTuple):
+    """A pickle of a result or an error. Large arrays travel beside it, and are only copied."""
+
+    pickled: bytes
+    buffers: Sequence[Array]
+
+    def result(self) -> Any:
+        result, failure = pickle.loads(self.pickled, buffers=self.buffers)
+        if failure:
+            raise failure.error_here()
+        return result
+
+
+class Failure(NamedTuple):
+    """An error in a form that reaches another process."""
+
+    error: BaseException
+    traceback: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        import cloudpickle
+
+        text = "\n" + "".join(traceback.format_exception(error))
+        try:
+            pickle.loads(cloudpickle.dumps(error))
+        except Exception:
+            notes, error = getattr(error, "__notes__", []), RuntimeError(repr(error))
+            vars(error)["__notes__"] = notes
+        return cls(error, text)
+
+    def error_here(self) -> BaseException:
+        self.error.__cause__ = _WorkerTraceback(self.traceback)
+        return self.error
+
+
+class _WorkerTraceback(Exception):
+    """Shows where in the worker an error came from."""
+
+
+class Worker(ABC):
+    """One worker, which answers in order. Its first reply says whether it has loaded the job."""
+
+    @abstractmethod
+    def send(self, task: Task) -> None:
+        """Does not wait, and leaves it to `receive` to report a death."""
+
+    @abstractmethod
+    def receive(self) -> Reply:
+        """Waits for the next reply, whose memory is the caller's. May raise `Died`."""
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Asks it to end, even in the middle of a task. Any thread may call this."""
+
+    def join(self) -> None:  # noqa: B027
+        """Waits until it has ended after `stop`."""
+
+
+class Workers(ABC):
+    """A number of workers, and where they run. None is started until a team needs it."""
+
+    count: int
+
+    @abstractmethod
+    def starter(self, job: bytes) -> Callable[[], Worker]:
+        """What starts one worker for a pickled job, without waiting. Any thread may call that."""
+
+
+def pickled_job(job: Callable[..., Any]) -> bytes:
+    import cloudpickle
+
+    return pickle.dumps((_release(), cloudpickle.dumps(job)))
+
+
+def _release() -> str:
+    return str(sys.modules["jaxdata"].__version__)
+
+
+class Runner:
+    """A worker's own side: it holds the job, and calls it for each task."""
+
+    def load(self, job: bytes) -> Reply:
+        def load() -> None:
+            release, content = pickle.loads(job)
+            if release != _release():
+                raise RuntimeError(
+                    f"A worker has jaxdata {_release()}, and the program has {release}. "
+                    "Install the same release on every node."
+                )
+            self._job = pickle.loads(content)
+
+        return _reply(load)
+
+    def run(self, task: Task) -> Reply:
+        return _reply(lambda: self._job(*task))
+
+
+def _reply(work: Callable[[], Any]) -> Reply:
+    try:
+        return _packed((work(), None))
+    except Exception as error:
+        return _packed((None, Failure.of(error)))
+
+
+def _packed(value: Any) -> Reply:
+    import cloudpickle
+
+    buffers: list[Array] = []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        if not (is_small := buffer.raw().nbytes < _LEAST_BYTES_APART):
+            buffers.append(np.frombuffer(buffer.raw(), np.uint8))
+        return is_small
+
+    return Reply(cloudpickle.dumps(value, 5, stays_inside), buffers)

@@ -1,0 +1,92 @@
+"""Workers on a Ray cluster."""
+
+import os
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata.errors import import_extra, whole_number
+from jaxdata.runtime import budget
+from jaxdata.runtime.buffers import empty
+from jaxdata.runtime.limits import usable_cores
+from jaxdata.workers.base import WITHOUT_ACCELERATORS, Died, Reply, Runner, Task, Worker, Workers
+
+# A team restarts its own workers, and needs their replies in order.
+_OUR_OPTIONS = ("max_restarts", "max_task_retries", "max_concurrency", "name", "lifetime")
+
+
+class Ray(Workers):
+    """Workers for `Loader`, `cache`, `filter` and `pack`, on the cluster that `ray.init` finds.
+
+    They change the speed and nothing else.
+
+    Args:
+        count: How many. Each reads on one core, and each host of a job has as many of its own.
+        options: Those of Ray's actors, such as `num_cpus`, `resources` or `runtime_env`.
+    """
+
+    def __init__(self, count: int, **options: Any) -> None:
+        self.count = whole_number("Ray's count", count, 1)
+        self.options = options
+        for name in options.keys() & _OUR_OPTIONS:
+            raise ValueError(f"jaxdata starts and ends its actors itself, so leave out {name}=.")
+        # This checks the options. Without a strategy, Ray Train would keep them in its own bundles.
+        import_extra("ray", "ray").remote(_Actor).options(**options)
+        self._options = {"scheduling_strategy": "SPREAD"} | options
+
+    def starter(self, job: bytes) -> Callable[[], Worker]:
+        import ray
+
+        if not ray.is_initialized():
+            ray.init()
+        kind = ray.remote(_Actor).options(**self._options)
+        cores = self.options.get("num_cpus") or 1
+        return partial(_Handle, kind, ray.put(job), budget.chosen_environment(self.count), cores)
+
+    def __repr__(self) -> str:
+        options = "".join(f", {name}=..." for name in self.options)
+        return f"Ray({self.count}{options})"
+
+
+class _Actor(Runner):
+    def start(self, job: bytes, chosen: dict[str, str], cores: float) -> Reply:
+        share = budget.worker_environment(max(round(usable_cores() / cores), 1))
+        os.environ.update(WITHOUT_ACCELERATORS | share | chosen)
+        jax.config.update("jax_platforms", "cpu")  # It has read the variable already.
+        return self.load(job)
+
+
+class _Handle(Worker):
+    def __init__(self, kind: Any, *start: Any) -> None:
+        self._actor = kind.remote()
+        self._coming = deque([self._actor.start.remote(*start)])
+
+    def send(self, task: Task) -> None:
+        self._coming.append(self._actor.run.remote(task))
+
+    def receive(self) -> Reply:
+        import ray
+        from ray import exceptions
+
+        lost = exceptions.RayActorError, exceptions.ObjectLostError, exceptions.OutOfMemoryError
+        try:
+            pickled, shared = ray.get(self._coming.popleft())
+        except lost as error:
+            raise Died(f"Ray says: {error}") from None
+        # Ray's own memory is read-only, and a batch that is kept would fill its store.
+        buffers = [empty(each.shape, np.uint8) for each in shared]
+        for buffer, content in zip(buffers, shared, strict=True):
+            buffer[:] = content
+        return Reply(pickled, buffers)
+
+    def stop(self) -> None:
+        import ray
+
+        if ray.is_initialized():  # or the call would start another cluster
+            with suppress(Exception):  # It may be of a cluster that has been shut down.
+                ray.kill(self._actor)
