@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from contract import assert_same, check_dataset
+from crews import InProcess
 from PIL import Image
 from protos import write_array_record
 from tar_files import tar
@@ -141,6 +142,12 @@ def in_memory(dataset):
     return dataset, [(None, n) for n in IDS]
 
 
+def loaded_cache(folder):
+    jd.from_arrays({"id": np.array(IDS)}).cache(folder)
+    paths = [str(folder / jd.load(folder).locate(n).file) for n in (0, 12)]
+    return jd.load(folder), [(path, n) for path in paths for n in range(12)]
+
+
 class Counting(jd.Source):
     size = len(IDS)
 
@@ -164,6 +171,7 @@ WITH_A_BAD_RECORD = {
 FORMATS = WITH_A_BAD_RECORD | {
     "tokens": tokens,
     "hdf5": hdf5,
+    "loaded cache": loaded_cache,
     "hugging_face": hugging_face,
     "arrays": lambda folder: in_memory(jd.from_arrays({"id": np.array(IDS)})),
     "list": lambda folder: in_memory(jd.from_source([{"id": n} for n in IDS])),
@@ -253,6 +261,15 @@ def pack(case):
     return replace(case, dataset=ids, rows=rows)
 
 
+def token_windows(case):
+    """Each row has one example's two tokens, and the first of the next."""
+    windows = jd.tokens(case.dataset.map(lambda example: np.full(2, example["id"])), 2)
+    pairs = itertools.pairwise(case.rows)
+    rows = [(id, records + more) for (id, records), (_, more) in pairs]
+    dtype = case.dataset.spec["id"].dtype
+    return Case(windows.map_batch(lambda rows: {"id": rows["inputs"][:, 0].astype(dtype)}), rows)
+
+
 def size(case):
     return len(case.rows)
 
@@ -290,6 +307,7 @@ KEEPING_VIEWS = {
     ),
     "cache": lambda c: c.viewed(c.dataset.cache()),
     "pack": pack,
+    "tokens": token_windows,
 }
 EVERY_VIEW = VIEWS | KEEPING_VIEWS
 # A cache has its rows, and what the others will read is hidden in their code.
@@ -392,6 +410,19 @@ def test_rows_marks_locations_and_resume(data, view):
 @pytest.mark.parametrize("view", EVERY_VIEW.values(), ids=EVERY_VIEW)
 def test_the_dataset_contract(view, tmp_path):
     check_dataset(view(Data("parquet", tmp_path).case).dataset)
+
+
+@pytest.mark.parametrize("data", ["tfrecord", "jsonl", "images"], indirect=True)
+@pytest.mark.parametrize("view", EVERY_VIEW.values(), ids=EVERY_VIEW)
+def test_workers_and_a_cache_on_disk_change_no_batch(data, view, tmp_path):
+    dataset = view(data.case).dataset
+    for shuffle in (False, jd.ShardShuffle(8, 2)):
+        settings = {"shuffle": shuffle, "remainder": "pad"}
+        expected = list(load(dataset, **settings))
+        assert_same(list(load(dataset, workers=InProcess(2), **settings)), expected)
+    if not (source_of(dataset).random_steps or source_of(dataset).mixture):
+        cached = dataset.cache(tmp_path, key="v1", workers=InProcess(2))
+        assert_same(list(load(cached, **settings)), expected)
 
 
 @pytest.mark.parametrize("name", EVERY_VIEW)

@@ -2,7 +2,6 @@
 
 import os
 
-from jaxdata.rendering import first_few
 from jaxdata.storage.file import StorageOptions
 from jaxdata.storage.folder import Folder
 from jaxdata.views.cache.catalog import PREFIX, Catalog
@@ -33,7 +32,7 @@ def load(path: str | os.PathLike[str], *, storage_options: StorageOptions = None
     parts = {key: {(key[0], name) for name in catalog.names} for key, catalog in found.items()}
     latest = [key for key in found if not any(parts[key] < other for other in parts.values())]
     if len(latest) > 1:
-        choices = first_few([str(folder / name) for folder, name in latest])
+        choices = ", ".join(str(folder / name) for folder, name in latest)
         raise ValueError(f"{place} holds {len(latest)} caches. Pass one of them: {choices}.")
     if not latest:
         raise FileNotFoundError(_why_none(place, [place, *folders]))

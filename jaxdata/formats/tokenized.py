@@ -181,7 +181,8 @@ class Tokenized(View):
         texts = column.tolist() if isinstance(column, np.ndarray) else [column]
         for row, text in enumerate(texts) if set(map(type, texts)) != {str} else ():
             if not isinstance(text, str):
-                advice = 'Pass fill="" to the reader' if text is None else "Make it a str in a map"
+                fill = f"Give the reader fill={ ({self._column: ''}) }"
+                advice = fill if text is None else "Make it a str in a map"
                 problem = f"It holds {text!r:.60}, which is no text. {advice}."
                 raise BadRow(row, problem, self._column)
         return texts

@@ -129,7 +129,7 @@ print(jd.from_arrays(np.arange(5000)).map(double).cache(sys.argv[1]).to_numpy().
 """
 
 
-def test_a_killed_job_leaves_nothing_and_jobs_that_share_a_cache_build_it_once(tmp_path):
+def test_a_killed_job_is_tidied_up_and_jobs_that_share_a_cache_build_it_once(tmp_path):
     def start(**environment):
         command = [sys.executable, "-c", JOB, tmp_path]
         return subprocess.Popen(command, env=os.environ | environment, stdout=-1, text=True)
@@ -137,10 +137,10 @@ def test_a_killed_job_leaves_nothing_and_jobs_that_share_a_cache_build_it_once(t
     with start(DIE="1") as killed:
         assert killed.wait() == -signal.SIGKILL
     assert not entries(tmp_path)
-    assert list(tmp_path.glob(".*.jdpartial"))
+    assert list(tmp_path.glob("*/.*.jdpartial"))
     words = [word for job in [start(), start()] for word in job.communicate()[0].split()]
     assert sorted(words) == ["24995000", "24995000", "computed"]
-    assert not list(tmp_path.glob(".*.jdpartial"))
+    assert not list(tmp_path.glob("*/.*.jdpartial"))
 
 
 def test_a_full_disk_leaves_nothing(tmp_path, monkeypatch):
@@ -176,8 +176,6 @@ def test_refusals(tmp_path):
         NUMBERS.map(lambda row: os.urandom(8)).cache(tmp_path)
     with pytest.raises(TypeError, match="takes a folder"):
         NUMBERS.cache(True)
-    with pytest.raises(ValueError, match="not the URL"):
-        NUMBERS.cache("memory://cache")
     with pytest.raises(TypeError, match="column 'words' holds"):
         NUMBERS.map(lambda row: {"words": ["a", "b"]}).cache(tmp_path)
     with pytest.raises(ValueError, match="dtype of column 'y' is int64 in some"):

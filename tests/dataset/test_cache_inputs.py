@@ -373,7 +373,7 @@ def test_no_credential_is_recorded(tmp_path, monkeypatch):
         Path(".netrc").write_text(word), Path("account.json").write_text(word)
         rarely(read).cache("caches")
     [folder] = entries(tmp_path / "caches")
-    record = (folder / "record").read_bytes()
+    record = b"".join(path.read_bytes() for path in folder.iterdir())
     assert not any(word in record for word in (b"HF_TOKEN", b"netrc", b"account"))
 
 

@@ -42,7 +42,7 @@ def test_other_refusals(tmp_path):
         NUMBERS.cache(key="v1")
     with pytest.raises(TypeError, match="must be a name"):
         NUMBERS.cache(tmp_path, key=1)
-    (tmp_path / "photos").mkdir()
+    (tmp_path / "photos" / "cats").mkdir(parents=True)
     with pytest.raises(ValueError, match="is no cache"):
         NUMBERS.cache(tmp_path, key="photos")
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from test_stored_by_releases import DATASETS, FEATURES, RELEASE, copied_to, tabl
 
 import jaxdata as jd
 from jaxdata import features as F
-from jaxdata.views.cache import tree
+from jaxdata.views.cache import origins, tree
 from jaxdata.views.cache.reach import Walk
 from jaxdata.views.dataset import source_of
 
@@ -38,7 +39,7 @@ def folder(tmp_path):
     [
         (RELEASE / "table-cache", table),
         (FIXTURES / "0.2.0", spelled),
-        (FIXTURES / "record-1", spelled),
+        (FIXTURES / "format-2", spelled),
     ],
 )
 def test_a_stored_cache_opens_under_its_key(tmp_path, fixture, make):
@@ -75,12 +76,15 @@ def test_an_old_cache_is_refused_for_other_data(other, cause):
 
 def cache_name(name, folder, monkeypatch):
     """The name that a dataset's cache would have, were `folder` the root."""
-    identity = tree._identity
-    monkeypatch.setattr(
-        tree, "_identity", lambda file: str(identity(file)).replace(str(folder), "")
-    )
+    for module in (tree, origins):
+        monkeypatch.setattr(module, "identity_of", partial(without_root, str(folder)))
     DATASETS[name](folder).cache(folder / name)
-    return entries(folder / name)[0].name
+    [cache] = entries(folder / name)
+    return [cache.name, *sorted(path.name for path in cache.glob("[ip][na][dr]*"))]
+
+
+def without_root(root, file):
+    return file.path.replace(root, ""), file.size, file.version
 
 
 @pytest.mark.parametrize("name", DATASETS)

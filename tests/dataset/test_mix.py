@@ -160,7 +160,7 @@ def test_sources_that_are_read_in_one_go_give_the_same_rows(tmp_path, kind):
         ([0, 0], ValueError, "all zero"),
         ({0: [1, 1], 9: [0, 0]}, ValueError, r"weights\[9\] are all zero"),
         ({5: [1, 1]}, ValueError, "start at row 0"),
-        ({"web": 1, "code": 2}, TypeError, "row in a schedule"),
+        ({"web": 1, "code": 2}, TypeError, "by the same names"),
         ([1], ValueError, "1 numbers for 2 datasets"),
         (1, TypeError, "list of numbers"),
     ],
@@ -189,3 +189,45 @@ def test_bad_sources_are_refused():
         len(jd.mix(sources(3), [1]))
     with pytest.raises(ValueError, match="from 0 up"):
         jd.mix(sources(3), [1]).sources_at([-1])
+
+
+def named(*names):
+    return {name: jd.from_arrays(np.arange(9) + 100 * ord(name)) for name in names}
+
+
+def first_rows(mixed, state=None, steps=6):
+    loader = jd.Loader(mixed, 10, shuffle=True, sharding="host")
+    if state:
+        loader.set_state(state)
+    return [row for _, batch in zip(range(steps), loader, strict=False) for row in batch.tolist()]
+
+
+def test_by_name_the_order_of_the_datasets_changes_no_row():
+    weights = {"a": 1, "b": 1, "c": 3}
+    rows = first_rows(jd.mix(named(*"abc"), weights))
+    assert first_rows(jd.mix(named(*"cab"), weights)) == rows
+    assert [sum(row // 100 == ord(name) for row in rows) for name in "abc"] == [12, 12, 36]
+    alone = first_rows(jd.mix(named("c"), {"c": 1}))
+    assert [row for row in rows if row // 100 == ord("c")] == alone[:36]
+
+
+def test_by_name_a_state_resumes_with_a_dataset_added_anywhere():
+    loader = jd.Loader(jd.mix(named(*"ac"), {"a": 1, "c": 2}), 10, shuffle=True, sharding="host")
+    loader.seek(2)
+    schedule = {0: {"a": 1, "b": 0, "c": 2}, 40: {"a": 1, "b": 1, "c": 0}}
+    grown = jd.mix(named(*"bca"), schedule)
+    rest = first_rows(grown, loader.get_state(), 4)
+    assert rest == first_rows(grown)[20:]
+    assert rest[:10] == loader.batch_at(2).tolist()
+    renamed = dict(zip("xy", named(*"ac").values(), strict=True))
+    with pytest.raises(ValueError, match="other data"):
+        first_rows(jd.mix(renamed, {"x": 1, "y": 2}), loader.get_state())
+    swapped = dict(zip("ca", named(*"ac").values(), strict=True))
+    with pytest.raises(ValueError, match="in dataset 'c' of the mix"):
+        first_rows(jd.mix(swapped, {"a": 1, "c": 2}), loader.get_state())
+
+
+@pytest.mark.parametrize("weights", [[1, 1], {"a": 1}, {"a": 1, "b": 1, "c": 1}, {0: [1, 1]}])
+def test_by_name_each_dataset_needs_a_weight(weights):
+    with pytest.raises(ValueError, match=r"a number for each of \['a', 'b'\]"):
+        jd.mix(named(*"ab"), weights)

@@ -136,7 +136,7 @@ def test_pack_reads_values_end_to_end_through_any_view_that_passes_rows(tmp_path
     ]
     expected = [jd.pack(view.map(dict), 8).to_numpy() for view in views]
     packed = [jd.pack(view, 8) for view in views]
-    monkeypatch.delattr(jd.views.pack.source, "flatten")
+    monkeypatch.delattr(jd.views.pack.joining, "flatten")
     assert_same([each.to_numpy() for each in packed], expected)
 
 

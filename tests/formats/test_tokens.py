@@ -123,7 +123,7 @@ def test_refusals(tmp_path):
     refused("compressed", "bare.bin.gz", 4, dtype="uint16")
     refused("no Megatron .idx", "bare.bin", dtype="uint16")
     refused("says that it holds uint16", "llmc16.bin", 4, dtype="uint32")
-    refused("needs 10 tokens, and the files hold 9", "llmc16.bin", 9)
+    refused("needs 10 tokens, and the data holds 9", "llmc16.bin", 9)
     refused("eod=70000 cannot occur", "llmc16.bin", 4, eod=70_000)
     refused("needs a length", "llmc16.bin", eod=0)
     refused("holds uint16 tokens, and .*llmc32.bin uint32", "llmc*", 4)

@@ -184,7 +184,7 @@ def test_progress_shows_a_bar(capsys):
     assert "10/10" in capsys.readouterr().err
 
 
-def test_processes_give_the_same_batches_and_a_death_is_an_error():
+def test_processes_give_the_same_batches_and_a_death_costs_only_time():
     dataset = jd.from_arrays(np.arange(500)).random_map(
         lambda x, rng: (x + rng.random(), os.getpid())
     )
@@ -199,9 +199,11 @@ def test_processes_give_the_same_batches_and_a_death_is_an_error():
     assert len(children - {os.getpid()}) == 2
 
     os.kill(min(children), signal.SIGKILL)
-    with pytest.raises(RuntimeError, match="terminated unexpectedly"):
-        for _ in range(100):
-            list(loader)
+    again = [list(loader) for _ in range(3)][-1]
+    assert_same(again[-1][0][0], loader.batch_at(loader.step - 1)[0][0])
+    children |= {int(pid[0]) for (_, pid), _ in again}
+    assert len(children - {os.getpid()}) == 3
+    loader.close()
     wait_until(lambda: not children & {child.pid for child in multiprocessing.active_children()})
 
 

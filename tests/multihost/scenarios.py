@@ -315,6 +315,14 @@ def orbax(folder):
     return restored.step
 
 
+@scenario
+def shared_cache(folder):
+    calls = []
+    counted = records(folder).map(lambda row: calls.append(1) or row)
+    cached = counted.cache(folder / f"caches-{jax.process_count()}")
+    return len(calls), cached.to_numpy()["id"].tolist()
+
+
 if __name__ == "__main__":
     address, count, index, folder = (
         sys.argv[1],

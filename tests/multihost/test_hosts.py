@@ -135,3 +135,11 @@ def test_lanes_that_hosts_share_give_a_warning(results, count, better):
 @every
 def test_orbax_restores_every_host(results, count):
     assert results(count, "orbax") == [3] * count
+
+
+@every
+def test_hosts_share_the_work_on_a_cache(results, count):
+    calls, rows = zip(*results(count, "shared_cache"), strict=True)
+    assert rows == (list(range(1001)),) * count
+    assert sum(calls) < 1001 + 150 * count
+    assert max(calls) < 700 or count == 1

@@ -1,8 +1,7 @@
-"""A worker's death is an error at once, and the next loop goes on with no row lost."""
+"""A worker's death costs only time, unless the same rows kill the next ones too."""
 
 import multiprocessing
 import os
-import select
 import signal
 import threading
 
@@ -10,25 +9,28 @@ import numpy as np
 import pytest
 
 import jaxdata as jd
+from jaxdata.workers import processes
 
 ROWS = jd.from_arrays(np.arange(128 * 20))
 
 
-def test_a_kill_half_way_through_a_reply():
-    wide = ROWS.map_batch(lambda rows: np.repeat(rows[:, None], 4000, axis=1))
+def test_a_kill_half_way_through_a_reply(tmp_path, caplog):
+    def widen(rows):
+        if rows[0] == 640 and not os.path.exists(mark):
+            os.mkdir(mark)
+
+            def half(end, parts):
+                end.sendall(np.array([1, 1000]).tobytes() + bytes(500))
+                os.kill(os.getpid(), signal.SIGKILL)
+
+            processes._send = half
+        return np.repeat(rows[:, None], 4000, axis=1)
+
+    mark = str(tmp_path / "killed")
     others = set(multiprocessing.active_children())
-    loader = jd.Loader(wide, 128, shuffle=True, processes=1, sharding="host")
-    seen = []
-    with pytest.raises(RuntimeError, match="exit code -9"):
-        for batch in loader:
-            seen += batch[:, -1].tolist()
-            if loader.step == 1:
-                # A reply is far larger than a pipe, so one that has begun cannot have ended.
-                [worker] = loader._feed._pipeline._work._processes._workers
-                select.select([worker._pipe], [], [], 60)
-                os.kill(worker.process.pid, signal.SIGKILL)
-    seen += [row for batch in loader for row in batch[:, -1].tolist()]
-    assert sorted(seen) == list(range(len(ROWS)))
+    loader = jd.Loader(ROWS.map_batch(widen), 128, processes=1, sharding="host")
+    assert [row for batch in loader for row in batch[:, -1].tolist()] == list(range(len(ROWS)))
+    assert "exit code -9" in caplog.text
     loader.close()
     for thread in threading.enumerate():
         if thread.name == "jaxdata-closer":

@@ -69,4 +69,4 @@ class MegatronIndex:
             follow and 0 <= starts[0] <= starts[-1] <= self.tokens,
             "its sequences do not follow one another",
         )
-        return starts.take(firsts - low)
+        return np.asarray(starts[firsts - low])

@@ -29,6 +29,7 @@ class _FromStore(Source):
     def _use(self, numbers: Any, store: Store) -> None:
         self.numbers, self.store = numbers, store
         self.lookahead, self.anchor = store.lookahead, store.anchor
+        self.substituted = store.substituted
 
     def _each_column(self, read: Any) -> Any:
         return jax.tree.map(lambda number: read(self.store.columns[number]), self.numbers)
@@ -37,13 +38,13 @@ class _FromStore(Source):
         return [self.store.columns[number] for number in jax.tree.leaves(self.numbers)]
 
     def read(self, request: Request) -> Batch:
-        request.mark_among(self.store.substituted)
+        request.mark_among(self.substituted)
         return self._each_column(lambda column: column.read(request))
 
     def read_flat(self, request: Request, skips: Indices, counts: Indices) -> Batch | None:
         if not all(column.has_sequences for column in self._columns()):
             return None
-        request.mark_among(self.store.substituted)
+        request.mark_among(self.substituted)
         return self._each_column(lambda column: column.read_flat(request, skips, counts))
 
     def prefetch(self, request: Request) -> None:

@@ -1,0 +1,248 @@
+"""A cache is made of parts: they outlive a failure, follow the files, and lie anywhere."""
+
+import collections
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import fsspec
+import numpy as np
+import pytest
+from contract import assert_same, check_dataset
+from crews import InProcess
+from texts import write_texts
+from web_server import S3, WebServer
+
+import jaxdata as jd
+from jaxdata import features as F
+from jaxdata.order import decision
+from jaxdata.views.cache import making
+
+CALLS = []
+ID = {"id": F.Fixed((), "int32")}
+
+
+def shards(folder, count, rows=1000):
+    for number in range(count):
+        if not (folder / f"x-{number}").exists():
+            ids = jd.from_arrays({"id": np.arange(rows) + number * rows})
+            jd.write_tfrecord(ids, folder / f"x-{number}")
+    return [folder / f"x-{number}" for number in range(count)]
+
+
+def spread(row):
+    CALLS.append(1)
+    return {"id": row["id"], "tokens": np.full(row["id"] % 5, row["id"])}
+
+
+def calls_of(work):
+    CALLS.clear()
+    return work(), len(CALLS)
+
+
+def parts_in(folder):
+    return {path.name: path.read_bytes() for path in folder.rglob("part-*")}
+
+
+@pytest.fixture(params=["disk", "s3"])
+def place(request, tmp_path):
+    if request.param == "disk":
+        return {"path": tmp_path / "caches"}
+    options = request.getfixturevalue("s3_options")
+    fsspec.filesystem("s3", **options).mkdir(bucket := os.urandom(8).hex())
+    return {"path": f"s3://{bucket}/a [cache]", "storage_options": options}
+
+
+VIEWS = {
+    "one reader": lambda paths: jd.tfrecord(paths, ID, on_error="substitute"),
+    "concat": lambda paths: jd.concat([jd.tfrecord(path, ID) for path in paths]),
+    "filter": lambda paths: jd.tfrecord(paths, ID).filter(lambda row: row["id"] % 50),
+    "sorted first": lambda paths: jd.tfrecord(paths[::-1], ID),
+}
+
+
+@pytest.mark.parametrize("key", [None, "v1"])
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_ninth_shard_costs_one_shards_work(tmp_path, view, key):
+    eight, nine = (VIEWS[view](shards(tmp_path, count)).map(spread) for count in (8, 9))
+    eight.cache(tmp_path / "caches", key=key)
+    cached, calls = calls_of(lambda: nine.cache(tmp_path / "caches", key=key))
+    assert 980 <= calls < 1200
+    assert_same(cached.to_numpy(), nine.to_numpy())
+    assert_same(jd.load(tmp_path / "caches").to_numpy(), nine.to_numpy())
+    again, calls = calls_of(lambda: eight.cache(tmp_path / "caches", key=key))
+    assert calls < 100
+    assert_same(again.to_numpy(), eight.to_numpy())
+
+
+def test_a_replaced_shard_is_built_again_and_no_other(tmp_path):
+    paths = shards(tmp_path, 4)
+    jd.tfrecord(paths, ID).map(spread).cache(tmp_path / "caches")
+    jd.write_tfrecord(
+        jd.from_arrays({"id": np.where(np.arange(1000) == 5, 7, np.arange(1000) + 2000)}), paths[2]
+    )
+    cached, calls = calls_of(lambda: jd.tfrecord(paths, ID).map(spread).cache(tmp_path / "caches"))
+    assert (cached[2005]["id"], calls < 1200) == (7, True)
+    with pytest.raises(ValueError, match="holds 2 caches") as caught:
+        jd.load(tmp_path / "caches")
+    choices = str(caught.value).removesuffix(".").partition("them: ")[2].split(", ")
+    assert sorted(jd.load(each)[2005]["id"] for each in choices) == [7, 2005]
+
+
+def test_a_shard_that_widens_a_column_spoils_no_part(tmp_path):
+    (tmp_path / "0.jsonl").write_text('{"x": 1}\n' * 9)
+    jd.jsonl(tmp_path / "*.jsonl").cache(tmp_path / "caches")
+    (tmp_path / "1.jsonl").write_text('{"x": 0.5}\n' * 9)
+    both = jd.jsonl(tmp_path / "*.jsonl")
+    assert_same(both.cache(tmp_path / "caches").to_numpy(), both.to_numpy())
+
+
+def test_parts_are_not_used_once_a_file_that_the_function_read_has_changed(tmp_path):
+    def run(count, factor):
+        (tmp_path / "factor").write_text(factor)
+        rows = jd.tfrecord(shards(tmp_path, count), ID)
+        scaled = rows.map(
+            lambda row: int((tmp_path / "factor".lower()).read_text()) if row["id"] == 1 else 0
+        )
+        return scaled.cache(tmp_path / "caches", workers=InProcess(1))[1]
+
+    assert [run(1, "2"), run(2, "3"), run(3, "2")] == [2, 3, 2]
+
+
+KILLED = """
+import os, signal, sys
+import jaxdata as jd
+
+def count(rows):
+    os.write(1, b"." * len(rows["text"]))
+    if os.fstat(1).st_size > int(sys.argv[2]):
+        os.kill(os.getpid(), signal.SIGKILL)
+    return rows
+
+jd.jsonl(sys.argv[1] + "/texts/*").map_batch(count).cache(sys.argv[1], key="v1")
+"""
+
+
+def test_a_build_that_is_killed_at_nine_tenths_redoes_under_a_fifth(tmp_path):
+    paths = write_texts(tmp_path / "texts", 8, 2500)
+    with (tmp_path / "log").open("wb") as log:
+        assert subprocess.call([sys.executable, "-c", KILLED, tmp_path, "18000"], stdout=log) == -9
+    with pytest.raises(FileNotFoundError, match="not finished"):
+        jd.load(tmp_path / "v1")
+    assert list(tmp_path.glob("v1/.*.jdpartial"))
+    counted = jd.jsonl(paths).map_batch(lambda rows: CALLS.extend(rows["text"]) or rows)
+    cached, calls = calls_of(lambda: counted.cache(tmp_path, key="v1"))
+    assert calls - 2000 < 4000
+    assert_same(cached.to_numpy(), jd.jsonl(paths).to_numpy())
+    assert not list(tmp_path.glob("v1/.*"))
+
+
+def test_parts_of_a_function_that_has_been_mended_are_not_used(tmp_path):
+    rows = jd.tfrecord(shards(tmp_path, 8), ID)
+    with pytest.raises(ZeroDivisionError):
+        rows.map(lambda row: 1 // (int(row["id"]) - 7900)).cache(tmp_path, key="v1")
+    with pytest.raises(ValueError, match="holds other rows"):
+        rows.map(lambda row: int(row["id"])).cache(tmp_path, key="v1")
+
+
+Pair = collections.namedtuple("Pair", "left right")
+
+
+def test_it_opens_without_its_source(place, tmp_path):
+    def every_kind(row):
+        x = int(row["id"])
+        ragged = {"text": "é" * (x % 3), "frames": np.ones((x % 3, 2)), "late": np.arange(x // 250)}
+        return {"id": x, "pair": Pair(np.full(3, x), b"\0" * (x % 2)), "ragged": (ragged, None)}
+
+    dataset = jd.tfrecord(shards(tmp_path, 2, 200), ID).with_classes(["a", "b"]).map(every_kind)
+    expected = check_dataset(dataset.cache(**place))
+    (tmp_path / "x-0").unlink()
+    loaded = jd.load(**place)
+    assert_same(check_dataset(loaded), expected | {"pair": expected["pair"]._asdict()})
+    assert loaded.classes == ("a", "b")
+    assert "part-" in loaded.locate(399).file
+
+
+def test_chats_stay_lists_of_dicts(tmp_path):
+    (path := tmp_path / "x.jsonl").write_text('{"turns": [{"n": 1}, {"n": 2}]}\n{"turns": []}\n')
+    jd.jsonl(path).cache(tmp_path)
+    assert jd.load(tmp_path)[0] == {"turns": [{"n": 1}, {"n": 2}]}
+
+
+def test_two_jobs_at_once_both_finish_with_the_same_bytes(place, tmp_path):
+    dataset = jd.tfrecord(shards(tmp_path, 4), ID).map(spread)
+    with ThreadPoolExecutor() as pool:
+        jobs = [pool.submit(dataset.cache, **place, key="v1", workers=InProcess(n)) for n in (1, 3)]
+    for job in jobs:
+        assert_same(job.result().to_numpy(), dataset.to_numpy())
+    dataset.cache(tmp_path / "alone", key="v1")
+    system = fsspec.core.url_to_fs(str(place["path"]), **place.get("storage_options", {}))[0]
+    stored = {Path(name).name: system.cat_file(name) for name in system.find(f"{place['path']}/v1")}
+    assert {n: stored[n] for n in stored if n.startswith("part-")} == parts_in(tmp_path / "alone")
+
+
+@pytest.mark.parametrize("number", [0, 2])
+def test_one_host_finishes_alone(tmp_path, monkeypatch, number):
+    monkeypatch.setattr(making.Host, "this", lambda: making.Host(number, 3))
+    monkeypatch.setattr(making, "_PATIENCE_SECONDS", 0.05)
+    dataset = jd.tfrecord(shards(tmp_path, 4), ID).map(spread)
+    cached, calls = calls_of(lambda: dataset.cache(tmp_path / "caches"))
+    assert calls < 4200
+    assert_same(cached.to_numpy(), dataset.to_numpy())
+
+
+def test_a_worker_that_does_not_see_the_folder_is_named(tmp_path):
+    class Elsewhere(InProcess):
+        def starter(self, job):
+            shutil.rmtree(next(tmp_path.glob("v1/.*.jdpartial")))
+            return super().starter(job)
+
+    with pytest.raises(FileNotFoundError, match=r"does not see the folder.*Use a bucket"):
+        jd.from_arrays(np.arange(9)).cache(tmp_path, key="v1", workers=Elsewhere(1))
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """A bucket with a cache of 64 MiB."""
+    folder = tmp_path_factory.mktemp("buckets")
+    rows = jd.from_arrays(np.arange(8192)).map(
+        lambda n: {"tokens": np.full(1 + n * 7 % 4096, n, "i4")}
+    )
+    rows.cache(folder / "data", key="v1")
+    return folder
+
+
+STREAMED = {
+    "documents": lambda rows: rows,
+    "packed": lambda rows: jd.pack(rows, 4096),
+    "windows": lambda rows: jd.tokens(rows, 256),
+}
+
+
+@pytest.mark.parametrize("view", STREAMED)
+def test_it_streams_from_a_bucket_that_is_larger_than_memory(large, view, monkeypatch):
+    monkeypatch.setenv("JAXDATA_READ_CACHE_MIB", "48")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setattr(decision, "RANDOM_ACCESS_BYTES", 1 << 20)
+    monkeypatch.setattr(decision, "_STREAMS", 2)
+    monkeypatch.setattr(decision, "_BUFFER_BYTES", 1 << 20)
+    with WebServer(large, handler=S3) as server:
+        options = {"endpoint_url": server.url, "key": "dummy", "secret": "dummy"}
+        remote, local = (
+            jd.Loader(STREAMED[view](rows), 64, shuffle=True, sharding="host")
+            for rows in (jd.load("s3://data", storage_options=options), jd.load(large / "data"))
+        )
+        for ours, theirs in zip(remote, local, strict=True):
+            assert_same(ours, theirs)
+        assert server.bytes_sent < 1.4 * (64 << 20)
+        assert len(server.requests) < 400
+
+
+def test_load_says_what_is_there_instead(tmp_path):
+    with pytest.raises(FileNotFoundError, match="no cache in"):
+        jd.load(tmp_path / "missing")
+    with pytest.raises(FileNotFoundError, match=r"0\.2\.0 or earlier.*key="):
+        jd.load(Path(__file__).parents[1] / "fixtures" / "caches" / "0.2.0")

@@ -1,0 +1,153 @@
+"""However a host's rows are divided among workers, the batches are those of threads."""
+
+import gzip
+import itertools
+import pickle
+import time
+
+import cloudpickle
+import numpy as np
+import pytest
+from contract import assert_same
+from crews import InProcess
+from tfrecord_files import framed
+from web_server import WebServer
+
+import jaxdata as jd
+from jaxdata.order import decision
+from jaxdata.workers import team
+from jaxdata.workers.base import Died
+
+ROWS = jd.from_arrays({"x": np.arange(1003)})
+SHUFFLES = [False, True, jd.ShardShuffle(64, 6), jd.StreamShuffle()]
+
+
+def load(dataset, batch_size, **settings):
+    return jd.Loader(dataset, batch_size, sharding="host", **settings)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_settings(seed):
+    rng = np.random.default_rng(seed)
+    noisy = ROWS.random_map(lambda row, rng: row | {"draw": rng.random(), "text": str(row["x"])})
+    dataset = [noisy, jd.mix([noisy, noisy[:77]], [2, 1], length=900)][seed % 2]
+    settings = {
+        "shuffle": SHUFFLES[rng.integers(4)],
+        "remainder": rng.choice(["wrap", "pad", "drop", "short"]).item(),
+        "epochs": 2,
+    }
+    batch_size = rng.choice([6, 48, 300, 600]).item()
+    ours, theirs = (
+        load(dataset, batch_size, workers=workers, **settings)
+        for workers in (InProcess(rng.integers(1, 8).item()), None)
+    )
+    for loader in (ours, theirs):
+        loader.seek(seed % 3)
+    assert_same(list(ours), list(theirs))
+    assert ours.stats.stage_seconds["map"] > 0
+
+
+def test_a_collation_sees_whole_batches():
+    longest = jd.from_source(range(2000), lambda rows: np.full(len(rows), max(rows)))
+    assert_same(list(load(longest, 512, workers=InProcess(4))), list(load(longest, 512)))
+
+
+def test_shapes_may_differ_between_batches_but_not_inside_one():
+    rows = ROWS.map(lambda row: np.zeros(1 + row["x"] // 256 + (row["x"] == 900)))
+    loader = load(rows, 256, workers=InProcess(2))
+    with pytest.raises(ValueError, match=r"cannot be stacked.*example 900"):
+        for batch in loader:
+            assert batch.shape == (256, loader.step)
+    assert loader.step == 3
+
+
+@pytest.mark.parametrize("shuffle", SHUFFLES)
+def test_an_error_comes_at_its_own_step_with_its_record(shuffle):
+    failing = ROWS.map(lambda row: 1 // (int(row["x"]) - 700))
+    found = []
+    for workers in (None, InProcess(3)):
+        loader = load(failing, 12, shuffle=shuffle, workers=workers)
+        with pytest.raises(ZeroDivisionError) as caught:
+            list(loader)
+        found.append((loader.step, caught.value.__notes__))
+    assert found[0] == found[1]
+    assert "test_division.py" in str(caught.value.__cause__)
+
+
+@pytest.fixture(scope="module")
+def shards(tmp_path_factory):
+    """16 files of 2 MiB."""
+    folder, rng = tmp_path_factory.mktemp("shards"), np.random.default_rng(0)
+    for number in range(16):
+        content = framed([rng.bytes(4080) for _ in range(512)])
+        (folder / f"plain-{number}").write_bytes(content)
+        (folder / f"gzip-{number}").write_bytes(gzip.compress(content, 1))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("kind", "shuffle"),
+    [("plain", False), ("plain", "global"), ("plain", "stream"), ("gzip", "stream")],
+)
+def test_no_two_workers_fetch_the_same_bytes(shards, kind, shuffle, monkeypatch):
+    monkeypatch.setattr(decision, "_STREAMS", 16)
+    shuffle = {"global": jd.GlobalShuffle(), "stream": jd.StreamShuffle()}.get(shuffle, False)
+    with WebServer(shards) as server:
+        urls = [f"{server.url}/{kind}-{number}" for number in range(16)]
+        loader = load(jd.tfrecord(urls), 64, shuffle=shuffle, workers=InProcess(4))
+        server.bytes_sent = 0
+        # At its very end, an epoch reads ahead into the next.
+        assert len({row for batch in itertools.islice(loader, 100) for row in batch}) == 6400
+        loader.close()
+        assert 0.78 <= server.bytes_sent / (32 << 20) < 1.25
+        assert loader.stats.bytes_used >= 6400 * 4096
+
+
+def test_workers_read_ahead(shards, monkeypatch):
+    heard = []
+    with WebServer(shards) as server:
+        dataset = jd.tfrecord([f"{server.url}/plain-{number}" for number in range(16)])
+        monkeypatch.setattr(type(dataset.source), "prefetch", lambda _, r: heard.extend(r.indices))
+        next(iter(loader := load(dataset, 64, shuffle=True, workers=InProcess(2))))
+        assert {*loader.indices_at(6)} <= {*heard}
+
+
+def test_workers_get_no_index(shards):
+    dataset = jd.tfrecord(shards / "plain-*")
+    assert len(pickled := cloudpickle.dumps(dataset)) < 16 * 512
+    assert pickle.loads(pickled)[5000] == dataset[5000]
+
+
+def test_filter_cache_and_pack_give_what_threads_do():
+    def make(**settings):
+        documents = ROWS.map(lambda row: np.arange(row["x"] % 9))
+        kept = documents.filter(lambda tokens: len(tokens) != 3, **settings)
+        return jd.pack(kept, 8, **settings).to_numpy(), kept.cache(**settings).to_numpy()
+
+    assert_same(make(workers=InProcess(3)), make())
+
+
+def test_the_share_of_a_worker_that_never_comes_goes_to_the_others(monkeypatch):
+    class OneIsMissing(InProcess):
+        def starter(self, job):
+            workers = [InProcess.starter(self, job)() for _ in range(self.count)]
+            workers[1].receive = lambda: time.sleep(2) or self.refuse()
+            return workers.pop
+
+        def refuse(self):
+            raise Died("It never came.")
+
+    monkeypatch.setattr(team, "_PATIENCE_SECONDS", 0.05)
+    loader = load(ROWS, 10, workers=OneIsMissing(3))
+    assert_same(list(loader), list(load(ROWS, 10)))
+    loader.close()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"workers": 4}, "pass processes=n"), ({"workers": InProcess(1), "processes": 1}, "not both")],
+)
+def test_refusals(settings, message):
+    for call in (lambda **s: load(ROWS, 1, **s), ROWS.cache, lambda **s: ROWS.filter(bool, **s)):
+        with pytest.raises((TypeError, ValueError), match=message):
+            call(**settings)
