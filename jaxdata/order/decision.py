@@ -30,6 +30,7 @@ _LEAST_SHARD_BUFFER_A_LANE = 16
 _STREAMS = 256
 # With fewer files than this share of the streams, or than 4, a device would see too few of them.
 _LEAST_FILES_A_STREAM, _LEAST_FILES = 1 / 4, 4
+_LEAST_SEQUENTIAL_STREAMS = 16
 _LEAST_BUFFER_A_STREAM = 4
 _PIECE_BYTES = 4 << 20
 _LEAST_PIECES_A_STREAM = 4
@@ -110,7 +111,8 @@ def _stream_shuffle(
     fewest = max(math.ceil(wanted * _LEAST_FILES_A_STREAM), _LEAST_FILES)
     whole_files = pieces.scanned_files >= fewest
     if whole_files or blocks.sequential:  # A stream that starts inside one reads all before it.
-        wanted = min(wanted, pieces.scanned_files if whole_files else max(count, fewest))
+        least = min(fewest, _LEAST_SEQUENTIAL_STREAMS)
+        wanted = min(wanted, pieces.scanned_files if whole_files else max(count, least))
     if batch_size is None:
         lanes = streams = max(wanted, round(asked * share))
     else:

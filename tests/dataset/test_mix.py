@@ -192,7 +192,7 @@ def test_bad_sources_are_refused():
 
 
 def named(*names):
-    return {name: jd.from_arrays(np.arange(9) + 100 * ord(name)) for name in names}
+    return {name: jd.from_arrays(np.arange(ord(name) - 90) + 100 * ord(name)) for name in names}
 
 
 def first_rows(mixed, state=None, steps=6):

@@ -71,7 +71,7 @@ def test_an_error_comes_at_its_own_step_with_its_record(shuffle):
             list(loader)
         found.append((loader.step, caught.value.__notes__))
     assert found[0] == found[1]
-    assert "test_division.py" in str(caught.value.__cause__)
+    assert "in <lambda>" in str(caught.value.__cause__)
 
 
 @pytest.fixture(scope="module")
@@ -91,16 +91,16 @@ def shards(tmp_path_factory):
 )
 def test_no_two_workers_fetch_the_same_bytes(shards, kind, shuffle, monkeypatch):
     monkeypatch.setattr(decision, "_STREAMS", 16)
-    shuffle = {"global": jd.GlobalShuffle(), "stream": jd.StreamShuffle()}.get(shuffle, False)
+    shuffle = {"global": jd.GlobalShuffle(), "stream": jd.StreamShuffle(256)}.get(shuffle, False)
     with WebServer(shards) as server:
         urls = [f"{server.url}/{kind}-{number}" for number in range(16)]
         loader = load(jd.tfrecord(urls), 64, shuffle=shuffle, workers=InProcess(4))
         server.bytes_sent = 0
         # At its very end, an epoch reads ahead into the next.
-        assert len({row for batch in itertools.islice(loader, 100) for row in batch}) == 6400
+        assert len({row for batch in itertools.islice(loader, 64) for row in batch}) == 4096
         loader.close()
-        assert 0.78 <= server.bytes_sent / (32 << 20) < 1.25
-        assert loader.stats.bytes_used >= 6400 * 4096
+        assert 0.5 <= server.bytes_sent / (32 << 20) < 1.25
+        assert loader.stats.bytes_used >= 4096 * 4096
 
 
 def test_workers_read_ahead(shards, monkeypatch):

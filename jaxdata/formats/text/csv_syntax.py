@@ -168,7 +168,8 @@ class Csv(Syntax):
         holds = np.full(len(names), 0 if is_usual else OTHER, np.int64)
         count = csv_numbers(np.frombuffer(data, np.uint8), *self._marks(header), holds)
         kinds = {n: _PLAIN[held] for n, held in zip(names, holds, strict=True) if held != OTHER}
-        # Nothing is wider than text, so the first rows settle most other columns.
+        kinds |= dict.fromkeys(header.get("texts", set()).copy(), "text")
+        # The first rows settle most other columns.
         if len(kinds) < len(names) and len(head := self.split(data[:4096], header, False)):
             with suppress(ValueError):
                 first = self._kinds(data[: head[-1, 1]], header, kinds)[1]

@@ -41,11 +41,8 @@ class Json(Syntax):
     def split(self, data: bytes, header: Header, final: bool) -> Indices:
         from jaxdata.formats.text import kernels
 
-        if header["array"]:
-            return rows_found(kernels.json_elements, data, final, MOST_DEPTH)
-        ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n"))
-        ends = np.append(ends, len(data)) if final else ends
-        return rows_found(kernels.json_lines, data, ends, MOST_DEPTH)
+        kernel = kernels.json_elements if header["array"] else kernels.json_lines
+        return rows_found(kernel, data, final, MOST_DEPTH)
 
     def join(self, rows: list[bytes]) -> bytes:
         return b"\n".join([row.replace(b"\n", b"\t") for row in rows])

@@ -19,6 +19,7 @@ _MINUS, _POINT, _ZERO, _E = b"-.0e"
 # What a CSV column holds, each of which includes those before it.
 EMPTY, INTEGERS, DECIMALS, OTHER = range(4)
 _SAFE_DIGITS = 18
+_STRIDE = 64
 # Setting this bit turns brackets into braces.
 _CURLY = 32
 
@@ -55,17 +56,44 @@ def _value_end(data: Array, at: int, end: int) -> tuple[int, int]:
 
 @uncounted
 @kernel
-def json_lines(data: Array, line_ends: Array, most_depth: int, out: Array) -> Any:
+def count_lines(data: Array, end: int) -> Any:
+    count = 0
+    for at in range(end):
+        count += np.uint8(byte_at(data, at)) == _LF
+    return count
+
+
+@inlined
+def _line_end(data: Array, at: int) -> tuple[int, int]:
+    """Where a line ends, and how many brackets and braces open in it."""
+    opened = 0
+    while at + _STRIDE <= len(data):
+        breaks = some = np.uint8(0)
+        for offset in range(_STRIDE):  # which the compiler does all at once
+            byte = np.uint8(byte_at(data, at + offset))
+            breaks = np.uint8(breaks | (byte == _LF))
+            some = np.uint8(some + (np.uint8(byte | _CURLY) == _BRACE))
+        if breaks:
+            break
+        at, opened = at + _STRIDE, opened + np.int64(some)
+    while at < len(data) and byte_at(data, at) != _LF:
+        at, opened = at + 1, opened + (byte_at(data, at) | _CURLY == _BRACE)
+    return at, opened
+
+
+@uncounted
+@kernel
+def json_lines(data: Array, final: bool, most_depth: int, out: Array) -> Any:
     count = start = 0
-    for end in line_ends:
+    while start < len(data):
+        # Counting is many times quicker than following strings, and mostly settles the depth.
+        end, opened = _line_end(data, start)
+        if end == len(data) and not final:
+            break
         while start < end and byte_at(data, start) <= _SPACE:
             start += 1
         if start < end:
             flaw = 0 if byte_at(data, start) == _BRACE else NO_OBJECT
-            # Counting is many times quicker than following strings, and mostly settles it.
-            opened = 0
-            for at in range(start, end):
-                opened += np.uint8(byte_at(data, at) | _CURLY) == _BRACE
             if opened > most_depth:
                 at = start
                 while not flaw and 0 <= at < end:

@@ -159,7 +159,9 @@ class _Cutter:
 
 
 def lines_in(data: bytes, end: int) -> int:
-    return int(np.count_nonzero(np.frombuffer(data, np.uint8, end) == ord("\n")))
+    from jaxdata.formats.text.kernels import count_lines
+
+    return int(count_lines(np.frombuffer(data, np.uint8), min(end, len(data))))
 
 
 def _scan(syntax: Syntax, file: File) -> Index:
@@ -173,9 +175,9 @@ def _scan(syntax: Syntax, file: File) -> Index:
     found: dict[str, Any] = dict.fromkeys(header.get("names", ()))
     counts, flawed, shapes, bad = list[int](), [], list[kinds.Shapes](), None
     threads = min(usable_cores(), _MOST_THREADS)
-    for piece, results in ordered_map(
-        partial(_survey, syntax, header), cutter.pieces(header), threads
-    ):
+    # Nothing is wider than text, so later pieces need not look at such columns.
+    survey = partial(_survey, syntax, header | {"texts": (texts := set[str]())})
+    for piece, results in ordered_map(survey, cutter.pieces(header), threads):
         row = 0
         for result in results:
             if isinstance(result, Survey):
@@ -185,6 +187,7 @@ def _scan(syntax: Syntax, file: File) -> Index:
                 line = piece.first_line + lines_in(piece.data, piece.rows[row, 0])
                 bad = [sum(counts) + row, line, result]
             row += result.num_rows if isinstance(result, Survey) else 1
+        texts.update(name for name, kind in found.items() if kind == "text")
         if len(found) > MOST_COLUMNS:
             raise DataError(f"It has over {MOST_COLUMNS:,} columns, the limit.", file=file.path)
         counts.append(row)
