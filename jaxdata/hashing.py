@@ -48,11 +48,11 @@ def permutation(key: int, size: int) -> NDArray[np.int64]:
     return (words & low_bits).view(np.int64)
 
 
-def digest(value: Any) -> str:
+def digest(value: Any, digits: int = 16) -> str:
     """A short fingerprint of a JSON-able value, which may hold integer arrays."""
 
     def encode(array: Any) -> str:
         return hashlib.sha256(np.ascontiguousarray(array, "<i8").data).hexdigest()
 
     text = json.dumps(value, sort_keys=True, default=encode)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return hashlib.sha256(text.encode()).hexdigest()[:digits]

@@ -4,6 +4,8 @@ from collections import deque
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
 from jaxdata.workers.base import Reply, Runner, Worker, Workers
 
 
@@ -27,7 +29,8 @@ class _Copy(Worker):
 
     def receive(self):
         reply = self._coming.popleft()()
-        return Reply(reply.pickled, [buffer.copy() for buffer in reply.buffers])
+        # Read-only, as Ray's are.
+        return Reply(reply.pickled, [np.frombuffer(bytes(b), np.uint8) for b in reply.buffers])
 
     def stop(self):
         pass

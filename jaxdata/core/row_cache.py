@@ -309,7 +309,7 @@ class RowCache(budget.Holder):
             _log.warning(
                 "%d rows were decoded to deliver %d: this data is decoded %d rows at a time, and "
                 "the order jumps between more of those pieces than memory holds. Use a "
-                "ShardShuffle, with a smaller parallelism or buffer_size if it is one already, or "
+                "StreamShuffle, or if it is one already a ShardShuffle with little parallelism, or "
                 "raise JAXDATA_READ_CACHE_MIB from %d. This data takes about %d MiB.",
                 *(loaded, taken, at_a_time),
                 *(budget.limit() >> 20, self.wanted >> 20),

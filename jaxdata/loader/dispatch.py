@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxdata.core.batches import Batch, Uneven
+from jaxdata.core.batches import Batch, Uneven, owned
 from jaxdata.core.collate import scatter
 from jaxdata.core.request import Request
 from jaxdata.core.source import ENDLESS
@@ -141,10 +141,11 @@ class Dispatch:
     def _send(self, step: int, whole: bool) -> tuple[bool, list[Future[Any]]]:
         if whole:
             return False, [self._team.submit((step, None, self.loop_end))]
-        shares = range(self.division.shares)
-        seats = (self.division.seat(step - self._first, share) for share in shares)
-        tasks = ((step, share, self.loop_end) for share in shares)
-        return len(shares) > 1, list(map(self._team.submit, tasks, seats))
+        are_shares, done = self.division.shares > 1, step - self._first
+        return are_shares, [
+            self._team.submit((step, n, self.loop_end), self.division.seat(done, n), are_shares)
+            for n in range(self.division.shares)
+        ]
 
     def _joined(self, step: int, futures: list[Future[Any]]) -> list[StepRows] | None:
         if any(future.exception() for future in futures):
@@ -167,4 +168,5 @@ def _join(step: int, count: int, shares: list[_Share]) -> StepRows | None:
     batch = scatter([share[:2] for share in shares], whole)
     if whole.report.batchwise or any(isinstance(each, Uneven) for each in jax.tree.leaves(batch)):
         return None
+    batch = jax.tree.map(lambda column: owned(column) if column.dtype.hasobject else column, batch)
     return StepRows(step, count, batch, real & ~substituted, real & substituted, whole.report)

@@ -14,7 +14,8 @@ _ADVICE = {
     "read": "Reading is the limit: raise threads= for slow storage, or keep rows with ds.cache(). "
     "Threads take turns on a from_source object unless it has thread_safe=True.",
     "decode": "Decoding is the limit: select fewer columns, cache the result, or use more cores.",
-    "map": "A map is the limit: set processes=, use map_batch, or move the work into transform.",
+    "map": "A map is the limit: set processes= or workers=, use map_batch, or move the work into "
+    "transform.",
     "transfer": "Transfer is the limit: send fewer columns in smaller dtypes, or larger batches.",
 }
 _WASTE_ADVICE = (

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from jaxdata.indices import Array
+from jaxdata.runtime.buffers import empty
 
 # The arguments of one call of a job.
 Task: TypeAlias = tuple[Any, ...]
@@ -29,11 +30,20 @@ class Reply(NamedTuple):
     pickled: bytes
     buffers: Sequence[Array]
 
-    def result(self) -> Any:
-        result, failure = pickle.loads(self.pickled, buffers=self.buffers)
+    def result(self, borrows: bool = False) -> Any:
+        """With `borrows`, arrays may lie in Ray's store, which is read-only and soon full."""
+        buffers = (
+            each if borrows or each.flags.writeable else _copy(each) for each in self.buffers
+        )
+        result, failure = pickle.loads(self.pickled, buffers=buffers)
         if failure:
             raise failure.error_here()
         return result
+
+
+def _copy(buffer: Array) -> Array:
+    (copy := empty(buffer.shape, np.uint8))[:] = buffer
+    return copy
 
 
 class Failure(NamedTuple):
@@ -72,7 +82,7 @@ class Worker(ABC):
 
     @abstractmethod
     def receive(self) -> Reply:
-        """Waits for the next reply, whose memory is the caller's. May raise `Died`."""
+        """Waits for the next reply. May raise `Died`."""
 
     @abstractmethod
     def stop(self) -> None:

@@ -5,14 +5,12 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
-import numpy as np
 
 from jaxdata.errors import import_extra, whole_number
 from jaxdata.runtime import budget
-from jaxdata.runtime.buffers import empty
 from jaxdata.runtime.limits import usable_cores
 from jaxdata.workers.base import WITHOUT_ACCELERATORS, Died, Reply, Runner, Task, Worker, Workers
 
@@ -75,14 +73,9 @@ class _Handle(Worker):
 
         lost = exceptions.RayActorError, exceptions.ObjectLostError, exceptions.OutOfMemoryError
         try:
-            pickled, shared = ray.get(self._coming.popleft())
+            return cast(Reply, ray.get(self._coming.popleft()))
         except lost as error:
             raise Died(f"Ray says: {error}") from None
-        # Ray's own memory is read-only, and a batch that is kept would fill its store.
-        buffers = [empty(each.shape, np.uint8) for each in shared]
-        for buffer, content in zip(buffers, shared, strict=True):
-            buffer[:] = content
-        return Reply(pickled, buffers)
 
     def stop(self) -> None:
         import ray

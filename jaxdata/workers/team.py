@@ -15,7 +15,7 @@ from typing import Any
 from jaxdata.runtime.buffers import reusing
 from jaxdata.runtime.locks import watch_forks
 from jaxdata.runtime.threads import ahead
-from jaxdata.workers.base import Died, Task, Worker, Workers, pickled_job
+from jaxdata.workers.base import Died, Reply, Task, Worker, Workers, pickled_job
 
 # The second hides the round trip.
 _TASKS_SENT = 2
@@ -32,12 +32,13 @@ class _Order:
     number: int
     task: Task = field(compare=False)
     seat: int | None = field(compare=False)
+    borrows: bool = field(compare=False)
     future: Future[Any] = field(default_factory=Future, compare=False)
     deaths: int = field(default=0, compare=False)
 
-    def settle(self, result: Callable[[], Any]) -> None:
+    def settle(self, reply: Reply) -> None:
         try:
-            self.future.set_result(result())
+            self.future.set_result(reply.result(self.borrows))
         except BaseException as error:
             self.fail(error)
 
@@ -78,9 +79,13 @@ class Team:
             thread.start()
             self._threads.append(thread)
 
-    def submit(self, task: Task, seat: int | None = None) -> Future[Any]:
-        """Has the worker in `seat` do a task, or else the first that is idle."""
-        order = _Order(next(self._numbers), task, seat)
+    def submit(self, task: Task, seat: int | None = None, borrows: bool = False) -> Future[Any]:
+        """Has the worker in `seat` do a task, or else the first that is idle.
+
+        Args:
+            borrows: The caller will copy the result's arrays, which saves doing so here.
+        """
+        order = _Order(next(self._numbers), task, seat, borrows)
         with self._changed:
             if self._error:
                 order.fail(self._error)
@@ -151,7 +156,7 @@ class Team:
                 worker.send(order.task)
                 del order  # An idle thread must not keep a result alive.
             if sent:
-                sent[0].settle(worker.receive().result)
+                sent[0].settle(worker.receive())
                 sent.popleft()
 
     def _next(self, seat: int, is_idle: bool) -> _Order | None:

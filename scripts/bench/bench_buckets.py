@@ -189,18 +189,20 @@ for _kind in KINDS:
     case(f"buckets/41GB-{_name}")(partial(whole_epoch, _kind, 1024, 40))
 
 
-def speed(tls: bool) -> Iterator[Figure]:
-    """An epoch of 4 GB of 110 kB records. nginx shares the cores, but its time is left out."""
+def speed(tls: bool, files: int, file_megabytes: int, repeats: int) -> Iterator[Figure]:
+    """An epoch of 110 kB records. nginx shares the cores, but its time is left out."""
     payload = KINDS["110 kB"]
-    folder = linked(payload, 256, 16)
+    folder = linked(payload, files, file_megabytes)
     compile_kernels(payload)
     megabytes, runs = nbytes(folder) / 1e6, {}
     for delay in (0, DELAY):
         with S3Server(folder, delay, tls=tls) as server:
-            rounds = [fresh(warm_epoch, server.url, server.options, payload, 16) for _ in range(3)]
-            runs[delay] = np.median(rounds, axis=0)
+            data = server.url, server.options, payload, file_megabytes
+            runs[delay] = np.median([fresh(warm_epoch, *data) for _ in range(repeats)], axis=0)
             if not delay:
-                rounds = [fresh(obstore_alone, server.endpoint, str(folder)) for _ in range(3)]
+                rounds = (
+                    fresh(obstore_alone, server.endpoint, str(folder)) for _ in range(repeats)
+                )
                 alone = statistics.median(rounds)
     (seconds, cpu), (delayed, _) = runs.values()
     yield Figure("obstore fetching alone", megabytes / alone, "MB a CPU second")
@@ -210,8 +212,9 @@ def speed(tls: bool) -> Iterator[Figure]:
     yield Figure("speed with 30 ms of delay / without", seconds / delayed, "x", least=0.8)
 
 
-case("buckets/speed-plain")(partial(speed, False))
-case("buckets/speed-tls")(partial(speed, True))
+for _name, _tls in {"plain": False, "tls": True}.items():
+    case(f"buckets/speed-4GB-{_name}")(partial(speed, _tls, 256, 16, 3))
+    case(f"buckets/speed-41GB-{_name}")(partial(speed, _tls, 1024, 40, 1))
 
 
 @case("buckets/faults")

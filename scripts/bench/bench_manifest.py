@@ -1,7 +1,6 @@
 """Opening very many files in a bucket, from their manifest."""
 
 import os
-import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,14 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from harness import Figure, case, data_folder
+from helpers import S3, WebServer
 
 import jaxdata as jd
 from jaxdata.formats.registry import FORMATS
 from jaxdata.storage import manifest
 from jaxdata.storage.file import Claim, LocalFile
-
-sys.path.append(str(Path(__file__).parents[2] / "tests"))
-from web_server import S3, WebServer
 
 FILES = int(os.environ.get("JAXDATA_BENCH_FILES", 100_000))
 ROWS = 16

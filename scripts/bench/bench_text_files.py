@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 from harness import Figure, case, data_folder, placed, printed_by
+from helpers import loopback_ray
 
 MB = int(os.environ.get("JAXDATA_BENCH_TEXT_MB", "2000"))
 SHARDS, BATCH, BUFFER = 16, 1024, 32_768
@@ -155,11 +156,9 @@ def _peak_mib() -> float:
 def run(name: str, suffix: str, count: int = SHARDS, epochs: int = 2, steps: int = 0) -> Any:
     root = Path(shards(suffix, 1)[0]).parents[1]
     with tempfile.TemporaryDirectory(dir=root) as home:
-        # Without these three, Ray asks cloud metadata servers where it is.
-        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-        quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        quiet = loopback_ray(home)
         quiet |= {"HF_HUB_OFFLINE": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
-        folders = dict.fromkeys(["HOME", "HF_HOME", "JAXDATA_CACHE"], home)
+        folders = dict.fromkeys(["HF_HOME", "JAXDATA_CACHE"], home)
         program = "import sys, bench_text_files as b; b.run_here(*sys.argv[1:])"
         return printed_by(program, name, suffix, count, epochs, steps, **quiet, **folders)
 

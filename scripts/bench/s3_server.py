@@ -7,7 +7,6 @@ listings and uploads to the tests' server.
 import os
 import socket
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import ExitStack, suppress
@@ -15,8 +14,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 from unittest.mock import patch
 
-sys.path.append(str(Path(__file__).parents[2] / "tests"))
-from web_server import S3, WebServer
+from helpers import S3, WebServer
 
 _CONFIG = """
 load_module /usr/lib/nginx/modules/ngx_http_echo_module.so;

@@ -8,6 +8,7 @@ from token_files import numbered_documents, write_megatron
 
 import jaxdata as jd
 from jaxdata.formats.tokens import shards, sources
+from jaxdata.storage.file import LocalFile
 from jaxdata.views.cache import parts
 from jaxdata.views.pack import planning, rules
 
@@ -155,20 +156,31 @@ def test_an_outline_is_made_once_and_only_the_rows_read_are_planned(
     assert_same(row, first[100])
 
 
-def test_a_plan_follows_the_data_and_needs_no_writable_folder(tmp_path, many, monkeypatch, caplog):
+def test_a_plan_follows_the_data_and_lies_beside_a_corpus_only_if_asked(
+    tmp_path, many, monkeypatch
+):
     many()
-    before = jd.tokens(megatron(tmp_path), 5)
+    jd.pack(megatron(tmp_path), 12, overlong="drop")
     write_megatron(tmp_path / "a", DOCUMENTS[332::-1], "int32")
-    monkeypatch.setattr(
-        "jaxdata.storage.file.LocalFile.write_beside", lambda *_: tmp_path.read_text()
-    )
-    after = jd.tokens(megatron(tmp_path), 5)
+    rows = jd.pack(megatron(tmp_path), 12, overlong="drop").to_numpy()
+    assert_same(rows, jd.pack(megatron(tmp_path).map(dict), 12, overlong="drop").to_numpy())
+    assert not list(tmp_path.glob("*.plan-*"))
+    monkeypatch.delattr(planning, "_outlined")
+    jd.pack(megatron(tmp_path), 12, overlong="drop", share_plan=True)
+    monkeypatch.setenv("JAXDATA_CACHE", str(tmp_path / "another machine"))
+    assert_same(jd.pack(megatron(tmp_path), 12, overlong="drop").to_numpy(), rows)
+
+
+def test_a_cache_that_cannot_be_written_to_is_planned_once_a_machine(
+    tmp_path, many, monkeypatch, caplog
+):
+    many()
+    cached = ragged(DOCUMENTS).cache(tmp_path)
+    monkeypatch.setattr(LocalFile, "write_beside", lambda *_: tmp_path.read_text())
+    rows = jd.tokens(cached, 5).to_numpy()
     assert "plan these rows again" in caplog.text
     monkeypatch.delattr(planning, "_outlined")
-    assert_same(
-        jd.tokens(megatron(tmp_path), 5).to_numpy(), jd.tokens(tmp_path / "*.bin", 5).to_numpy()
-    )
-    assert len(before) == len(after)
+    assert_same(jd.tokens(cached, 5).to_numpy(), rows)
 
 
 def test_overlong_examples_are_refused_before_any_planning(tmp_path, many):

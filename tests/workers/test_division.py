@@ -47,6 +47,14 @@ def test_random_settings(seed):
     assert ours.stats.stage_seconds["map"] > 0
 
 
+@pytest.mark.parametrize("batch_size", [4, 512])
+def test_batches_are_the_callers_to_change(batch_size):
+    ragged = np.fromiter((np.zeros(5000 + n % 2) for n in range(512)), object)
+    rows = jd.from_arrays({"even": np.zeros((512, 999)), "ragged": ragged})
+    batch = next(iter(load(rows, batch_size, workers=InProcess(2))))
+    assert batch["even"].flags.writeable and batch["ragged"][-1].flags.writeable
+
+
 def test_a_collation_sees_whole_batches():
     longest = jd.from_source(range(2000), lambda rows: np.full(len(rows), max(rows)))
     assert_same(list(load(longest, 512, workers=InProcess(4))), list(load(longest, 512)))

@@ -10,7 +10,6 @@ from contextlib import suppress
 from functools import reduce
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.json as arrow_json
 

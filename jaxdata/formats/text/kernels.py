@@ -75,7 +75,7 @@ def _line_end(data: Array, at: int) -> tuple[int, int]:
             some = np.uint8(some + (np.uint8(byte | _CURLY) == _BRACE))
         if breaks:
             break
-        at, opened = at + _STRIDE, opened + np.int64(some)
+        at, opened = at + _STRIDE, opened + int(some)
     while at < len(data) and byte_at(data, at) != _LF:
         at, opened = at + 1, opened + (byte_at(data, at) | _CURLY == _BRACE)
     return at, opened

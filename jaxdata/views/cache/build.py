@@ -190,7 +190,7 @@ class _Build:
 
         def name_of(span: range) -> str:
             rows = origins.of_rows(source, np.arange(span.start, span.stop))
-            return PART + digest([rows, samples]) + digest([samples, rows])
+            return PART + digest([rows, samples], 32)
 
         with self._recording():
             return [[(name_of(span), span) for span in spans] for spans in spans_of(source)]

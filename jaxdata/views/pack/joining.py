@@ -44,13 +44,14 @@ class Joining(View):
         check: Callable[[Census], None],
         declared: ArrayLike | None = None,
         workers: Workers | None = None,
+        shares_plan: bool = False,
     ) -> None:
         check_fixed(child, self.call)
         # Lengths from anywhere else are checked against the examples as those are read.
         lengths, self._lengths_are_sure = lengths_of(child, declared, self.call, workers)
         self.length = rule.length
         self.plan, self.census = make_plan(
-            child, lengths, rule, check, workers, self._lengths_are_sure
+            child, lengths, rule, check, workers, self._lengths_are_sure, shares_plan
         )
         super().__init__([child], self.plan.group_rows[-1])
         first = Request.direct(self.plan.group_examples[:1], self.call)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,13 +51,19 @@ def make_plan(
     check: Callable[[Census], None],
     workers: Workers | None,
     is_own: bool,
+    shares: bool,
 ) -> tuple[Plan, Census]:
-    """`check` may refuse the examples. With `is_own`, `lengths` are what the source stores."""
+    """`check` may refuse the examples.
+
+    Args:
+        is_own: Whether `lengths` are what the source stores.
+        shares: Whether the outline may be written beside a user's files.
+    """
     if source.size <= MOST_PLANNED_WHOLE:
         known = lengths(np.arange(source.size))
         check(census := _count(rule, known.take, 0, source.size)[0])
         return WholePlan.of(rule, known), census
-    home = _Home.of(source, rule) if is_own else None
+    home = _Home.of(source, rule, shares) if is_own else None
     if found := home and home.read():
         check(found[1])
     else:
@@ -134,30 +141,43 @@ class _Home(NamedTuple):
 
     anchor: File
     name: str
+    writes_beside: bool
 
     @classmethod
-    def of(cls, source: Source, rule: Rule) -> "_Home | None":
-        anchor = next((node.anchor for node in tree_of(source) if node.anchor), None)
+    def of(cls, source: Source, rule: Rule, shares: bool) -> "_Home | None":
         data = digest_of((walk := DataWalk()).source(source))
         name = f".plan-{digest([data, rule.key()])}{SIDECAR_SUFFIX}"
-        return cls(anchor, name) if anchor and not walk.objects else None
+        for node in () if walk.objects else tree_of(source):
+            if node.anchor:  # A cache has none of the user's files.
+                return cls(node.anchor, name, shares or not node.files)
+        return None
+
+    @property
+    def _local(self) -> Path:
+        return cache_folder() / "plans" / self.name[1:]
 
     def read(self) -> tuple[Outline, Census] | None:
-        local = (cache_folder() / "plans" / self.name[1:]).read_bytes
-        for read in (local, partial(self.anchor.read_beside, self.name)):
-            with suppress(FileNotFoundError, KeyError, TypeError, ValueError):
-                label, found = decode(read() or b"")
-                if label == {"version": _VERSION, "name": self.name}:
-                    return Outline(*found["outline"]), Census(*found["census"])
+        if found := self._decoded(partial(self.anchor.read_beside, self.name)):
+            return found
+        if (found := self._decoded(self._local.read_bytes)) and self.writes_beside:
+            self.write(*found)
+        return found
+
+    def _decoded(self, read: Callable[[], bytes | None]) -> tuple[Outline, Census] | None:
+        with suppress(FileNotFoundError, NotADirectoryError, KeyError, TypeError, ValueError):
+            label, found = decode(read() or b"")
+            if label == {"version": _VERSION, "name": self.name}:
+                return Outline(*found["outline"]), Census(*found["census"])
         return None
 
     def write(self, outline: Outline, census: Census) -> None:
         found = {"outline": np.stack(outline), "census": census}
         content = encode({"version": _VERSION, "name": self.name}, found)
         try:
-            return self.anchor.write_beside(self.name, content)
+            if self.writes_beside:
+                self.anchor.write_beside(self.name, content)
+                return
         except (OSError, RuntimeError) as error:
             _log.warning("Other machines must plan these rows again: %s", error)
-        with suppress(OSError), atomic_write(cache_folder() / "plans" / self.name[1:]) as stream:
+        with suppress(OSError), atomic_write(self._local) as stream:
             stream.write(content)
-        return None

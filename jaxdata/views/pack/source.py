@@ -40,6 +40,7 @@ def pack(
     pad: float | Mapping[str, float] = 0,
     lengths: ArrayLike | None = None,
     shift: bool = False,
+    share_plan: bool = False,
     processes: int = 0,
     workers: Workers | None = None,
 ) -> "PackedDataset":
@@ -53,6 +54,7 @@ def pack(
             Other columns get 0, as do boolean ones unless they are named.
         lengths: Each example's length. It saves a pass over data that does not know its lengths.
         shift: Whether "tokens" becomes "inputs" and "targets", which are a token shorter.
+        share_plan: Whether to store the plan of a large Megatron corpus beside its files.
         processes, workers: As for a `Loader`. They measure the lengths and make the plan.
     """
     source = source_of(ds)
@@ -62,9 +64,8 @@ def pack(
         source = Shifted([source])
         if lengths is not None and (given := np.asarray(lengths)).dtype.kind in "iu":
             lengths = given - (given > 0)
-    rows = Packed(
-        source, rule, partial(_check, source, rule), lengths, workers_of(processes, workers)
-    )
+    check, helpers = partial(_check, source, rule), workers_of(processes, workers)
+    rows = Packed(source, rule, check, lengths, helpers, share_plan)
     for name in rows.blanks.keys() & _ADDED:
         raise ValueError(f"pack adds the column {name!r}, which the examples have already.")
     rows.pads = _pads(pad, rows.blanks)

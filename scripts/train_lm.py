@@ -1,11 +1,12 @@
-"""Trains a tiny transformer on a mix of two packed text corpora, then replays one step.
+"""Trains a tiny transformer on a mix of packed text corpora, and goes on from its last checkpoint.
 
-Text goes from Parquet through a tokenizer into a cache, is packed into rows, and is mixed by
-weight. Batches are split over a mesh of data by sequence. With no arguments, the script writes
-its own text and makes its own vocabulary, so it needs no network.
+Text goes from .jsonl.zst files through a tokenizer into a cache, is packed into rows, and is mixed
+by name. Batches are split over a mesh of data by sequence. Corpora and the cache may lie in
+buckets. With no arguments, the script writes its own text and vocabulary, and needs no network.
 """
 
 import argparse
+import json
 import re
 import tempfile
 from collections import Counter
@@ -17,8 +18,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pyarrow as pa
-import pyarrow.parquet as pq
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import jaxdata as jd
@@ -27,7 +28,7 @@ WIDTH, HEADS, LAYERS = 64, 4, 2
 
 
 def write_corpora(folder):
-    """Two Parquet files of made-up text: short stories, and sums."""
+    """The files of two corpora of made-up text, by name."""
     rng = np.random.default_rng(0)
     parts = [["The cat", "A robot", "My neighbour"], ["found", "painted"], ["a boat.", "the moon."]]
 
@@ -39,10 +40,13 @@ def write_corpora(folder):
             f"{a} + {b} = {a + b}." for a, b in rng.integers(9, size=(rng.integers(1, 6), 2))
         )
 
+    paths = {}
     for write, count in [(story, 2000), (sums, 300)]:
-        path = folder / f"{write.__name__}.parquet"
-        pq.write_table(pa.table({"text": [write() for _ in range(count)]}), path)
-        yield path
+        lines = "".join(json.dumps({"text": write()}) + "\n" for _ in range(count))
+        paths[write.__name__] = path = folder / f"{write.__name__}.jsonl.zst"
+        if not path.exists():
+            path.write_bytes(pa.compress(lines.encode(), "zstd", asbytes=True))
+    return paths
 
 
 def make_tokenizer(corpora):
@@ -60,15 +64,6 @@ def make_tokenizer(corpora):
 def load_tokenizer(name):
     load = Tokenizer.from_file if Path(name).is_file() else Tokenizer.from_pretrained
     return load(name)
-
-
-def tokenize(tokenizer, rows):
-    """Shifting before packing means that no target comes from another document."""
-    ids = [np.array(each.ids, np.int32) for each in tokenizer.encode_batch(list(rows["text"]))]
-    return {
-        "inputs": np.fromiter((each[:-1] for each in ids), object),
-        "targets": np.fromiter((each[1:] for each in ids), object),
-    }
 
 
 def initial_weights(vocabulary, length):
@@ -102,24 +97,28 @@ def loss_of(weights, batch):
 
 
 def train(args, folder):
-    corpora = [jd.parquet(files, ["text"]) for files in args.parquet or write_corpora(folder)]
-    tokenizer = load_tokenizer(args.tokenizer) if args.tokenizer else make_tokenizer(corpora)
-    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on, only a compiled one encodes.
-        tokenizer = tokenizer.compile()
-    encoded = [
-        corpus.map_batch(partial(tokenize, tokenizer)).cache(
-            Path(args.cache or folder, str(number))
+    options = {"storage_options": args.storage_options}
+    files = {name: pattern for name, pattern, _ in args.corpus} or write_corpora(folder)
+    corpora = {name: jd.jsonl(pattern, ["text"], **options) for name, pattern in files.items()}
+    tokenizer = (
+        load_tokenizer(args.tokenizer) if args.tokenizer else make_tokenizer(corpora.values())
+    )
+    workers, packed = jd.Ray(args.ray) if args.ray else None, {}
+    for name, texts in corpora.items():
+        path = f"{args.cache or folder}/{name}"
+        documents = jd.tokenize(texts, tokenizer).cache(path, workers=workers, **options)
+        packed[name] = jd.pack(
+            documents, args.length, overlong="split", shift=True, workers=workers
         )
-        for number, corpus in enumerate(corpora)
-    ]
-    packed = [jd.pack(documents, args.length, overlong="split") for documents in encoded]
-    mixed = jd.mix(packed, args.weights or [len(rows) ** 0.5 for rows in packed])
+    weights = {name: float(weight) for name, _, weight in args.corpus}
+    mixed = jd.mix(packed, weights or {name: len(rows) ** 0.5 for name, rows in packed.items()})
 
     devices = np.reshape(jax.devices(), (-1, 2 - jax.device_count() % 2))
     mesh = jax.sharding.Mesh(devices, ("data", "sequence"))
     sharding = jax.sharding.NamedSharding(mesh, jax.P("data", "sequence"))
     loader = jd.Loader(mixed, args.batch_size, shuffle=True, sharding=sharding)
-    print(f"mesh {dict(mesh.shape)}; rows are {', '.join(f'{p.fill:.1%}' for p in packed)} full")
+    fills = ", ".join(f"{rows.fill:.1%}" for rows in packed.values())
+    print(f"mesh {dict(mesh.shape)}; rows are {fills} full")
 
     optimizer = optax.adamw(3e-3)
     replicated = jax.sharding.NamedSharding(mesh, jax.P())
@@ -133,27 +132,38 @@ def train(args, folder):
 
     weights = initial_weights(tokenizer.get_vocab_size(), args.length)
     state = jax.device_put((weights, optimizer.init(weights)), replicated)
-    losses, replayed = [], args.steps // 2
-    for step, batch in enumerate(islice(loader, args.steps)):
-        if step == replayed:
-            checkpoint = state
-        state, loss = train_step(state, batch)
-        losses.append(float(loss))
-        if step % 10 == 0 or step == args.steps - 1:
-            print(f"step {step}: loss {losses[-1]:.4f}")
-    print(f"epochs of each corpus: {mixed.epochs_before(args.steps * args.batch_size).round(2)}")
-
-    # The step's number is all that it takes to get its batch back.
-    _, loss = train_step(checkpoint, loader.batch_at(replayed))
-    print(f"step {replayed} had loss {losses[replayed]:.6f}, and has {loss:.6f} when replayed")
+    with ocp.CheckpointManager((folder / "checkpoints").resolve()) as manager:
+        if manager.latest_step() is not None:
+            like = {"model": ocp.args.StandardRestore(state), "data": ocp.args.JsonRestore()}
+            saved = manager.restore(manager.latest_step(), args=ocp.args.Composite(**like))
+            state = saved.model
+            loader.set_state(saved.data)
+        for batch in islice(loader, max(args.steps - loader.step, 0)):
+            state, loss = train_step(state, batch)
+            print(f"step {loader.step}: loss {loss:.6f}")
+            if loader.step % args.save_every == 0:
+                data = ocp.args.JsonSave(loader.get_state())
+                both = ocp.args.Composite(model=ocp.args.StandardSave(state), data=data)
+                manager.save(loader.step, args=both)
+    print(f"epochs of each corpus: {mixed.epochs_before(loader.step * args.batch_size).round(2)}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parquet", nargs="+", help='files with a "text" column: a glob a corpus')
-    parser.add_argument("--weights", nargs="+", type=float, help="default: the roots of the sizes")
+    parser.add_argument(
+        "--corpus",
+        nargs=3,
+        action="append",
+        default=[],
+        metavar=("NAME", "FILES", "WEIGHT"),
+        help='JSON Lines with a "text" column; may be given several times',
+    )
     parser.add_argument("--tokenizer", help='a tokenizer.json, or a name on the Hub such as "gpt2"')
-    parser.add_argument("--cache", help="a folder that keeps the tokens from run to run")
+    parser.add_argument("--folder", type=Path, help="keeps the checkpoints from run to run")
+    parser.add_argument("--cache", help="a folder or bucket for the tokens (default: --folder)")
+    parser.add_argument("--storage-options", type=json.loads, help="fsspec's, as JSON")
+    parser.add_argument("--ray", type=int, default=0, help="how many Ray workers tokenize")
+    parser.add_argument("--save-every", type=int, default=20, help="steps between checkpoints")
     parser.add_argument("--length", type=int, default=64)
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--steps", type=int, default=60)
@@ -161,11 +171,10 @@ def main():
         "--cpu-devices", type=int, default=4, help="simulated, without a GPU or TPU"
     )
     args = parser.parse_args()
-    if args.steps < 1:
-        parser.error("--steps must be at least 1")
     jax.config.update("jax_num_cpu_devices", args.cpu_devices)
     with tempfile.TemporaryDirectory() as folder:
-        train(args, Path(folder))
+        (args.folder or Path(folder)).mkdir(parents=True, exist_ok=True)
+        train(args, args.folder or Path(folder))
 
 
 if __name__ == "__main__":
