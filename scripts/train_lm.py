@@ -130,7 +130,9 @@ def train(args, folder):
         updates, moments = optimizer.update(gradients, moments, weights)
         return (optax.apply_updates(weights, updates), moments), loss
 
-    weights = initial_weights(tokenizer.get_vocab_size(), args.length)
+    # From tokenizers 1.0 on, only a compiled one knows its size.
+    vocabulary = getattr(tokenizer, "compile", lambda: tokenizer)().get_vocab_size()
+    weights = initial_weights(vocabulary, args.length)
     state = jax.device_put((weights, optimizer.init(weights)), replicated)
     with ocp.CheckpointManager((folder / "checkpoints").resolve()) as manager:
         if manager.latest_step() is not None:

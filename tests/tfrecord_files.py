@@ -9,7 +9,7 @@ import numpy as np
 
 COMPRESS = {
     None: bytes,
-    "gzip": lambda content: gzip.compress(content, 1),
+    "gzip": lambda content: gzip.compress(content, 1, mtime=0),
     "zlib": lambda content: zlib.compress(content, 1),
 }
 

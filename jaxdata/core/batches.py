@@ -38,6 +38,13 @@ def cut(values: Any, lengths: Indices) -> Array:
     return objects([values[a:b] for a, b in pairwise(starts_of(lengths).tolist())])
 
 
+def joined(rows: Sequence[Array]) -> Array:
+    """Flat arrays of one dtype, end to end. numpy would drop and retake the GIL for each."""
+    if rows[0].dtype.kind in "biuf" and all(row.flags.c_contiguous for row in rows):
+        return np.frombuffer(b"".join(rows), rows[0].dtype)  # type: ignore[arg-type]
+    return np.concatenate(rows)
+
+
 def take_rows(column: Array, indices: Indices) -> Array:
     """`column[indices]` for indices that are known to be in range, aligned unless it is small."""
     if type(column) is np.ndarray and column.nbytes * len(indices) < len(column) << 13:

@@ -106,7 +106,11 @@ class RowCache(budget.Holder):
             if self._ordered is columns:
                 self._rows_taken += len(indices)
                 return taken
-        return self._take_slowly(request, load)
+        taken = self._take_slowly(request, load)
+        if request.streaming and request.kept_by == "cache":  # which never asks again
+            with budget.lock:
+                self.tidy()
+        return taken
 
     def _take_slowly(self, request: Request, load: Load) -> list[Array]:
         pieces = self.pieces_of(request.indices)

@@ -95,7 +95,7 @@ class Source(ABC):
 
     # What built-in formats add: shortcuts that give what `read` would, and finer descriptions.
 
-    # Whether a row depends on `key` and its own file alone. It then has `file_starts` too.
+    # Whether it is a `ShardedFiles` in which a row depends on no file but its own.
     files_stand_alone = False
     # A file beside which plans for these rows may be kept.
     anchor: File | None = None

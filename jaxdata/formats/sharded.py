@@ -131,6 +131,10 @@ class ShardedFiles(Source):
     def byte_offset(self, index: int) -> int | None:
         return int(self._ranges(np.array([index]))[1][0]) if self._reads_ranges else None
 
+    def key_for_one_file(self) -> tuple[Any, ...]:
+        """`key`, less what it says of each file in turn."""
+        return self.key()
+
     def row_key(self) -> Any:
         return {"counts": self.counts, "sizes": np.array([file.size for file in self.files])}
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.core.batches import Batch, cut
+from jaxdata.core.batches import Batch, cut, joined
 from jaxdata.core.blame import BadRow
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source, source_of
@@ -195,6 +195,6 @@ def _joined(ids: Sequence[Any], lengths: Indices, eod: int | None) -> Array:
     if isinstance(ids[0], np.ndarray):
         end = np.array([eod], ids[0].dtype) if eod is not None else None
         parts = ids if end is None else [part for each in ids for part in (each, end)]
-        return np.concatenate(parts, dtype=np.int32, casting="unsafe")
+        return joined(parts).astype(np.int32)
     flat = np.fromiter(chain.from_iterable(ids), np.int32, lengths.sum())
     return flat if eod is None else np.insert(flat, lengths.cumsum(), eod)

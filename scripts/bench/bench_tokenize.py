@@ -12,7 +12,6 @@ import time
 from pathlib import Path
 
 import bench_text
-import bench_text_files
 import numpy as np
 from harness import Figure, case, data_folder, printed_by
 from s3_server import S3Server
@@ -32,6 +31,35 @@ def fresh(function, *arguments):
     with tempfile.TemporaryDirectory() as home:
         folders = dict.fromkeys(["HF_HOME", "JAXDATA_CACHE", "TMPDIR"], home)
         return printed_by(program, json.dumps(arguments), HF_HUB_OFFLINE="1", **folders)
+
+
+def shards(tokenizer):
+    """Links to 125 MB of documents of about 2 kB, which take a token for 4 bytes, as English does.
+
+    Most words are the tokenizer's own, as frequent as their ranks say, and one in ten is made up.
+    """
+
+    def write(folder):
+        import pyarrow as pa
+
+        rng, vocabulary = np.random.default_rng(0), compiled(tokenizer).get_vocab()
+        known = [token[1:] for token in sorted(vocabulary, key=vocabulary.get) if token[0] == "Ġ"]
+        known = np.array([word for word in known if word.isascii()] + ["café", ".\n"], object)
+        shares = np.roll(1 / np.arange(10, len(known) + 10), -2)
+        words = rng.choice(known, 20_000_000, p=shares / shares.sum())
+        made_up = rng.choice(known, 100_000) + rng.choice(known, 100_000)
+        words[::10] = rng.choice(made_up, len(words) // 10)
+        texts = map(" ".join, np.split(words, np.sort(rng.integers(len(words), size=62_000))))
+        rows = (
+            json.dumps({"id": n, "text": text}, ensure_ascii=False) for n, text in enumerate(texts)
+        )
+        (folder / "0.jsonl.zst").write_bytes(
+            pa.compress("\n".join(rows).encode(), "zstd", asbytes=True)
+        )
+        for number in range(1, SHARDS):
+            (folder / f"{number}.jsonl.zst").hardlink_to(folder / "0.jsonl.zst")
+
+    return sorted(map(str, data_folder("english-like", write).iterdir()))
 
 
 def ours(files, tokenizer, processes):
@@ -96,7 +124,7 @@ def gpt2():
 
     tokenizer = os.environ.get("JAXDATA_BENCH_TOKENIZER")
     tokenizer = tokenizer or hf_hub_download("openai-community/gpt2", "tokenizer.json")
-    files = bench_text_files.shards("jsonl.zst", SHARDS)
+    files = shards(tokenizer)
     megabytes = sum(len(row["text"].encode()) for row in jd.jsonl(files[0])) * SHARDS / 1e6
     contenders = {
         "jaxdata": (ours, 0),

@@ -10,9 +10,13 @@ from pathlib import Path
 
 import fsspec
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from contract import assert_same, check_dataset
 from crews import InProcess
+from protos import write_array_record
+from tar_files import tar
 from texts import write_texts
 from web_server import S3, WebServer
 
@@ -246,3 +250,28 @@ def test_load_says_what_is_there_instead(tmp_path):
         jd.load(tmp_path / "missing")
     with pytest.raises(FileNotFoundError, match=r"0\.2\.0 or earlier.*key="):
         jd.load(Path(__file__).parents[1] / "fixtures" / "caches" / "0.2.0")
+
+
+def partition(path, number):
+    (path := path.parent / f"day={number}" / "x.parquet").parent.mkdir()
+    pq.write_table(pa.table({"x": np.arange(9)}), path)
+
+
+WRITERS = {
+    jd.parquet: partition,
+    jd.jsonl: lambda path, n: path.write_text(f'{{"x": {n}}}\n' * 9),
+    jd.csv: lambda path, n: path.write_text("x,y\n" + f"{n},a\n" * 9),
+    jd.webdataset: lambda path, n: path.write_bytes(tar((f"{i}.cls", b"%d" % n) for i in range(9))),
+    jd.array_record: lambda path, n: write_array_record(path, [b"%d" % n] * 9),
+}
+
+
+@pytest.mark.parametrize("read", WRITERS)
+def test_every_format_keeps_its_parts_when_a_file_is_added(tmp_path, read):
+    (data := tmp_path / "data").mkdir()
+    for number in range(3):
+        WRITERS[read](data / f"{number}", number)
+        if number:
+            dataset = read(data if read is jd.parquet else data / "*")
+            assert_same(dataset.cache(tmp_path / "caches").to_numpy(), dataset.to_numpy())
+            assert len(list(tmp_path.glob("caches/*/part-*"))) == number + 1

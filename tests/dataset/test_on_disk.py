@@ -192,7 +192,7 @@ def test_an_order_that_wastes_decoding_is_logged_once(small_cache, caplog):
     dataset = jd.from_arrays(Counting())
     for indices in np.random.default_rng(0).integers(len(ROWS), size=(100, 30)):
         dataset.get_batch(indices)
-    assert caplog.text.count("Use a ShardShuffle") == 1
+    assert caplog.text.count("Use a StreamShuffle") == 1
 
 
 def test_a_mapped_file_that_is_rewritten_during_a_read(tmp_path, monkeypatch):

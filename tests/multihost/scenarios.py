@@ -25,6 +25,7 @@ import jaxdata as jd
 from jaxdata import features as F
 from jaxdata.device import hosts
 from jaxdata.loader import supply
+from jaxdata.loader.autotuner import Autotuner
 
 BATCH = 24
 SCENARIOS = {}
@@ -277,7 +278,14 @@ def talk(folder):
         wait = hosts.start_exchange(*arguments)
         return lambda: blocked.append(step * (step == started)) or wait()
 
-    with mock.patch.object(supply, "start_exchange", start_exchange):
+    def learn(tuner, chunk):
+        """On a busy machine it would keep few batches ahead."""
+        tuner.count, tuner.ahead = 8, 32
+
+    with (
+        mock.patch.object(supply, "start_exchange", start_exchange),
+        mock.patch.object(Autotuner, "learn", learn),
+    ):
         batches = jd.prefetch(np.ones(12) for _ in range(100))
         for _ in batches:
             step += 1

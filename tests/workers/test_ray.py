@@ -22,7 +22,10 @@ pytestmark = pytest.mark.xdist_group("ray")
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ray")
     with tempfile.TemporaryDirectory() as short:  # Ray's sockets need a short path.
-        variables = loopback_ray(folder) | {"PYTHONPATH": str(TESTS), "RAY_TMPDIR": short}
+        variables = loopback_ray(folder) | {
+            "PYTHONPATH": f"{TESTS}:{TESTS.parent}",
+            "RAY_TMPDIR": short,
+        }
         variables |= {"AWS_EC2_METADATA_DISABLED": "true"}
         command = [sys.executable, Path(__file__).with_name("on_ray.py"), folder]
         subprocess.run(command, env=os.environ | variables, check=True, timeout=400)

@@ -178,6 +178,9 @@ class _Rows(ArrowRows, ShardedFiles):
         values = [v.to_pylist() for name, v in self.groups.partitions.items() if name in self.names]
         return (*key, values) if values else key
 
+    def key_for_one_file(self) -> tuple[Any, ...]:
+        return self.key()[:2]  # A file's partitions are in its path.
+
     def row_key(self) -> Any:
         return {"files": self.file_starts, "row groups": self.group_starts}
 

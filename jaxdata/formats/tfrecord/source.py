@@ -45,6 +45,9 @@ class TFRecordFiles(IndexedFiles):
     def key(self) -> tuple[Any, ...]:
         return "tfrecord-1", self.check_crc, self.counts
 
+    def key_for_one_file(self) -> tuple[Any, ...]:
+        return self.key()[:2]
+
     @cached_property
     def blocks(self) -> Blocks:
         """Inflated sizes are estimates from the largest compressed file.

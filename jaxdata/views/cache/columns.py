@@ -9,7 +9,15 @@ from typing import IO, Any
 import jax
 import numpy as np
 
-from jaxdata.core.batches import TEXT_OR_OBJECT_KINDS, Batch, Uneven, objects, owned, take_rows
+from jaxdata.core.batches import (
+    TEXT_OR_OBJECT_KINDS,
+    Batch,
+    Uneven,
+    joined,
+    objects,
+    owned,
+    take_rows,
+)
 from jaxdata.core.request import Request
 from jaxdata.errors import DataError
 from jaxdata.indices import Array, Indices, runs_at, starts_of
@@ -117,9 +125,9 @@ class ColumnWriter:
             return
         self._ragged |= not isinstance(column, Uneven)
         rows, shapes = column.tolist(), []
-        is_arrays = set(map(type, rows)) == {np.ndarray} and rows[0].ndim == 1
-        if is_arrays and len(set(map(attrgetter("dtype", "ndim"), rows))) == 1:
-            self._write_values("array", np.concatenate(rows), 1)
+        is_flat = set(map(type, rows)) == {np.ndarray} and rows[0].ndim == 1
+        if is_flat and len(set(map(attrgetter("dtype", "ndim"), rows))) == 1:
+            self._write_values("array", joined(rows), 1)
             self._shapes.append(np.fromiter(map(len, rows), np.int64, len(rows))[:, None])
             return
         for value in rows:

@@ -25,7 +25,8 @@ class Origins:
 
     def _key(self, source: Source) -> str:
         if id(source) not in self._keys:
-            self._keys[id(source)] = digest_of(self._walk.whole(source.key()))
+            key = getattr(source, "key_for_one_file", source.key)
+            self._keys[id(source)] = digest_of(self._walk.whole(key()))
         return self._keys[id(source)]
 
     def kind(self, source: Source) -> str:

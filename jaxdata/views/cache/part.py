@@ -1,9 +1,10 @@
 """The bytes of one part of a cache: its columns, one after another, and then a footer."""
 
+import shutil
 import struct
 import tempfile
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
@@ -57,24 +58,25 @@ def write_part(
     runs: Iterable[tuple[Request, Batch]],
     structure: Any,
     narrow: Sequence[str | None],
-    before_it_appears: Any,
+    before_it_appears: Callable[[], None],
 ) -> Footer:
     """`narrow` has for each column the dtype that its values are stored in, if that is another."""
     with ExitStack() as stack:
+        out = _Checksummed(stack.enter_context(folder.creating(name)))
+        # The first column goes straight to its place, and the others wait for their turn.
         spool = partial(tempfile.SpooledTemporaryFile, _SPOOLED_BYTES, dir=folder.scratch)
-        spools: list[Any] = [stack.enter_context(spool()) for _ in narrow]
-        writers = list(map(ColumnWriter, column_names(structure), spools, narrow))
+        streams: list[Any] = [out, *(stack.enter_context(spool()) for _ in narrow[1:])]
+        writers = list(map(ColumnWriter, column_names(structure), streams, narrow))
         rows, substituted = write_rows(runs, structure, writers)
         before_it_appears()
-        out = _Checksummed(stack.enter_context(folder.creating(name)))
         layouts, counts = [], []
-        for writer, values in zip(writers, spools, strict=True):
+        for writer, values in zip(writers, streams, strict=True):
             layout, shapes = writer.finish()
             layouts.append(layout)
             counts.append(values.tell() // layout.stored_dtype.itemsize)
-            values.seek(0)
-            while content := values.read(4 * PAGE_BYTES):
-                out.write(content)
+            if values is not out:
+                values.seek(0)
+                shutil.copyfileobj(values, out, 4 * PAGE_BYTES)
             if layout.shape is None:
                 out.write(starts_of(shapes.prod(axis=1)).astype("<i8").tobytes())
                 out.write(shapes.astype("<i8").tobytes() if layout.rank != 1 else b"")
@@ -82,13 +84,16 @@ def write_part(
         arrays = {"substituted": substituted, "checksums": np.array(out.checksums, "<u4")}
         footer = encode({"version": VERSION}, facts | arrays)
         out.stream.write(footer + _TAIL.pack(len(footer)))
-    return _parsed(footer, out.nbytes + len(footer) + _TAIL.size)
+    return _parsed(footer, out.tell() + len(footer) + _TAIL.size)
 
 
 class _Checksummed:
     def __init__(self, stream: IO[bytes]) -> None:
         self.stream, self.nbytes = stream, 0
         self.checksums: list[int] = []
+
+    def tell(self) -> int:
+        return self.nbytes
 
     def write(self, content: bytes) -> None:
         self.stream.write(rest := memoryview(content))
