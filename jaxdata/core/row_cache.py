@@ -18,6 +18,7 @@ from jaxdata.runtime.buffers import empty, release, reserve
 from jaxdata.runtime.locks import Lock
 
 _MOST_LOCKS = 64
+_LEAST_PIECES_PASSED = 2
 # What the allocator adds to an object, on average.
 _ALLOCATOR_BYTES = 8
 # In place of the time of a piece's last use, once a streaming order has had all its rows.
@@ -111,6 +112,15 @@ class RowCache(budget.Holder):
             with budget.lock:
                 self.tidy()
         return taken
+
+    def look_up(self, indices: Indices, load: Load) -> list[Array]:
+        """`take` for a table that loads a piece at a time. A long stretch passes the cache by."""
+        first, count = indices.item(0), len(indices)
+        if count < _LEAST_PIECES_PASSED * self._slot_rows or not (np.diff(indices) == 1).all():
+            return self.take(Request.direct(indices), load)
+        low, high = self.pieces_of(indices[[0, -1]]).tolist()
+        by_column = zip(*(columns for _, columns in load(low, high + 1)), strict=True)
+        return [np.concatenate(each)[first - self.starts[low] :][:count] for each in by_column]
 
     def _take_slowly(self, request: Request, load: Load) -> list[Array]:
         pieces = self.pieces_of(request.indices)

@@ -168,9 +168,8 @@ def mixed(url, options):
 
 
 def planning(url, options):
-    start = time.perf_counter()
     mixed(url, options)
-    return time.perf_counter() - start
+    return time.process_time()
 
 
 def first_batch(url, options, step):
@@ -192,7 +191,7 @@ def a_billion_documents():
     is_planned = any(folder.rglob("*.plan-*"))
     with S3Server(folder, 0.03) as server:
         if not is_planned:
-            yield Figure("planning, once", fresh(planning, server.url, server.options), "s")
+            yield Figure("planning, once", fresh(planning, server.url, server.options), "CPU s")
         yield Figure(
             "the plans", sum(p.stat().st_size for p in folder.rglob("*.plan-*")) / 1e6, "MB"
         )

@@ -25,7 +25,7 @@ from jaxdata.storage.manifest import confirm
 _INT32 = np.iinfo(np.int32)
 # A block's last target lies in the next block, which costs a fetch. Larger blocks make that rare.
 _BLOCK_SCALE = 4
-_DOCUMENTS_A_RUN = 16 << 10
+_DOCUMENTS_A_RUN = 64 << 10
 _FETCHES_AT_ONCE = 32
 
 
@@ -229,7 +229,7 @@ class _ManyDocuments(_Documents):
         def load(first: int, stop: int) -> Iterator[tuple[int, list[Array]]]:
             return ((run, fetched.get(run) or self._run(run)) for run in range(first, stop))
 
-        firsts, counts = self._table.take(Request.direct(indices), load)
+        firsts, counts = self._table.look_up(indices, load)
         return firsts, counts
 
     def _run(self, run: int) -> list[Array]:

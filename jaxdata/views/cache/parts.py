@@ -174,7 +174,7 @@ class _RaggedColumn(_Column):
             for piece in self._table.missing(self._table.pieces_of(indices)).tolist():
                 if found := self._table_ranges(piece):
                     self._bytes.reader.prefetch(*found, reads=0)
-        return self._table.take(Request.direct(indices), self._load)
+        return self._table.look_up(indices, self._load)
 
     def _rows_of(self, piece: int) -> tuple[int, int, int]:
         """A piece's part, its first row there, and its count of rows."""

@@ -28,7 +28,9 @@ from jaxdata.workers.team import map_on
 
 # Saved states depend on it.
 MOST_PLANNED_WHOLE = 1 << 22
-_EXAMPLES_A_MARK, _EXAMPLES_A_TASK, _MOST_GROUPS_A_TASK = 1 << 12, 1 << 18, 1 << 9
+_EXAMPLES_A_MARK, _EXAMPLES_A_TASK, _MOST_GROUPS_A_TASK = 1 << 12, 1 << 19, 1 << 9
+# Lengths may come from a bucket.
+_WAITING_THREADS = 6
 _VERSION = 1
 
 _log = logging.getLogger("jaxdata")
@@ -107,7 +109,7 @@ def _outlined(
         done = (
             map_on(workers, work, tasks)
             if workers
-            else ordered_map(lambda task: work(*task), tasks, usable_cores())
+            else ordered_map(lambda task: work(*task), tasks, usable_cores() + _WAITING_THREADS)
         )
         results = []
         with progress_bar(label, len(tasks), " runs") as bar:
