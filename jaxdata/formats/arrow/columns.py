@@ -184,7 +184,8 @@ class ArrowColumn:
         elif self.dtype == _OBJECT:
             values, nulls = _to_objects(leaf), _null_mask(leaf)
         else:
-            leaf, nulls = leaf.cast(pa.from_numpy_dtype(self.dtype)), _null_mask(leaf)
+            kind, nulls = pa.from_numpy_dtype(self.dtype), _null_mask(leaf)
+            leaf = leaf if leaf.type == kind else leaf.cast(kind)  # which hands the GIL over
             if nulls is None:
                 return leaf.to_numpy(zero_copy_only=False), None
             values = np.full(len(leaf), np.nan if self.dtype.kind == "f" else 0, self.dtype)

@@ -119,7 +119,8 @@ def rows_found(kernel: Callable[..., int], data: bytes, *settings: Any) -> Indic
 
 
 def one_batch(table: pa.Table) -> pa.RecordBatch:
-    batches = table.combine_chunks().to_batches()
+    if len(batches := table.to_batches()) > 1:
+        batches = table.combine_chunks().to_batches()
     return batches[0] if batches else pa.RecordBatch.from_pylist([], table.schema)
 
 
