@@ -61,17 +61,27 @@ def image_folder(
         is_list = not isinstance(files, str | os.PathLike | set | frozenset)
         names = sorted({name for _, name in found}) if given is None else given
         return _labelled(tree, found, names, shown, keeps_order=is_list)
-    whole = _Folder.at(tree, root)
+    whole = _Folder.unwrapped(tree, root, given or ())
+    if copy := whole.repeated_in(tree):
+        raise ValueError(
+            f"The folder {copy!r} in {shown} has the same folders as lie beside it, so it looks "
+            "like a copy of the data. Add it to the path, or remove it."
+        )
     if set(whole.filled) <= set(given or ()) or not (splits := _splits(whole.filled)):
         return _labelled(tree, whole.images, whole.classes if given is None else given, shown)
-    parts = {name: _Folder.at(tree, f"{root}{name}/") for name in splits}
+    train = _Folder.unwrapped(tree, f"{whole.root}{splits[0]}/", given or ())
+    known = train.classes if given is None else given
+    others = {name: _Folder.unwrapped(tree, f"{whole.root}{name}/", known) for name in splits[1:]}
+    parts = {splits[0]: train, **others}
     if not any(part.images for part in parts.values()):
         raise FileNotFoundError(
             f"{shown} holds the splits {splits}, and they have no class folders. Read the images "
             f"with jd.files, or if those are the classes, pass classes={whole.filled}."
         )
     # Those of the training split come first, so its labels are the same when it is opened alone.
-    names = list(dict.fromkeys(name for part in parts.values() for name in part.classes))
+    # A lone folder in another, such as test/images/, holds those that have no label.
+    labelled = [train, *(part for part in others.values() if len(part.classes) > 1)]
+    names = list(dict.fromkeys(name for part in labelled for name in part.classes))
     opening = partial(_labelled, tree, classes=names if given is None else given)
     return Splits(
         {name: partial(opening, part.images, shown=f"{name}/") for name, part in parts.items()}
@@ -89,6 +99,7 @@ class _Tree(NamedTuple):
 class _Folder(NamedTuple):
     """A folder's images, as places in a tree and class names, and the class folders."""
 
+    root: str
     images: list[tuple[int, str]]
     filled: list[str]
     classes: list[str]
@@ -105,7 +116,31 @@ class _Folder(NamedTuple):
                     images += [(number, name)] if _IMAGE_NAME.search(rest) else []
         filled = {name for _, name in images}
         # A folder with other files, such as annotations, is no class. An empty one is.
-        return cls(images, sorted(filled), sorted(filled | (folders - used)))
+        return cls(root, images, sorted(filled), sorted(filled | (folders - used)))
+
+    @classmethod
+    def unwrapped(cls, tree: _Tree, root: str, classes: Sequence[str]) -> "_Folder":
+        """Goes down through lone folders. Each zipping and unpacking may have added one."""
+        folder = cls.at(tree, root)
+        if len(folder.filled) != 1 or (name := folder.filled[0]) in classes:
+            return folder
+        inner = cls.at(tree, f"{root}{name}/")
+        # Beside empty folders, one with a single folder inside is a class, as in cat/images/.
+        is_class = len(folder.classes) > 1 and len(inner.filled) == 1
+        is_split = _SPLIT.fullmatch(name) and name not in root.split("/")
+        is_wrapper = 2 * len(inner.images) > len(folder.images) and not (is_class or is_split)
+        return cls.unwrapped(tree, inner.root, classes) if is_wrapper else folder
+
+    def repeated_in(self, tree: _Tree) -> str | None:
+        """The path of a folder that holds the same folders as this one, as many uploads have."""
+        inside: dict[str, set[str]] = {}
+        for number, name in self.images:
+            *folders, _ = tree.paths[number][len(self.root) :].split("/", 2)
+            inside.setdefault(name, set()).update(folders[1:])
+        for name, held in inside.items():
+            if len(held) > 1 and name not in held and inside.keys() == held | {name}:
+                return self.root + name
+        return None
 
 
 def _is_visible(path: str) -> bool:
@@ -154,13 +189,7 @@ def _archived(archive: Archive, inner: str) -> tuple[_Tree, str | None]:
     held = archive.below(inner)
     numbers = np.array(list(held.values())) if held else archive.find("", [inner or "**"])
     paths = list(held) or [f"{archive.file.path}/{archive.names[number]}" for number in numbers]
-    tree = _Tree(paths, partial(_in_archive, archive, numbers))
-    if not held:
-        return tree, None
-    # Zipping a folder puts everything inside one of its name.
-    tops = _Folder.at(tree, "").filled
-    is_wrapped = not inner and len(tops) == 1 and _Folder.at(tree, f"{tops[0]}/").images
-    return tree, f"{tops[0]}/" if is_wrapped else ""
+    return _Tree(paths, partial(_in_archive, archive, numbers)), "" if held else None
 
 
 def _on_disk(root: str, paths: list[str], places: list[int]) -> list[File]:
@@ -206,8 +235,9 @@ def _labelled(
     label_of = {name: label for label, name in enumerate(classes)}
     if unknown := sorted({name for _, name in images} - label_of.keys()):
         raise ValueError(
-            f"The folders {unknown[:5]} hold images, and are not in classes. Add them, or name "
-            'the wanted ones in a glob such as "photos/{cat,dog}/*".'
+            f"The folders {unknown[:5]} hold images, and are not among the classes. Pass classes= "
+            'with them, or name the wanted ones in a glob such as "photos/{cat,dog}/*". Read '
+            "images that have no label with jd.files."
         )
     keys = [(label_of[name], tree.paths[number]) for number, name in images]
     order = sorted(range(len(images)), key=keys.__getitem__)

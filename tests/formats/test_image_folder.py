@@ -198,3 +198,34 @@ def test_an_empty_folder_in_a_bucket_is_a_class(s3_options):
     dataset = jd.image_folder("s3://pets/test", storage_options=s3_options)
     assert dataset.classes == ("ant", "bee", "cat")
     assert dataset.to_numpy()["label"].tolist() == [0, 2]
+
+
+@pytest.mark.parametrize("start", ["a/", "a/a/", "a/b/c/"])
+def test_lone_folders_around_the_classes_are_passed_through(written, start):
+    root = written(f"{start}cat/1.png", f"{start}dog/1.png", "logs/a.txt")
+    assert jd.image_folder(root).classes == ("cat", "dog")
+
+
+def test_a_lone_class_with_folders_of_its_own_stays_a_class(written):
+    root = written("cat/images/1.png", "dog/")
+    assert jd.image_folder(root).classes == ("cat", "dog")
+    assert labelled(jd.image_folder(root, classes=["ant", "cat"])) == [("cat/images/1.png", 1)]
+
+
+def test_splits_may_be_wrapped_and_a_lone_unknown_folder_is_no_class(written):
+    train = ["a_train/a_train/cat/1.png", "a_train/a_train/dog/1.png"]
+    others = ["a_val/dog/images/1.png", "a_test/a_test/dog/1.png", "a_pred/images/1.png"]
+    splits = jd.image_folder(written(*train, *others))
+    assert splits["a_train"].classes == ("cat", "dog")
+    assert labelled(splits["a_train"]) == [(train[0], 0), (train[1], 1)]
+    assert labelled(splits["a_val"]) + labelled(splits["a_test"]) == [(n, 1) for n in others[:2]]
+    with pytest.raises(ValueError, match=r"\['images'\] hold images.*jd\.files"):
+        splits["a_pred"]
+
+
+@pytest.mark.parametrize("names", [["cat/1.png", "dog/1.png"], ["train/a/1.png", "val/a/1.png"]])
+def test_a_second_copy_of_the_data_is_no_class(tmp_path, names):
+    path = write_zip(tmp_path / "x.zip", {a + b: b for a in ("x/", "x/x/") for b in names})
+    with pytest.raises(ValueError, match=r"'x/x'.*copy of the data"):
+        jd.image_folder(path)
+    assert len(jd.image_folder(path / "x/x")) == 2
