@@ -52,3 +52,13 @@ def png_file(width, height, bits, colour_type, lines):
     )
     bodies = b"IHDR" + header, b"IDAT" + deflated[:9], b"IDAT" + deflated[9:], b"IEND"
     return b"\x89PNG\r\n\x1a\n" + b"".join(map(png_chunk, bodies))
+
+
+def tiff_file(values):
+    """An uncompressed TIFF of any (height, width, bands) array, as Pillow cannot write most."""
+    height, width, bands = values.shape
+    tags = {256: width, 257: height, 258: 8 * values.itemsize, 259: 1, 262: 1 + (bands == 3)}
+    tags |= {273: 134, 277: bands, 278: height, 279: values.nbytes}
+    tags[339] = " uif".index(values.dtype.kind)
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    return b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4) + values.tobytes()

@@ -17,6 +17,7 @@ from jaxdata.core.view import View
 from jaxdata.display.columns import by_name
 from jaxdata.errors import DataError
 from jaxdata.formats.images import decode_rgb
+from jaxdata.formats.images.pixels import Unsupported
 from jaxdata.indices import Indices
 from jaxdata.progress import progress_bar
 from jaxdata.rendering import counted
@@ -153,5 +154,7 @@ class _Checked(View):
             for row, encoded in enumerate(by_name(batch)[name]):
                 try:
                     decode_rgb(encoded or b"")
+                except Unsupported:
+                    pass  # It is sound, and its user has another decoder.
                 except ValueError as error:
                     self._findings.add(self.error_at(request, row, str(error), name))

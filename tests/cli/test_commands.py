@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from array_record.python.array_record_module import ArrayRecordWriter
-from pictures import encode, photo
+from pictures import encode, photo, tiff_file
 from protos import example
 from small_datasets import idx, write_canned, write_cifar10, write_mnist
 from tfrecord_files import framed
@@ -255,8 +255,10 @@ def test_verify_decodes_images(run, path):
     (path / "dog/3.png").write_bytes(b"")
     (path / "dog/depth.tif").write_bytes(floats := encode(photo(12, 16).convert("F"), "TIFF"))
     (path / "dog/short.tif").write_bytes(floats[:-9])
+    (path / "dog/colour.tif").write_bytes(colour := tiff_file(np.ones((4, 4, 3))))
+    (path / "dog/torn.tif").write_bytes(colour[:-9])
     found = [bad["file"] for bad in run("verify", path, "--json", status=1)["bad"]]
-    assert found == [str(path / "dog/3.png"), str(path / "dog/short.tif")]
+    assert found == [str(path / "dog" / name) for name in ("3.png", "short.tif", "torn.tif")]
 
 
 def test_verify_checks_a_gzip_checksum_despite_an_index(run, path):

@@ -12,7 +12,7 @@ import pytest
 import xxhash
 from contract import assert_same, check_dataset
 from mutations import fuzz, mutated
-from pictures import difference, encode, exif, opened, photo, png_chunk, png_file
+from pictures import difference, encode, exif, opened, photo, png_chunk, png_file, tiff_file
 from PIL import Image, ImageOps
 
 import jaxdata as jd
@@ -303,3 +303,18 @@ def test_empty_lists_of_images_read_alone_as_among_others(wrap):
     for rows in ([0], [0, 2], [0, 1]):
         assert images.get_batch(rows)["image"][0].shape == (0, 8, 8, 3)
     assert images[1]["image"].shape == (2, 8, 8, 3)
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2", "i4", "u4"])
+def test_a_tiff_keeps_the_sign_of_its_values(dtype):
+    values = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype).reshape(1, 2, 1)
+    assert pixels.decode_whole(tiff_file(values), "stored").tolist() == values.tolist()
+
+
+@pytest.mark.parametrize(("bands", "dtype"), [(1, "float64"), (3, "float32"), (13, "uint16")])
+def test_a_tiff_that_pillow_cannot_read_is_not_called_damaged(bands, dtype):
+    data = tiff_file(np.ones((4, 4, bands), dtype))
+    with pytest.raises(jd.DataError, match=f"{bands} x {dtype} a pixel.*in a map"):
+        jd.decode_images(jd.zip({"image": [data]}), mode="stored")[0]
+    with pytest.raises(ValueError, match="damaged"):
+        decode_rgb(data[:-1])

@@ -5,7 +5,7 @@ import io
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -44,7 +44,11 @@ _CHROMA_REACH = 4
 # What each EXIF orientation needs, in this order.
 _TRANSPOSED, _MIRRORED, _UPSIDE_DOWN = (5, 6, 7, 8), (2, 3, 6, 7), (3, 4, 7, 8)
 
-_BITS_A_SAMPLE_TAG = 258
+_WIDTH_TAG, _HEIGHT_TAG, _BITS_A_SAMPLE_TAG, _COMPRESSION_TAG = 256, 257, 258, 259
+_SAMPLES_A_PIXEL_TAG, _SAMPLE_FORMAT_TAG = 277, 339
+_SAMPLE_FORMATS = {1: "uint", 2: "int", 3: "float"}
+# Those of the offsets and the lengths of a TIFF's strips, and of its tiles.
+_PIECE_TAGS = ((273, 279), (324, 325))
 # They point to further metadata in a TIFF, which Pillow would parse.
 _TIFF_METADATA_TAGS = (34665, 34853, 40965)
 _KEEP_OR_CONVERT = 'Pass mode="stored" to decode_images to keep that, or mode="RGB" to convert.'
@@ -54,6 +58,10 @@ _codec = functools.cache(functools.partial(import_extra, extra="images"))
 
 class Lossy(ValueError):
     """An image holds more than the pixels that were asked for."""
+
+
+class Unsupported(ValueError):
+    """An image is whole, but of a kind that Pillow does not read."""
 
 
 def decode_rgb(encoded: Any) -> Array:
@@ -327,6 +335,9 @@ class _PillowImage(EncodedImage):
             )
         with _explained(self.data):
             values = np.atleast_3d(image)
+        # Pillow has no modes for these two, and gives their bits with the other sign.
+        if image.format == "TIFF" and (dtype := _tiff_dtype(image.tag_v2)) in ("int8", "uint32"):
+            return values.view(dtype)
         if image.mode == "1" or (image.mode, image.format) == ("I", "PPM"):
             return values.astype(np.uint8 if image.mode == "1" else np.uint16)
         return values
@@ -361,6 +372,27 @@ def _has_deep_colours(image: Any) -> bool:
     return image.format == "PNG" and ";16" in str(image.tile)
 
 
+def _tiff_dtype(tags: Any) -> str:
+    kind, bits = (np.max(tags.get(tag, 1)) for tag in (_SAMPLE_FORMAT_TAG, _BITS_A_SAMPLE_TAG))
+    return f"{_SAMPLE_FORMATS.get(kind, 'uint')}{bits}"
+
+
+def _scientific_tiff(data: bytes) -> str | None:
+    """What a TIFF holds, if its kind is why Pillow refuses it, and all its pixels are there."""
+    with suppress(Exception):  # Any other bytes fail in one of many ways.
+        tags = _codec("PIL.TiffImagePlugin").ImageFileDirectory_v2(data[:8])
+        (file := io.BytesIO(data)).seek(tags.next)
+        tags.load(file)
+        [(starts, sizes)] = [(tags[a], tags[b]) for a, b in _PIECE_TAGS if b in tags]
+        bands, dtype = tags.get(_SAMPLES_A_PIXEL_TAG, 1), np.dtype(_tiff_dtype(tags))
+        raw_size = tags[_WIDTH_TAG] * tags[_HEIGHT_TAG] * bands * dtype.itemsize
+        is_enough = tags.get(_COMPRESSION_TAG, 1) != 1 or sum(sizes) >= raw_size
+        is_unread = bands > (1 if dtype.itemsize > 1 else 3) or dtype.itemsize > 4 or dtype == "f2"
+        if is_unread and is_enough and np.add(starts, sizes).max() <= len(data):
+            return f"{bands} x {dtype}"
+    return None
+
+
 @contextmanager
 def _explained(data: bytes) -> Iterator[None]:
     """Turns the many kinds of error that Pillow raises on bad bytes into a ValueError."""
@@ -369,6 +401,11 @@ def _explained(data: bytes) -> Iterator[None]:
     except MemoryError:
         raise
     except _codec("PIL").UnidentifiedImageError:
+        if kind := _scientific_tiff(data):
+            raise Unsupported(
+                f"This TIFF has {kind} a pixel, which Pillow does not read. Decode it in a map, "
+                "as with tifffile.imread(io.BytesIO(encoded))."
+            ) from None
         raise ValueError(
             f"These {len(data)} bytes, which begin {data[:16]!r}, are not an image, or its header "
             f"is damaged. The formats read are {', '.join(_FORMATS)}."
