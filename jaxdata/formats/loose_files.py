@@ -1,6 +1,7 @@
 """Rows that are whole files: in a folder, in a bucket, or in a zip archive."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 from urllib.parse import quote
@@ -24,6 +25,9 @@ from jaxdata.views.dataset import Dataset, SourceDataset
 from jaxdata.views.subset import Subset
 from jaxdata.views.substitute import OnError, with_error_policy
 
+# The start of a name that leads into one archive. In a web address, a query may follow the rest.
+_ARCHIVE = re.compile(r"(?i)(?!https?://)[^*?\[{]*?\.zip/(?=.)")
+
 
 def files(
     files: Files,
@@ -41,6 +45,9 @@ def files(
         storage_options: Settings for the file system of a URL.
     """
     names = _names(files)
+    first = _ARCHIVE.match(names[0])
+    if root is None and names[1:] and first and all(name.startswith(first[0]) for name in names):
+        root, names = first[0], [name[first.end() :] for name in names]
     start = names[0] if root is None else os.fspath(root)
     inside = archive_at(start, storage_options) if root is not None or len(names) == 1 else None
     if inside and (root is not None or inside[1]):
@@ -58,7 +65,10 @@ def _names(files: Any) -> list[str]:
     names = []
     for row, name in enumerate([files] if is_one else files):
         if not isinstance(name, str | bytes | os.PathLike):
-            raise TypeError(f"files must hold names, but entry {row} is a {type(name).__name__}.")
+            raise TypeError(
+                f"files must hold names, but entry {row} is a {type(name).__name__}. Make them "
+                'from a column as in [f"{number}.jpg" for number in table.to_numpy()["id"]].'
+            )
         names.append(os.fsdecode(name))
     if not names:
         raise ValueError("The list of files is empty.")

@@ -6,6 +6,7 @@ import posixpath
 import re
 import struct
 import unicodedata
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -20,7 +21,7 @@ from jaxdata.storage.atomic import build_once
 from jaxdata.storage.cache_folder import cache_folder
 from jaxdata.storage.file import File, LocalFile, StorageOptions
 from jaxdata.storage.files import Files, expand, spelt_out
-from jaxdata.storage.urls import is_url, split_query
+from jaxdata.storage.urls import is_url, shown, split_query
 
 ZIP_SIGNATURE = b"PK\x03\x04"
 MOST_FILE_BYTES = 1 << 30
@@ -34,6 +35,8 @@ _HEADER = struct.Struct("<4s22xHH")
 _LONGEST_HEADER = _HEADER.size + 2 * 0xFFFF
 _CHAINED = re.compile(r"zip://(.*?)::(.+)")
 _IN_URL = re.compile(r"(?i)(.*?://.*?/.*?\.zip)(?:/(.*))?")
+_NESTED = re.compile(r"(?i)(.*?\.zip)(?:/(.*))?")
+_FROM_A_WILDCARD = re.compile(r"[*?\[].*", re.DOTALL)
 # What macOS and Windows leave in folders.
 LITTER = re.compile(r"(?i)(^|/)(__MACOSX(/|$)|(\.DS_Store|Thumbs\.db|desktop\.ini)$)")
 _UNPACK = "Unpack the archive, and read the folder."
@@ -41,6 +44,17 @@ _UNPACK = "Unpack the archive, and read the folder."
 
 def archive_at(path: str, options: StorageOptions) -> tuple["Archive", str] | None:
     """The archive that a path such as "pets.zip/train" leads into, and the rest of the path."""
+    found = _outermost(path, options)
+    while found and (nested := _NESTED.fullmatch(found[1])):
+        archive = found[0]
+        if (number := archive.below("").get(_tidy(nested[1]))) is None:
+            break
+        archive.check(np.array([number]))
+        found = Archive(archive.unpacked(number)), nested[2] or ""
+    return found
+
+
+def _outermost(path: str, options: StorageOptions) -> tuple["Archive", str] | None:
     if path.startswith("zip://") and options and list(options) == ["fo"]:  # as fsspec spells it
         path, options = f"{path}::{options['fo']}", None
     if chained := _CHAINED.fullmatch(path):
@@ -70,7 +84,14 @@ def expand_or_unpack(files: Files, options: StorageOptions) -> list[File]:
     if not (inside := ".zip" in path.lower() and archive_at(path, options)):
         return expand(files, options)
     archive, inner = inside
-    archive.check(numbers := archive.find("", [inner or "**"]))
+    numbers = archive.find("", [inner or "**"])
+    if not inner and len(numbers) > 1:  # They may be train.csv, test.csv and a million pictures.
+        names = sorted((archive.names[n] for n in numbers), key=lambda name: name.count("/"))
+        raise ValueError(
+            f"{shown(path)} holds {len(names):,} files, such as {names[:5]}. Add the name of one "
+            'to the path, or a glob, as in "data.zip/train.csv" or "data.zip/*.csv".'
+        )
+    archive.check(numbers)
     return list(map(archive.unpacked, numbers.tolist()))
 
 
@@ -123,21 +144,26 @@ class Archive:
     def find(self, folder: str, entries: Iterable[str]) -> Indices:
         """The files that names or patterns stand for, in order. A pattern's matches are sorted."""
         held = {name: n for name, n in self.below(folder).items() if not name.endswith("/")}
-        numbers: list[int] = []
+        names, numbers = sorted(held), list[int]()
+
+        def matching(pattern: str) -> list[str]:
+            # Only names that start alike are tried, since each row of a table may be a pattern.
+            start, parts = _FROM_A_WILDCARD.sub("", pattern), pattern.split("/")
+            alike = names[bisect_left(names, start) : bisect_left(names, start + "\U0010ffff")]
+            return [name for name in alike if _matches(name.split("/"), parts)]
+
         for entry in map(_tidy, entries):
             for name in [entry] if entry in held else spelt_out(entry):
-                parts = name.split("/")
-                found = (
-                    [name] if name in held else [n for n in held if _matches(n.split("/"), parts)]
-                )
-                if not found:
+                if not (found := [name] if name in held else matching(name)):
                     raise self._missing(_tidy(posixpath.join(folder, name)))
-                numbers += map(held.__getitem__, sorted(found))
+                numbers += map(held.__getitem__, found)
         return np.array(numbers, np.int64)
 
     def _missing(self, name: str) -> FileNotFoundError:
         held = [each for each in self.below("") if not each.endswith("/")]
-        alike = [each for each in held if posixpath.basename(name) in each]
+        stem = _stem(name)
+        alike = [each for each in held if _stem(each) == stem]
+        alike = alike or [each for each in held if posixpath.basename(name) in each]
         return FileNotFoundError(
             f"No file in {self.file.path} matches {name!r}. It has names such as "
             f'{(alike or held)[:3]}. A root may lie inside an archive, as in "pets.zip/train".'
@@ -201,6 +227,11 @@ def _name_of(member: Any) -> str:
 def _tidy(name: str) -> str:
     """Windows may write backslashes, and macOS writes accents apart from their letters."""
     return unicodedata.normalize("NFC", posixpath.normpath(name.replace("\\", "/").lstrip("/")))
+
+
+def _stem(name: str) -> str:
+    """What is left to go by if the folder, the extension, the case or leading zeros are wrong."""
+    return posixpath.splitext(posixpath.basename(name))[0].lower().lstrip("0")
 
 
 def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:

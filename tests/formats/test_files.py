@@ -187,3 +187,34 @@ def test_fuzz_zip(tmp_path):
         assert set(rows) <= set(CONTENT.values())
 
     assert fuzz(attempt, 20_000, "x.zip")
+
+
+def test_a_list_of_paths_or_patterns_leads_into_an_archive(tmp_path):
+    path = write_zip(tmp_path / "x.zip", {"t/1.jpg": "a", "t/10.jpg": "b", "t/2.PNG": "c"})
+    assert list(jd.files([f"{path}/t/2.*", f"{path}/t/1.*", f"{path}/t/10.jpg"])) == [
+        b"c",
+        b"a",
+        b"b",
+    ]
+
+
+def test_an_archive_inside_another(tmp_path):
+    members = {"train.zip": {"train/1.jpg": "a"}, "labels.csv.zip": {"labels.csv": "id\n1\n"}}
+    inner = {name: write_zip(tmp_path / name, held).read_bytes() for name, held in members.items()}
+    path = write_zip(tmp_path / "x.zip", inner)
+    assert list(jd.files(["1.jpg"], root=path / "train.zip/train")) == [b"a"]
+    assert list(jd.csv(path / "labels.csv.zip")) == [{"id": 1}]
+    assert list(jd.files("train.zip", root=path)) == [inner["train.zip"]]
+
+
+def test_an_archive_of_several_tables_is_not_read_as_one(tmp_path):
+    path = write_zip(tmp_path / "x.zip", {"train.csv": "id\n1\n", "test.csv": "id\n2\n"})
+    with pytest.raises(ValueError, match=r"holds 2 files.*train\.csv"):
+        jd.csv(path)
+    assert len(jd.csv(path / "*.csv")) == 2
+
+
+def test_a_missing_name_is_shown_its_nearest(tmp_path):
+    path = write_zip(tmp_path / "x.zip", {f"t/t/{n:03}.JPG": "" for n in range(20)})
+    with pytest.raises(FileNotFoundError, match=r"such as \['t/t/007\.JPG'\]"):
+        jd.files(["7.jpg"], root=path / "t")
