@@ -27,7 +27,7 @@ _CONTAINERS = (list, tuple, range, dict, np.ndarray)
 # Their own indexing goes by label, or decodes a whole chunk for each row.
 _HOLDERS_OF_COLUMNS = [
     *(("pandas", "DataFrame"), ("pandas", "Series"), ("xarray", "Dataset")),
-    *(("xarray", "DataArray"), ("zarr", "Group"), ("zarr", "Array")),
+    *(("xarray", "DataArray"), ("zarr", "Group"), ("zarr", "Array"), ("pyarrow", "Table")),
 ]
 # One for all objects, since any two may share an open file or wrap the same dataset.
 _one_call_at_a_time = RLock()

@@ -4,13 +4,14 @@ import builtins
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from jaxdata.core.batches import Batch
+from jaxdata.core.batches import Batch, is_plain_list
 from jaxdata.core.blame import BadRow
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source, source_of, tree_of
 from jaxdata.core.stored import Stored
 from jaxdata.core.view import View
 from jaxdata.formats.arrays.source import from_arrays
+from jaxdata.formats.foreign import from_source
 from jaxdata.runtime.lazy import cached_property
 from jaxdata.views.dataset import Dataset, SourceDataset
 from jaxdata.views.substitute import Substituting
@@ -26,15 +27,20 @@ def zip(columns: Mapping[str, Any]) -> Dataset:
             'zip takes a dict of datasets or arrays, as in zip({"image": images, "label": labels}),'
             f" not {columns if isinstance(columns, Mapping) else type(columns).__name__}."
         )
-    sources = {
-        name: source_of(each if isinstance(each, Dataset | Source) else from_arrays(each))
-        for name, each in columns.items()
-    }
+    sources = {name: source_of(_as_dataset(each)) for name, each in columns.items()}
     lengths = {name: source.size for name, source in sources.items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"zip needs equally long columns, but their lengths are {lengths}.")
     zipped = Zipped(sources)
     return SourceDataset(Substituting(zipped) if zipped.refuses_stand_ins else zipped)
+
+
+def _as_dataset(column: Any) -> Dataset | Source:
+    if isinstance(column, Dataset | Source):
+        return column
+    # from_arrays would take a list of arrays for several columns.
+    holds_rows = isinstance(column, list) and not is_plain_list(column)
+    return from_source(column) if holds_rows else from_arrays(column)
 
 
 class Zipped(View):

@@ -141,3 +141,10 @@ def test_a_stratified_split_never_changes():
     """Saved states depend on it."""
     table = jd.from_arrays({"label": BREEDS * 2, "n": np.arange(12)})
     assert table.split([8, 4], stratify="label")[1].to_numpy()["n"].tolist() == [2, 3, 7, 10]
+
+
+def test_a_list_in_a_zip_has_an_item_for_each_row():
+    chats = [[{"role": "user"}], [{"role": "user"}, {"role": "tool"}]]
+    zipped = jd.zip({"x": [np.array([1, 2]), np.array([3, 4])], "chat": chats})
+    assert zipped.to_numpy()["x"].tolist() == [[1, 2], [3, 4]]
+    assert [row["chat"] for row in zipped] == chats

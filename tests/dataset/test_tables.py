@@ -191,3 +191,14 @@ def test_text_in_a_transform_is_explained(columns, transform):
             use(jd.Loader(columns, 8, transform=transform))
     with pytest.raises(KeyError, match="typo"):
         list(jd.Loader(columns, 8, transform=lambda batch, key: {}["typo"]))
+
+
+def test_the_values_of_a_series_are_read_as_the_series_is():
+    with pytest.raises(ValueError, match="lacks 1 of its values"):
+        jd.from_arrays({"id": pd.array([2**24 + 1, None], "Int64")})
+    assert list(jd.from_arrays(pd.array(["a", None], "string"))) == ["a", None]
+
+
+def test_an_arrow_table_is_not_taken_for_a_list_of_its_columns():
+    with pytest.raises(TypeError, match=r"table\.to_pandas\(\)"):
+        jd.from_source(pa.table({"a": [1, 2], "b": [3, 4]}))

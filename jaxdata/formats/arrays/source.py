@@ -200,6 +200,9 @@ class Arrays(Source):
 def _as_column(path: Sequence[Any], leaf: Any) -> Any:
     if isinstance(leaf, (Mapped, Chunked, loaded_class("pandas", "Series"))):
         return leaf
+    # numpy would make floats of integers that have gaps.
+    if isinstance(leaf, loaded_class("pandas.api.extensions", "ExtensionArray")):
+        return sys.modules["pandas"].Series(leaf)
     if (members := _members(leaf)) is not None:
         return {k: _as_column((*path, jax.tree_util.DictKey(k)), v) for k, v in members}
     if isinstance(leaf, list):
@@ -245,6 +248,8 @@ def _members(node: Any) -> Iterable[tuple[Any, Any]] | None:
                 "keep the first of each with frame.loc[:, ~frame.columns.duplicated()]."
             )
         return list(node.items())
+    if isinstance(node, loaded_class("pyarrow", "Table")):
+        raise TypeError("Pass an Arrow table as table.to_pandas(), or as datasets.Dataset(table).")
     if isinstance(node, loaded_class("xarray", "Dataset")):
         firsts = {name: array.dims[0] for name, array in node.items() if array.dims}
         if len(set(firsts.values())) > 1:
