@@ -16,7 +16,9 @@ from jaxdata.core.source import Source, source_of
 from jaxdata.core.view import View
 from jaxdata.display.columns import by_name
 from jaxdata.errors import DataError
+from jaxdata.formats.image_folder import IMAGE_NAME
 from jaxdata.formats.images import decode_rgb
+from jaxdata.formats.images.headers import is_encoded_image
 from jaxdata.formats.images.pixels import Unsupported
 from jaxdata.indices import Indices
 from jaxdata.progress import progress_bar
@@ -115,7 +117,7 @@ def _check(target: Target, split: str, raw: bool, findings: _Findings) -> int:
             dataset = _raising(target, split, features=loose)
     images = [] if raw else [*target.format.image_columns] or encoded_image_columns(dataset)
     checked = 0
-    source = _Checked(source_of(dataset), images, findings)
+    source = _Checked(source_of(dataset), images, findings, target.format.name == "files")
     with closing(one_pass(source, "Verifying")) as reads:
         while not findings.full and (read := next(reads, None)):
             checked += len(read[0])
@@ -125,10 +127,13 @@ def _check(target: Target, split: str, raw: bool, findings: _Findings) -> int:
 class _Checked(View):
     """Reads around bad rows, and notes them. A batch is a list of the good runs."""
 
-    def __init__(self, parent: Source, images: Sequence[str], findings: _Findings) -> None:
+    def __init__(
+        self, parent: Source, images: Sequence[str], findings: _Findings, are_files: bool
+    ) -> None:
         super().__init__([parent])
         self._images = images
         self._findings = findings
+        self._are_files = are_files
 
     def key(self) -> tuple[str]:
         return ("verify-1",)
@@ -157,4 +162,7 @@ class _Checked(View):
                 except Unsupported:
                     pass  # It is sound, and its user has another decoder.
                 except ValueError as error:
-                    self._findings.add(self.error_at(request, row, str(error), name))
+                    bad = self.error_at(request, row, str(error), name)
+                    is_image = is_encoded_image(encoded) or IMAGE_NAME.search(bad.file or "")
+                    if is_image or not self._are_files:  # A table may lie among the pictures.
+                        self._findings.add(bad)

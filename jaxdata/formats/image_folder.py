@@ -27,7 +27,7 @@ from jaxdata.views.dataset import Dataset, SourceDataset
 from jaxdata.views.splits import Splits
 
 _EXTENSIONS = "jpg jpeg jpe jfif png webp gif bmp ppm pgm tif tiff jp2 avif"
-_IMAGE_NAME = re.compile(rf"\.({_EXTENSIONS.replace(' ', '|')})$", re.IGNORECASE)
+IMAGE_NAME = re.compile(rf"\.({_EXTENSIONS.replace(' ', '|')})$", re.IGNORECASE)
 _HIDDEN = re.compile(r"(^|/)\.")
 # Its groups are the kinds of split.
 _SPLIT = re.compile(
@@ -113,7 +113,7 @@ class _Folder(NamedTuple):
                 folders.add(name)
                 if rest and not rest.endswith("/") and _is_visible(rest):
                     used.add(name)
-                    images += [(number, name)] if _IMAGE_NAME.search(rest) else []
+                    images += [(number, name)] if IMAGE_NAME.search(rest) else []
         filled = {name for _, name in images}
         # A folder with other files, such as annotations, is no class. An empty one is.
         return cls(root, images, sorted(filled), sorted(filled | (folders - used)))
@@ -148,7 +148,7 @@ def _is_visible(path: str) -> bool:
 
 
 def _is_image(path: str) -> bool:
-    return bool(_IMAGE_NAME.search(path)) and _is_visible(path)
+    return bool(IMAGE_NAME.search(path)) and _is_visible(path)
 
 
 def _splits(folders: list[str]) -> list[str]:
@@ -169,7 +169,7 @@ def _tree_at(files: Files, options: StorageOptions) -> tuple[_Tree, str | None]:
     if text and (inside := archive_at(text, options)):
         return _archived(*inside)
     root = root.rstrip("/")
-    is_folder = is_url(root) and not _IMAGE_NAME.search(root) and is_remote_folder(root, options)
+    is_folder = is_url(root) and not IMAGE_NAME.search(root) and is_remote_folder(root, options)
     found = expand(f"{root}/*/**/*" if is_folder else files, options, whole=False)
     paths, pick = [file.plain_path for file in found], partial(_picked, found)
     if not is_folder:
@@ -234,10 +234,14 @@ def _labelled(
         )
     label_of = {name: label for label, name in enumerate(classes)}
     if unknown := sorted({name for _, name in images} - label_of.keys()):
+        if all(name == unknown[0] for _, name in images):
+            raise FileNotFoundError(
+                f"All images of {shown} lie in {unknown[0]!r}, which is none of the classes. Read "
+                "them without labels with jd.files, or pass classes= with that name."
+            )
         raise ValueError(
-            f"The folders {unknown[:5]} hold images, and are not among the classes. Pass classes= "
-            'with them, or name the wanted ones in a glob such as "photos/{cat,dog}/*". Read '
-            "images that have no label with jd.files."
+            f"The folders {unknown[:5]} hold images, and are not in classes. Add them, or name "
+            'the wanted ones in a glob such as "photos/{cat,dog}/*".'
         )
     keys = [(label_of[name], tree.paths[number]) for number, name in images]
     order = sorted(range(len(images)), key=keys.__getitem__)

@@ -261,6 +261,13 @@ def test_verify_decodes_images(run, path):
     assert found == [str(path / "dog" / name) for name in ("3.png", "short.tif", "torn.tif")]
 
 
+def test_verify_takes_no_table_for_a_bad_picture(run, tmp_path):
+    members = {"labels.csv": "id\n1\n", "train/1.png": encode(photo(4, 4), "PNG"), "test/2.png": ""}
+    path = write_zip(tmp_path / "x.zip", members)
+    found = [bad["file"] for bad in run("verify", path, "--json", status=1)["bad"]]
+    assert found == [f"{path}/test/2.png"]
+
+
 def test_verify_checks_a_gzip_checksum_despite_an_index(run, path):
     path.write_bytes(content := gzip.compress(SAMPLES + bytes(1 << 20)))
     run("inspect", path)

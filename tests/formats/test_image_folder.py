@@ -219,7 +219,7 @@ def test_splits_may_be_wrapped_and_a_lone_unknown_folder_is_no_class(written):
     assert splits["a_train"].classes == ("cat", "dog")
     assert labelled(splits["a_train"]) == [(train[0], 0), (train[1], 1)]
     assert labelled(splits["a_val"]) + labelled(splits["a_test"]) == [(n, 1) for n in others[:2]]
-    with pytest.raises(ValueError, match=r"\['images'\] hold images.*jd\.files"):
+    with pytest.raises(FileNotFoundError, match=r"a_pred/ lie in 'images'.*jd\.files"):
         splits["a_pred"]
 
 
