@@ -4,7 +4,7 @@ import builtins
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from jaxdata.core.batches import Batch, is_plain_list
+from jaxdata.core.batches import Batch, is_plain_list, objects
 from jaxdata.core.blame import BadRow
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source, source_of, tree_of
@@ -38,9 +38,10 @@ def zip(columns: Mapping[str, Any]) -> Dataset:
 def _as_dataset(column: Any) -> Dataset | Source:
     if isinstance(column, Dataset | Source):
         return column
-    # from_arrays would take a list of arrays for several columns.
-    holds_rows = isinstance(column, list) and not is_plain_list(column)
-    return from_source(column) if holds_rows else from_arrays(column)
+    if not isinstance(column, list) or is_plain_list(column):
+        return from_arrays(column)
+    # from_arrays would take this list for several columns.
+    return from_arrays(objects(column)) if type(None) in map(type, column) else from_source(column)
 
 
 class Zipped(View):

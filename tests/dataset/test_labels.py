@@ -148,3 +148,4 @@ def test_a_list_in_a_zip_has_an_item_for_each_row():
     zipped = jd.zip({"x": [np.array([1, 2]), np.array([3, 4])], "chat": chats})
     assert zipped.to_numpy()["x"].tolist() == [[1, 2], [3, 4]]
     assert [row["chat"] for row in zipped] == chats
+    assert jd.zip({"label": [None, "pug"]}).to_numpy()["label"].tolist() == [None, "pug"]

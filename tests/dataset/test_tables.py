@@ -202,3 +202,8 @@ def test_the_values_of_a_series_are_read_as_the_series_is():
 def test_an_arrow_table_is_not_taken_for_a_list_of_its_columns():
     with pytest.raises(TypeError, match=r"table\.to_pandas\(\)"):
         jd.from_source(pa.table({"a": [1, 2], "b": [3, 4]}))
+
+
+def test_ragged_lists_share_a_dtype_and_keep_their_bytes():
+    rows = jd.from_arrays({"ids": [[1], []], "raw": [[b"a\0"], [b"b", b"c"]]})
+    assert rows[1]["ids"].dtype == np.int64 and rows[0]["raw"] == [b"a\0"]

@@ -20,7 +20,7 @@ def from_series(name: str, series: Any) -> Batch:
     # Nullable, Arrow and sparse dtypes each name the numpy one in their own way.
     dtype = dtype.subtype if hasattr(dtype, "fill_value") else getattr(dtype, "numpy_dtype", dtype)
     if not isinstance(dtype, np.dtype) or dtype.kind in "OSUT":
-        return _from_cells(name, series.to_numpy(object, copy=True, na_value=None))
+        return from_cells(name, series.to_numpy(object, copy=True, na_value=None))
     if dtype.kind in "biu" and series.hasnans:
         raise _missing(name, series.isna().to_numpy())
     if dtype.kind == "f" and not isinstance(series.dtype, np.dtype):
@@ -28,12 +28,12 @@ def from_series(name: str, series: Any) -> Batch:
     return series.to_numpy(dtype)
 
 
-def _from_cells(name: str, cells: Array) -> Batch:
+def from_cells(name: str, cells: Array) -> Batch:
     """Cells may hold arrays, as embeddings are kept, or the dicts of a struct."""
     kinds = set(map(type, cells))
     if kinds == {dict} and cells[0] and all(cell.keys() == cells[0].keys() for cell in cells):
         return {
-            key: _from_cells(f"{name}/{key}", objects(cell[key] for cell in cells))
+            key: from_cells(f"{name}/{key}", objects(cell[key] for cell in cells))
             for key in cells[0]
         }
     present = [cell for cell in cells if cell is not None] if type(None) in kinds else cells

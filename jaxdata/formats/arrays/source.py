@@ -23,7 +23,7 @@ from jaxdata.core.blocks import Blocks
 from jaxdata.core.lists import has_lists
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
-from jaxdata.formats.arrays.objects import from_series, unwrapped
+from jaxdata.formats.arrays.objects import from_cells, from_series, unwrapped
 from jaxdata.formats.arrays.on_disk import Chunked, Hdf5, Mapped, gather_rows, is_plain, on_disk
 from jaxdata.formats.content_sample import digest_of_values, sampled_indices
 from jaxdata.indices import Array
@@ -207,7 +207,7 @@ def _as_column(path: Sequence[Any], leaf: Any) -> Any:
         return {k: _as_column((*path, jax.tree_util.DictKey(k)), v) for k, v in members}
     if isinstance(leaf, list):
         if len({np.shape(row) for row in leaf}) > 1:
-            return objects(map(np.asarray, leaf))
+            return from_cells(column_name(path), objects(leaf))
         has_text = any(isinstance(row, str | bytes) for row in leaf)
         return objects(leaf) if has_text else np.asarray(leaf)
     if not getattr(leaf, "shape", ()) or not hasattr(leaf, "dtype"):
