@@ -82,15 +82,15 @@ def _resumed_order(
             kept = _resumed(shuffle, data, fresh[number], part, choices, consumed)
         except _OtherData:
             continue
-        if plan.source.mixture.schedule.drawn(consumed)[number] == consumed:
+        if (mix := plan.source.mixture).schedule.drawn(consumed)[number] == consumed:
             fresh[number] = kept | {"keeps_seed": True}
             return of_mix(plan.shuffle["kind"], fresh), True
         alone: Any = [int(n == number) for n in range(len(fresh))]
-        if names := plan.source.mixture.names:
-            alone = dict(zip(names, alone, strict=True))
+        if mix.names:
+            alone = dict(zip(mix.names, alone, strict=True))
         difference = _OtherData(
-            f"it is of dataset {number} alone, and this mix has drawn from others by then. "
-            f"Give it weights={{0: {alone}, {consumed}: your_weights}}"
+            f"it is of dataset {mix.labels[number]!r} alone, and this mix has drawn from others "
+            f"by then. Give it weights={{0: {alone}, {consumed}: your_weights}}"
         )
     raise difference
 
@@ -148,8 +148,9 @@ def _check_data(then: dict[str, Any], now: dict[str, Any]) -> None:
 def _advice(plan: Plan, consumed: int, epoch: int, was_mix: bool) -> str:
     if was_mix and plan.source.mixture:
         return (
-            f"Keep the mix as it was for its first {consumed:,} rows. From there on a schedule may "
-            "change the weights, and bring in datasets that are added at the end of the list."
+            f"Keep the mix as it was for its first {consumed:,} rows, with the same names or none. "
+            "From there on a schedule may change the weights, and bring in datasets that have new "
+            "names or are added at the end of the list."
         )
     adding = (
         "Use the same data. To add more, resume in "

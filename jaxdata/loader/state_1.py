@@ -52,7 +52,9 @@ def _sizes(source: Source, consumed: int) -> Any:
             for child in [mix.children[n]]
             if drawn
         ]
-        return {"mix": mix.size, "weights": mix.schedule.until(consumed), "of": used}
+        # Those releases had no names, and names bring other seeds.
+        weights = mix.schedule.described(consumed)
+        return {"mix": mix.size, "weights": weights, "of": used}
     beneath = [_sizes(child, child.size) for child in source.children]
     if isinstance(source, Subset):
         return {"rows": source.row_key(), "of": beneath[0]}

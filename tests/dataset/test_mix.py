@@ -1,8 +1,10 @@
+import json
 from itertools import islice
 
 import cloudpickle
 import numpy as np
 import pytest
+import stored_loaders
 from contract import assert_same, check_dataset
 from token_files import numbered_documents, write_megatron
 
@@ -225,6 +227,22 @@ def test_by_name_a_state_resumes_with_a_dataset_added_anywhere():
     swapped = dict(zip("ca", named(*"ac").values(), strict=True))
     with pytest.raises(ValueError, match="in dataset 'c' of the mix"):
         first_rows(jd.mix(swapped, {"a": 1, "c": 2}), loader.get_state())
+
+
+def test_a_state_of_format_1_is_refused_once_the_datasets_have_names():
+    states = json.loads((stored_loaders.FIXTURES / "release-0.2.0/states.json").read_text())
+    state = states["mix, auto"]["state"]
+    datasets = dict.fromkeys("ab", stored_loaders.numbers().random_map(stored_loaders.draw))
+    mixed = jd.mix(datasets, {0: {"a": 1, "b": 3}, 50: {"a": 1, "b": 1}})
+    with pytest.raises(ValueError, match="other data"):
+        jd.Loader(mixed, 4, shuffle=True, seed=5, sharding="host").set_state(state)
+
+
+def test_by_name_the_advice_for_one_datasets_state_has_the_names():
+    loader = jd.Loader(named("a")["a"], 10, shuffle=True, sharding="host")
+    loader.seek(2)
+    with pytest.raises(ValueError, match=r"dataset 'a' alone.*=\{0: \{'b': 0, 'a': 1\}, 20:"):
+        first_rows(jd.mix(named(*"ba"), {"a": 1, "b": 1}), loader.get_state())
 
 
 @pytest.mark.parametrize("weights", [[1, 1], {"a": 1}, {"a": 1, "b": 1, "c": 1}, {0: [1, 1]}])
