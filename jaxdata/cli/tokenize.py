@@ -26,11 +26,11 @@ def tokenize(target: Target, arguments: Namespace) -> Report:
         name, *others = split_names(splits, arguments.split)
         if others:
             raise ValueError(f"It has the splits {', '.join(splits)}. Choose one with --split.")
-        if not splits[name]:
+        if not (records := splits[name]):
             raise ValueError("The files hold no text.")
-        texts = tokenized(
-            splits[name], arguments.tokenizer, column=arguments.column, eod=arguments.eod
-        )
+        if features := target.example_features(records):
+            records = target.open(features=features)[name]
+        texts = tokenized(records, arguments.tokenizer, column=arguments.column, eod=arguments.eod)
         settings = {"key": arguments.key, "storage_options": arguments.out_options}
         cache = source_of(texts.cache(arguments.out, workers=workers, **settings))
     store = cast(PartStore, cast(Cached, cache).store)

@@ -1,9 +1,11 @@
 """`tokenize`: texts as token ids, by the tokenizer's own library."""
 
+import copy
 import json
 import os
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
@@ -20,6 +22,7 @@ from jaxdata.hashing import digest
 from jaxdata.indices import Array, Indices
 from jaxdata.runtime.lazy import cached_property
 from jaxdata.runtime.locks import Lock
+from jaxdata.storage.urls import shown
 from jaxdata.views.dataset import Dataset, SourceDataset
 
 _TWO_BYTES = 1 << 16
@@ -31,7 +34,7 @@ def tokenize(
     """Each text's ids, as the ragged `int32` column `"tokens"`. Nothing is padded or cut short.
 
     Args:
-        ds: Examples with a column of text, or bare texts.
+        ds: Examples with a column of text or of UTF-8 bytes, or bare texts.
         tokenizer: A name on the Hugging Face Hub, a `tokenizer.json` or its folder, or an object
             of tokenizers, transformers, tiktoken or SentencePiece.
         column: The column that holds the text. No other is read.
@@ -57,35 +60,58 @@ class _Encoder(ABC):
 
 def _encoder_of(tokenizer: Any) -> _Encoder:
     if isinstance(tokenizer, str | os.PathLike):
-        kind, name = import_extra("tokenizers", "tokenize").Tokenizer, os.fspath(tokenizer)
-        path = os.path.join(name, "tokenizer.json") if os.path.isdir(name) else name
-        if path.endswith(".json") and not os.path.isfile(path):
-            raise FileNotFoundError(f"There is no tokenizer file {path!r}.")
-        tokenizer = kind.from_file(path) if os.path.isfile(path) else kind.from_pretrained(name)
+        tokenizer = _loaded(tokenizer)
     packages = {kind.__module__.partition(".")[0] for kind in type(tokenizer).__mro__}
     if "transformers" in packages:
         backend = getattr(tokenizer, "backend_tokenizer", None)
         is_plain = backend is not None and not tokenizer.split_special_tokens
         return _Tokenizers(backend) if is_plain else _Transformers(tokenizer)
-    for package, encoder in _ENCODERS.items():
-        if package in packages:
-            return encoder(tokenizer)
+    if "tokenizers" in packages:
+        # From 1.0 on, this is an argument of encode, and no longer a setting.
+        is_setting = hasattr(type(tokenizer), "encode_special_tokens")
+        return _Tokenizers(tokenizer, is_setting and tokenizer.encode_special_tokens)
+    if "tiktoken" in packages:
+        return _Tiktoken(tokenizer)
+    if "sentencepiece" in packages:
+        return _SentencePiece(tokenizer)
     raise TypeError(
         "tokenizer must be a name, a tokenizer.json, or an object of tokenizers, transformers, "
         f"tiktoken or SentencePiece, not {type(tokenizer).__name__}. For another, use map_batch."
     )
 
 
-class _Tokenizers(_Encoder):
-    """Has a copy of its own, which neither pads nor truncates."""
+def _loaded(name: str | os.PathLike[str]) -> Any:
+    kind, path = import_extra("tokenizers", "tokenize").Tokenizer, os.fspath(name)
+    is_name = isinstance(name, str) and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)", name)
+    if is_name and not os.path.exists(path):
+        return kind.from_pretrained(name)
+    path = os.path.join(path, "tokenizer.json") if os.path.isdir(path) else path
+    if not os.path.isfile(path):
+        raise FileNotFoundError(f"There is no tokenizer file {shown(path)!r} on this machine.")
+    try:
+        return kind.from_file(path)
+    except Exception as error:  # which is all that tokenizers 0.22 raises
+        raise ValueError(
+            f"{path} is no tokenizer.json ({error}). Open another kind of file with its own "
+            "library, and pass that object to jd.tokenize."
+        ) from None
 
-    def __init__(self, tokenizer: Any) -> None:
+
+class _Tokenizers(_Encoder):
+    """Has a copy of its own, which neither pads nor truncates.
+
+    Args:
+        spells_out: Whether special tokens in a text count as plain text. The JSON does not say.
+    """
+
+    def __init__(self, tokenizer: Any, spells_out: bool = False) -> None:
         # A compiled one shows its settings only to pickle.
         text = tokenizer.to_str() if hasattr(tokenizer, "to_str") else tokenizer.__reduce__()[1][0]
         settings = json.loads(text) | {"padding": None, "truncation": None}
         if settings["model"].get("dropout"):
             raise ValueError("This tokenizer has dropout, so its tokens are random. Set that to 0.")
-        self._settings, self.key = json.dumps(settings), digest(settings)
+        self._settings, self._spells_out = json.dumps(settings), spells_out
+        self.key = digest([settings, "spells out"] if spells_out else settings)
         self.bound = max(self._ready.get_vocab().values(), default=0) + 1
 
     def __getstate__(self) -> dict[str, Any]:
@@ -94,6 +120,8 @@ class _Tokenizers(_Encoder):
     @cached_property
     def _ready(self) -> Any:
         tokenizer = import_extra("tokenizers", "tokenize").Tokenizer.from_str(self._settings)
+        if self._spells_out:
+            tokenizer.encode_special_tokens = True
         return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
     def encode(self, texts: list[str]) -> Sequence[Any]:
@@ -114,33 +142,28 @@ class _Transformers(_Encoder):
 
 class _Tiktoken(_Encoder):
     def __init__(self, encoding: Any) -> None:
-        self.key, self.bound = encoding, encoding.n_vocab
+        self._encoding, self.bound = encoding, encoding.n_vocab
+        ranks = encoding._mergeable_ranks
+        self.key = digest([encoding._pat_str, self.bound, {w.hex(): ranks[w] for w in ranks}])
 
     def encode(self, texts: list[str]) -> Sequence[Any]:
-        return [self.key.encode_to_numpy(text, disallowed_special=()) for text in texts]
+        return [self._encoding.encode_to_numpy(text, disallowed_special=()) for text in texts]
 
 
 class _SentencePiece(_Encoder):
     def __init__(self, processor: Any) -> None:
-        # A pickle of it forgets these settings.
+        # A copy, here or in a worker, forgets these settings.
         marks = processor.encode("", out_type=int)
         self._marks = {
             "add_bos": processor.bos_id() in marks,
             "add_eos": processor.eos_id() in marks,
         }
-        self._processor, self.bound = processor, processor.get_piece_size()
+        self._processor, self.bound = copy.deepcopy(processor), processor.get_piece_size()
         self.key = processor.serialized_model_proto(), self._marks
 
     def encode(self, texts: list[str]) -> Sequence[Any]:
         plain = {"out_type": int, "enable_sampling": False, "reverse": False}
         return list(self._processor.encode(texts, **plain, **self._marks))
-
-
-_ENCODERS: dict[str, Callable[[Any], _Encoder]] = {
-    "tokenizers": _Tokenizers,
-    "tiktoken": _Tiktoken,
-    "sentencepiece": _SentencePiece,
-}
 
 
 class Tokenized(View):
@@ -168,7 +191,7 @@ class Tokenized(View):
     def combine(self, batches: list[Batch], request: Request) -> Batch:
         texts = self._texts(batches[0])
         with request.report.stage("map"):
-            ids = self._encoder.encode(texts)
+            ids = self._encoded(texts)
             lengths = np.fromiter(map(len, ids), np.int64, len(ids))
             flat = _joined(ids, lengths, self._eod)
         if flat.max(initial=0) >= self._bound:
@@ -176,16 +199,37 @@ class Tokenized(View):
         return {"tokens": cut(flat, lengths + (self._eod is not None))}
 
     def _texts(self, column: Any) -> list[str]:
+        # Bare bytes are likely to be records that nobody has parsed.
+        takes_bytes = isinstance(column, dict)
         while isinstance(column, dict) and len(column) == 1:
             [column] = column.values()
         texts = column.tolist() if isinstance(column, np.ndarray) else [column]
         for row, text in enumerate(texts) if set(map(type, texts)) != {str} else ():
-            if not isinstance(text, str):
+            if takes_bytes and isinstance(text, bytes):
+                try:
+                    texts[row] = text.decode()
+                except UnicodeError as error:
+                    problem = f"It is no UTF-8 text: {error}. Decode it in a map."
+                    raise BadRow(row, problem, self._column) from None
+            elif not isinstance(text, str):
                 fill = f"Give the reader fill={ ({self._column: ''}) }"
                 advice = fill if text is None else "Make it a str in a map"
                 problem = f"It holds {text!r:.60}, which is no text. {advice}."
                 raise BadRow(row, problem, self._column)
         return texts
+
+    def _encoded(self, texts: list[str]) -> Sequence[Any]:
+        try:
+            return self._encoder.encode(texts)
+        except (TypeError, UnicodeError):
+            for row, text in enumerate(texts):
+                if re.search("[\ud800-\udfff]", text):
+                    problem = (
+                        "It has half of a surrogate pair, which is no character. Replace that in a "
+                        'map, as with text.encode(errors="replace").'
+                    )
+                    raise BadRow(row, problem, self._column) from None
+            raise
 
     def describe(self) -> str:
         return f"{self.child.describe()}.tokenize"

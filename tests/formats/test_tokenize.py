@@ -40,8 +40,8 @@ def by_transformers(folder, **settings):
     return tokenizer, lambda text: tokenizer(text)["input_ids"]
 
 
-def by_tiktoken(folder):
-    ranks = {bytes([byte]): byte for byte in range(256)} | {b"at": 256, b"cat": 257}
+def by_tiktoken(folder, word=b"cat"):
+    ranks = {bytes([byte]): byte for byte in range(256)} | {b"at": 256, word: 257}
     encoding = tiktoken.Encoding(
         "test", pat_str=r"\s+|\S+", mergeable_ranks=ranks, special_tokens={"<|end|>": 258}
     )
@@ -104,6 +104,38 @@ def test_another_tokenizer_makes_another_cache(tmp_path):
     assert (found[1]["tokens"] - found[0]["tokens"]).tolist() == [1, 1, 1]
 
 
+def test_under_a_key_another_tiktoken_encoding_is_refused(tmp_path):
+    rare = jd.from_arrays([""] * 150 + ["cat"] + [""] * 150)
+    jd.tokenize(rare, by_tiktoken(tmp_path)[0]).cache(tmp_path, key="v1")
+    with pytest.raises(ValueError, match="other settings"):
+        jd.tokenize(rare, by_tiktoken(tmp_path, b"cab")[0]).cache(tmp_path, key="v1")
+
+
+def test_special_tokens_are_spelled_out_if_the_tokenizer_is_set_to(tmp_path):
+    tokenizer, _ = by_tokenizers(tmp_path)
+    if not hasattr(tokenizer, "encode_special_tokens"):
+        pytest.skip("tokenizers 1.0 has no such setting")
+    tokenizer.add_special_tokens(["<|end|>"])
+    rare = jd.from_arrays([""] * 150 + ["<|end|>"] + [""] * 150)
+    for tokenizer.encode_special_tokens in (False, True):
+        tokens = jd.tokenize(rare, tokenizer).cache(tmp_path / "cache")[150]["tokens"]
+        assert tokens.tolist() == tokenizer.encode("<|end|>").ids
+
+
+@pytest.mark.parametrize("kind", ["file", "tiktoken", "sentencepiece"])
+def test_a_column_may_hold_utf_8_and_what_is_no_text_is_named(tmp_path, kind):
+    tokenizer, encode = KINDS[kind](tmp_path)
+    rows = [{"text": text} for text in ("café".encode(), b"caf\xe9", "a\ud800")]
+    dataset = jd.tokenize(jd.from_source(rows), tokenizer)
+    assert dataset[0]["tokens"].tolist() == encode("café")
+    with pytest.raises(jd.DataError, match=r"record 1, column .text.: It is no UTF-8"):
+        dataset[1]
+    with pytest.raises(jd.DataError, match=r"record 2, column .text.: .* surrogate"):
+        dataset.get_batch([0, 2])
+    with pytest.raises(jd.DataError, match="is no text"):
+        jd.tokenize(jd.from_source([b"a record"]), tokenizer)[0]
+
+
 def test_refusals(tmp_path):
     tokenizer = write_tokenizer(tmp_path)
     (path := tmp_path / "x.jsonl").write_text('{"text": "a"}\n{"text": null}\n')
@@ -112,8 +144,11 @@ def test_refusals(tmp_path):
     assert len(jd.tokenize(jd.jsonl(path, fill={"text": ""}), tokenizer)[1]["tokens"]) == 0
     with pytest.raises(KeyError, match="content"):
         jd.tokenize(DATA, tokenizer, column="content")
-    with pytest.raises(FileNotFoundError, match="no tokenizer file"):
-        jd.tokenize(DATA, tmp_path / "missing.json")
+    for missing in (tmp_path / "missing", f"{tmp_path}/missing", "missing.json"):
+        with pytest.raises(FileNotFoundError, match="no tokenizer file"):
+            jd.tokenize(DATA, missing)
+    with pytest.raises(ValueError, match=r"x\.jsonl is no tokenizer\.json"):
+        jd.tokenize(DATA, path)
     with pytest.raises(TypeError, match="use map_batch"):
         jd.tokenize(DATA, str.split)
 
@@ -134,3 +169,10 @@ def test_the_command(tmp_path, capsys):
     write_texts(tmp_path / "texts", 3)
     run("[01].jsonl.zst")
     run("2.jsonl.zst")
+
+
+def test_the_command_parses_examples(tmp_path):
+    tokenizer = write_tokenizer(tmp_path)
+    jd.write_tfrecord(DATA, path := str(tmp_path / "texts.tfrecord"))
+    assert main(["tokenize", path, f"--tokenizer={tokenizer}", f"--out={tmp_path}/tokens"]) == 0
+    assert_same(jd.load(tmp_path / "tokens").to_numpy(), jd.tokenize(DATA, tokenizer).to_numpy())
