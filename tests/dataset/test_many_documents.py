@@ -54,6 +54,10 @@ def test_windows_name_their_documents_and_refuse_other_data():
         jd.tokens(jd.from_source([[0.5, 1]]), 1)
     with pytest.raises(ValueError, match='needs a column "tokens"'):
         jd.tokens(jd.from_source([{"a": [1, 2], "b": [1, 2]}]), 1)
+    with pytest.raises(TypeError, match=r"column 'text' holds str .* jd\.tokenize"):
+        jd.tokens(jd.from_source([{"text": "a cat"}]), 1)
+    with pytest.raises(ValueError, match=r"eod=.* does not fit"):
+        jd.tokens(ragged(DOCUMENTS), 1, eod=1 << 70)
     with pytest.raises(ValueError, match="needs a length"):
         jd.tokens(ragged(DOCUMENTS))
 

@@ -62,6 +62,8 @@ class DocumentWindows(Joining):
     call = "tokens"
 
     def __init__(self, documents: Source, rule: WindowRule) -> None:
+        if (rule.eod or 0) > _INT32.max:
+            raise ValueError(f"eod={rule.eod} does not fit an int32.")
         if documents.size and isinstance(spec := documents.spec, dict) and len(spec) > 1:
             if "tokens" not in spec:
                 raise ValueError(

@@ -74,9 +74,7 @@ def as_dict(batch: Batch) -> dict[str, Any]:
     if isinstance(batch, np.ndarray):
         return {"tokens": batch}
     if not isinstance(batch, dict):
-        raise TypeError(
-            f"pack needs examples that are dicts or arrays, not {type(batch).__name__}."
-        )
+        raise TypeError(f"The examples must be dicts or arrays, not {type(batch).__name__}.")
     return batch
 
 
@@ -101,8 +99,9 @@ def _lengths(name: str, column: Array) -> Indices:
         return np.full(len(column), column.shape[1])
     if column.dtype != object or isinstance(column[0], str | bytes) or not np.ndim(column[0]):
         raise TypeError(
-            f"pack joins sequences of numbers, but column {name!r} holds "
-            f"{type(column[0]).__name__} values. Leave it out with select, or map it to a sequence."
+            f"Rows are joined from sequences of numbers, but column {name!r} holds "
+            f"{type(column[0]).__name__} values. Leave it out with select, or make it a sequence "
+            "with jd.tokenize or a map."
         )
     return np.fromiter(map(len, column), np.int64, len(column))
 
