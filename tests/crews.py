@@ -1,5 +1,6 @@
 """Workers for tests: cheap ones in this process, and the settings for Ray on this machine alone."""
 
+import os
 from collections import deque
 from functools import partial
 from pathlib import Path
@@ -34,6 +35,15 @@ class _Copy(Worker):
 
     def stop(self):
         pass
+
+
+def is_running(pid):
+    """A zombie counts."""
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    return True
 
 
 def loopback_ray(home):

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
 import numpy as np
 
 from jaxdata.indices import Array
@@ -17,6 +18,7 @@ Task: TypeAlias = tuple[Any, ...]
 
 # A child that imports JAX or PyTorch would take the accelerator.
 WITHOUT_ACCELERATORS = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+_JAX_SETTINGS = ("jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable")
 _LEAST_BYTES_APART = 16 << 10
 
 
@@ -102,10 +104,21 @@ class Workers(ABC):
         """What starts one worker for a pickled job, without waiting. Any thread may call that."""
 
 
+def jax_settings() -> dict[str, Any]:
+    """Those that change what a map which calls JAX returns."""
+    return {name: value for name, value in jax.config.values.items() if name in _JAX_SETTINGS}
+
+
 def pickled_job(job: Callable[..., Any]) -> bytes:
     import cloudpickle
 
-    return pickle.dumps((_release(), cloudpickle.dumps(job)))
+    try:
+        return pickle.dumps((_release(), cloudpickle.dumps(job)))
+    except (TypeError, pickle.PicklingError) as error:
+        raise TypeError(
+            f"Workers need a copy of the dataset and of all that its functions refer to: {error}. "
+            "Make that object inside the function, or leave out processes= and workers=."
+        ) from error
 
 
 def _release() -> str:

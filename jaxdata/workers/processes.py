@@ -2,18 +2,22 @@
 
 Each has a socket whose far end nobody else holds, so its death ends the wait for it. A queue, as
 in grain's and the standard library's pools, waits for ever on half a reply.
+
+They are plain subprocesses. Those of `multiprocessing` would run the user's script again, cannot be
+started by a pool's worker, and are ended by any fork of the program as it exits.
 """
 
-import multiprocessing
 import os
 import pickle
 import queue
 import signal
 import socket
+import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
@@ -22,12 +26,25 @@ import numpy as np
 from jaxdata.indices import Array
 from jaxdata.runtime.budget import worker_environment
 from jaxdata.runtime.buffers import empty, reusing
-from jaxdata.runtime.locks import Lock
-from jaxdata.workers.base import WITHOUT_ACCELERATORS, Died, Reply, Runner, Task, Worker, Workers
+from jaxdata.workers.base import (
+    WITHOUT_ACCELERATORS,
+    Died,
+    Reply,
+    Runner,
+    Task,
+    Worker,
+    Workers,
+    jax_settings,
+)
 
 _SECONDS_TO_END = 10
 _SOCKET_BYTES = 4 << 20
-_starting = Lock()
+_PROGRAM = """# jaxdata worker
+import sys
+sys.path[:], sys.argv[:] = {path!r}, {argv!r}
+from jaxdata.workers.processes import serve
+serve({descriptor}, {parent})
+"""
 
 
 class Processes(Workers):
@@ -35,17 +52,19 @@ class Processes(Workers):
         self.count = count
 
     def starter(self, job: bytes) -> Callable[[], Worker]:
-        return partial(_Process, job, WITHOUT_ACCELERATORS | worker_environment(self.count))
+        settings = {name.upper(): str(value) for name, value in jax_settings().items()}
+        environment = os.environ | settings | WITHOUT_ACCELERATORS | worker_environment(self.count)
+        return partial(_Process, job, environment)
 
 
 class _Process(Worker):
     def __init__(self, job: bytes, environment: dict[str, str]) -> None:
         self._job: bytes | None = job
+        self._deadline = 0.0
         self._socket, far_end = socket.socketpair()
-        spawning = multiprocessing.get_context("spawn")
-        self._process = spawning.Process(target=_serve, args=[far_end], daemon=True)
-        with far_end, _as_a_child_needs(environment):
-            self._process.start()
+        self._socket.setblocking(True)  # whatever the program's default timeout
+        with far_end:
+            self._process = _launch(far_end.fileno(), environment)
 
     def send(self, task: Task) -> None:
         with suppress(OSError):
@@ -59,25 +78,45 @@ class _Process(Worker):
             pickled, *buffers = _receive(self._socket)
             return Reply(pickled.tobytes(), buffers)
         except OSError:
-            self._process.join(_SECONDS_TO_END)
-        raise Died(
-            f"It had exit code {self._process.exitcode}. With -9, the usual cause is a lack of "
-            "memory, so use fewer processes."
-        )
+            self._wait(_SECONDS_TO_END)
+        code = self._process.returncode
+        hint = " The usual cause is a lack of memory, so use fewer processes." * (code == -9)
+        raise Died(f"It had exit code {code}.{hint}")
 
     def stop(self) -> None:
+        self._deadline = time.monotonic() + _SECONDS_TO_END
         self._process.terminate()
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def join(self) -> None:
-        self._process.join(_SECONDS_TO_END)
+        self._wait(self._deadline - time.monotonic())
         self._process.kill()  # A map may be stuck outside Python.
-        self._process.join()
+        self._process.wait()
         self._socket.close()
+
+    def _wait(self, seconds: float) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(seconds)
 
     def __del__(self) -> None:
         self._socket.close()
+
+
+def _launch(descriptor: int, environment: dict[str, str]) -> "subprocess.Popen[bytes]":
+    path, argv = list(map(str, sys.path)), list(map(str, sys.argv))
+    program = _PROGRAM.format(path=path, argv=argv, descriptor=descriptor, parent=os.getpid())
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    command = [sys.executable, *flags, "-c", program]
+    # Ctrl-C goes to the whole process group, and the parent alone should answer it. The child
+    # inherits the mask, so that this holds while it imports its modules too.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        return subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, env=environment, pass_fds=[descriptor]
+        )
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def _send(end: socket.socket, parts: Sequence[Any]) -> None:
@@ -100,8 +139,10 @@ def _receive(end: socket.socket) -> list[Array]:
 
 
 @reusing()
-def _serve(end: socket.socket) -> None:
+def serve(descriptor: int, parent: int) -> None:
     """A worker's life."""
+    end = socket.socket(fileno=descriptor)
+    end.setblocking(True)
     replies: queue.SimpleQueue[Reply] = queue.SimpleQueue()
 
     def send_replies() -> None:
@@ -110,8 +151,9 @@ def _serve(end: socket.socket) -> None:
                 reply = replies.get()
                 _send(end, [reply.pickled, *reply.buffers])
 
-    def exit_with(parent: Any) -> None:
-        parent.join()
+    def exit_with_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
         os._exit(1)
 
     def unwind(number: int, frame: Any) -> NoReturn:
@@ -120,12 +162,10 @@ def _serve(end: socket.socket) -> None:
         sys.exit(128 + number)
 
     signal.signal(signal.SIGTERM, unwind)
-    # Ctrl-C goes to the whole process group, and the parent alone should answer it.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     # A program that a map starts must not keep the socket open.
     end.set_inheritable(False)
     end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
-    threading.Thread(target=exit_with, args=[multiprocessing.parent_process()], daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
     threading.Thread(target=send_replies, daemon=True).start()
 
     runner = Runner()
@@ -133,26 +173,3 @@ def _serve(end: socket.socket) -> None:
         replies.put(runner.load(_receive(end)[0].tobytes()))
         while True:
             replies.put(runner.run(pickle.loads(_receive(end)[0].data)))
-
-
-@contextmanager
-def _as_a_child_needs(variables: dict[str, str]) -> Iterator[None]:
-    """Gives a spawned process these variables, and keeps it from running the user's script again.
-
-    It does not need the script, since cloudpickle sends its functions by value.
-    """
-    main = sys.modules["__main__"]
-    with _starting:
-        origin = {name: getattr(main, name, None) for name in ("__spec__", "__file__")}
-        environment = {name: os.environ.get(name) for name in variables}
-        os.environ.update(variables)
-        vars(main).update(dict.fromkeys(origin))
-        try:
-            yield
-        finally:
-            vars(main).update(origin)
-            for name, value in environment.items():
-                if value is None:
-                    del os.environ[name]
-                else:
-                    os.environ[name] = value

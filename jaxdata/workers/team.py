@@ -72,7 +72,7 @@ class Team:
             self.close()
             raise
         finally:
-            # Registered last, this runs before Ray's end and before multiprocessing's own wait.
+            # Registered last, this runs before Ray's end.
             atexit.register(self._close_at_exit)
         for seat in range(workers.count):
             thread = threading.Thread(None, self._serve, "jaxdata-seat", [seat], daemon=True)
@@ -151,7 +151,7 @@ class Team:
         with self._changed:
             del self._absent_since[seat]
         while not self._error:
-            while len(sent) < _TASKS_SENT and (order := self._next(seat, is_idle=not sent)):
+            while _has_room(sent) and (order := self._next(seat, is_idle=not sent)):
                 sent.append(order)
                 worker.send(order.task)
                 del order  # An idle thread must not keep a result alive.
@@ -189,6 +189,11 @@ class Team:
             lost, self._workers[seat] = self._workers[seat], self._start()
         lost.stop()
         lost.join()
+
+
+def _has_room(sent: deque[_Order]) -> bool:
+    """A suspect goes alone, since the next task may kill its worker before the reply has left."""
+    return not sent or (len(sent) < _TASKS_SENT and not sent[0].deaths)
 
 
 def _died(when: str, death: Died) -> RuntimeError:

@@ -1,6 +1,5 @@
 import gc
 import itertools
-import multiprocessing
 import os
 import signal
 import subprocess
@@ -14,6 +13,7 @@ import weakref
 import numpy as np
 import pytest
 from contract import assert_same
+from crews import is_running
 
 import jaxdata as jd
 from jaxdata.loader import pipeline
@@ -204,7 +204,7 @@ def test_processes_give_the_same_batches_and_a_death_costs_only_time():
     children |= {int(pid[0]) for (_, pid), _ in again}
     assert len(children - {os.getpid()}) == 3
     loader.close()
-    wait_until(lambda: not children & {child.pid for child in multiprocessing.active_children()})
+    wait_until(lambda: not any(map(is_running, children - {os.getpid()})))
 
 
 def start(program, tmp_path):
