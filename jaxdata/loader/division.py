@@ -1,16 +1,14 @@
 """Which worker reads which of a host's rows, so that no two fetch the same bytes."""
 
-import math
 from dataclasses import dataclass
 from typing import Self
 
-import jax
 import numpy as np
 
 from jaxdata.core.request import Request
-from jaxdata.core.source import known_spec
 from jaxdata.indices import Array, Indices, runs_at
 from jaxdata.loader.reader import Reader
+from jaxdata.runtime.limits import usable_memory
 
 _TASK_ROWS, _TASK_BYTES = 128, 8 << 20
 _LEAST_BLOCKS_A_SHARE = 4
@@ -25,6 +23,7 @@ class Division:
     Attributes:
         count: The steps in a task.
         turn: The steps in a turn, which is a whole number of tasks.
+        room: How many steps may wait in memory, where more than a few would be of use.
         borders: Each share's first index, if shares go by blocks and not by rows of the batch.
     """
 
@@ -32,15 +31,17 @@ class Division:
     groups: int
     count: int
     turn: int
+    room: int
     borders: Indices | None
 
     @classmethod
-    def of(cls, reader: Reader, workers: int, count: int | None) -> Self:
+    def of(cls, reader: Reader, workers: int, row_bytes: int, count: int | None) -> Self:
         """`count` fixes the steps in a task."""
         plan, rows, borders = reader.plan, reader.rows_a_step, None
-        leaves = jax.tree.leaves(known_spec(plan.source))
-        row_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
-        task_rows = max(min(_TASK_BYTES // max(row_bytes, 1), _TASK_ROWS), 1)
+        # A small dataset too has a task for each worker.
+        rows_a_worker = plan.source.size * rows // (plan.schedule.batch_size * workers)
+        task_rows = max(min(_TASK_BYTES // max(row_bytes, 1), _TASK_ROWS, rows_a_worker), 1)
+        room = usable_memory() // 8 // max(row_bytes * rows, 1)
         is_fetched = plan.source.lookahead and not plan.source.mixture
         starts = plan.source.pieces.blocks.starts if is_fetched else np.zeros(1, np.int64)
         lanes = max(len(np.unique(_lanes(reader, height))) for height in reader.rows)
@@ -50,14 +51,16 @@ class Division:
             even = np.arange(shares := workers) * plan.source.size // workers
             borders = starts[runs_at(starts, even)]
         else:
-            most = max(min(rows // task_rows, workers), 1)
-            shares = max(each for each in range(1, most + 1) if not workers % each)
+            ideal = max(rows * (count or 1) // task_rows, 1)
+            divisors = [each for each in range(1, min(workers, lanes) + 1) if not workers % each]
+            shares = min(divisors, key=lambda each: max(each / ideal, ideal / each))
         count = count or -(-task_rows * shares // rows)
-        tasks = 1
+        groups, tasks = workers // shares, 1
         if is_fetched and plan.shuffle["kind"] == "sequential":
             turn_rows = _BLOCKS_A_TURN * plan.source.size // (len(starts) - 1)
-            tasks = min(-(-turn_rows // (count * rows)), _MOST_TASKS_A_TURN)
-        return cls(shares, workers // shares, count, count * tasks, borders)
+            most = min(room // (groups * count), _MOST_TASKS_A_TURN)
+            tasks = max(min(-(-turn_rows // (count * rows)), most), 1)
+        return cls(shares, groups, count, count * tasks, room, borders)
 
     def seat(self, steps_done: int, share: int) -> int:
         return steps_done // self.turn % self.groups * self.shares + share

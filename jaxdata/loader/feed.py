@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from jaxdata.loader.plan import Plan
 from jaxdata.loader.reader import Reader, StepRows
 from jaxdata.loader.stats import Meter
 from jaxdata.runtime.limits import usable_cores
+from jaxdata.runtime.report import Report
 from jaxdata.workers.base import Workers
 
 _log = logging.getLogger("jaxdata")
@@ -137,7 +139,9 @@ class Feed:
         check_not_forked(self.delivery.layout)
         reader, tuner = self._reader, self._tuner
         if self._workers and reader.rows_a_step:
+            began = time.perf_counter()
             self._ahead = Dispatch(reader, self._workers, step, count)
+            self.meter.received(Report(), time.perf_counter() - began)
             count, shares = self._ahead.division.count, self._ahead.division.shares
             threads = min(usable_cores(), shares, _MOST_JOINING_THREADS)
             # Starting workers is slow, so they go on past the end of an evaluation.

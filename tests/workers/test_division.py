@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import pickle
+import threading
 import time
 
 import cloudpickle
@@ -14,6 +15,7 @@ from tfrecord_files import framed
 from web_server import WebServer
 
 import jaxdata as jd
+from jaxdata.loader import division
 from jaxdata.order import decision
 from jaxdata.workers import team
 from jaxdata.workers.base import Died
@@ -53,6 +55,73 @@ def test_batches_are_the_callers_to_change(batch_size):
     rows = jd.from_arrays({"even": np.zeros((512, 999)), "ragged": ragged})
     batch = next(iter(load(rows, batch_size, workers=InProcess(2))))
     assert batch["even"].flags.writeable and batch["ragged"][-1].flags.writeable
+
+
+def division_of(loader):
+    iter(loader)
+    found = loader._feed._ahead.division
+    loader.close()
+    return found
+
+
+@pytest.mark.parametrize(
+    ("rows", "batch_size", "workers", "task_rows"),
+    [
+        (ROWS.map(lambda row: np.zeros(4 << 20, np.uint8)), 2, 2, 2),
+        (ROWS.map(lambda row: bytes(3 << 20)), 2, 2, 2),
+        (ROWS[:40], 2, 4, 10),
+        (jd.from_arrays(np.arange(99_999)), 2048, 17, 241),
+    ],
+)
+def test_a_task_stays_small(rows, batch_size, workers, task_rows):
+    found = division_of(load(rows, batch_size, workers=InProcess(workers)))
+    assert -(-found.count * batch_size // found.shares) == task_rows
+
+
+def test_turns_fit_the_memory(shards, monkeypatch):
+    monkeypatch.setattr(division, "usable_memory", lambda: 64 << 20)
+    with WebServer(shards) as server:
+        records = jd.tfrecord([f"{server.url}/plain-{number}" for number in range(16)])
+        found = division_of(load(records, 128, workers=InProcess(4)))
+    assert 2 << 20 < found.groups * found.turn * 128 * 4096 <= 8 << 20
+
+
+def test_a_short_scan_is_shared_by_the_workers():
+    readers = ROWS.map(lambda row: threading.get_native_id())
+    _, found = jd.Loader(readers, 8, remainder="drop", workers=InProcess(4)).scan(lambda *a: a, 0)
+    assert len(np.unique(found)) == 4
+
+
+MEETING = threading.Barrier(6, timeout=20)
+
+
+def meet():
+    """It is pickled by name, so all copies of a job share the barrier."""
+    MEETING.wait()
+
+
+def test_every_worker_collates_at_once():
+    def collate(rows):
+        if len(rows) == 768 and 20 <= rows[0] // 768 < 26:
+            meet()
+        return np.array(rows)
+
+    assert (
+        len(list(load(jd.from_source(range(768 * 30), collate), 768, workers=InProcess(6)))) == 30
+    )
+    assert not MEETING.broken
+
+
+def test_dtypes_that_clash_between_shares_give_the_error_of_threads():
+    rows = ROWS.map(lambda row: np.datetime64("2020") if row["x"] < 256 else 0.5)
+    with pytest.raises(ValueError, match="cannot be stacked"):
+        list(load(rows, 512, workers=InProcess(2)))
+
+
+def test_an_object_that_cannot_be_sent_is_named():
+    lock = threading.Lock()
+    with pytest.raises(TypeError, match=r"Workers need a copy.*_thread.lock"):
+        list(load(ROWS.map(lambda row: lock and row), 8, workers=InProcess(1)))
 
 
 def test_a_collation_sees_whole_batches():
