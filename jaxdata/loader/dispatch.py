@@ -12,7 +12,7 @@ import numpy as np
 from jaxdata.core.batches import Batch, Uneven, host_bytes, owned
 from jaxdata.core.collate import scatter
 from jaxdata.core.request import Request
-from jaxdata.core.source import ENDLESS, known_spec
+from jaxdata.core.source import ENDLESS, Source, known_spec, tree_of
 from jaxdata.indices import Array, Indices
 from jaxdata.loader.division import Division
 from jaxdata.loader.lookahead import Lookahead
@@ -127,8 +127,8 @@ class Dispatch:
         self._whole_count = count or -(-self.division.count // self.division.shares)
         self._first = self._unsent = step
         self._coming: dict[int, tuple[bool, list[Future[Any]]]] = {}
-        # Whether shares have proved not to add up to the batch, as under a custom collation.
-        self._needs_whole_steps = False
+        # Whether shares do not add up to the batch. Their results can show that too.
+        self._needs_whole_steps = self.division.shares > 1 and _collates(reader.plan.source)
         self._lock = Lock()
 
     def close(self) -> None:
@@ -191,6 +191,12 @@ class Dispatch:
             self._needs_whole_steps = True
         # Only a read of whole steps gives an error at its own step, after the steps before.
         return _in_turn(self._send(step, whole=True)[1])
+
+
+def _collates(source: Source) -> bool:
+    """Whether a user's function makes the batches. One beneath a cache in a bucket does not."""
+    has_one = any(getattr(each, "custom_collate", None) for each in tree_of(source))
+    return has_one and not source.lookahead
 
 
 def _in_turn(futures: list[Future[Any]]) -> Iterator[StepRows]:

@@ -102,14 +102,27 @@ def meet():
 
 def test_every_worker_collates_at_once():
     def collate(rows):
-        if len(rows) == 768 and 20 <= rows[0] // 768 < 26:
+        batch = np.reshape(rows, (768, 1))
+        if 20 <= rows[0] // 768 < 26:
             meet()
-        return np.array(rows)
+        return batch
 
     assert (
         len(list(load(jd.from_source(range(768 * 30), collate), 768, workers=InProcess(6)))) == 30
     )
     assert not MEETING.broken
+
+
+@pytest.mark.parametrize(("batch_size", "shuffle"), [(300, False), (12, jd.ShardShuffle(8, 6))])
+def test_dtypes_and_columns_may_differ_between_shares(batch_size, shuffle):
+    numbers = ROWS.map(lambda row: {"x": int(row["x"]) if row["x"] % 400 else 0.5})
+    lists = ROWS.map(lambda row: {"words": ["a"] * int(row["x"] % 400 == 0)})
+    for rows in (numbers, lists):
+        ours, theirs = (
+            load(rows, batch_size, shuffle=shuffle, epochs=2, workers=workers)
+            for workers in (InProcess(3), None)
+        )
+        assert_same(list(ours), list(theirs))
 
 
 def test_dtypes_that_clash_between_shares_give_the_error_of_threads():
