@@ -70,7 +70,8 @@ def deaths(cluster, folder):
         "resumed": list(resumed),
         "threads": list(jd.Loader(records(folder), 64, **SETTINGS)),
         "pids": {pid for batch in batches for pid in batch["pid"].tolist()},
-        "nodes": {*batches[0]["node"]},
+        # On a busy machine, the first worker to start may do the first steps alone.
+        "nodes": {node for batch in batches[:50] for node in batch["node"]},
         "hidden": all(batch["hidden"].all() for batch in batches),
         "stats": (stats.stage_seconds["map"], stats.bytes_used),
     }
