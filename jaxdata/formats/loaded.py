@@ -4,7 +4,7 @@ import os
 
 from jaxdata.storage.file import StorageOptions
 from jaxdata.storage.folder import Folder
-from jaxdata.views.cache.catalog import PREFIX, Catalog
+from jaxdata.views.cache.catalog import PREFIX, Catalog, catalogs_in
 from jaxdata.views.cache.making import PART
 from jaxdata.views.cache.parts import PartStore
 from jaxdata.views.cache.view import Loaded
@@ -22,12 +22,9 @@ def load(path: str | os.PathLike[str], *, storage_options: StorageOptions = None
     place = Folder.at(path, storage_options)
     if place.name.startswith(PREFIX) and (file := place.parent.file(place.name)):
         return SourceDataset(Loaded(PartStore(place.parent, Catalog.read(file))))
-    folders = [place] if place.files(PREFIX) else [place / name for name in place.folders()]
-    found = {
-        (folder, name): Catalog.read(file)
-        for folder in folders
-        for name, file in folder.files(PREFIX).items()
-    }
+    own = catalogs_in(place)
+    folders = [place] if own else [place / name for name in place.folders()]
+    found = {(folder, each.name): each for folder in folders for each in own or catalogs_in(folder)}
     # One that has grown by more shards stands for the earlier ones.
     parts = {key: {(key[0], name) for name in catalog.names} for key, catalog in found.items()}
     latest = [key for key in found if not any(parts[key] < other for other in parts.values())]

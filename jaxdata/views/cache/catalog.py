@@ -1,6 +1,7 @@
 """A finished cache's index: its parts in order, and what it was made from."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
@@ -13,11 +14,13 @@ from jaxdata.core.lists import ListKey, list_key
 from jaxdata.errors import DataError
 from jaxdata.indices import Indices, starts_of
 from jaxdata.storage.file import File
+from jaxdata.storage.folder import Folder
 from jaxdata.storage.index_file import decode, encode
 from jaxdata.views.cache.columns import ColumnType, damaged, unified
 from jaxdata.views.cache.part import VERSION, Footer, table_bytes
 
 PREFIX = "index-"
+_NAME = PREFIX + "[0-9a-f]{16}"
 _MOST_VALUES = 1 << 50
 
 
@@ -132,6 +135,12 @@ class Catalog:
                     even.all() and (own == layout.shape).all() and math.prod(layout.shape) >= 0
                 )
         _require(self.tabled.max() <= 1 and np.all(self.extents()[:, -1] < self.sizes))
+
+
+def catalogs_in(folder: Folder) -> list[Catalog]:
+    """Those of a folder, which may as well hold a user's "index-1.html"."""
+    files = folder.files(PREFIX).items()
+    return [Catalog.read(file) for name, file in files if re.fullmatch(_NAME, name)]
 
 
 def _require(condition: Any) -> None:
