@@ -25,11 +25,12 @@ def load(path: str | os.PathLike[str], *, storage_options: StorageOptions = None
     own = catalogs_in(place)
     folders = [place] if own else [place / name for name in place.folders()]
     found = {(folder, each.name): each for folder in folders for each in own or catalogs_in(folder)}
-    # One that has grown by more shards stands for the earlier ones.
-    parts = {key: {(key[0], name) for name in catalog.names} for key, catalog in found.items()}
-    latest = [key for key in found if not any(parts[key] < other for other in parts.values())]
+    outgrown = {(folder, name) for (folder, _), each in found.items() for name in each.grown_from}
+    latest = [key for key in found if key not in outgrown]
     if len(latest) > 1:
-        choices = ", ".join(str(folder / name) for folder, name in latest)
+        choices = ", ".join(
+            f"{f / name} ({found[f, name].rows.sum():,} rows)" for f, name in latest
+        )
         raise ValueError(f"{place} holds {len(latest)} caches. Pass one of them: {choices}.")
     if not latest:
         raise FileNotFoundError(_why_none(place, [place, *folders]))

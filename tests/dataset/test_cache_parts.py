@@ -2,6 +2,7 @@
 
 import collections
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -92,7 +93,7 @@ def test_a_replaced_shard_is_built_again_and_no_other(tmp_path):
     assert (cached[2005]["id"], calls < 1200) == (7, True)
     with pytest.raises(ValueError, match="holds 2 caches") as caught:
         jd.load(tmp_path / "caches")
-    choices = str(caught.value).removesuffix(".").partition("them: ")[2].split(", ")
+    choices = re.findall(r"(\S+) \(4,000 rows\)", str(caught.value))
     assert sorted(jd.load(each)[2005]["id"] for each in choices) == [7, 2005]
 
 
@@ -245,9 +246,57 @@ def test_it_streams_from_a_bucket_that_is_larger_than_memory(large, view, monkey
         assert len(server.requests) < 400
 
 
+def test_load_does_not_bring_back_a_shard_that_was_removed(tmp_path):
+    for count in (3, 2):
+        jd.tfrecord(shards(tmp_path, count, 10), ID).cache(tmp_path / "caches")
+    with pytest.raises(ValueError, match="holds 2 caches"):
+        jd.load(tmp_path / "caches")
+
+
+def test_load_gives_no_outdated_class_names(tmp_path):
+    old, new = (jd.from_arrays(np.arange(2)).with_classes(list(names)) for names in ("ab", "cd"))
+    old.cache(tmp_path, key="v1")
+    with pytest.raises(ValueError, match="classes had other names"):
+        new.cache(tmp_path, key="v1")
+    for dataset in (old, new):
+        dataset.cache(tmp_path / "caches")
+    found = {jd.load(index).classes for index in tmp_path.glob("caches/*/index-*")}
+    assert found == {("a", "b"), ("c", "d")}
+
+
+class Bytes(jd.ShardedFiles):
+    def __init__(self, files):
+        super().__init__(self.find_files(files), 8)
+
+    def key(self):
+        return ("bytes-1",)
+
+    def read(self, request):
+        return request.indices * 0
+
+
+class Shares(Bytes):
+    def read(self, request):
+        return np.where(request.indices == 3, self.size, 0)
+
+
+def test_a_users_format_may_look_at_all_its_files(tmp_path):
+    for count in (10, 11):
+        cached = Shares(shards(tmp_path, count, 1)).dataset().cache(tmp_path / "caches")
+        assert cached[3] == 8 * count
+
+
+def test_two_formats_with_one_key_share_no_part(tmp_path):
+    both = jd.concat([kind(shards(tmp_path, 1, 1)).dataset() for kind in (Bytes, Shares)])
+    assert_same(both.cache(tmp_path / "caches").to_numpy(), both.to_numpy())
+
+
 def test_load_says_what_is_there_instead(tmp_path):
     with pytest.raises(FileNotFoundError, match="no cache in"):
         jd.load(tmp_path / "missing")
+    (tmp_path / "index-1.html").touch()
+    with pytest.raises(FileNotFoundError, match="no cache in"):
+        jd.load(tmp_path)
     with pytest.raises(FileNotFoundError, match=r"0\.2\.0 or earlier.*key="):
         jd.load(Path(__file__).parents[1] / "fixtures" / "caches" / "0.2.0")
 

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ from jaxdata.runtime.lazy import cached_property
 from jaxdata.storage.folder import Folder
 from jaxdata.storage.manifest import map_files
 from jaxdata.views.cache import keyed
-from jaxdata.views.cache.catalog import Catalog
+from jaxdata.views.cache.catalog import Catalog, catalogs_in
 from jaxdata.views.cache.fingerprint import rows_digest, sample_of, sampled_rows
 from jaxdata.views.cache.inputs import NEVER_AGAIN, Inputs
 from jaxdata.views.cache.making import PART, Maker, Making, stored_inputs
@@ -100,41 +101,47 @@ class Assembly:
                 "them could never be recognised again. Take the randomness or the clock out of "
                 "the functions before cache."
             )
-        maker = Maker(self._source, self._structure, folder, self._inputs)
-        own = [{n: span for n, span in parts if self.names[n] == span} for parts in self._files]
-        making = Making(maker, [parts for parts in own if parts], self._workers)
         try:
-            maker.note()
-            making.run(lambda: folder.file(index))
-            inputs = self._record(maker)
+            footers, inputs = self._make(folder, index)
             if not folder.file(index):
                 order = [name for parts in self._files for name, _ in parts]
-                catalog = Catalog.of(self._footers(folder, making.footers), order, self._structure)
-                facts: Any = {"data": self.data | more(), "inputs": inputs}
-                folder.write(
-                    index, replace(catalog, classes=self._source.classes, **facts).encoded()
+                catalog = replace(
+                    Catalog.of(self._footers(folder, footers), order, self._structure),
+                    classes=self._source.classes,
+                    data=self.data | more(),
+                    inputs=inputs,
+                    grown_from=[each.name for each in catalogs_in(folder) if self.extends(each)],
                 )
+                folder.write(index, catalog.encoded())
         except OSError as error:
             error.add_note(f"The cache in {folder} is not finished. Its whole parts are kept.")
             raise
         return Catalog.read(folder.files(index)[index])
+
+    def _make(self, folder: Folder, index: str) -> tuple[dict[str, Footer], dict[str, str]]:
+        """The footers of the parts made here, and what the functions read here or elsewhere."""
+        maker = Maker(self._source, self._structure, folder, inputs := self._inputs)
+        own = [{n: span for n, span in parts if self.names[n] == span} for parts in self._files]
+        making = Making(maker, [parts for parts in own if parts], self._workers)
+        is_finished = partial(folder.file, index)
+        if not inputs:
+            making.run(is_finished)
+            return making.footers, {}
+        maker.note(inputs.settled())
+        try:
+            making.run(is_finished)
+            maker.note(record := inputs.settled())
+        except BaseException:
+            if inputs.changed():  # Undoing the change must not bring the parts back.
+                maker.note(NEVER_AGAIN)
+            raise
+        for states in stored_inputs(folder, but=maker.noted):
+            inputs.check_same(states)
+            record = states | record
+        return making.footers, record
 
     def _footers(self, folder: Folder, made: dict[str, Footer]) -> dict[str, Footer]:
         others = [name for name in self.names if name not in made]
         present = folder.files(PART) if others else {}
         footers = map_files(read_footer, [present[name] for name in others])
         return made | dict(zip(others, footers, strict=True))
-
-    def _record(self, maker: Maker) -> dict[str, str]:
-        """What the functions have read here, in workers, on other hosts and in earlier runs."""
-        if not self._inputs:
-            return {}
-        try:
-            record = self._inputs.finish()
-        except RuntimeError:
-            maker.note(NEVER_AGAIN)
-            raise
-        for states in stored_inputs(maker.folder, but=maker.noted):
-            self._inputs.check_same(states)
-            record = states | record
-        return record

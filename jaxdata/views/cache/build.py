@@ -100,10 +100,10 @@ def _named(source: Source, parent: Folder, workers: Workers | None) -> tuple[Sto
     assembly = Assembly(source, sample, fingerprint.data, workers, inputs)
     for folder in folders():
         with folder.writing(_turn()) as folder:
-            if catalog := finished(folder):
-                break
-            is_current = all(map(inputs.holds, stored_inputs(folder))) and not folder.file(index)
-            if is_current and assembly.agrees_with(folder):
+            if folder.file(index):
+                if catalog := finished(folder):
+                    break
+            elif inputs.matches(*stored_inputs(folder)) and assembly.agrees_with(folder):
                 _warn_of_others(source, sample, folder, assembly)
                 catalog = assembly.finish(folder, index, dict)
                 break

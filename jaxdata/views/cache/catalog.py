@@ -35,6 +35,7 @@ class Catalog:
         tabled: Whether each column has a table there.
         data: Digests of the data that it was made from.
         inputs: The state of each file and variable that the functions read.
+        grown_from: The indexes that were there before it, and all of whose parts it has.
     """
 
     names: Sequence[str]
@@ -50,6 +51,7 @@ class Catalog:
     substituted: Indices
     data: dict[str, Any]
     inputs: dict[str, str]
+    grown_from: Sequence[str] = ()
     # That of its own file.
     name: str = ""
 
@@ -124,6 +126,7 @@ class Catalog:
         _require(all(name.startswith("part-") and name[5:].isalnum() for name in self.names))
         _require(sorted(jax.tree.leaves(self.numbers)) == list(range(columns)))
         _require(isinstance(self.data, dict) and isinstance(self.inputs, dict))
+        _require(all(isinstance(name, str) for name in self.grown_from))
         _require(self.classes is None or isinstance(self.classes, list))
         for number, layout in enumerate(self.layouts):
             layout.check()

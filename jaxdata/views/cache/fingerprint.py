@@ -84,7 +84,8 @@ class Fingerprint:
         if isinstance(functions, Branch) and functions.problem:
             raise self._needs_key(*functions.problem)
         self.functions = digest_of(functions)
-        self.name = digest(["cache-2", settings, self.functions, rows_digest(self.sample)])
+        rows = rows_digest(self.sample)
+        self.name = digest(["cache-2", settings, self.functions, rows, source.classes])
         self._has_state = _differ(self._start, once)
 
     def _walk(self, walk: Walk) -> Tree:

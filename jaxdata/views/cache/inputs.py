@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
+from typing import Any
 
 from jaxdata.hashing import digest
 from jaxdata.storage.file import LocalFile
@@ -17,16 +18,24 @@ from jaxdata.views.cache.credentials import (
     without_credentials,
 )
 from jaxdata.views.cache.watch import Event, watching
+from jaxdata.workers.base import WITHOUT_ACCELERATORS
 
 # So much goes by its content, so that a fresh checkout of small files costs no new cache.
 _MOST_BYTES_HASHED = 64 << 20
 # Caches, their locks and sidecars, which may lie in a folder that a function lists.
 _OURS = re.compile(r"^[0-9a-f]{16}((\.\d+)?\.lock)?$|\.jd(partial|index)$")
-# Clusters give each job another.
-_SCRATCH_VARIABLES = ("TMPDIR", "TEMP", "TMP")
+# Clusters give each job another scratch folder, readline sets a terminal's size behind Python's
+# back, and we give each worker its share of the machine.
+_is_local_variable = re.compile(
+    "|".join(["TMPDIR", "TEMP", "TMP", "LINES", "COLUMNS", "JAXDATA_.*", *WITHOUT_ACCELERATORS])
+).fullmatch
 _SYSTEM = ("/proc/", "/sys/", "/dev/")
 # A record that never holds, for parts that may be of two versions of a file.
 NEVER_AGAIN = {"variable ": "changed"}
+
+
+def _counts(variable: str) -> bool:
+    return not (is_secret_variable(variable) or _is_local_variable(variable))
 
 
 def state_of(subject: str) -> str:
@@ -36,7 +45,7 @@ def state_of(subject: str) -> str:
         if kind == "variable":
             return digest(without_credentials(os.environ[name])) if name in os.environ else "unset"
         if kind == "variables":
-            return digest(sorted(name for name in os.environ if not is_secret_variable(name)))
+            return digest(sorted(filter(_counts, os.environ)))
         if kind == "link":
             return os.readlink(name) if name else os.getcwd()
         if kind == "folder":
@@ -56,20 +65,30 @@ def state_of(subject: str) -> str:
 class Inputs:
     """The record of what is read, with the state that each thing was in when it was first read."""
 
-    def __init__(self, own_files: Set[str]) -> None:
+    def __init__(self, own_files: Set[str], skipped: Iterable[tuple[Event, str]] = ()) -> None:
         self._own_files = own_files
         self._ignored = own_files | secret_values()
         self._states: dict[str, str] = {}
         # Each file's size and time, by which a change during the build shows even if it is undone.
         self._versions: dict[str, str] = {}
-        self._seen: set[tuple[Event, str]] = set()
+        self._seen = set(skipped)
         self._writes: Counter[str] = Counter()
+        self._newly_written: list[str] = []
         self._named: set[str] = set()
         self._hashed = 0
 
-    def __reduce__(self) -> tuple[type, tuple[Set[str]]]:
-        """A worker starts a record of its own."""
-        return Inputs, (self._own_files,)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker starts a record of its own, without what the functions are known to change."""
+        seen = self._seen.copy()
+        changing = {name for event, name in seen if event in ("set", "updated")}
+        skipped = [
+            (event, name)
+            for event, name in seen
+            if name in changing or self._is_output(f"{event} {name}")
+        ]
+        filled = {os.path.dirname(path) for path in self._writes}
+        skipped += [(e, n) for e, n in seen if e == "folder" and os.path.abspath(n) in filled]
+        return Inputs, (self._own_files, skipped)
 
     def recording(self) -> AbstractContextManager[None]:
         return watching(self._note)
@@ -94,14 +113,19 @@ class Inputs:
 
     def _note(self, event: Event, name: str) -> None:
         if event == "written" and not os.path.isdir(name):  # as after `makedirs(exist_ok=True)`
-            self._writes[os.path.abspath(name)] += 1
+            self._writes[path := os.path.abspath(name)] += 1
+            self._newly_written += [path] * (self._writes[path] == 1)
+        # Noted at once, since the job may be killed and the change undone.
+        version = self._versions.get(name) if event == "read" else None
+        if version and version != state_of(f"file {name}"):
+            self._states[f"file {name}"] = "changed"
         if event == "written" or (event, name) in self._seen or "\0" in name:
             return
         self._seen.add((event, name))
         if event == "variables":
             self._add(event)
         elif event == "variable":
-            if not is_secret_variable(name) and name not in _SCRATCH_VARIABLES:
+            if _counts(name):
                 self._add(f"variable {name}")
                 self._note("named", os.environ.get(name, ""))
         elif event != "set" and not self._is_ignored(name):
@@ -132,7 +156,7 @@ class Inputs:
 
     def inherit(self, earlier: Sequence["Inputs"]) -> bool:
         """Takes over earlier records, unless one is out of date."""
-        if any(each._changed() for each in earlier):
+        if any(each.changed() for each in earlier):
             return False
         for each in earlier:
             self._states = each._states | self._states
@@ -141,12 +165,14 @@ class Inputs:
         return True
 
     def _is_output(self, subject: str) -> bool:
+        if not self._writes:
+            return False
         kind, _, name = subject.partition(" ")
         path = Path(os.path.abspath(name))
         is_written = any(str(each) in self._writes for each in (path, *path.parents))
         return is_written and bool(name) and kind != "variable"
 
-    def _changed(self) -> list[str]:
+    def changed(self) -> list[str]:
         """What has changed since it was read, other than through the functions themselves."""
         files = {f"file {path}": version for path, version in self._versions.items()}
         states = {s: state for s, state in self._states.items() if not s.startswith("content ")}
@@ -163,49 +189,53 @@ class Inputs:
                 changed.remove(subject)
         return [subject for subject in changed if not self._is_output(subject)]
 
-    def finish(self) -> dict[str, str]:
-        """The record to keep with a cache that has just been built."""
-        if changed := self._changed():
+    def settled(self) -> dict[str, str]:
+        """The whole record, at a time when no function is running."""
+        if changed := self.changed():
             raise RuntimeError(
                 "These changed while the cache was built, so its rows may be of two versions and "
                 f"it was not kept: {', '.join(changed[:5])}. Build it again once they are final. "
                 'If your functions write them, name the cache, as in cache(path, key="v1").'
             )
         record = dict(self._states)
-        for subject in filter(self._is_output, self._states if self._writes else ()):
+        for subject in filter(self._is_output, self._states):
             name = subject.partition(" ")[2]
             # A file that is made once and then read, as a download is, may be edited later.
             if self._writes[os.path.abspath(name)] == 1 and ("read", name) in self._seen:
                 record[subject] = state_of(subject)
             else:
                 del record[subject]
-        return record | {f"output {path}": "" for path in filter(os.path.isfile, self._writes)}
+        return record | _outputs(self._writes)
 
-    def matches(self, record: Mapping[str, str]) -> bool:
-        """Whether a cache's record holds today, and knows each file that is named today."""
-        names = {subject.partition(" ")[2] for subject in record}
-        if any(names.isdisjoint([path, os.path.abspath(path)]) for path in self._named):
+    def matches(self, *records: Mapping[str, str]) -> bool:
+        """Whether these records hold today, and know each file that is named today."""
+        names = {subject.partition(" ")[2] for record in records for subject in record}
+        if records and any(names.isdisjoint([path, os.path.abspath(path)]) for path in self._named):
             return False
-        return self.holds(record)
-
-    def holds(self, record: Mapping[str, str]) -> bool:
-        return not _out_of_date(record)
+        return not any(map(_out_of_date, records))
 
     def so_far(self) -> dict[str, str]:
-        """The record as it stands in the middle of a build."""
-        states = self._states.copy()
-        return {
-            s: state for s, state in states.items() if not (self._writes and self._is_output(s))
-        }
+        """What has been read by the middle of a build, and what was written since the last call."""
+        written = [self._newly_written.pop() for _ in range(len(self._newly_written))]
+        states = self._states.copy().items()
+        read = {s: state for s, state in states if not self._is_output(s)}
+        return read | _outputs(written)
 
     def check_same(self, record: Mapping[str, str]) -> None:
-        """Raises unless what another process has read is the same here."""
+        """Raises unless what another process has read is the same here. Notes what it wrote."""
+        for subject in record:
+            if subject.startswith("output "):
+                self._writes.setdefault(subject.partition(" ")[2], 1)
         if others := _out_of_date(record):
             raise RuntimeError(
                 "The functions read these in a worker or on another host, and here they are not "
                 f"the same: {', '.join(others[:5])}. Make them agree, or vouch for the functions "
                 'with a name, as in cache(path, key="v1").'
             )
+
+
+def _outputs(paths: Iterable[str]) -> dict[str, str]:
+    return {f"output {path}": "" for path in filter(os.path.isfile, paths)}
 
 
 def _out_of_date(record: Mapping[str, str]) -> list[str]:

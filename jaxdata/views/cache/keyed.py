@@ -29,6 +29,7 @@ _DIFFERENCES = {
     "files": "it was made from {stored} files, and the dataset has {found}",
     "sizes": "its files had other sizes",
     "settings": "a reader or a view had other settings, or the data in memory was different",
+    "classes": "its classes had other names",
     "samples": "the object that the dataset reads from gave other rows",
 }
 
@@ -42,6 +43,7 @@ def data_of(source: Source, sample: Batch, walk: DataWalk) -> dict[str, Any]:
         "files": len(files),
         "sizes": digest([file.size for file in files]),
         "settings": settings,
+        "classes": digest(source.classes),
         # An object cannot be told from its functions, so only its rows can show a change.
         "samples": digest([row for each in walk.opaque if each.size for row in _some_rows(each)]),
         "paths": digest([file.path for file in files]),

@@ -70,7 +70,8 @@ class Maker:
         self.noted: set[str] = set()
         # A pytree's structure does not pickle with every kind of node.
         self._example = structure.unflatten(range(structure.num_leaves))
-        self._stored_states: dict[str, str] = {}
+        # With their states, since a worker may find another where this process has looked too.
+        self._stored: set[tuple[str, str]] = set()
         self._lock = Lock()
 
     def __call__(
@@ -80,16 +81,14 @@ class Maker:
         self.folder.check_reachable()
         structure = jax.tree.structure(self._example)
         narrow = list(map(self.source.stored_dtypes.get, column_names(structure)))
-        footers, known = {}, set(self._stored_states)
+        footers, known = {}, self._stored.copy()
         for name, span in parts.items():
             if self.folder.file(name):
                 count(len(span))
                 continue
             with closing(self._runs(span, threads, count)) as runs:
                 footers[name] = write_part(self.folder, name, runs, structure, narrow, self.note)
-        return footers, {
-            s: state for s, state in self._stored_states.copy().items() if s not in known
-        }
+        return footers, dict(self._stored.copy() - known)
 
     def _runs(self, span: range, threads: int, count: Callable[[int], object]) -> Runs:
         runs = runs_in(self.source, span, "cache", threads, is_last_use=True)
@@ -102,9 +101,11 @@ class Maker:
         """Stores what has been read since the last call. No part may appear before its record."""
         with self._lock:
             states = (self.inputs.so_far() if self.inputs else {}) | (more or {})
-            if new := {s: state for s, state in states.items() if s not in self._stored_states}:
+            new = dict(sorted(states.items() - self._stored))
+            # Even an empty record tells that no file was named.
+            if new or (self.inputs and not self.noted):
                 self.folder.write(name := _INPUTS + digest(new), json.dumps(new).encode())
-                self._stored_states |= new
+                self._stored.update(new.items())
                 self.noted.add(name)
 
 

@@ -36,7 +36,7 @@ class Origins:
             return digest(
                 [self._key(source), beneath] if _is_rowwise(source) else sorted({*beneath})
             )
-        return self._key(source) if source.files_stand_alone else self._whole(source)
+        return self._key(source) if _follows_files(source) else self._whole(source)
 
     def of_rows(self, source: Source, indices: Indices) -> Any:
         if isinstance(source, View) and _is_transparent(source):
@@ -50,17 +50,21 @@ class Origins:
             if isinstance(source, Substituting):
                 beneath.append(self.of_rows(source.child, np.array([source.good_index])))
             return [self._key(source), beneath]
-        if not source.files_stand_alone:
+        if not _follows_files(source):
             return [self._whole(source), digest(indices)]
         starts = source.file_starts  # type: ignore[attr-defined]
-        # A user's format may look at a row's index.
-        return [self._key(source), None if source.is_built_in else digest(indices)] + [
+        return [self._key(source)] + [
             [identity_of(source.files[number]), digest([rows, indices[rows] - starts[number]])]
             for number, rows in group_rows(runs_at(starts, indices))
         ]
 
     def _whole(self, source: Source) -> str:
         return digest_of(self._walk.source(source))
+
+
+def _follows_files(source: Source) -> bool:
+    """A user's format may look at a row's index, or at other files than the row's own."""
+    return source.files_stand_alone and source.is_built_in
 
 
 def _is_rowwise(source: Source) -> bool:
