@@ -4,7 +4,7 @@ import os
 
 from jaxdata.storage.file import StorageOptions
 from jaxdata.storage.folder import Folder
-from jaxdata.views.cache.catalog import PREFIX, Catalog, catalogs_in
+from jaxdata.views.cache.catalog import Catalog, catalogs_in, is_index
 from jaxdata.views.cache.making import PART
 from jaxdata.views.cache.parts import PartStore
 from jaxdata.views.cache.view import Loaded
@@ -20,7 +20,7 @@ def load(path: str | os.PathLike[str], *, storage_options: StorageOptions = None
         storage_options: Settings for the file system behind a URL.
     """
     place = Folder.at(path, storage_options)
-    if place.name.startswith(PREFIX) and (file := place.parent.file(place.name)):
+    if is_index(place.name) and (file := place.parent.file(place.name)):
         return SourceDataset(Loaded(PartStore(place.parent, Catalog.read(file))))
     own = catalogs_in(place)
     folders = [place] if own else [place / name for name in place.folders()]

@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING, Self
 
 from jaxdata.storage.atomic import atomic_write, lock_of, staging
 from jaxdata.storage.file import File, LocalFile, StorageOptions
-from jaxdata.storage.urls import is_url, shown
+from jaxdata.storage.urls import is_url, shown, split_query
 
 if TYPE_CHECKING:
     from jaxdata.storage.remote import Remote
@@ -28,9 +28,14 @@ class Folder(ABC):
     @staticmethod
     def at(path: str | os.PathLike[str], options: StorageOptions) -> "Folder":
         text = os.fspath(path).removeprefix("file://")
-        if is_url(text):
-            return _Bucket(text.rstrip("/"), options=options)
-        return _Disk(str(Path(text).expanduser().absolute()))
+        if not is_url(text):
+            return _Disk(str(Path(text).expanduser().absolute()))
+        if split_query(text)[1]:
+            raise ValueError(
+                f"The URL of a folder cannot have parameters, as {shown(split_query(text)[0])}?... "
+                "has. Pass credentials in storage_options."
+            )
+        return _Bucket(text.rstrip("/"), options=options)
 
     def __truediv__(self, name: str) -> Self:
         return replace(self, address=f"{self.address}/{name}")
@@ -72,9 +77,9 @@ class Folder(ABC):
         with self.creating(name) as stream:
             stream.write(content)
 
+    @abstractmethod
     def writing(self, turn: str) -> AbstractContextManager[Self]:
         """Gives this folder, ready for large files. On a disk, jobs with one `turn` queue."""
-        return nullcontext(self)
 
     def check_reachable(self) -> None:  # noqa: B027
         """Raises in a worker that has another folder under this path."""
@@ -155,9 +160,17 @@ class _Bucket(Folder):
         urls = (f"{self.address}/{name}" for name in names)
         return list(map(self._place.file_of_any_version, urls, sizes))
 
+    def writing(self, turn: str) -> AbstractContextManager[Self]:
+        if self.address.lower().startswith(("http://", "https://")):
+            raise ValueError(f"{self} is on a web server. Write to a disk or a bucket.")
+        return nullcontext(self)
+
     @contextmanager
     def creating(self, name: str) -> Iterator[IO[bytes]]:
         with tempfile.NamedTemporaryFile(prefix="jaxdata-") as stream:
             yield stream
             stream.flush()
-            self._place.upload(stream.name, f"{self.address}/{name}")
+            try:
+                self._place.upload(stream.name, f"{self.address}/{name}")
+            except FileNotFoundError:
+                raise FileNotFoundError(f"There is no bucket for {self}. Make it first.") from None

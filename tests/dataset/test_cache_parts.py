@@ -301,6 +301,18 @@ def test_load_says_what_is_there_instead(tmp_path):
         jd.load(Path(__file__).parents[1] / "fixtures" / "caches" / "0.2.0")
 
 
+def test_a_url_that_cannot_hold_a_cache_is_refused(s3_options, tmp_path):
+    rows = jd.from_arrays(np.arange(9))
+    with pytest.raises(FileNotFoundError, match="no bucket for s3://missing/"):
+        rows.cache("s3://missing/caches", storage_options=s3_options)
+    with WebServer(tmp_path) as server:
+        with pytest.raises(ValueError, match="on a web server"):
+            rows.cache(f"{server.url}/caches")
+        with pytest.raises(ValueError, match="cannot have parameters") as caught:
+            jd.load(f"{server.url}/caches?token=SESAME")
+    assert "SESAME" not in str(caught.value)
+
+
 def partition(path, number):
     (path := path.parent / f"day={number}" / "x.parquet").parent.mkdir()
     pq.write_table(pa.table({"x": np.arange(9)}), path)

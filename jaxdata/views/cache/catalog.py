@@ -20,7 +20,7 @@ from jaxdata.views.cache.columns import ColumnType, damaged, unified
 from jaxdata.views.cache.part import VERSION, Footer, table_bytes
 
 PREFIX = "index-"
-_NAME = PREFIX + "[0-9a-f]{16}"
+is_index = re.compile(PREFIX + "[0-9a-f]{16}").fullmatch
 _MOST_VALUES = 1 << 50
 
 
@@ -143,7 +143,7 @@ class Catalog:
 def catalogs_in(folder: Folder) -> list[Catalog]:
     """Those of a folder, which may as well hold a user's "index-1.html"."""
     files = folder.files(PREFIX).items()
-    return [Catalog.read(file) for name, file in files if re.fullmatch(_NAME, name)]
+    return [Catalog.read(file) for name, file in files if is_index(name)]
 
 
 def _require(condition: Any) -> None:

@@ -86,7 +86,7 @@ class Inputs:
             for event, name in seen
             if name in changing or self._is_output(f"{event} {name}")
         ]
-        filled = {os.path.dirname(path) for path in self._writes}
+        filled = self._filled()
         skipped += [(e, n) for e, n in seen if e == "folder" and os.path.abspath(n) in filled]
         return Inputs, (self._own_files, skipped)
 
@@ -164,6 +164,10 @@ class Inputs:
             self._writes |= each._writes
         return True
 
+    def _filled(self) -> set[str]:
+        """The folders that the functions have written to."""
+        return {os.path.dirname(path) for path in list(self._writes)}
+
     def _is_output(self, subject: str) -> bool:
         if not self._writes:
             return False
@@ -174,10 +178,11 @@ class Inputs:
 
     def changed(self) -> list[str]:
         """What has changed since it was read, other than through the functions themselves."""
-        files = {f"file {path}": version for path, version in self._versions.items()}
-        states = {s: state for s, state in self._states.items() if not s.startswith("content ")}
+        files = {f"file {path}": version for path, version in self._versions.copy().items()}
+        # Copies, since threads may still be at work after Ctrl-C.
+        states = {s: v for s, v in self._states.copy().items() if not s.startswith("content ")}
         changed = [s for s, state in (states | files).items() if state_of(s) != state]
-        logs, filled = _open_for_writing(), {os.path.dirname(path) for path in self._writes}
+        logs, filled = _open_for_writing(), self._filled()
         for subject in list(changed):
             kind, _, name = subject.partition(" ")
             is_log = kind == "file" and ("read", name) not in self._seen and _inode(name) in logs
