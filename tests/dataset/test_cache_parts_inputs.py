@@ -55,6 +55,13 @@ def test_the_variables_that_workers_are_given_do_not_count():
     assert cached[8] == 8
 
 
+def test_another_number_of_threads_costs_no_second_cache(monkeypatch):
+    for threads in "12":
+        monkeypatch.setenv("OMP_NUM_THREADS", threads)
+        ROWS[:9].map(lambda n: n if os.getenv("OMP_NUM_THREADS") else 0).cache("caches")
+    assert len(list(Path().glob("caches/*/index-*"))) == 1
+
+
 def test_a_log_that_only_workers_write_costs_no_second_cache():
     def logged(n):
         if n == 1:

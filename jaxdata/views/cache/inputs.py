@@ -25,9 +25,9 @@ _MOST_BYTES_HASHED = 64 << 20
 # Caches, their locks and sidecars, which may lie in a folder that a function lists.
 _OURS = re.compile(r"^[0-9a-f]{16}((\.\d+)?\.lock)?$|\.jd(partial|index)$")
 # Clusters give each job another scratch folder, readline sets a terminal's size behind Python's
-# back, and we give each worker its share of the machine.
+# back, and we and Ray give each worker its share of the machine.
 _is_local_variable = re.compile(
-    "|".join(["TMPDIR", "TEMP", "TMP", "LINES", "COLUMNS", "JAXDATA_.*", *WITHOUT_ACCELERATORS])
+    "|".join([r"TMPDIR|TEMP|TMP|LINES|COLUMNS|JAXDATA_\w+|\w+_NUM_THREADS", *WITHOUT_ACCELERATORS])
 ).fullmatch
 _SYSTEM = ("/proc/", "/sys/", "/dev/")
 # A record that never holds, for parts that may be of two versions of a file.
