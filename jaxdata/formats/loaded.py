@@ -4,7 +4,7 @@ import os
 
 from jaxdata.storage.file import StorageOptions
 from jaxdata.storage.folder import Folder
-from jaxdata.views.cache.catalog import PREFIX, Catalog
+from jaxdata.views.cache.catalog import Catalog, catalogs_in, is_index
 from jaxdata.views.cache.making import PART
 from jaxdata.views.cache.parts import PartStore
 from jaxdata.views.cache.view import Loaded
@@ -20,19 +20,17 @@ def load(path: str | os.PathLike[str], *, storage_options: StorageOptions = None
         storage_options: Settings for the file system behind a URL.
     """
     place = Folder.at(path, storage_options)
-    if place.name.startswith(PREFIX) and (file := place.parent.file(place.name)):
+    if is_index(place.name) and (file := place.parent.file(place.name)):
         return SourceDataset(Loaded(PartStore(place.parent, Catalog.read(file))))
-    folders = [place] if place.files(PREFIX) else [place / name for name in place.folders()]
-    found = {
-        (folder, name): Catalog.read(file)
-        for folder in folders
-        for name, file in folder.files(PREFIX).items()
-    }
-    # One that has grown by more shards stands for the earlier ones.
-    parts = {key: {(key[0], name) for name in catalog.names} for key, catalog in found.items()}
-    latest = [key for key in found if not any(parts[key] < other for other in parts.values())]
+    own = catalogs_in(place)
+    folders = [place] if own else [place / name for name in place.folders()]
+    found = {(folder, each.name): each for folder in folders for each in own or catalogs_in(folder)}
+    outgrown = {(folder, name) for (folder, _), each in found.items() for name in each.grown_from}
+    latest = [key for key in found if key not in outgrown]
     if len(latest) > 1:
-        choices = ", ".join(str(folder / name) for folder, name in latest)
+        choices = ", ".join(
+            f"{f / name} ({found[f, name].rows.sum():,} rows)" for f, name in latest
+        )
         raise ValueError(f"{place} holds {len(latest)} caches. Pass one of them: {choices}.")
     if not latest:
         raise FileNotFoundError(_why_none(place, [place, *folders]))

@@ -1,6 +1,7 @@
 """A finished cache's index: its parts in order, and what it was made from."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Self
@@ -13,11 +14,13 @@ from jaxdata.core.lists import ListKey, list_key
 from jaxdata.errors import DataError
 from jaxdata.indices import Indices, starts_of
 from jaxdata.storage.file import File
+from jaxdata.storage.folder import Folder
 from jaxdata.storage.index_file import decode, encode
 from jaxdata.views.cache.columns import ColumnType, damaged, unified
 from jaxdata.views.cache.part import VERSION, Footer, table_bytes
 
 PREFIX = "index-"
+is_index = re.compile(PREFIX + "[0-9a-f]{16}").fullmatch
 _MOST_VALUES = 1 << 50
 
 
@@ -32,6 +35,7 @@ class Catalog:
         tabled: Whether each column has a table there.
         data: Digests of the data that it was made from.
         inputs: The state of each file and variable that the functions read.
+        grown_from: The indexes that were there before it, and all of whose parts it has.
     """
 
     names: Sequence[str]
@@ -47,6 +51,7 @@ class Catalog:
     substituted: Indices
     data: dict[str, Any]
     inputs: dict[str, str]
+    grown_from: Sequence[str] = ()
     # That of its own file.
     name: str = ""
 
@@ -121,6 +126,7 @@ class Catalog:
         _require(all(name.startswith("part-") and name[5:].isalnum() for name in self.names))
         _require(sorted(jax.tree.leaves(self.numbers)) == list(range(columns)))
         _require(isinstance(self.data, dict) and isinstance(self.inputs, dict))
+        _require(all(isinstance(name, str) for name in self.grown_from))
         _require(self.classes is None or isinstance(self.classes, list))
         for number, layout in enumerate(self.layouts):
             layout.check()
@@ -132,6 +138,12 @@ class Catalog:
                     even.all() and (own == layout.shape).all() and math.prod(layout.shape) >= 0
                 )
         _require(self.tabled.max() <= 1 and np.all(self.extents()[:, -1] < self.sizes))
+
+
+def catalogs_in(folder: Folder) -> list[Catalog]:
+    """Those of a folder, which may as well hold a user's "index-1.html"."""
+    files = folder.files(PREFIX).items()
+    return [Catalog.read(file) for name, file in files if is_index(name)]
 
 
 def _require(condition: Any) -> None:
