@@ -23,7 +23,9 @@ from jaxdata.storage.file import File
 from jaxdata.storage.inflate import Inflater
 
 # Threads ask for pieces a little out of order. A cursor further behind is another reader's.
-_REACH = 4
+_REACH = 12
+# A read that starts within these first pieces of a file is no jump.
+_HEAD = 4
 _FETCHES_AHEAD = 3
 _STEP_BYTES = 1 << 20
 # Each takes a descriptor. An order reads up to 256 files at a time.
@@ -84,7 +86,7 @@ class ZstdReader:
                 return content
             at, cursor = self._nearest(number, piece)
             copy = self._copies.get(number)
-            if not (copy or cursor) and piece > _REACH:
+            if not (copy or cursor) and piece > _HEAD:
                 self._jumps[number] += 1
                 copy = self._copied(number) if self._jumps[number] > 1 else None
             if not copy:
@@ -101,8 +103,8 @@ class ZstdReader:
 
     def _inflate(self, number: int, piece: int, at: int, cursor: Inflater | None) -> bytes:
         file, borders = self._files[number], self._borders[number]
+        first = at if cursor or piece <= _HEAD else piece
         cursor = cursor or Inflater(file, "zstd")
-        first = at if piece - at <= _REACH else piece
         while left := int(borders[first]) - cursor.position:
             _exactly(file, cursor, min(left, _STEP_BYTES))
         cursor.pieces_ahead = _FETCHES_AHEAD
