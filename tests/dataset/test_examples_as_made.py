@@ -270,3 +270,25 @@ def test_a_batch_of_blanks_is_the_same_however_many_are_read_together(blank, val
     alone = [rows.get_batch(range(n, n + 8))["v"] for n in range(0, 120, 8)]
     found = [batch["v"] for batch in jd.Loader(rows, 8)]
     assert list(map(np.shape, found)) == list(map(np.shape, alone))
+
+
+@pytest.mark.parametrize("join", [jd.concat, lambda parts: jd.mix(parts, [1, 1], length=8)])
+@pytest.mark.parametrize("values", [("a", ["a", "b"]), ([], "a"), ({"in": "a"}, {"in": ["a"]})])
+def test_a_list_of_text_stays_a_list_beside_rows_of_plain_text(join, values, tmp_path):
+    parts = []
+    for number, value in enumerate(values):
+        (path := tmp_path / f"{number}.jsonl").write_text(f"{json.dumps({'tags': value})}\n" * 4)
+        parts.append(jd.jsonl(path))
+    shown = join(parts).map(lambda row: repr(row["tags"]))
+    together = shown.get_batch(range(8)).tolist()
+    assert set(together) == set(map(repr, values))
+    assert together == [shown.get_batch([row])[0] for row in range(8)]
+
+
+def test_examples_stay_as_made_beside_a_table_with_lists_of_text(tmp_path):
+    rows = [{"tags": ["a"], "ids": [1, 2]}, {"tags": ["a", "b"], "ids": [3, 4]}]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    table = jd.parquet(tmp_path / "rows.parquet", shapes={"ids": [2]})
+    joined = jd.concat([jd.from_source(rows), table])
+    assert joined.map(repr).get_batch(range(4))[:2].tolist() == list(map(repr, rows))
+    assert joined[1] == rows[1]
