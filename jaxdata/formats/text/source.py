@@ -120,6 +120,11 @@ class _Rows(ArrowRows, ShardedFiles):
         self._pieces = PieceReader(files, indexes, self.cache)
         self.lookahead = self._pieces.ranges.lookahead(self.size)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker derives the tables by itself, which are several times their summaries' size."""
+        settings = self.schema, self.columns, self.row_bytes
+        return _Rows, (self.syntax, self.files, self.indexes, *settings)
+
     def converted(self, request: Request) -> list[Array]:
         request.report.bytes_used += len(request) * self._text_bytes // max(self.size, 1)
         *arrays, codes, lines = self.cache.take(request, partial(self._load, request))
