@@ -98,7 +98,7 @@ class _Marked(_Listed):
         return None if (twin := for_examples(self.child)) is self.child else twin
 
     def example(self, index: int) -> Any:
-        return (super() if self.uncollated is None else self.child).example(index)
+        return super().example(index) if self.uncollated is None else self.child.example(index)
 
     @cached_property
     def spec(self) -> Any:

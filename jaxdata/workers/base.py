@@ -18,6 +18,7 @@ Task: TypeAlias = tuple[Any, ...]
 
 # A child that imports JAX or PyTorch would take the accelerator.
 WITHOUT_ACCELERATORS = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+# These change what a map that calls JAX returns.
 _JAX_SETTINGS = ("jax_enable_x64", "jax_default_prng_impl", "jax_threefry_partitionable")
 _LEAST_BYTES_APART = 16 << 10
 
@@ -104,16 +105,12 @@ class Workers(ABC):
         """What starts one worker for a pickled job, without waiting. Any thread may call that."""
 
 
-def jax_settings() -> dict[str, Any]:
-    """Those that change what a map which calls JAX returns."""
-    return {name: value for name, value in jax.config.values.items() if name in _JAX_SETTINGS}
-
-
 def pickled_job(job: Callable[..., Any]) -> bytes:
     import cloudpickle
 
+    settings = {name: value for name, value in jax.config.values.items() if name in _JAX_SETTINGS}
     try:
-        return pickle.dumps((_release(), cloudpickle.dumps(job)))
+        return pickle.dumps((_release(), settings, cloudpickle.dumps(job)))
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(
             f"Workers need a copy of the dataset and of all that its functions refer to: {error}. "
@@ -130,12 +127,14 @@ class Runner:
 
     def load(self, job: bytes) -> Reply:
         def load() -> None:
-            release, content = pickle.loads(job)
+            release, settings, content = pickle.loads(job)
             if release != _release():
                 raise RuntimeError(
                     f"A worker has jaxdata {_release()}, and the program has {release}. "
                     "Install the same release on every node."
                 )
+            for name, value in settings.items():
+                jax.config.update(name, value)
             self._job = pickle.loads(content)
 
         return _reply(load)

@@ -26,16 +26,7 @@ import numpy as np
 from jaxdata.indices import Array
 from jaxdata.runtime.budget import worker_environment
 from jaxdata.runtime.buffers import empty, reusing
-from jaxdata.workers.base import (
-    WITHOUT_ACCELERATORS,
-    Died,
-    Reply,
-    Runner,
-    Task,
-    Worker,
-    Workers,
-    jax_settings,
-)
+from jaxdata.workers.base import WITHOUT_ACCELERATORS, Died, Reply, Runner, Task, Worker, Workers
 
 _SECONDS_TO_END = 10
 _SOCKET_BYTES = 4 << 20
@@ -52,8 +43,7 @@ class Processes(Workers):
         self.count = count
 
     def starter(self, job: bytes) -> Callable[[], Worker]:
-        settings = {name.upper(): str(value) for name, value in jax_settings().items()}
-        environment = os.environ | settings | WITHOUT_ACCELERATORS | worker_environment(self.count)
+        environment = os.environ | WITHOUT_ACCELERATORS | worker_environment(self.count)
         return partial(_Process, job, environment)
 
 

@@ -12,16 +12,7 @@ import jax
 from jaxdata.errors import import_extra, whole_number
 from jaxdata.runtime import budget
 from jaxdata.runtime.limits import usable_cores
-from jaxdata.workers.base import (
-    WITHOUT_ACCELERATORS,
-    Died,
-    Reply,
-    Runner,
-    Task,
-    Worker,
-    Workers,
-    jax_settings,
-)
+from jaxdata.workers.base import WITHOUT_ACCELERATORS, Died, Reply, Runner, Task, Worker, Workers
 
 # A team restarts its own workers, and needs their replies in order.
 _OUR_OPTIONS = ("max_restarts", "max_task_retries", "max_concurrency", "name", "lifetime")
@@ -54,7 +45,7 @@ class Ray(Workers):
         kind = ray.remote(_Actor).options(**self._options)
         cores = self.options.get("num_cpus") or 1
         chosen = budget.chosen_environment(self.count)
-        return partial(_Handle, kind, ray.put(job), chosen, cores, jax_settings())
+        return partial(_Handle, kind, ray.put(job), chosen, cores)
 
     def __repr__(self) -> str:
         options = "".join(f", {name}=..." for name in self.options)
@@ -62,14 +53,10 @@ class Ray(Workers):
 
 
 class _Actor(Runner):
-    def start(
-        self, job: bytes, chosen: dict[str, str], cores: float, settings: dict[str, Any]
-    ) -> Reply:
+    def start(self, job: bytes, chosen: dict[str, str], cores: float) -> Reply:
         share = budget.worker_environment(max(round(usable_cores() / cores), 1))
         os.environ.update(WITHOUT_ACCELERATORS | share | chosen)
-        # JAX has read its variables already.
-        for name, value in (settings | {"jax_platforms": "cpu"}).items():
-            jax.config.update(name, value)
+        jax.config.update("jax_platforms", "cpu")  # JAX has read its variables already.
         return self.load(job)
 
 
