@@ -241,6 +241,8 @@ def test_a_hugging_face_cast_that_is_not_applied_is_refused(datasets, table):
 
 
 def test_hugging_face_json_is_parsed(datasets):
+    if not hasattr(datasets, "Json"):
+        pytest.skip("this release of datasets has no Json")
     calls = [{"role": "user"}, {"role": "tool", "arguments": {"x": [1, "a"]}}]
     rows = [{"messages": calls[:n], "extra": calls[n - 1]} for n in (1, 2)]
     features = {"messages": datasets.List(datasets.Json()), "extra": datasets.Json()}
