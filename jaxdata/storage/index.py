@@ -134,6 +134,8 @@ class Indexer:
             if advise and (nbytes := sum(file.size for file in missing())) >= _MUCH_BYTES:
                 amount = f"{nbytes / 2**30:,.1f} GiB in {counted(len(missing()), 'file')}"
                 _advise(f"Scanning {amount} to count their rows", files)
+        # Threads would spend longer in handing over the GIL than in these scans.
+        found.update({file: self.scan(file) for file in missing() if self.is_quick(file)})
         scanned = missing()
         found.update(zip(scanned, _for_each(self._scanned, scanned, workers), strict=True))
         for file in scanned if workers else ():  # whose cache folder may be another
