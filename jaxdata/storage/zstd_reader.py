@@ -13,7 +13,6 @@ import weakref
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 from jaxdata.indices import Indices
 from jaxdata.runtime import budget
@@ -55,7 +54,7 @@ class ZstdReader:
     def __init__(
         self, files: Sequence[File], borders: Sequence[Indices], owner: budget.Holder
     ) -> None:
-        self._files, self._borders, self._owner = files, borders, owner
+        self._files, self._borders = files, borders
         self._locks = [Lock() for _ in files]
         self._copies: dict[int, _Copy] = {}
         # By file number and piece.
@@ -67,9 +66,6 @@ class ZstdReader:
         # The bytes of the copies that are being written.
         self._reads = self._promised = 0
         self._warned = False
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ZstdReader, (self._files, self._borders, self._owner)
 
     def prepare(self, number: int) -> None:
         """Starts to fetch the beginning of a file."""
