@@ -2,6 +2,7 @@
 
 import pickle
 import threading
+import weakref
 from itertools import islice
 
 import numpy as np
@@ -109,6 +110,8 @@ def test_the_pages_of_other_writers(real_files, monkeypatch):
 def test_a_shuffle_needs_a_page_of_each_group_and_slows_gently_with_less(
     write, monkeypatch, decoded, mib, most_decodes
 ):
+    # Datasets that earlier tests have left alive would take a share of the budget.
+    monkeypatch.setattr(budget, "_holders", weakref.WeakSet())
     monkeypatch.setenv("JAXDATA_READ_CACHE_MIB", str(mib))
     wanted = texts(12_800, 400)
     pages = {"data_page_size": 80_000, "use_dictionary": False, "row_group_size": 800}
