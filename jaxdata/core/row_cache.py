@@ -12,7 +12,7 @@ import numpy as np
 from jaxdata.core.batches import take_rows
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
-from jaxdata.indices import BLOCK_BYTES, Array, Indices, runs_at
+from jaxdata.indices import BLOCK_BYTES, Array, Indices, ranges, runs_at, starts_of
 from jaxdata.runtime import budget
 from jaxdata.runtime.buffers import empty, release, reserve
 from jaxdata.runtime.locks import Lock
@@ -60,6 +60,14 @@ class RowCache(budget.Holder):
         self._warned = False
         self._run_locks = [Lock() for _ in range(min(runs.max(initial=0) + 1, _MOST_LOCKS))]
         super().__init__(nbytes)
+
+    @classmethod
+    def of_table(cls, counts: Indices, piece_rows: int, row_bytes: int) -> "RowCache":
+        """For files with these `counts` of rows, each cut into pieces that load by themselves."""
+        pieces, firsts = -(-counts // piece_rows), starts_of(counts)
+        starts = firsts[:-1].repeat(pieces) + ranges(0 * pieces, pieces) * piece_rows
+        nbytes = int(firsts[-1]) * row_bytes
+        return cls(np.append(starts, firsts[-1]), np.arange(len(starts)), nbytes)
 
     def __reduce__(self) -> Any:
         return RowCache, (self.starts, self.runs, self.nbytes)

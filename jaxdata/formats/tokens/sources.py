@@ -214,9 +214,7 @@ class _ManyDocuments(_Documents):
     def __init__(self, shards: Sequence[Shard], indexes: Sequence[MegatronIndex]) -> None:
         super().__init__(shards, np.array([max(index.documents, 0) for index in indexes]))
         self._indexes = indexes
-        runs = -(-self.counts // _DOCUMENTS_A_RUN)
-        starts = self.file_starts[:-1].repeat(runs) + ranges(0 * runs, runs) * _DOCUMENTS_A_RUN
-        self._table = RowCache(np.append(starts, self.size), np.arange(len(starts)), 16 * self.size)
+        self._table = RowCache.of_table(self.counts, _DOCUMENTS_A_RUN, 16)
 
     def _token_ranges(self, indices: Indices) -> tuple[Indices, Indices]:
         fetched = {}

@@ -23,7 +23,7 @@ from jaxdata.views.cache.assembly import Assembly
 from jaxdata.views.cache.catalog import PREFIX, Catalog, catalogs_in
 from jaxdata.views.cache.fingerprint import Fingerprint, sample_of
 from jaxdata.views.cache.format_1 import FolderStore
-from jaxdata.views.cache.making import PART, Host, stored_inputs
+from jaxdata.views.cache.making import INPUTS, PART, Host, stored_inputs
 from jaxdata.views.cache.origins import Origins
 from jaxdata.views.cache.parts import PartStore
 from jaxdata.views.cache.stores import Store, in_memory
@@ -138,7 +138,7 @@ def _keyed(source: Source, folder: Folder, workers: Workers | None) -> tuple[Sto
         return PartStore(folder, catalog), sample
     if differences:
         raise refusal(differences[0])
-    if folder.folders() or not all(n.startswith((PART, PREFIX, "inputs-")) for n in folder.files()):
+    if folder.folders() or not all(n.startswith((PART, PREFIX, INPUTS)) for n in folder.files()):
         raise ValueError(f"{folder} is there already, and is no cache. Choose another key.")
     with folder.writing(_turn()) as ready:
         if not (catalog := finished()):

@@ -26,7 +26,7 @@ from jaxdata.views.cache.part import Footer, write_part
 from jaxdata.workers.base import Workers
 from jaxdata.workers.team import map_on
 
-PART, _INPUTS = "part-", "inputs-"
+PART, INPUTS = "part-", "inputs-"
 # The least time without a new part after which a host takes over from the others.
 _PATIENCE_SECONDS = 10.0
 _POLLS = 40
@@ -45,7 +45,7 @@ class Host(NamedTuple):
 
 def stored_inputs(folder: Folder, but: set[str] | None = None) -> list[dict[str, str]]:
     """The records of what the functions read while the folder's parts were made."""
-    files = [file for name, file in folder.files(_INPUTS).items() if name not in (but or ())]
+    files = [file for name, file in folder.files(INPUTS).items() if name not in (but or ())]
     records = []
     for file, content in zip(files, map_files(lambda file: file.read(), files), strict=True):
         try:
@@ -104,7 +104,7 @@ class Maker:
             new = dict(sorted(states.items() - self._stored))
             # Even an empty record tells that no file was named.
             if new or (self.inputs and not self.noted):
-                self.folder.write(name := _INPUTS + digest(new), json.dumps(new).encode())
+                self.folder.write(name := INPUTS + digest(new), json.dumps(new).encode())
                 self._stored.update(new.items())
                 self.noted.add(name)
 

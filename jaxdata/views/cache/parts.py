@@ -163,10 +163,7 @@ class _RaggedColumn(_Column):
         super().__init__(content, catalog, number, extents)
         self._counts, self._shapes = catalog.counts[:, number], catalog.shapes[number]
         self._is_tabled = catalog.tabled[:, number] > 0
-        pieces = -(-catalog.rows // _TABLE_ROWS)
-        starts = self._starts[:-1].repeat(pieces) + ranges(0 * pieces, pieces) * _TABLE_ROWS
-        nbytes = int(self._starts[-1]) * 8 * (1 + self.layout.rank)
-        self._table = RowCache(np.append(starts, self._starts[-1]), np.arange(len(starts)), nbytes)
+        self._table = RowCache.of_table(catalog.rows, _TABLE_ROWS, 8 * (1 + self.layout.rank))
 
     def _places(self, indices: Indices) -> list[Array]:
         """Each row's first value in its part, and its shape."""
