@@ -13,6 +13,7 @@ from jaxdata.display import show
 from jaxdata.errors import DataError
 from jaxdata.formats.array_record import array_record
 from jaxdata.formats.arrays.source import from_arrays
+from jaxdata.formats.audio import decode_audio
 from jaxdata.formats.canned import canned_images
 from jaxdata.formats.cifar import cifar10, cifar100
 from jaxdata.formats.example import infer_features
@@ -31,6 +32,7 @@ from jaxdata.formats.tfds import tfds
 from jaxdata.formats.tfrecord import tfrecord
 from jaxdata.formats.tokenized import tokenize
 from jaxdata.formats.tokens import tokens
+from jaxdata.formats.video import decode_video
 from jaxdata.formats.webdataset import webdataset
 from jaxdata.loader.loader import Loader
 from jaxdata.loader.prefetch import host_shard, prefetch
@@ -40,7 +42,9 @@ from jaxdata.storage.range_reader import Records
 from jaxdata.views.dataset import Dataset, concat
 from jaxdata.views.mix.source import mix
 from jaxdata.views.pack.source import pack
+from jaxdata.views.sample import sample
 from jaxdata.views.splits import Splits
+from jaxdata.views.windows import windows
 from jaxdata.workers.ray_actors import Ray
 from jaxdata.writers.array_writer import ArrayWriter
 from jaxdata.writers.tfrecord import write_tfrecord
@@ -74,7 +78,9 @@ __all__ = [
     "cifar100",
     "concat",
     "csv",
+    "decode_audio",
     "decode_images",
+    "decode_video",
     "fashion_mnist",
     "features",
     "files",
@@ -92,6 +98,7 @@ __all__ = [
     "parquet",
     "prefetch",
     "read_idx",
+    "sample",
     "show",
     "text",
     "tfds",
@@ -99,5 +106,6 @@ __all__ = [
     "tokenize",
     "tokens",
     "webdataset",
+    "windows",
     "write_tfrecord",
 ]

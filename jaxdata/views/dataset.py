@@ -33,6 +33,7 @@ from jaxdata.views.filter import filtered
 from jaxdata.views.maps import Map, MapBatch, RandomMap, for_examples
 from jaxdata.views.subset import Subset
 from jaxdata.views.summary import facts_of, size_of
+from jaxdata.views.unnest import unnested
 from jaxdata.views.wrapper import Wrapper
 from jaxdata.workers import workers_of
 from jaxdata.workers.base import Workers
@@ -164,6 +165,13 @@ class Dataset(ABC):
         By default those are the column's distinct values, sorted, and it is read now to find them.
         """
         return SourceDataset(encoded(source_of(self), column, classes))
+
+    def unnest(self, column: str, id_column: str | None = None) -> "Dataset":
+        """Each element of the sequences in `column` as a row, such as the steps of an episode.
+
+        `id_column` names a new column, which holds the number of the row that each came from.
+        """
+        return SourceDataset(unnested(source_of(self), column, id_column))
 
     def map(self, fn: Callable[[Any], Any]) -> "Dataset":
         """Applies `fn` to each example as it is read."""

@@ -1,0 +1,7 @@
+"""`decode_video`."""
+
+from typing import Any
+
+
+def decode_video(*arguments: Any) -> Any:
+    raise NotImplementedError

@@ -1,0 +1,7 @@
+"""`sample`."""
+
+from typing import Any
+
+
+def sample(*arguments: Any) -> Any:
+    raise NotImplementedError

@@ -1,0 +1,7 @@
+"""`unnested`."""
+
+from typing import Any
+
+
+def unnested(*arguments: Any) -> Any:
+    raise NotImplementedError

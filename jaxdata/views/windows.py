@@ -1,0 +1,7 @@
+"""`windows`."""
+
+from typing import Any
+
+
+def windows(*arguments: Any) -> Any:
+    raise NotImplementedError
