@@ -42,6 +42,7 @@ from jaxdata.storage.range_reader import Records
 from jaxdata.views.dataset import Dataset, concat
 from jaxdata.views.mix.source import mix
 from jaxdata.views.pack.source import pack
+from jaxdata.views.pad import pad
 from jaxdata.views.sample import sample
 from jaxdata.views.splits import Splits
 from jaxdata.views.windows import windows
@@ -95,6 +96,7 @@ __all__ = [
     "mix",
     "mnist",
     "pack",
+    "pad",
     "parquet",
     "prefetch",
     "read_idx",

@@ -19,10 +19,12 @@ from jaxdata.core.view import Route, View
 from jaxdata.indices import Array, Indices
 from jaxdata.runtime import budget
 from jaxdata.runtime.lazy import cached_property
+from jaxdata.views.lengths import as_dict
 from jaxdata.views.pack.plan import Segments
 from jaxdata.views.pack.planning import Census, make_plan
 from jaxdata.views.pack.rules import ROWS_A_GROUP, Rule
-from jaxdata.views.pack.sequences import as_dict, flatten, lengths_of, sequence_lengths
+from jaxdata.views.pack.sequences import example_lengths, flatten, sequence_lengths
+from jaxdata.views.ragged import blank_of
 from jaxdata.workers.base import Workers
 
 
@@ -48,7 +50,7 @@ class Joining(View):
     ) -> None:
         check_fixed(child, self.call)
         # Lengths from anywhere else are checked against the examples as those are read.
-        lengths, self._lengths_are_sure = lengths_of(child, declared, self.call, workers)
+        lengths, self._lengths_are_sure = example_lengths(child, declared, self.call, workers)
         self.length = rule.length
         self.plan, self.census = make_plan(
             child, lengths, rule, check, workers, self._lengths_are_sure, shares_plan
@@ -57,7 +59,7 @@ class Joining(View):
         first = Request.direct(self.plan.group_examples[:1], self.call)
         batch = as_dict(child.get(first))
         sequence_lengths(child, first, batch)
-        self.blanks = jax.tree.map(_blank, batch)
+        self.blanks = jax.tree.map(lambda column: blank_of(column[0]), batch)
 
     def row_key(self) -> Any:
         return [self.length, *self.plan.row_key()]
@@ -134,8 +136,3 @@ class Joining(View):
 
 def _route(segments: Segments) -> Route:
     return Route(segments.examples, np.repeat(np.arange(len(segments.counts)), segments.counts))
-
-
-def _blank(column: Array) -> Array:
-    row = np.asarray(column[0])
-    return row[:0].astype(row.dtype.newbyteorder("="))

@@ -1,26 +1,19 @@
 """Makes a plan. For many examples it is only outlined, once, and the outline is stored."""
 
-import logging
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdata.core.source import Source, tree_of
-from jaxdata.hashing import digest
+from jaxdata.core.source import Source
 from jaxdata.indices import Indices, runs_at, starts_of
 from jaxdata.progress import progress_bar
 from jaxdata.runtime.limits import usable_cores
 from jaxdata.runtime.threads import ordered_map
-from jaxdata.storage.atomic import atomic_write
-from jaxdata.storage.cache_folder import cache_folder
-from jaxdata.storage.file import File
-from jaxdata.storage.index_file import SIDECAR_SUFFIX, decode, encode
-from jaxdata.views.cache.tree import DataWalk, digest_of
+from jaxdata.views.kept import Home
+from jaxdata.views.lengths import WAITING_THREADS
 from jaxdata.views.pack.plan import LazyPlan, Lengths, Outline, Plan, WholePlan
 from jaxdata.views.pack.rules import Rule
 from jaxdata.workers.base import Workers
@@ -29,11 +22,6 @@ from jaxdata.workers.team import map_on
 # Saved states depend on it.
 MOST_PLANNED_WHOLE = 1 << 22
 _EXAMPLES_A_MARK, _EXAMPLES_A_TASK, _MOST_GROUPS_A_TASK = 1 << 12, 1 << 19, 1 << 9
-# Lengths may come from a bucket.
-_WAITING_THREADS = 6
-_VERSION = 1
-
-_log = logging.getLogger("jaxdata")
 
 
 class Census(NamedTuple):
@@ -65,14 +53,15 @@ def make_plan(
         known = lengths(np.arange(source.size))
         check(census := _count(rule, known.take, 0, source.size)[0])
         return WholePlan.of(rule, known), census
-    home = _Home.of(source, rule, shares) if is_own else None
+    home = Home.of(source, "plan", rule.key(), shares) if is_own else None
     if found := home and home.read():
-        check(found[1])
+        outline = Outline(*found["outline"])
+        check(census := Census(*found["census"]))
     else:
-        found = _outlined(source.size, lengths, rule, check, workers if is_own else None)
+        outline, census = _outlined(source.size, lengths, rule, check, workers if is_own else None)
         if home:
-            home.write(*found)
-    return LazyPlan(rule, lengths, found[0]), found[1]
+            home.write({"outline": np.stack(outline), "census": census})
+    return LazyPlan(rule, lengths, outline), census
 
 
 def _count(rule: Rule, lengths: Lengths, start: int, stop: int) -> tuple[Census, Indices]:
@@ -109,7 +98,7 @@ def _outlined(
         done = (
             map_on(workers, work, tasks)
             if workers
-            else ordered_map(lambda task: work(*task), tasks, usable_cores() + _WAITING_THREADS)
+            else ordered_map(lambda task: work(*task), tasks, usable_cores() + WAITING_THREADS)
         )
         results = []
         with progress_bar(label, len(tasks), " runs") as bar:
@@ -136,50 +125,3 @@ def _outlined(
     rows, segments, examples, before = np.concatenate(run("Planning", _outline, tasks), axis=1)
     ends = np.append(examples, size), np.append(before, census.kept)
     return Outline(starts_of(rows), starts_of(segments), *ends), census
-
-
-class _Home(NamedTuple):
-    """Where an outline is kept: beside the data, or else in this machine's cache folder."""
-
-    anchor: File
-    name: str
-    writes_beside: bool
-
-    @classmethod
-    def of(cls, source: Source, rule: Rule, shares: bool) -> "_Home | None":
-        data = digest_of((walk := DataWalk()).source(source))
-        name = f".plan-{digest([data, rule.key()])}{SIDECAR_SUFFIX}"
-        for node in () if walk.objects else tree_of(source):
-            if node.anchor:  # A cache has none of the user's files.
-                return cls(node.anchor, name, shares or not node.files)
-        return None
-
-    @property
-    def _local(self) -> Path:
-        return cache_folder() / "plans" / self.name[1:]
-
-    def read(self) -> tuple[Outline, Census] | None:
-        if found := self._decoded(partial(self.anchor.read_beside, self.name)):
-            return found
-        if (found := self._decoded(self._local.read_bytes)) and self.writes_beside:
-            self.write(*found)
-        return found
-
-    def _decoded(self, read: Callable[[], bytes | None]) -> tuple[Outline, Census] | None:
-        with suppress(FileNotFoundError, NotADirectoryError, KeyError, TypeError, ValueError):
-            label, found = decode(read() or b"")
-            if label == {"version": _VERSION, "name": self.name}:
-                return Outline(*found["outline"]), Census(*found["census"])
-        return None
-
-    def write(self, outline: Outline, census: Census) -> None:
-        found = {"outline": np.stack(outline), "census": census}
-        content = encode({"version": _VERSION, "name": self.name}, found)
-        try:
-            if self.writes_beside:
-                self.anchor.write_beside(self.name, content)
-                return
-        except (OSError, RuntimeError) as error:
-            _log.warning("Other machines must plan these rows again: %s", error)
-        with suppress(OSError), atomic_write(self._local) as stream:
-            stream.write(content)

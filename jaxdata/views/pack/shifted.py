@@ -10,7 +10,8 @@ from jaxdata.core.batches import Batch, objects
 from jaxdata.core.request import Request
 from jaxdata.core.view import View
 from jaxdata.indices import Array, Indices
-from jaxdata.views.pack.sequences import as_dict, sequence_lengths
+from jaxdata.views.lengths import as_dict
+from jaxdata.views.pack.sequences import sequence_lengths
 
 
 class Shifted(View):

@@ -1,7 +1,6 @@
 """Whole examples packed into rows of one length."""
 
 import logging
-import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Self
@@ -25,6 +24,7 @@ from jaxdata.views.pack.plan import WholePlan
 from jaxdata.views.pack.planning import Census
 from jaxdata.views.pack.rules import Overlong, Packing
 from jaxdata.views.pack.shifted import Shifted
+from jaxdata.views.ragged import padded
 from jaxdata.workers import workers_of
 from jaxdata.workers.base import Workers
 
@@ -113,21 +113,16 @@ class Packed(Joining):
         return "pack-1", self.row_key(), self.pads
 
     def read(self, request: Request) -> Batch:
-        from jaxdata.views.pack.kernels import lay_out, number_segments
+        from jaxdata.views.pack.kernels import number_segments
 
         flats, segments, fills = self.joined(request)
         shape = len(request), self.length
 
-        def column(flat: Array, pad: Array) -> Array:
-            rows = empty((*shape, *flat.shape[1:]), flat.dtype)
-            # As plain words, so that one kernel serves every dtype of that size.
-            word, width = f"u{flat.itemsize}", math.prod(flat.shape[1:])
-            out = rows.reshape(len(rows), -1).view(word)
-            lay_out(flat.reshape(-1).view(word), fills * width, pad.view(word), out)
-            return rows
-
         with request.report.stage("decode"):
-            columns = map(column, jax.tree.leaves(flats), self.pads)
+            columns = [
+                padded(flat, fills, self.length, pad)
+                for flat, pad in zip(jax.tree.leaves(flats), self.pads, strict=True)
+            ]
             batch = jax.tree.unflatten(jax.tree.structure(self.blanks), columns)
             batch.update({name: empty(shape, np.int32) for name in _ADDED})
             number_segments(

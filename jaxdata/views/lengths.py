@@ -1,0 +1,188 @@
+"""How long the rows of ragged columns are: as the format says, or measured once and kept."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata.core.batches import TEXT_OR_OBJECT_KINDS, Batch, column_name
+from jaxdata.core.one_pass import check_fixed, one_pass
+from jaxdata.core.request import Request
+from jaxdata.core.selection import Selection
+from jaxdata.core.source import ENDLESS, Source
+from jaxdata.core.stored import Stored
+from jaxdata.core.view import Select, View
+from jaxdata.indices import Array, Indices
+from jaxdata.runtime.limits import usable_cores
+from jaxdata.runtime.threads import ordered_map
+from jaxdata.views.cache.fingerprint import sampled_rows
+from jaxdata.views.kept import Home
+from jaxdata.views.substitute import Substituting
+from jaxdata.workers.base import Workers
+
+# Lengths may come from a bucket.
+WAITING_THREADS = 6
+_ROWS_A_TASK = 1 << 18
+_ROWS_SAMPLED = 32
+
+
+def lengths_of(
+    source: Source,
+    columns: Sequence[str],
+    workers: Workers | None = None,
+    call: str = "measuring lengths",
+) -> Array:
+    """Each row's length in each column, as (columns, rows) in the smallest unsigned dtype.
+
+    Args:
+        columns: Full names, such as "steps/action".
+        call: What needs the lengths, for errors.
+    """
+    if not (source.size and columns):
+        return np.zeros((len(columns), source.size), np.uint8)
+    source = with_names(source)
+    if source.size == ENDLESS:
+        check_fixed(source, call)
+    tellers = {name: teller_of(source, name) for name in columns}
+    found = {name: _told(teller) for name, teller in tellers.items() if teller}
+    if unknown := [name for name in tellers if name not in found]:
+        found |= zip(unknown, _measured(source, unknown, workers, call), strict=True)
+    return np.stack([found[name] for name in columns])
+
+
+def sequence_columns(source: Source) -> list[str]:
+    """The full names of the ragged columns of numbers."""
+    if not source.size:
+        return []
+    source = with_names(source)
+    rows = np.zeros(1, np.int64)
+    if source.may_draw:  # Users' code declares nothing, so only rows that differ show it.
+        rows = (
+            np.arange(min(source.size, _ROWS_SAMPLED)) if source.mixture else sampled_rows(source)
+        )
+    elif not any(leaf.dtype == object for leaf in jax.tree.leaves(source.spec)):
+        return []
+    sample = columns_of(source.get(Request.direct(rows)))
+    ragged = {name: column for name, column in sample.items() if column.dtype == object}
+    return [name for name, column in ragged.items() if all(map(_holds_numbers, column))]
+
+
+def _holds_numbers(row: Any) -> bool:
+    is_array = isinstance(row, np.ndarray) and row.ndim > 0
+    return is_array and row.dtype.kind not in TEXT_OR_OBJECT_KINDS
+
+
+def columns_of(batch: Batch) -> dict[str, Any]:
+    """The columns of a batch or a spec, by their full names."""
+    return {column_name(path): column for path, column in jax.tree.leaves_with_path(batch)}
+
+
+def as_dict(batch: Batch) -> dict[str, Any]:
+    if isinstance(batch, np.ndarray):
+        return {"tokens": batch}
+    if not isinstance(batch, dict):
+        raise TypeError(f"The examples must be dicts or arrays, not {type(batch).__name__}.")
+    return batch
+
+
+def with_names(source: Source) -> Source:
+    """The same rows as dicts. A bare array is the column "tokens"."""
+    return source if not source.size or isinstance(source.spec, Mapping) else _Named([source])
+
+
+class _Named(View):
+    def key(self) -> tuple[Any, ...]:
+        return ("named-1",)
+
+    def combine(self, batches: list[Batch], request: Request) -> Batch:
+        return as_dict(batches[0])
+
+
+def row_lengths(name: str, column: Array) -> Indices:
+    """How long each row of a column is on its first axis."""
+    if column.ndim > 1:
+        return np.full(len(column), column.shape[1])
+    if column.dtype != object or isinstance(column[0], str | bytes) or not np.ndim(column[0]):
+        raise TypeError(
+            f"This needs sequences of numbers, but column {name!r} holds "
+            f"{type(column[0]).__name__} values. Leave it out with select, or make it a sequence "
+            "with jd.tokenize or a map."
+        )
+    return np.fromiter(map(len, column.tolist()), np.int64, len(column))
+
+
+def knows_lengths(source: Source) -> bool:
+    """Of a concat or a mix, only some datasets may know theirs."""
+    if isinstance(source, View) and source.derives_lengths:
+        return all(knows_lengths(child) for child in source.children if child.size)
+    return source.lengths(np.zeros(1, np.int64)) is not None
+
+
+def teller_of(source: Source, name: str) -> Source | None:
+    """A source whose `lengths` are those of this column of `source`, if there is one."""
+    if name not in (spec := columns_of(source.spec)):
+        raise KeyError(f"There is no column {name!r}. The columns are {list(spec)}.")
+    if _substitutes(source):
+        return None
+    pruned = source.select_columns(Selection([name], source.spec))
+    if not knows_lengths(pruned):
+        return None
+    # `lengths` names no column, so it counts only if there is no other that it could speak of.
+    is_alone = list(columns_of(pruned.spec)) == [name] or sequence_columns(pruned) == [name]
+    return pruned if is_alone else None
+
+
+def _substitutes(source: Source) -> bool:
+    """Then any column may decide that a row is bad, and its stand-in has other lengths."""
+    if isinstance(source, Stored | Substituting):
+        return isinstance(source, Substituting)
+    return any(map(_substitutes, source.children))
+
+
+def _compact(lengths: Indices) -> Array:
+    return lengths.astype(np.min_scalar_type(lengths.max()))
+
+
+def _told(teller: Source) -> Array:
+    def some(start: int) -> Array:
+        indices = np.arange(start, min(start + _ROWS_A_TASK, teller.size))
+        return _compact(told_lengths(teller, indices))
+
+    starts = range(0, teller.size, _ROWS_A_TASK)
+    return np.concatenate(list(ordered_map(some, starts, usable_cores() + WAITING_THREADS)))
+
+
+def told_lengths(teller: Source, indices: Indices) -> Indices:
+    """The lengths of some rows, from what `teller_of` gave."""
+    known = teller.lengths(indices)
+    assert known is not None
+    return known
+
+
+def _measured(
+    source: Source, columns: Sequence[str], workers: Workers | None, call: str
+) -> Iterable[Array]:
+    pruned = source if _substitutes(source) else Select(source, columns)
+    check_fixed(pruned, call)
+    home = Home.of(measuring := _Measuring(pruned, columns), "lengths", [])
+    if not (found := home and home.read()):
+        reads = one_pass(measuring, "Measuring lengths", call, workers=workers)
+        found = {"lengths": np.concatenate([_compact(each) for _, each in reads])}
+        if home:
+            home.write(found)
+    return map(partial(np.take, found["lengths"], axis=1), range(len(columns)))
+
+
+class _Measuring(View):
+    def __init__(self, child: Source, columns: Sequence[str]) -> None:
+        super().__init__([child])
+        self.columns = list(columns)
+
+    def key(self) -> tuple[Any, ...]:
+        return "lengths-1", self.columns
+
+    def combine(self, batches: list[Batch], request: Request) -> Batch:
+        found = columns_of(batches[0])
+        return np.stack([row_lengths(name, found[name]) for name in self.columns], axis=1)

@@ -1,0 +1,97 @@
+"""`pad`: ragged columns brought to one length."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata.core.batches import Batch
+from jaxdata.core.blame import BadRow
+from jaxdata.core.request import Request
+from jaxdata.core.selection import selected_names
+from jaxdata.core.source import Source, source_of
+from jaxdata.core.view import Select, View
+from jaxdata.errors import whole_number
+from jaxdata.runtime.lazy import cached_property
+from jaxdata.views.dataset import Dataset, SourceDataset
+from jaxdata.views.lengths import columns_of, sequence_columns, with_names
+from jaxdata.views.ragged import ColumnReader, blanks_of, padded, places_of, put
+
+
+def pad(ds: Dataset, length: int | Mapping[str, int]) -> Dataset:
+    """Ragged columns padded with zeros on their first axis, each with `<column>_length`.
+
+    A longer example raises a `DataError` when it is read. Other columns pass through.
+
+    Args:
+        length: One length for all ragged columns of numbers, or one for some columns by name.
+    """
+    source = source_of(ds)
+    if isinstance(length, Mapping):
+        lengths = dict(length)
+    else:
+        lengths = dict.fromkeys(sequence_columns(source), whole_number("length", length, 1))
+    if not source.size:
+        return ds
+    if not lengths:
+        names = list(columns_of(with_names(source).spec))
+        raise ValueError(
+            f"pad found no ragged column of numbers among {names}. Make one with jd.tokenize, "
+            f"or name the columns to pad, as in pad(ds, {{{names[0]!r}: 128}})."
+        )
+    return SourceDataset(Padded(source, lengths))
+
+
+class Padded(View):
+    """The child's rows, with the columns in `lengths`, by their full names, padded to those."""
+
+    def __init__(self, child: Source, lengths: Mapping[str, int]) -> None:
+        super().__init__([with_names(child)])
+        self.widths = {
+            name: whole_number(f"The length of {name!r}", lengths[name], 1)
+            for name in sorted(lengths)
+        }
+        self.blanks = blanks_of(self.child, list(self.widths))
+        self._places = places_of(self.child, list(self.blanks), "pad", ["length"])
+
+    def key(self) -> tuple[Any, ...]:
+        return "pad-1", self.widths
+
+    @cached_property
+    def _reader(self) -> ColumnReader:
+        return ColumnReader(self.child, self.blanks)
+
+    def read(self, request: Request) -> Batch:
+        batch, ragged = self._reader.read(request)
+        with request.report.stage("decode"):
+            for name, (flat, lengths) in ragged.items():
+                if lengths.max() > (width := self.widths[name]):
+                    row = int(np.argmax(lengths > width))
+                    problem = (
+                        f"This example is {lengths[row]} long, and is to be padded to {width}. "
+                        "Raise the length, or cut or drop long examples with map or filter."
+                    )
+                    raise BadRow(row, problem, name)
+                rows = padded(flat, lengths, width)
+                put(batch, self._places[name], rows, length=lengths.astype(np.int32))
+        return batch
+
+    @cached_property
+    def spec(self) -> Any:
+        spec = jax.tree.map(lambda leaf: leaf, self.child.spec)
+        for name, blank in self.blanks.items():
+            values = jax.ShapeDtypeStruct((self.widths[name], *blank.shape[1:]), blank.dtype)
+            put(spec, self._places[name], values, length=jax.ShapeDtypeStruct((), np.int32))
+        return spec
+
+    def select_columns(self, columns: Sequence[str]) -> Source:
+        padded_by_added = {f"{name}_length": name for name in self.widths}
+        names = {padded_by_added.get(name, name) for name in selected_names(self.spec, columns)}
+        narrow = self.with_children([Select(self.child, sorted(names))])
+        narrow.widths = {name: width for name, width in self.widths.items() if name in names}
+        narrow.blanks = {name: self.blanks[name] for name in narrow.widths}
+        return narrow if narrow.widths else narrow.child
+
+    def describe(self) -> str:
+        return f"pad of {self.child.describe()}"

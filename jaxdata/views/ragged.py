@@ -1,0 +1,164 @@
+"""A ragged column's values end to end, and those values as padded rows."""
+
+import math
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata.core.batches import TEXT_OR_OBJECT_KINDS, Batch, column_name, joined
+from jaxdata.core.blame import BadRow
+from jaxdata.core.request import Request
+from jaxdata.core.selection import selected_names
+from jaxdata.core.source import Source
+from jaxdata.core.view import Select, View
+from jaxdata.indices import Array, Indices
+from jaxdata.runtime.buffers import empty
+from jaxdata.views.lengths import columns_of, row_lengths, teller_of, told_lengths
+
+_MOST_ROWS_SEARCHED = 1 << 12
+
+
+def blanks_of(source: Source, columns: Sequence[str]) -> dict[str, Array]:
+    """For each column, an array of no values that has its dtype and its further axes.
+
+    An empty list comes as floats, whatever the other rows hold, so the first filled row decides.
+    """
+    rows: dict[str, Any] = {}
+    start, stop = 0, 1
+    while start < min(source.size, _MOST_ROWS_SEARCHED):
+        found = columns_of(source.get(Request.direct(np.arange(start, min(stop, source.size)))))
+        for name in columns:
+            if name not in found:
+                raise KeyError(f"There is no column {name!r}. The columns are {list(found)}.")
+            if not len(rows.get(name, ())):
+                rows[name] = found[name][np.argmax(row_lengths(name, found[name]) > 0)]
+        if all(map(len, rows.values())):
+            break
+        start, stop = stop, 16 * stop
+    blanks = {name: blank_of(row) for name, row in rows.items()}
+    for name, blank in blanks.items():
+        if blank.dtype.kind in TEXT_OR_OBJECT_KINDS:
+            raise TypeError(
+                f"Only sequences of numbers can be padded, but column {name!r} holds "
+                f"{rows[name]!r:.80}. Leave it out, or convert it with map."
+            )
+    return blanks
+
+
+def blank_of(row: Any) -> Array:
+    values = np.asarray(row)
+    return values[:0].astype(values.dtype.newbyteorder("="))
+
+
+def places_of(
+    source: Source, columns: Sequence[str], call: str, added: Sequence[str]
+) -> dict[str, list[Any]]:
+    """The keys that lead to each column, beside which `call` puts `<column>_<added>`."""
+    leaves = jax.tree.leaves_with_path(source.spec) if columns else []
+    paths = {column_name(path): path for path, _ in leaves}
+    for name in columns:
+        if not all(isinstance(step, jax.tree_util.DictKey) for step in paths[name]):
+            raise TypeError(f"{call} needs columns in dicts, and {name!r} is in a list or a tuple.")
+        for taken in paths.keys() & {f"{name}_{suffix}" for suffix in added}:
+            raise ValueError(
+                f"{call} adds the column {taken!r}, which the examples have already. "
+                "Leave it out with select."
+            )
+    return {name: [step.key for step in paths[name]] for name in columns}
+
+
+def put(batch: Batch, place: Sequence[Any], column: Any, **added: Any) -> None:
+    """Sets a column of a batch or a spec, and beside it `<column>_<name>` for each of `added`."""
+    for key in place[:-1]:
+        batch = batch.setdefault(key, {})
+    batch[place[-1]] = column
+    for suffix, value in added.items():
+        batch[f"{place[-1]}_{suffix}"] = value
+
+
+class ColumnReader:
+    """Reads the columns that have `blanks` end to end, with no object for each row if it can."""
+
+    def __init__(self, source: Source, blanks: Mapping[str, Array]) -> None:
+        self._source, self._blanks = source, blanks
+        tellers = {name: teller_of(source, name) for name in blanks}
+        self._tellers = {
+            name: teller
+            for name, teller in tellers.items()
+            if teller and list(columns_of(teller.spec)) == [name] and blanks[name].ndim == 1
+        }
+        others = [name for name in selected_names(source.spec, source.spec) if name not in blanks]
+        is_quick = len(self._tellers) == len(blanks)
+        self._others = Select(source, others) if is_quick and others else None
+
+    def read(self, request: Request) -> tuple[Batch, dict[str, tuple[Array, Indices]]]:
+        """A batch with the other columns, and the values and the lengths of each of these."""
+        ragged = {}
+        for name, teller in (
+            self._tellers.items() if len(self._tellers) == len(self._blanks) else ()
+        ):
+            lengths = _lengths_for(teller, request)
+            if (flat := teller.read_flat(request, np.zeros_like(lengths), lengths)) is None:
+                break
+            if (values := jax.tree.leaves(flat)[0]).dtype != self._blanks[name].dtype:
+                break
+            ragged[name] = values, lengths
+        if len(ragged) == len(self._blanks):
+            return self._others.get(request) if self._others else {}, ragged
+        columns = columns_of(batch := self._source.get(request))
+        for name, blank in self._blanks.items():
+            try:
+                lengths = row_lengths(name, columns[name])
+                ragged[name] = end_to_end(columns[name], blank), lengths
+            except BadRow as bad:
+                raise self._source.error_at(request, bad.row, bad.problem, name) from None
+        return batch, ragged
+
+
+def _lengths_for(teller: Source, request: Request) -> Indices:
+    """The lengths of the very rows that a request reads, which in a mix follow its epoch."""
+    if not (isinstance(teller, View) and teller.passes_rows):
+        return told_lengths(teller, request.indices)
+    lengths = np.empty(len(request), np.int64)
+    for child, part in teller.parts(request):
+        lengths[slice(None) if part is request else part.outer_rows] = _lengths_for(child, part)
+    return lengths
+
+
+def end_to_end(rows: Array | list[Any], like: Array) -> Array:
+    """The rows of a column, joined into an array with the dtype of `like`."""
+    if isinstance(rows, np.ndarray):
+        rows = rows.tolist() if rows.dtype == object else list(rows)
+    pieces = rows if set(map(type, rows)) == {np.ndarray} else list(map(np.asarray, rows))
+    if like.ndim == 1 and set(map(attrgetter("dtype", "ndim"), pieces)) == {(like.dtype, 1)}:
+        return joined(pieces)
+    filled = []
+    for row, piece in enumerate(pieces):
+        if not len(piece):
+            continue
+        if piece.shape[1:] != like.shape[1:] or not np.can_cast(piece.dtype, like.dtype):
+            raise BadRow(
+                row,
+                f"It holds {like.dtype}{list(like.shape[1:])} values in the first example, and "
+                f"{piece.dtype}{list(piece.shape[1:])} in this one. Make them agree with map.",
+            )
+        filled.append(piece.astype(like.dtype, copy=False))
+    return joined(filled).reshape(sum(map(len, filled)), *like.shape[1:]) if filled else like
+
+
+def padded(flat: Array, fills: Indices, length: int, pad: Array | None = None) -> Array:
+    """Rows that each have the next `fills[row]` of these values, and then `pad` or zeros."""
+    from jaxdata.views.pack.kernels import lay_out
+
+    rows = empty((len(fills), length, *flat.shape[1:]), flat.dtype)
+    # As plain words, so that one kernel serves every dtype of that size.
+    word = np.dtype(f"u{min(flat.itemsize, 8)}")
+    width = math.prod(flat.shape[1:]) * flat.itemsize // word.itemsize
+    values = flat.reshape(-1).view(word)
+    values.flags.writeable = False  # or the kernel would be compiled for both kinds
+    filler = np.zeros(1, word) if pad is None else pad.view(word)
+    lay_out(values, fills * width, filler, rows.reshape(len(rows), -1).view(word))
+    return rows
