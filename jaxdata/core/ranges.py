@@ -20,7 +20,8 @@ class RowRanges:
         return ScatteredReader(self._reader.files)
 
     def are_scattered(self, request: Request, *ranges: Indices) -> bool:
-        return request.from_loader and not request.streaming and self._reader.is_far(*ranges)
+        uses_blocks = request.streaming or request.rereading
+        return request.from_loader and not uses_blocks and self._reader.is_far(*ranges)
 
     def read(self, ranges: Iterable[Indices], request: Request) -> Records:
         numbers, offsets, lengths = ranges

@@ -56,6 +56,9 @@ class Request:
     # How many streams this process reads, if they follow `pieces` and not the rows' numbers.
     # Unlike `streaming`, whether it is 0 never depends on the hosts or on memory.
     streams: int = 0
+    # In place of `streaming`, if rows go through whole blocks but some come several times. No
+    # count then tells when a block is finished, so the one that was used longest ago must go.
+    rereading: bool = False
 
     @classmethod
     def direct(cls, indices: Any, kept_by: str = "") -> Self:
@@ -70,7 +73,9 @@ class Request:
         """The request for a child's `indices`, each of which serves one of `rows`."""
         epochs = self.epochs if rows is ALL else self.epochs[rows]
         seed, report, from_loader, kept_by = self.seed, self.report, self.from_loader, self.kept_by
-        return Request(indices, epochs, seed, report, False, from_loader, kept_by, None, self, rows)
+        part = Request(indices, epochs, seed, report, False, from_loader, kept_by, None, self, rows)
+        part.rereading = self.rereading
+        return part
 
     def take(self, rows: Indices | slice, report: Report | None = None) -> "Request":
         """The request for some of the rows. A `report` of its own keeps it out of this one's."""

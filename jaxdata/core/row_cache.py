@@ -23,6 +23,8 @@ _LEAST_PIECES_PASSED = 2
 _ALLOCATOR_BYTES = 8
 # In place of the time of a piece's last use, once a streaming order has had all its rows.
 _SPENT = -1
+# Under rereading, the oldest of this many parts of a cache goes before what was fetched ahead.
+STALE_PART = 8
 
 _log = logging.getLogger("jaxdata")
 
@@ -57,7 +59,7 @@ class RowCache(budget.Holder):
         # The columns, if they are in the data's order. A new list whenever a piece leaves.
         self._ordered: list[Array] | None = None
         self._clock = self._rows_loaded = self._bytes_loaded = self._rows_taken = 0
-        self._warned = False
+        self._warned = self._rereading = False
         self._run_locks = [Lock() for _ in range(min(runs.max(initial=0) + 1, _MOST_LOCKS))]
         super().__init__(nbytes)
 
@@ -87,7 +89,8 @@ class RowCache(budget.Holder):
 
     def pays(self, request: Request) -> bool:
         """Whether to read through the cache, for a source that can also read single rows."""
-        if request.streaming or self.fits or len(self._pieces) == len(self.runs):
+        uses_blocks = request.streaming or request.rereading
+        if uses_blocks or self.fits or len(self._pieces) == len(self.runs):
             return True
         self.use()
         return False
@@ -99,6 +102,7 @@ class RowCache(budget.Holder):
     def take(self, request: Request, load: Load) -> list[Array]:
         """The requested rows of each column. Objects in them are shared with the cache."""
         self.use()
+        self._rereading = request.rereading
         indices, columns = request.indices, self._ordered
         # A stream counts off the rows of new pieces, to tell when each is spent.
         counting = request.streaming and self._rows_taken < self._rows_loaded
@@ -307,6 +311,8 @@ class RowCache(budget.Holder):
         return None
 
     def tidy(self) -> None:
+        if self._rereading and not self.fits:
+            self.shrink(self.held // STALE_PART)
         while self._spent:
             self._drop_a_spent_piece(reused=False)
 

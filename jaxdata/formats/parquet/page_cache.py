@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from jaxdata.core.batches import objects
 from jaxdata.core.request import Request
-from jaxdata.core.row_cache import RowCache
+from jaxdata.core.row_cache import STALE_PART, RowCache
 from jaxdata.formats.arrow.columns import ArrowColumn
 from jaxdata.formats.parquet import page_kernels as kernels
 from jaxdata.formats.parquet.footers import INFLATED, OFFSET, STORED
@@ -105,6 +105,7 @@ class PageCache(budget.Holder):
         # lock, and keeps alive the memory that its spans point into.
         self._held: tuple[Indices, Array] = np.empty((0, 4), np.int64), objects([])
         self._clock = self._rows_loaded = self._rows_taken = self._page_rows = 0
+        self._rereading = False
         super().__init__(owner=owner)
 
     def __reduce__(self) -> Any:
@@ -113,6 +114,7 @@ class PageCache(budget.Holder):
     def take(self, request: Request) -> tuple[Any, Indices]:
         """The rows as an Arrow array, and the places of those that are left out as nulls."""
         self.owner.use()
+        self._rereading = request.rereading
         self._clock += min(len(request), _MOST_TICKS_A_READ)
         spans = np.zeros((len(request), 2), np.int64)
         data, offsets = self._copy_out(self._held, request.indices, spans)
@@ -151,7 +153,7 @@ class PageCache(budget.Holder):
 
     @property
     def _keeps_all(self) -> bool:
-        return self.owner.fits and len(self._held[0]) < _MOST_KEPT_PAGES
+        return (self._rereading or self.owner.fits) and len(self._held[0]) < _MOST_KEPT_PAGES
 
     def _load_rows(self, request: Request, spans: Indices, absent: Indices) -> Iterator[Array]:
         """Fills in the absent spans, and yields the memory that they point into."""
@@ -305,9 +307,12 @@ class PageCache(budget.Holder):
         return start, offset + min((before // page + 1) * page, left)
 
     def tidy(self) -> None:
+        if self._rereading:
+            return self.shrink(self.held // STALE_PART)
         for page in self._held[1]:
             if page.is_spent:
                 self._replace(page.first, None)
+        return None
 
     def shrink(self, nbytes: int) -> None:
         goal = self.held - nbytes
@@ -319,6 +324,8 @@ class PageCache(budget.Holder):
                     self._replace(page.first, page.trimmed() if trims else None)
 
     def _with_cost(self, page: _Page) -> tuple[tuple[_Loss, int], _Page]:
+        if self._rereading:
+            return (_Loss.STALE_PAGE, page.marks.item(LAST_USED)), page
         is_large = page.values.data.nbytes >= _LEAST_TRIMMED_BYTES
         if is_large and page.is_mostly_taken:
             loss = _Loss.NOTHING
