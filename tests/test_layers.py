@@ -13,7 +13,7 @@ MAY_IMPORT = {
     "workers": {"runtime"},
     "storage": {"runtime", "workers"},
     "core": CORE,
-    "views": CORE,
+    "views": CORE | {"order"},
     "order": CORE,
     "device": CORE,
     "formats": DATA,

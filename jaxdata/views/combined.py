@@ -55,7 +55,8 @@ def merge(sources: Sequence[Source], *, through_views: bool = True) -> Merged | 
 
 
 def _only_chooses_rows(view: View) -> bool:
-    return view.is_built_in and view.passes_rows and len(view.children) == 1 and not view.mixture
+    is_fixed = not (view.mixture or view.random_steps)
+    return view.is_built_in and view.passes_rows and len(view.children) == 1 and is_fixed
 
 
 def check_same_columns(children: Sequence[Source], *, any_length: bool) -> None:

@@ -31,7 +31,7 @@ from jaxdata.views.combined import Named, check_same_columns, common_classes
 from jaxdata.views.concat import Concat
 from jaxdata.views.filter import filtered
 from jaxdata.views.maps import Map, MapBatch, RandomMap, for_examples
-from jaxdata.views.subset import Subset
+from jaxdata.views.subset import Subset, draws_rows
 from jaxdata.views.summary import facts_of, size_of
 from jaxdata.views.unnest import unnested
 from jaxdata.views.wrapper import Wrapper
@@ -134,6 +134,11 @@ class Dataset(ABC):
         `fractions` add up to 1, or are row counts that add up to the length. With `stratify`, the
         name of a column, which is read now, each part has each of its values in proportion.
         """
+        if draws_rows(source_of(self)):
+            raise ValueError(
+                "The parts of a sample would share records. Split first, and sample the part "
+                "that is for training."
+            )
         size = len(self)
         total = sum(fractions)
         counts = total == size and all(part == int(part) for part in fractions)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.core.source import Source
+from jaxdata.core.source import Source, tree_of
 from jaxdata.core.view import Route, View
 from jaxdata.indices import Indices
 from jaxdata.runtime.lazy import cached_property
@@ -67,3 +67,8 @@ class Subset(View):
 
     def describe(self) -> str:
         return f"{self.child.describe()}.subset"
+
+
+def draws_rows(source: Source) -> bool:
+    """Whether some of its indices name other records in each epoch, as those of a sample do."""
+    return any(isinstance(n, View) and n.random and n.passes_rows for n in tree_of(source))
