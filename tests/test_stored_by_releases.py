@@ -12,7 +12,7 @@ from protos import write_array_record
 
 import jaxdata as jd
 from jaxdata import features as F
-from jaxdata.formats.images import crops
+from jaxdata.formats.images import cutter
 from jaxdata.formats.tfrecord import framing
 from jaxdata.formats.webdataset import scan
 
@@ -78,7 +78,7 @@ def test_a_dataset_keeps_the_repr_that_grain_checkpoints_hold(name, folder):
 def test_cached_pixels_are_used(folder, monkeypatch):
     records = jd.tfrecord(folder / "x.tfrecord", FEATURES)[:1]
     expected = jd.decode_images(records, 2).to_numpy()
-    monkeypatch.delattr(crops, "open_image")
+    monkeypatch.delattr(cutter, "open_image")
     assert_same(jd.decode_images(records, 2, cache=folder / "pixels").to_numpy(), expected)
 
 

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from scipy.stats import ks_2samp
 
 import jaxdata as jd
-from jaxdata.formats.images import cache, crops
+from jaxdata.formats.images import cache, crops, cutter
 
 BILINEAR = Image.Resampling.BILINEAR
 
@@ -51,12 +51,12 @@ def spy(monkeypatch, owner, name):
 
 @pytest.fixture
 def decodes(monkeypatch):
-    return spy(monkeypatch, crops, "open_image")
+    return spy(monkeypatch, cutter, "open_image")
 
 
 @pytest.fixture
 def resizes(monkeypatch):
-    return spy(monkeypatch, crops.Crop, "_resizer")
+    return spy(monkeypatch, crops.Crop, "resize")
 
 
 def epochs(dataset, count=3, seed=0):
@@ -129,7 +129,7 @@ def torchvision_box(height, width, rng):
 def test_random_boxes_follow_torchvisions_distribution(size, resizes):
     dataset = jd.from_arrays([encode(Image.new("L", size[::-1]))] * 5000)
     jd.decode_images(dataset, (1, 400), crop="random", cache=True).to_numpy()
-    boxes, rng = [box for _, _, box, _ in resizes], random.Random(0)
+    boxes, rng = [box for _, _, box, *_ in resizes], random.Random(0)
     reference = [torchvision_box(*size, rng) for _ in range(20_000)]
 
     def measures(rows):
@@ -143,7 +143,7 @@ def test_random_boxes_follow_torchvisions_distribution(size, resizes):
 def test_a_random_crop_holds_the_pixels_of_its_box(resizes):
     data = encode(photo(300, 200))
     rows = jd.decode_images(jd.from_arrays([data] * 30), 64, crop="random").to_numpy()
-    for row, (_, _, (top, left, height, width), _) in zip(rows, resizes, strict=True):
+    for row, (_, _, (top, left, height, width), *_) in zip(rows, resizes, strict=True):
         expected = opened(data).resize((64, 64), BILINEAR, (left, top, left + width, top + height))
         assert difference(row, expected).max() <= 2
 
@@ -163,7 +163,7 @@ def test_large_images_are_decoded_at_a_scale_that_ignores_the_crop(resizes):
     dataset = jd.from_arrays([encode(Image.new("L", (4000, 3000)))] * 10)
     for crop in ("center", "random"):
         jd.decode_images(dataset, 224, crop=crop).to_numpy()
-    assert {decode().shape[1] for _, decode, _, _ in resizes} == {1000}
+    assert {pixels.shape[1] for _, pixels, *_ in resizes} == {1000}
 
 
 def test_nested_columns_and_hugging_face_structs(encoded):

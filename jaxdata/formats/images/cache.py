@@ -59,9 +59,11 @@ class PixelCache(ABC):
     def __init__(self) -> None:
         self._xxhash = import_extra("xxhash", "images")
 
-    def pixels(self, encoded: bytes, decode: Callable[[bytes], Array]) -> Array:
-        """`decode(encoded)`, from the cache if it is there."""
-        key = self._xxhash.xxh3_128_hexdigest(encoded)
+    def pixels(
+        self, encoded: bytes, decode: Callable[[bytes], Array], is_mask: bool = False
+    ) -> Array:
+        """`decode(encoded)`, from the cache if it is there. Masks have keys of their own."""
+        key = self._xxhash.xxh3_128_hexdigest(encoded, seed=int(is_mask))
         pixels = self._load(key, encoded)
         if pixels is None:
             pixels = decode(encoded)

@@ -1,16 +1,16 @@
 """The ways to crop: which part of an image is kept, and how little of it need be decoded."""
 
 import functools
+import importlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from jaxdata.formats.images.cache import PixelCache
-from jaxdata.formats.images.pixels import CHANNELS, Mode, Pixels, Window, open_image
+from jaxdata.formats.images.pixels import EncodedImage, Mode, Pixels, Window
 from jaxdata.hashing import scramble
 from jaxdata.indices import Array
 
@@ -18,8 +18,6 @@ _ATTEMPTS = 10
 # A reduced image keeps this many times the pixels, each way, that a fixed crop needs. Below that,
 # the result drifts visibly from resizing the whole image.
 _MARGIN = 2
-
-Fill = Callable[[], Pixels]
 
 
 class Box(NamedTuple):
@@ -29,6 +27,34 @@ class Box(NamedTuple):
     left: float
     height: float
     width: float
+
+
+class Place(NamedTuple):
+    """The pixels of a result that show the image. Any others are padding."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+
+
+class Cut(NamedTuple):
+    """What a crop does to one image: its `box` goes to a `place` in a result of this `shape`."""
+
+    box: Box
+    place: Place
+    mirrored: bool
+    shape: tuple[int, int]
+
+    def pick(self, values: Array, out: Array, pad: Any) -> Array:
+        """Fills `out` with the nearest (height, width, channels) values, and so makes none up."""
+        if self.place[2:] != self.shape:
+            out[...] = pad
+        pixels = np.ascontiguousarray(values).view(np.uint8)
+        pixels.setflags(write=False)
+        box = tuple(map(float, self.box))
+        _kernels().pick(pixels, box, tuple(self.place), self.mirrored, out.view(np.uint8))
+        return out
 
 
 @dataclass(frozen=True)
@@ -45,58 +71,48 @@ class Crop(ABC):
         return False
 
     def draws(self, keys: Array) -> list[list[float]]:
-        """For each key, the uniform numbers that `filler` takes."""
+        """For each key, the uniform numbers that `box` takes."""
         words = scramble(keys[:, None], np.arange(self.draws_per_image))
         uniform: list[list[float]] = ((words >> 11) * 2.0**-53).tolist()
         return uniform
 
     @abstractmethod
-    def filler(
-        self, out: Pixels, encoded: bytes, draws: Sequence[float], cache: PixelCache | None
-    ) -> Fill:
-        """Plans the crop of one image. The result decodes it, and writes it to `out`."""
-
-    @abstractmethod
     def box(self, height: int, width: int, draws: Sequence[float]) -> Box:
         """The part of an image of this size that is kept."""
 
-    def nearest(self, values: Array, draws: Sequence[float]) -> Array:
-        """The crop of an image, in which each pixel is one of its own, so no value is made up."""
-        box = self.box(values.shape[0], values.shape[1], draws)
-        rows, columns = (
-            (start + (np.arange(count) + 0.5) * (length / count)).astype(np.int64)
-            for start, length, count in zip(box[:2], box[2:], self.shape, strict=True)
-        )
-        return values.take(rows, 0).take(columns, 1)
+    @abstractmethod
+    def reduction(self, height: int, width: int) -> int:
+        """By how much an image of this size may be reduced as it is decoded."""
+
+    @abstractmethod
+    def reduced_box(self, image: EncodedImage, reduction: int, draws: Sequence[float]) -> Box:
+        """The part of the reduced image that is kept."""
+
+    def place(self, box: Box, mirrored: bool) -> Place:
+        return Place(0, 0, *self.shape)
 
     @property
     @abstractmethod
     def cache_settings(self) -> str:
         """All that decides the pixels which the cache holds."""
 
-    def _reach(self, box: Box) -> Window:
+    def reach(self, box: Box) -> Window:
         """The pixels that the filter sees."""
         top, left, height, width = box
         down, across = height / self.shape[0] + 2, width / self.shape[1] + 2
         bottom, right = top + height + down, left + width + across
         return int(top - down), int(left - across), int(bottom), int(right)
 
-    def _resizer(self, decode: Callable[[], Pixels], box: Box, out: Pixels) -> Fill:
-        resize, settings = _resize_kernel(), (*map(float, box), self.antialias)
-
-        def resized(pixels: Pixels, three: Pixels) -> Pixels:
+    def resize(self, pixels: Pixels, box: Box, out: Pixels, mirrored: bool = False) -> None:
+        """Fills `out` from a box of contiguous pixels, which become read-only."""
+        if out.shape[2] == 3:
             pixels.setflags(write=False)  # or numba would compile once for each kind
-            resize(pixels, *settings, three)
-            return three
-
-        def by_threes() -> Pixels:
-            """The kernel weighs three channels at once."""
-            pixels, three = decode(), np.empty((*self.shape, 3), np.uint8)
-            for channels in ([0, 0, 0],) if out.shape[2] == 1 else ([0, 1, 2], [3, 3, 3]):
-                out[..., channels] = resized(pixels.take(channels, 2), three)
-            return out
-
-        return (lambda: resized(decode(), out)) if out.shape[2] == 3 else by_threes
+            _kernels().resize(pixels, *map(float, box), self.antialias, out, mirrored)
+            return
+        three = np.empty((*out.shape[:2], 3), np.uint8)  # The kernel weighs three channels at once.
+        for channels in ([0, 0, 0],) if out.shape[2] == 1 else ([0, 1, 2], [3, 3, 3]):
+            Crop.resize(self, pixels.take(channels, 2), box, three, mirrored)
+            out[..., channels] = three
 
 
 @dataclass(frozen=True)
@@ -113,24 +129,16 @@ class FixedCrop(Crop):
     def cache_settings(self) -> str:
         return f"fixed {self.shape} {self.antialias} {self.fraction}"
 
-    def filler(
-        self, out: Pixels, encoded: bytes, draws: Sequence[float], cache: PixelCache | None
-    ) -> Fill:
-        def cached() -> Pixels:
-            assert cache is not None
-            out[...] = cache.pixels(encoded, lambda data: self._filler(data, np.empty_like(out))())
-            return out
+    def reduction(self, height: int, width: int) -> int:
+        box = self.box(height, width, ())
+        _, _, rows, columns = self.place(box, False)
+        return _reduction(min(box.height / rows, box.width / columns) / _MARGIN)
 
-        return self._filler(encoded, out) if cache is None else cached
-
-    def _filler(self, encoded: bytes, out: Pixels) -> Fill:
-        image = open_image(encoded, self.mode)
+    def reduced_box(self, image: EncodedImage, reduction: int, draws: Sequence[float]) -> Box:
         box = self.box(image.height, image.width, ())
-        reduction = _reduction(min(box.height / self.shape[0], box.width / self.shape[1]) / _MARGIN)
         top, left, height, width = (side / reduction for side in box)
         above, before = image.corner(reduction)
-        box = Box(above + top, before + left, height, width)
-        return self._resizer(image.decoder(out.shape[2], reduction, self._reach(box)), box, out)
+        return Box(above + top, before + left, height, width)
 
     def box(self, height: int, width: int, draws: Sequence[float]) -> Box:
         if self.fraction is None:
@@ -138,6 +146,32 @@ class FixedCrop(Crop):
         zoom = self.fraction * min(height / self.shape[0], width / self.shape[1])
         rows, columns = zoom * self.shape[0], zoom * self.shape[1]
         return Box((height - rows) / 2, (width - columns) / 2, rows, columns)
+
+
+@dataclass(frozen=True)
+class PaddedCrop(FixedCrop):
+    """The whole image in its own proportions, in the middle, as Pillow's `ImageOps.pad` puts it."""
+
+    # One level, or one for each channel.
+    pad: tuple[int, ...]
+
+    @property
+    def cache_settings(self) -> str:
+        return f"padded {self.shape} {self.antialias} {self.pad}"
+
+    def place(self, box: Box, mirrored: bool) -> Place:
+        height, width = self.shape
+        rows = min(max(round(box.height / box.width * width), 1), height)
+        columns = min(max(round(box.width / box.height * height), 1), width)
+        top, left = round((height - rows) / 2), round((width - columns) / 2)
+        return Place(top, width - columns - left if mirrored else left, rows, columns)
+
+    def resize(self, pixels: Pixels, box: Box, out: Pixels, mirrored: bool = False) -> None:
+        top, left, rows, columns = self.place(box, mirrored)
+        picture = np.empty((rows, columns, out.shape[2]), np.uint8)
+        super().resize(pixels, box, picture, mirrored)
+        out[...] = np.full(out.shape[1:], self.pad, np.uint8)  # By rows, which is quicker.
+        out[top : top + rows, left : left + columns] = picture
 
 
 @dataclass(frozen=True)
@@ -153,17 +187,8 @@ class RandomCrop(Crop):
     def cache_settings(self) -> str:
         return f"random {self.shape} {self.scale[0]}"
 
-    def filler(
-        self, out: Pixels, encoded: bytes, draws: Sequence[float], cache: PixelCache | None
-    ) -> Fill:
-        if cache is not None:
-            pixels = cache.pixels(encoded, self._reduced)
-            box = self.box(pixels.shape[0], pixels.shape[1], draws)
-            return self._resizer(lambda: pixels, box, out)
-        image = open_image(encoded, self.mode)
-        reduction = self._reduction(image.height, image.width)
-        box = self.box(*image.shape(reduction), draws)
-        return self._resizer(image.decoder(out.shape[2], reduction, self._reach(box)), box, out)
+    def reduced_box(self, image: EncodedImage, reduction: int, draws: Sequence[float]) -> Box:
+        return self.box(*image.shape(reduction), draws)
 
     def box(self, height: int, width: int, draws: Sequence[float]) -> Box:
         """The first drawn box that fits, or else the largest centred one of an allowed ratio.
@@ -182,11 +207,7 @@ class RandomCrop(Crop):
         columns = min(width, max(round(height * widest), 1))
         return Box((height - rows) // 2, (width - columns) // 2, rows, columns)
 
-    def _reduced(self, encoded: bytes) -> Pixels:
-        image = open_image(encoded, self.mode)
-        return image.decode(CHANNELS[self.mode], self._reduction(image.height, image.width))
-
-    def _reduction(self, height: int, width: int) -> int:
+    def reduction(self, height: int, width: int) -> int:
         """The reduction at which even the smallest box holds as many pixels as the result."""
         rows, columns = self.shape
         by_area = math.sqrt(self.scale[0] * height * width / (rows * columns))
@@ -194,10 +215,8 @@ class RandomCrop(Crop):
 
 
 @functools.cache
-def _resize_kernel() -> Callable[..., None]:
-    from jaxdata.formats.images.resize import resize
-
-    return resize
+def _kernels() -> Any:
+    return importlib.import_module("jaxdata.formats.images.resize")
 
 
 def _reduction(spare: float) -> int:

@@ -26,6 +26,8 @@ _PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\x0dIHDR"
 # By colour type. That of a palette is not among them.
 _PNG_CHANNELS = {0: 1, 2: 3, 4: 2, 6: 4}
 _PALETTE_TYPE = 3
+# Colour types and bits.
+_INDEXED = {(0, 1), *((_PALETTE_TYPE, bits) for bits in (1, 2, 4, 8))}
 _TEXT_CHUNKS = (b"tEXt", b"zTXt", b"iTXt")
 _PNG_HEX_EXIF, _PNG_XMP = b"Raw profile type exif", b"XML:com.adobe.xmp"
 _MOST_TEXT_BYTES = 1 << 20
@@ -113,6 +115,8 @@ class PngHeader(NamedTuple):
     deflated: bytes
     # The start and end of each chunk that does not shape the pixels.
     metadata: list[tuple[int, int]]
+    # Whether it has no interlacing, and a pixel is an index into a palette or a lone bit.
+    is_indexed: bool
 
     def bare(self, data: bytes) -> bytes:
         """The file without its metadata, on which Pillow may fail."""
@@ -130,7 +134,8 @@ def png_header(data: bytes) -> PngHeader | None:
     from zlib_ng import zlib_ng
 
     width, height, bits, kind, methods = struct.unpack_from(">IIBB3s", data, len(_PNG_START))
-    is_plain = bits in (8, 16) and methods == b"\0\0\0" and height and width
+    is_usual = bool(methods == b"\0\0\0" and height and width)
+    is_plain = bits in (8, 16)
     pieces, metadata, texts = [], [], {}
     at, name, lacks_palette = 8, b"", kind == _PALETTE_TYPE
     while at + 8 <= len(data) and name != b"IEND":
@@ -147,8 +152,10 @@ def png_header(data: bytes) -> PngHeader | None:
                 pieces.append(content)
         elif name == b"PLTE":
             lacks_palette &= bool(pieces)
-        elif name == b"tRNS" or (name != b"IEND" and not name[:1].islower()):
+        elif name == b"tRNS":
             is_plain = False
+        elif name != b"IEND" and not name[:1].islower():
+            is_usual = False
         elif name != b"IEND":
             metadata.append((start - 8, at))
             if name == b"eXIf":
@@ -158,8 +165,10 @@ def png_header(data: bytes) -> PngHeader | None:
     if lacks_palette:
         raise ValueError("The image cannot be decoded: it has no palette, so it is damaged.")
     orientation = orientation_in(texts.get(b"exif"), texts.get(_PNG_XMP)) if texts else 1
-    channels = _PNG_CHANNELS.get(kind, 0) if is_plain else 0
-    return PngHeader(height, width, channels, bits, orientation, b"".join(pieces), metadata)
+    channels = _PNG_CHANNELS.get(kind, 0) if is_usual and is_plain else 0
+    is_indexed = is_usual and (kind, bits) in _INDEXED
+    deflated = b"".join(pieces)
+    return PngHeader(height, width, channels, bits, orientation, deflated, metadata, is_indexed)
 
 
 def _png_text(chunk: bytes, content: bytes) -> dict[bytes, bytes]:

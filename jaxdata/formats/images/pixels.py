@@ -5,7 +5,7 @@ import io
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -21,6 +21,15 @@ from jaxdata.formats.images.headers import (
     orientation_in,
     png_header,
 )
+from jaxdata.formats.images.orientation import (
+    MIRRORED,
+    TRANSPOSED,
+    UPSIDE_DOWN,
+    as_stored,
+    as_upright,
+    turned_size,
+)
+from jaxdata.formats.images.tiff import bits_a_sample, load_upright, scientific_tiff, tiff_dtype
 from jaxdata.indices import Array
 from jaxdata.runtime.lazy import cached_property
 
@@ -41,16 +50,6 @@ _PILLOW_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _JPEG_COLORSPACES = {1: "GRAY", 3: "RGB", 4: "RGBA"}
 # A row's colours are interpolated from no further below it than this.
 _CHROMA_REACH = 4
-# What each EXIF orientation needs, in this order.
-_TRANSPOSED, _MIRRORED, _UPSIDE_DOWN = (5, 6, 7, 8), (2, 3, 6, 7), (3, 4, 7, 8)
-
-_WIDTH_TAG, _HEIGHT_TAG, _BITS_A_SAMPLE_TAG, _COMPRESSION_TAG = 256, 257, 258, 259
-_SAMPLES_A_PIXEL_TAG, _SAMPLE_FORMAT_TAG = 277, 339
-_SAMPLE_FORMATS = {1: "uint", 2: "int", 3: "float"}
-# Those of the offsets and the lengths of a TIFF's strips, and of its tiles.
-_PIECE_TAGS = ((273, 279), (324, 325))
-# They point to further metadata in a TIFF, which Pillow would parse.
-_TIFF_METADATA_TAGS = (34665, 34853, 40965)
 _KEEP_OR_CONVERT = 'Pass mode="stored" to decode_images to keep that, or mode="RGB" to convert.'
 
 _codec = functools.cache(functools.partial(import_extra, extra="images"))
@@ -74,8 +73,7 @@ def decode_rgb(encoded: Any) -> Array:
 
 
 def decode_whole(encoded: bytes, mode: Mode) -> Array:
-    image = open_image(encoded, mode)
-    return image.values() if mode == "stored" else image.decode(CHANNELS[mode])
+    return open_image(encoded, mode).whole(mode)
 
 
 def decode_into(encoded: Any, out: Array) -> None:
@@ -137,8 +135,9 @@ class EncodedImage(ABC):
             raise ValueError(
                 f"The image claims {height} x {width} pixels, and the limit is {MOST_PIXELS:,}."
             )
-        self.height, self.width = (width, height) if orientation in _TRANSPOSED else (height, width)
-        self.orientation = orientation
+        self.height, self.width = turned_size(height, width, orientation)
+        # The first is the turn that is still to be made, once a codec has given the pixels.
+        self.orientation = self.file_orientation = orientation
 
     def decode(self, channels: int = 3, reduction: int = 1, window: Window | None = None) -> Pixels:
         """The upright pixels, contiguous and perhaps read-only.
@@ -153,17 +152,18 @@ class EncodedImage(ABC):
         top, left, bottom, right = max(top, 0), max(left, 0), min(bottom, height), min(right, width)
         if self.orientation == 1:
             return self._stored(channels, reduction, (top, left, bottom, right))
-        if self.orientation in _UPSIDE_DOWN:
+        if self.orientation in UPSIDE_DOWN:
             top, bottom = height - bottom, height - top
-        if self.orientation in _MIRRORED:
+        if self.orientation in MIRRORED:
             left, right = width - right, width - left
-        if self.orientation in _TRANSPOSED:
+        if self.orientation in TRANSPOSED:
             top, left, bottom, right = left, top, right, bottom
         stored = self._stored(channels, reduction, (top, left, bottom, right))
         pixels = np.empty((height, width, channels), np.uint8)
         part = np.s_[top:bottom, left:right]
         # numpy moves whole pixels several times faster than it moves their channels.
-        self._as_stored(pixels.view(f"V{channels}"))[part] = stored.view(f"V{channels}")[part]
+        target = as_stored(pixels.view(f"V{channels}"), self.orientation)
+        target[part] = stored.view(f"V{channels}")[part]
         return pixels
 
     def decoder(self, channels: int, reduction: int, window: Window) -> Callable[[], Pixels]:
@@ -176,16 +176,10 @@ class EncodedImage(ABC):
 
     def values(self) -> Array:
         """The upright values, with the channels and the depth that they are stored in."""
-        stored = self._values()
-        upright = np.empty((self.height, self.width, stored.shape[2]), stored.dtype.name)
-        self._as_stored(upright)[...] = stored
-        return upright
+        return as_upright(self._values(), self.orientation)
 
-    def _as_stored(self, upright: Any) -> Any:
-        """A view of an upright image, turned as the file has it."""
-        view = upright[::-1] if self.orientation in _UPSIDE_DOWN else upright
-        view = view[:, ::-1] if self.orientation in _MIRRORED else view
-        return view.swapaxes(0, 1) if self.orientation in _TRANSPOSED else view
+    def whole(self, mode: Mode) -> Array:
+        return self.values() if mode == "stored" else self.decode(CHANNELS[mode])
 
     def shape(self, reduction: int) -> tuple[int, int]:
         """The upright height and width once reduced."""
@@ -193,8 +187,8 @@ class EncodedImage(ABC):
 
     def corner(self, reduction: int) -> tuple[float, float]:
         """Where the top left corner is once reduced. Mirroring puts the part pixel there."""
-        top = -self.height % reduction if self.orientation in _UPSIDE_DOWN else 0
-        left = -self.width % reduction if self.orientation in _MIRRORED else 0
+        top = -self.height % reduction if self.orientation in UPSIDE_DOWN else 0
+        left = -self.width % reduction if self.orientation in MIRRORED else 0
         return top / reduction, left / reduction
 
     @abstractmethod
@@ -298,17 +292,17 @@ class _Png(EncodedImage):
 class _PillowImage(EncodedImage):
     def __init__(self, data: bytes) -> None:
         bare, orientation = bare_jpeg(data) if data.startswith(b"\xff\xd8\xff") else (data, 1)
+        turn = None
         with _explained(data):
             self.image = image = _codec("PIL.Image").open(io.BytesIO(bare), formats=_FORMATS)
             self.is_deep = image.mode[0] in "IF" or _has_deep_colours(image)
             if image.format not in ("JPEG", "TIFF"):
                 orientation = orientation_in(image.info.get("exif"), image.info.get("xmp"))
             elif image.format == "TIFF" and image.height * image.width <= MOST_PIXELS:
-                for tag in _TIFF_METADATA_TAGS:
-                    image.getexif().pop(tag, None)
-                image.load()  # which turns it upright, and only then is its size sure
+                turn = load_upright(image)  # Only then is its size sure.
         self.data = data
         super().__init__(image.height, image.width, orientation)
+        self.file_orientation = turn or orientation
 
     def has_indices(self) -> bool:
         # A GIF has a palette whatever it shows, and one of grays is only a way to store gray.
@@ -336,7 +330,7 @@ class _PillowImage(EncodedImage):
         with _explained(self.data):
             values = np.atleast_3d(image)
         # Pillow has no modes for these two, and gives their bits with the other sign.
-        if image.format == "TIFF" and (dtype := _tiff_dtype(image.tag_v2)) in ("int8", "uint32"):
+        if image.format == "TIFF" and (dtype := tiff_dtype(image.tag_v2)) in ("int8", "uint32"):
             return values.view(dtype)
         if image.mode == "1" or (image.mode, image.format) == ("I", "PPM"):
             return values.astype(np.uint8 if image.mode == "1" else np.uint16)
@@ -366,31 +360,10 @@ class _PillowImage(EncodedImage):
 def _has_deep_colours(image: Any) -> bool:
     """Whether Pillow will cut the values of a newly opened image to 8 bits, as far as it tells."""
     if image.format == "TIFF":
-        return bool(np.max(image.tag_v2.get(_BITS_A_SAMPLE_TAG, 1)) > 8)
+        return bits_a_sample(image.tag_v2) > 8
     if image.format == "PPM":  # The last of these is the largest value.
         return isinstance(most := image.tile[0][3][-1], int) and most > 255
     return image.format == "PNG" and ";16" in str(image.tile)
-
-
-def _tiff_dtype(tags: Any) -> str:
-    kind, bits = (np.max(tags.get(tag, 1)) for tag in (_SAMPLE_FORMAT_TAG, _BITS_A_SAMPLE_TAG))
-    return f"{_SAMPLE_FORMATS.get(kind, 'uint')}{bits}"
-
-
-def _scientific_tiff(data: bytes) -> str | None:
-    """What a TIFF holds, if its kind is why Pillow refuses it, and all its pixels are there."""
-    with suppress(Exception):  # Any other bytes fail in one of many ways.
-        tags = _codec("PIL.TiffImagePlugin").ImageFileDirectory_v2(data[:8])
-        (file := io.BytesIO(data)).seek(tags.next)
-        tags.load(file)
-        [(starts, sizes)] = [(tags[a], tags[b]) for a, b in _PIECE_TAGS if b in tags]
-        bands, dtype = tags.get(_SAMPLES_A_PIXEL_TAG, 1), np.dtype(_tiff_dtype(tags))
-        raw_size = tags[_WIDTH_TAG] * tags[_HEIGHT_TAG] * bands * dtype.itemsize
-        is_enough = tags.get(_COMPRESSION_TAG, 1) != 1 or sum(sizes) >= raw_size
-        is_unread = bands > (1 if dtype.itemsize > 1 else 3) or dtype.itemsize > 4 or dtype == "f2"
-        if is_unread and is_enough and np.add(starts, sizes).max() <= len(data):
-            return f"{bands} x {dtype}"
-    return None
 
 
 @contextmanager
@@ -401,7 +374,7 @@ def _explained(data: bytes) -> Iterator[None]:
     except MemoryError:
         raise
     except _codec("PIL").UnidentifiedImageError:
-        if kind := _scientific_tiff(data):
+        if kind := scientific_tiff(data):
             raise Unsupported(
                 f"This TIFF has {kind} a pixel, which Pillow does not read. Decode it in a map, "
                 "as with tifffile.imread(io.BytesIO(encoded))."

@@ -1,4 +1,4 @@
-"""Cuts a box out of RGB pixels and resizes it, with the triangle filter of Pillow's BILINEAR.
+"""Cuts a box out of pixels and resizes it: with Pillow's BILINEAR filter, or to the nearest.
 
 OpenCV has no such filter and Pillow's is several times slower than decoding can afford. The
 arithmetic is in integers, so every CPU gives the same pixels.
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from jaxdata.indices import Array
-from jaxdata.runtime.jit import kernel, uncounted
+from jaxdata.runtime.jit import inlined, kernel, uncounted
 
 # Weights add up to 256, so that a weighted sum of bytes fits in 16 bits.
 _WEIGHT_BITS = 8
@@ -115,13 +115,22 @@ def _as_words(values: Array, count: int) -> Any:
 
 @kernel
 def resize(
-    pixels: Array, top: float, left: float, height: float, width: float, antialias: bool, out: Array
+    pixels: Array,
+    top: float,
+    left: float,
+    height: float,
+    width: float,
+    antialias: bool,
+    out: Array,
+    mirrored: bool = False,
 ) -> None:
     """Fills `out` from a box of `pixels`. The filter also sees pixels just outside the box."""
     out_height, out_width, _ = out.shape
     row_firsts, row_weights = _taps(top, height, out_height, pixels.shape[0], antialias)
     firsts, weights = _taps(left, width, out_width, pixels.shape[1], antialias)
     start, stop = firsts[0], firsts[-1] + weights.shape[1]
+    if mirrored:
+        firsts, weights = firsts[::-1].copy(), weights[::-1].copy()
     firsts, weights = (firsts - start).astype(np.uint64), weights.astype(np.uint64)
 
     line = np.zeros(3 * (stop - start) + 4, np.uint16)
@@ -131,3 +140,28 @@ def resize(
     rows, out_rows = pixels.reshape(len(pixels), -1), out.reshape(out_height, -1)
     down, across = (row_firsts, row_weights, inside), (line_words, firsts, weights, sum_words)
     _blend(rows, 3 * start, down, across, sums, out_rows)
+
+
+@inlined
+def _nearest(start: float, length: float, count: int, limit: int, output: int) -> int:
+    """A box that was drawn on a reduced image may overhang by part of one of its pixels."""
+    return min(max(int(start + (output + 0.5) * (length / count)), 0), limit - 1)
+
+
+@kernel
+def pick(pixels: Array, box: Any, place: Any, mirrored: bool, out: Array) -> None:
+    """Fills a `place` in `out` from a `box` of `pixels`. Each has a pixel's bytes last."""
+    top, left, height, width = box
+    above, before, rows, columns = place
+    size = pixels.shape[2]
+    offsets = np.empty(columns * size, np.uint32)
+    for x in range(columns):
+        column = _nearest(left, width, columns, pixels.shape[1], columns - 1 - x if mirrored else x)
+        for byte in range(size):
+            offsets[x * size + byte] = column * size + byte
+    lines, out_lines = pixels.reshape(len(pixels), -1), out.reshape(len(out), -1)
+    for y in range(rows):
+        line = lines[_nearest(top, height, rows, len(pixels), y)]
+        out_line = out_lines[above + y, before * size :]
+        for at in range(len(offsets)):
+            out_line[at] = line[offsets[at]]
