@@ -78,7 +78,7 @@ def ours(files, batch_size, **settings):
     return lambda: jd.Loader(dataset, batch_size, shuffle=True, epochs=None)
 
 
-def tf_data(files, batch_size, antialias, ratio=1):
+def tf_crops(files, batch_size, antialias, ratio=1):
     """The input pipeline of TensorFlow's own ResNet, with nothing but the crop."""
     import tensorflow as tf
 
@@ -103,14 +103,17 @@ def tf_data(files, batch_size, antialias, ratio=1):
         pixels = tf.image.resize(pixels, (SIZE, SIZE), antialias=antialias)
         return {"image": tf.cast(pixels, "uint8"), "label": tf.cast(example["label"], "int32")}
 
-    dataset = (
+    return (
         tf.data.TFRecordDataset(files, buffer_size=8 << 20, num_parallel_reads=len(files))
         .repeat()
         .shuffle(4 * batch_size)
         .map(prepare, tf.data.AUTOTUNE, deterministic=False)
-        .batch(batch_size, drop_remainder=True)
-        .prefetch(2)
     )
+
+
+def tf_data(files, batch_size, antialias, ratio=1):
+    crops = tf_crops(files, batch_size, antialias, ratio)
+    dataset = crops.batch(batch_size, drop_remainder=True).prefetch(2)
     return lambda: on_devices(dataset.as_numpy_iterator())
 
 
