@@ -39,6 +39,7 @@ from jaxdata.loader.prefetch import host_shard, prefetch
 from jaxdata.loader.record_input import RecordInput
 from jaxdata.order.shuffles import GlobalShuffle, ShardShuffle, StreamShuffle
 from jaxdata.storage.range_reader import Records
+from jaxdata.views.buckets.source import buckets
 from jaxdata.views.dataset import Dataset, concat
 from jaxdata.views.mix.source import mix
 from jaxdata.views.pack.source import pack
@@ -74,6 +75,7 @@ __all__ = [
     "View",
     "array_record",
     "augment",
+    "buckets",
     "canned_images",
     "cifar10",
     "cifar100",

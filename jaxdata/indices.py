@@ -44,10 +44,15 @@ def ranges(starts: Indices, lengths: Indices) -> Indices:
     return joined
 
 
+def stable_order(values: Indices) -> Indices:
+    """The order that sorts values of which none is negative, and keeps equal ones as they are."""
+    # numpy sorts integers of up to 16 bits in linear time.
+    return values.astype(np.min_scalar_type(values.max())).argsort(kind="stable")
+
+
 def group_rows(owners: Indices) -> Iterator[tuple[int, Indices]]:
     """Each distinct value of `owners`, none of which is negative, with the rows that have it."""
-    # numpy sorts integers of up to 16 bits in linear time.
-    rows = owners.astype(np.min_scalar_type(owners.max())).argsort(kind="stable")
+    rows = stable_order(owners)
     ordered = owners[rows]
     borders = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(rows)]
     for start, end in pairwise(borders):

@@ -98,6 +98,15 @@ def owned(column: Any) -> Array:
     return rows
 
 
+def spread_rows(batch: Batch, rows: Any) -> Batch:
+    """These rows of a batch. Those that come twice share no memory."""
+
+    def spread(column: Array) -> Array:
+        return owned(column[rows]) if column.dtype.hasobject else take_rows(column, rows)
+
+    return jax.tree.map(spread, batch)
+
+
 def loaded_class(module: str, name: str) -> Any:
     """Another library's class. It has no instances before its import, so `()` then stands in."""
     return getattr(sys.modules.get(module), name, ())
@@ -146,9 +155,15 @@ def adopt(
             name = column_names(jax.tree.structure(copies))[number]
             raise ValueError(
                 f"{origin} returned column {name!r} with shape {column.shape}, where {rows} rows "
-                "were due. Every column needs one row for each example."
+                "were due. Every column needs one row for each example. For batches with other "
+                "axes, such as graphs, use the loader's collate=."
             )
     return copies
+
+
+def adopted(tree: Any) -> Batch:
+    """Copies a pytree of arrays with any axes, which a user's code returned."""
+    return _adopted(tree, None, set())
 
 
 def _adopted(node: Any, stack: Callable[[list[Any]], Batch] | None, spare: set[int]) -> Batch:

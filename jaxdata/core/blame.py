@@ -40,7 +40,7 @@ def blame(error: BaseException, request: Request, row: int, locations: list[Loca
 
 def index_of(request: Request, row: int) -> int | None:
     """The index that the outermost request has for a row. A position in a mix is no index."""
-    outermost, [served] = request.outermost(np.array([row]))
+    outermost, [served, *_] = request.outermost(np.array([row]))
     return None if outermost.ordering else int(outermost.indices[served])
 
 

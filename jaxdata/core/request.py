@@ -59,6 +59,10 @@ class Request:
     # In place of `streaming`, if rows go through whole blocks but some come several times. No
     # count then tells when a block is finished, so the one that was used longest ago must go.
     rereading: bool = False
+    # Whether the loader repeats its examples, so that it pays to look for equal rows.
+    has_copies: bool = False
+    # Where it has each distinct row of `outer` once: for each row there, its row here.
+    spread: Indices | None = None
 
     @classmethod
     def direct(cls, indices: Any, kept_by: str = "") -> Self:
@@ -74,7 +78,7 @@ class Request:
         epochs = self.epochs if rows is ALL else self.epochs[rows]
         seed, report, from_loader, kept_by = self.seed, self.report, self.from_loader, self.kept_by
         part = Request(indices, epochs, seed, report, False, from_loader, kept_by, None, self, rows)
-        part.rereading = self.rereading
+        part.rereading, part.has_copies = self.rereading, self.has_copies
         return part
 
     def take(self, rows: Indices | slice, report: Report | None = None) -> "Request":
@@ -84,10 +88,22 @@ class Request:
         part.report = report or self.report
         return part
 
+    def without_copies(self) -> "Request":
+        """The request for each distinct row, once."""
+        order = np.lexsort((self.indices, self.epochs))
+        is_new = np.ones(len(order), bool)
+        is_new[1:] = (np.diff(self.indices[order]) != 0) | (np.diff(self.epochs[order]) != 0)
+        part = self.take(order[is_new])
+        part.has_copies, part.spread = False, np.empty_like(order)
+        part.spread[order] = is_new.cumsum() - 1
+        return part
+
     def outermost(self, rows: Indices) -> tuple["Request", Indices]:
         """The first request of the chain, and the rows of it that these rows serve."""
         if self.outer is None:
             return self, rows
+        if self.spread is not None:
+            return self.outer.outermost(np.flatnonzero(np.isin(self.spread, rows)))
         return self.outer.outermost(np.arange(len(self.outer))[self.outer_rows][rows])
 
     def mark_substituted(self, rows: Indices) -> None:

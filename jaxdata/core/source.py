@@ -10,7 +10,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from jaxdata.core import blame
-from jaxdata.core.batches import Batch, adopt, spec_of
+from jaxdata.core.batches import Batch, adopt, spec_of, spread_rows
 from jaxdata.core.blame import BadRow, Location
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.examples import examples_in
@@ -182,6 +182,8 @@ class Source(ABC):
         """`read`, as everyone calls it. An error comes with the record that caused it."""
         started = time.perf_counter()
         try:
+            if request.has_copies and not self.may_draw:
+                return self._get_once(request)
             return self._get(request) if self.runs_user_code else self._read(request)
         except Exception as error:
             failure = error
@@ -195,6 +197,10 @@ class Source(ABC):
         """`get` for a user, whose code may itself be making rows for a loader."""
         outer = serving.get()
         return self.get(outer.request_for(self, indices) if outer else Request.direct(indices))
+
+    def _get_once(self, request: Request) -> Batch:
+        distinct = request.without_copies()
+        return spread_rows(self.get(distinct), distinct.spread)
 
     def _get(self, request: Request) -> Batch:
         return joined(serve(self, self._read, request), request)

@@ -59,6 +59,12 @@ class Layout:
             "Add one, or leave the column out with select."
         )
 
+    def sharding_if_named(self, path: Sequence[Any], rank: int) -> Sharding:
+        """For an array that has no rows: its entry in a pytree of shardings, or else replicated."""
+        keys = _keys(path)
+        is_named = any(keys[: length + 1] in self._shardings for length in range(len(keys)))
+        return self.sharding(path, rank) if is_named else self.replicated
+
     def check_entries(self, columns: Any) -> None:
         """Raises if an entry of the pytree of shardings is for none of these pytrees' columns."""
         paths = [_keys(path) for tree in columns for path, _ in jax.tree.leaves_with_path(tree)]

@@ -154,6 +154,34 @@ class Placer:
                     placed.append(target.put_unguarded(self._stacked(column)))
         return list(map(structure.unflatten, zip(*placed, strict=True)))
 
+    def place_whole(self, batch: Batch, height: int | None) -> Batch:
+        """Places a batch that this host has all of, and whose arrays may have any axes.
+
+        Those whose first axis has `height` rows are split as rows are.
+        """
+
+        def place(path: Any, array: Array) -> Any:
+            if self.layout is None or stays_on_host(array.dtype):
+                return array
+            array = narrow(array, path, self._x64)
+            return self._any_target(path, array, height).put(self._stacked(array[None]))[0]
+
+        return jax.tree.map_with_path(place, batch)
+
+    def whole_spec(self, spec: Any, height: int) -> Any:
+        """What `place_whole` gives for a batch like `spec`."""
+
+        def array_spec(path: Any, leaf: Any) -> Any:
+            if self.layout is None or stays_on_host(leaf.dtype):
+                return leaf
+            narrowed = leaf.update(dtype=device_dtype(leaf.dtype, self._x64))
+            return self._any_target(path, narrowed, height).spec
+
+        return jax.tree.map_with_path(array_spec, spec)
+
+    def _any_target(self, path: Any, array: Any, height: int | None) -> Target:
+        return self._target(path, array.shape, array.dtype, False, array.shape[:1] == (height,))
+
     def replicate(self, values: Array) -> list[jax.Array]:
         """Gives every device the whole of each step's entry of `values`."""
         assert self.layout is not None
@@ -170,14 +198,19 @@ class Placer:
             by_step = np.concatenate([by_step, blank])
         return by_step[None]
 
-    def _target(self, path: Any, shape: tuple[int, ...], dtype: Any, lenient: bool) -> Target:
-        target = self._targets.get(key := (path, shape, dtype))
+    def _target(
+        self, path: Any, shape: tuple[int, ...], dtype: Any, lenient: bool, has_rows: bool = True
+    ) -> Target:
+        target = self._targets.get(key := (path, shape, dtype, has_rows))
         if target is None:
             assert self.layout is not None
-            sharding = self.layout.sharding(path, len(shape), lenient=lenient)
+            if has_rows:
+                sharding = self.layout.sharding(path, len(shape), lenient=lenient)
+            else:
+                sharding = self.layout.sharding_if_named(path, len(shape))
             check_divisible(sharding, shape, column_name(path))
             if len(self._targets) > _MOST_TARGETS:
                 self._targets = {}
-            target = Target(sharding, shape, dtype, self.rows(shape[0]), self._stack)
-            self._targets[key] = target
+            rows = self.rows(shape[0]) if has_rows else None
+            target = self._targets[key] = Target(sharding, shape, dtype, rows, self._stack)
         return target

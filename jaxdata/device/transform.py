@@ -1,6 +1,6 @@
 """The work that is done on the devices: gathering resident rows, and the user's `transform`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 from operator import mul
@@ -16,9 +16,9 @@ from jaxdata.hashing import derive, scramble
 from jaxdata.indices import Array
 
 
-def key_words(seed: int, step: int, count: int) -> Array:
-    """The data of the keys of `count` steps. `jax.random.key` would cut the seed to 32 bits."""
-    words = scramble(derive("transform", seed), np.arange(step, step + count))
+def key_words(seed: int, steps: Sequence[int]) -> Array:
+    """The data of the keys of some steps. `jax.random.key` would cut the seed to 32 bits."""
+    words = scramble(derive("transform", seed), np.array(steps))
     return np.stack([words >> 32, words], axis=1).astype(np.uint32)
 
 
@@ -39,7 +39,7 @@ class Transform:
         self._run = jax.jit(run)
         self._layout = layout
         self._explicit = layout.mesh is not None and bool(layout.mesh.explicit_axes)
-        self._programs: dict[tuple[int, bool], tuple[Any, Any]] = {}
+        self._programs: dict[tuple[Any, ...], tuple[Any, Any]] = {}
 
     def __call__(self, height: int, *args: Any, same_rows: bool) -> Batch:
         """Takes the batch, key words and resident data. Call it under the layout's mesh.
@@ -54,7 +54,8 @@ class Transform:
         return self._prepared(height, args, same_rows)[1]
 
     def _prepared(self, height: int, args: Any, same_rows: bool) -> tuple[Any, Any]:
-        if (key := (height, same_rows)) not in self._programs:
+        shapes = [leaf.shape for leaf in jax.tree.leaves(args[0])]
+        if (key := (height, same_rows, *shapes)) not in self._programs:
             given = args[0] if args[2] is None else args[2]
             shapes = jax.eval_shape(self._under_auto_axes(self._layout.replicated), *args)
             self._layout.check_entries([shapes, args[0], args[2], {MASK: 0}])

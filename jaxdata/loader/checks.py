@@ -14,7 +14,9 @@ from jaxdata.device.hosts import exchange
 from jaxdata.device.layout import Layout
 from jaxdata.device.narrowing import stays_on_host
 from jaxdata.hashing import derive, digest
+from jaxdata.loader.collation import Collation
 from jaxdata.loader.plan import Plan
+from jaxdata.order.bucket_schedule import BucketSchedule
 from jaxdata.order.schedule import Schedule
 from jaxdata.runtime.jax_compat import backends_started
 
@@ -48,28 +50,45 @@ def needs_no_split(schedule: Schedule, layout: Layout | None, source: Source) ->
     )
 
 
-def check_split(schedule: Schedule, layout: Layout | None) -> None:
-    size, batch_size = schedule.size, schedule.batch_size
-    if schedule.remainder == "drop" and size < batch_size:
-        raise ValueError(
-            f'remainder="drop" leaves no batch: the dataset has {size} examples and batch_size is '
-            f'{batch_size}. Use a smaller batch, or remainder="pad".'
+def check_split(schedule: Schedule, layout: Layout | None, collation: Collation | None) -> None:
+    parts, among = (layout.row_parts, layout.describe_row_parts()) if layout else (1, "")
+    if collation and collation.groups:
+        _check_multiple(
+            f"groups={collation.groups}", collation.groups, parts, f"split over {among}"
         )
-    if layout is None:
-        return
-    parts = layout.row_parts
-    if rest := batch_size % parts:
-        near = [str(rows) for rows in (batch_size - rest, batch_size - rest + parts) if rows]
+        parts, among = collation.groups, f"groups={collation.groups}"
+    elif collation and layout and layout.spans_hosts:
         raise ValueError(
-            f"batch_size={batch_size} cannot be split over {layout.describe_row_parts()}. "
-            f"Use {' or '.join(near)}."
+            "collate needs a whole batch, and each host has only its own rows. Pass "
+            f"groups={parts}, or a multiple of it, to collate the rows of each device apart."
         )
-    if schedule.remainder == "short" and size % batch_size % parts:
+    for number, part in schedule.parts.items():
+        whose = f" of bucket {number}" if isinstance(schedule, BucketSchedule) else ""
+        _check_part(part, whose, parts, among)
+
+
+def _check_part(schedule: Schedule, whose: str, parts: int, among: str) -> None:
+    size, batch_size, repeats = schedule.size, schedule.batch_size, schedule.repeats
+    setting, both = f"batch_size={batch_size}{whose}", math.lcm(parts, repeats)
+    _check_multiple(setting, batch_size, repeats, f"filled with repeats={repeats}", both)
+    _check_multiple(setting, batch_size, parts, f"split over {among}", both)
+    if schedule.remainder == "drop" and size < schedule.examples:
         raise ValueError(
-            f"The last batch has {size % batch_size} rows, which cannot be split over "
-            f'{layout.describe_row_parts()}. Use remainder="pad", which fills it and adds a '
-            '"row_mask", or "drop".'
+            f'remainder="drop" leaves no batch{whose}: there are {size} examples, and a batch '
+            f'takes {schedule.examples}. Use a smaller batch, or remainder="pad".'
         )
+    if schedule.remainder == "short" and (last := size % schedule.examples * repeats) % parts:
+        raise ValueError(
+            f"The last batch{whose} has {last} rows, which cannot be split over {among}. Use "
+            'remainder="pad", which fills it and adds a "row_mask", or "drop".'
+        )
+
+
+def _check_multiple(setting: str, value: int, factor: int, how: str, good: int = 0) -> None:
+    if value % factor:
+        below = value - value % (good := good or factor)
+        near = " or ".join(str(each) for each in (below, below + good) if each)
+        raise ValueError(f"{setting} cannot be {how}. Use {near}.")
 
 
 def warn_of_shared_lanes(
@@ -94,13 +113,18 @@ def warn_of_shared_lanes(
         )
 
 
-def check_hosts_agree(plan: Plan, step: int, end: int, devices: Sequence[Any]) -> None:
+def check_hosts_agree(
+    plan: Plan, groups: int | None, step: int, end: int, devices: Sequence[Any]
+) -> None:
     """Raises on every host if any has other data, other settings or another step."""
     schedule = plan.schedule
     facts = {
         "data (its files, their order or their sizes)": plan.identity.among_hosts,
         "seed": plan.seed,
         "batch_size": schedule.batch_size,
+        "buckets or their batch sizes": plan.buckets_described,
+        "repeats": schedule.repeats,
+        "groups": groups,
         "remainder": schedule.remainder,
         "shuffle": plan.shuffle,
         "step": [step, schedule.first_step, schedule.first_example],

@@ -12,7 +12,7 @@ import numpy as np
 from jaxdata.core.batches import Batch, Uneven, host_bytes, owned
 from jaxdata.core.collate import scatter
 from jaxdata.core.request import Request
-from jaxdata.core.source import ENDLESS, Source, known_spec, tree_of
+from jaxdata.core.source import ENDLESS, known_spec, tree_of
 from jaxdata.indices import Array, Indices
 from jaxdata.loader.division import Division
 from jaxdata.loader.lookahead import Lookahead
@@ -128,7 +128,7 @@ class Dispatch:
         self._first = self._unsent = step
         self._coming: dict[int, tuple[bool, list[Future[Any]]]] = {}
         # Whether shares do not add up to the batch. Their results can show that too.
-        self._needs_whole_steps = self.division.shares > 1 and _collates(reader.plan.source)
+        self._needs_whole_steps = self.division.shares > 1 and _collates(reader)
         self._lock = Lock()
 
     def close(self) -> None:
@@ -154,7 +154,7 @@ class Dispatch:
                 self._unsent += division.count
             are_shares, futures = self._coming.pop(step)
         for rows in self._joined(step, futures) if are_shares else _in_turn(futures):
-            self._reader.check_like_the_first(rows.batch)
+            self._reader.check_like_the_first(rows.batch, rows.step)
             yield rows
 
     def _lead(self) -> int:
@@ -193,10 +193,11 @@ class Dispatch:
         return _in_turn(self._send(step, whole=True)[1])
 
 
-def _collates(source: Source) -> bool:
+def _collates(reader: Reader) -> bool:
     """Whether a user's function makes the batches. One beneath a cache in a bucket does not."""
+    source = reader.plan.source
     has_one = any(getattr(each, "custom_collate", None) for each in tree_of(source))
-    return has_one and not source.lookahead
+    return reader.collation is not None or (has_one and not source.lookahead)
 
 
 def _in_turn(futures: list[Future[Any]]) -> Iterator[StepRows]:
@@ -222,4 +223,5 @@ def _join(step: int, count: int, shares: list[_Share]) -> StepRows | None:
     if whole.report.batchwise or any(isinstance(each, Uneven) for each in jax.tree.leaves(batch)):
         return None
     batch = jax.tree.map(lambda column: owned(column) if column.dtype.hasobject else column, batch)
-    return StepRows(step, count, batch, real & ~substituted, real & substituted, whole.report)
+    steps = range(step, step + count)
+    return StepRows(steps, batch, real & ~substituted, real & substituted, whole.report)

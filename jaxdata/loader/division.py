@@ -1,6 +1,7 @@
 """Which worker reads which of a host's rows, so that no two fetch the same bytes."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -45,7 +46,7 @@ class Division:
         is_fetched = plan.source.lookahead and not plan.source.mixture
         starts = plan.source.pieces.blocks.starts if is_fetched else np.zeros(1, np.int64)
         lanes = max(len(np.unique(_lanes(reader, height))) for height in reader.rows)
-        if plan.is_by_lane or plan.schedule.lanes > 1:
+        if plan.is_by_lane or plan.shuffle.get("parallelism", 1) > 1:
             shares = workers // -(-workers // lanes)
         elif plan.shuffle["kind"] == "global" and len(starts) > _LEAST_BLOCKS_A_SHARE * workers:
             even = np.arange(shares := workers) * plan.source.size // workers
@@ -82,7 +83,10 @@ class Division:
             whole, real = reader.request(step, count)
             places = np.flatnonzero(runs_at(self.borders, whole.indices) == share)
             request, real = whole.take(places), real[places]
-            request.outer = None
+            request.outer, request.salt = (
+                None,
+                whole.salt and partial(np.take, whole.salt(), places),
+            )
         if reader.plan.shuffle["kind"] != "sequential":
             request.streaming &= self.groups == 1
         return (request, places, real) if len(places) else None

@@ -3,16 +3,21 @@
 import logging
 import math
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain, pairwise
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxdata.core.batches import Batch, host_bytes
 from jaxdata.core.source import ENDLESS
 from jaxdata.device.placement import Placer
 from jaxdata.device.scan import Scanner
+from jaxdata.errors import DataError
 from jaxdata.loader.autotuner import Autotuner
 from jaxdata.loader.checks import check_hosts_agree, check_not_forked
 from jaxdata.loader.chunk import PART_BYTES, Chunk
@@ -52,15 +57,45 @@ class _Steps(Work):
             found = self._ahead.read(chunk.step)
         else:
             self._ahead.before_reading(chunk.step, chunk.count)
+            if by_bucket := self._reader.read_by_bucket(chunk.step, chunk.count):
+                return self._add_by_bucket(chunk, by_bucket)
             found = self._reader.read(chunk.step, chunk.count, chunk.threads)
         for rows in found:
-            chunk.nbytes += host_bytes(rows.batch)
-            chunk.report.add(rows.report)
-            for run, device_bytes in self._placing.prepare(rows):
+            for run, device_bytes in self._prepared(chunk, rows):
                 chunk.add(run, device_bytes)
+        return None
 
-    def place(self, entry: StepRows, items: list[Any]) -> None:
-        self._placing.place(entry, items)
+    def _prepared(self, chunk: Chunk, rows: StepRows) -> list[tuple[StepRows, int]]:
+        chunk.nbytes += host_bytes(rows.batch)
+        chunk.report.add(rows.report)
+        return self._placing.prepare(rows)
+
+    def _add_by_bucket(self, chunk: Chunk, found: list[StepRows]) -> None:
+        """Each entry is a list of runs, which together have some consecutive steps."""
+        runs, sizes = zip(
+            *(run for rows in found for run in self._prepared(chunk, rows)), strict=True
+        )
+        entries = min(-(-sum(sizes) // PART_BYTES), chunk.count)
+        for steps in pairwise(chunk.step + chunk.count * n // entries for n in range(entries + 1)):
+            places = [[bisect_left(run.steps, step) for step in steps] for run in runs]
+            entry = [run.run(a, b) for run, (a, b) in zip(runs, places, strict=True) if a < b]
+            chunk.add(entry, sum(sizes) // entries)
+
+    def place(self, entry: StepRows | list[StepRows], items: list[Any]) -> None:
+        if not isinstance(entry, list):
+            return self._placing.place(entry, items)
+        placed: list[Any] = []
+        try:
+            for run in entry:
+                self._placing.place(run, placed)
+        except DataError:  # It is raised again, after the steps before its own.
+            singles = chain.from_iterable(run.split(1) for run in entry)
+            for single in sorted(singles, key=attrgetter("step")):
+                self._placing.place(single, items)
+        else:
+            steps = np.concatenate([run.steps for run in entry])
+            items += [placed[number] for number in steps.argsort().tolist()]
+        return None
 
     def stalled(self, step: int, seconds: float) -> None:
         _log.warning("Waited %.0f s for step %d%s.", seconds, step, self._reader.files_of(step))
@@ -98,8 +133,12 @@ class Feed:
         self.plan = plan
         layout = self.delivery.layout
         self._spans_hosts = layout is not None and layout.spans_hosts
-        rows = {height: self.delivery.placer.rows(height) for height in plan.schedule.heights}
-        self._reader = Reader(plan, rows, same_shapes=self._spans_hosts)
+        rows = {height: self.delivery.rows(height) for height in plan.schedule.heights}
+        collation = self.delivery.collation
+        self._reader = Reader(plan, rows, same_shapes=self._spans_hosts, collation=collation)
+
+    def spec(self, step: int) -> Any:
+        return self.delivery.spec(self.plan, step, self._reader.row_spec(step))
 
     def close(self) -> None:
         if self._pipeline is not None:
@@ -118,7 +157,8 @@ class Feed:
     def begin_loop(self, step: int, end: int) -> None:
         check_not_forked(self.delivery.layout)
         if self._spans_hosts and self.delivery.layout is not None:
-            check_hosts_agree(self.plan, step, end, self.delivery.layout.devices)
+            groups = self.delivery.groups
+            check_hosts_agree(self.plan, groups, step, end, self.delivery.layout.devices)
         self._prepare_devices()
         self.meter.start_loop()
         self._loop_end = end
@@ -162,17 +202,22 @@ class Feed:
         self.delivery.place(self.plan, rows, items)
         return self.delivery.finish(items[0][0])
 
+    def _stack_length(self, longest_loop: int) -> int:
+        """Every host must launch the same programs, so it follows from the data alone."""
+        if self.plan.bucketing or self.delivery.collation:  # Neighbouring steps differ in shape.
+            return 1
+        leaves = jax.tree.leaves(self.plan.source.spec)
+        row_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
+        fitting = PART_BYTES // max(row_bytes * self.plan.schedule.batch_size, 1)
+        return max(min(fitting, _LONGEST_STACK, longest_loop), 1)
+
     def scan(self, fn: Any, carry: Any, loop: range, longest_loop: int) -> tuple[Any, Any]:
         step, end = loop.start, loop.stop
         delivery, plan = self.delivery, self.plan
         if delivery.layout is None:
             raise ValueError('scan runs on the devices, so it cannot have sharding="host".')
         self._scanner = self._scanner or Scanner(delivery.layout, delivery.finish_traced)
-        # Every host must launch the same programs, so the length follows from the data alone.
-        leaves = jax.tree.leaves(plan.source.spec)
-        row_bytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
-        fitting = PART_BYTES // max(row_bytes * plan.schedule.batch_size, 1)
-        length = max(min(fitting, _LONGEST_STACK, longest_loop), 1)
+        length = self._stack_length(longest_loop)
         placer = Placer(delivery.layout, delivery.x64, stack=length)
 
         def prepare(rows: StepRows) -> list[tuple[StepRows, int]]:
@@ -182,7 +227,7 @@ class Feed:
         def place(rows: StepRows, items: list[Any]) -> None:
             [staged] = delivery.stage(placer, plan, rows)
             counts = zip(*rows.counts(plan.schedule), strict=True)
-            items += [(staged, rows.steps, each) for each in counts]
+            items += [(staged, len(rows.steps), each) for each in counts]
 
         def stacks(pipeline: Pipeline) -> Iterator[tuple[int, int, Any]]:
             while (first := pipeline.step) < end:

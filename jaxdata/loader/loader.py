@@ -1,10 +1,11 @@
 """`Loader`: its settings and its position."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import jax
+import numpy as np
 
 from jaxdata.core.batches import Batch
 from jaxdata.core.blame import Location
@@ -18,22 +19,27 @@ from jaxdata.formats.arrays.source import from_arrays
 from jaxdata.indices import Indices
 from jaxdata.loader import state as states
 from jaxdata.loader.checks import check_split, needs_no_split, warn_of_shared_lanes
+from jaxdata.loader.collation import Collation
 from jaxdata.loader.delivery import Delivery
 from jaxdata.loader.feed import Feed
 from jaxdata.loader.pipeline import Pipeline
 from jaxdata.loader.plan import Plan
 from jaxdata.loader.stats import Stats
-from jaxdata.order.decision import decide
+from jaxdata.order.bucket_schedule import BucketSchedule
+from jaxdata.order.decision import Decision, decide
 from jaxdata.order.schedule import REMAINDERS, Schedule
-from jaxdata.order.shuffles import Shuffle, choices_of
+from jaxdata.order.shuffles import Choices, Shuffle, choices_of
 from jaxdata.progress import progress_bar
 from jaxdata.rendering import html_facts
+from jaxdata.views.buckets.source import bucketing_of
 from jaxdata.views.dataset import Dataset
 from jaxdata.views.summary import facts_of
 from jaxdata.workers import workers_of
 from jaxdata.workers.base import Workers
 
 _ENDED = -1
+# Lanes are dealt to the rows of each bucket, so their number need divide no batch size.
+_LANES_OF_BUCKETS = 256
 _HOW_TO_END = "Set epochs=, and give a mix a length=."
 
 
@@ -51,7 +57,8 @@ class Loader:
 
     Args:
         dataset: A `Dataset`, an array, or a pytree of arrays.
-        batch_size: The rows of a batch, over all hosts.
+        batch_size: The rows of a batch, over all hosts. Over `buckets`, it may be a list with a
+            size for each.
         shuffle: `True`, `GlobalShuffle()`, `StreamShuffle(...)` or `ShardShuffle(...)`. `True` is
             the stream shuffle for files that hold more than 1 GiB, and else the global one.
         seed: Decides the shuffle, the random steps and the transform's keys.
@@ -61,6 +68,10 @@ class Loader:
         remainder: What fills an epoch's last batch: "wrap" (the next epoch), "pad" (copies, with a
             "row_mask"), "drop" or "short". The default is "wrap" when shuffled or endless, else
             "short".
+        repeats: How many neighbouring rows each example fills, each with draws of its own.
+        collate: `fn(examples)`, which makes a batch of any pytree, with any axes, from a list.
+        groups: Into how many equal groups a batch is cut for `collate`. Its results are stacked on
+            a new first axis, which is the one that is split over devices and hosts.
         transform: `fn(batch, key)`, jitted and run on the devices over the global batch.
         prefetch: The most batches to make ahead. By default it follows their size and cost.
         threads: How many threads read. By default it follows the need. With 0 the caller reads.
@@ -73,13 +84,16 @@ class Loader:
     def __init__(
         self,
         dataset: Any,
-        batch_size: int,
+        batch_size: int | Sequence[int],
         *,
         shuffle: Shuffle = False,
         seed: int = 0,
         epochs: int | None = _ONE_UNLESS_ENDLESS,
         sharding: Any = None,
         remainder: str | None = None,
+        repeats: int = 1,
+        collate: Callable[[list[Any]], Any] | None = None,
+        groups: int | None = None,
         transform: Callable[[Any, jax.Array], Any] | None = None,
         prefetch: int | None = None,
         threads: int | None = None,
@@ -90,7 +104,6 @@ class Loader:
     ) -> None:
         self.dataset = dataset if isinstance(dataset, Dataset) else from_arrays(dataset)
         source = source_of(self.dataset)
-        batch_size = whole_number("batch_size", batch_size, 1)
         self._epochs = None if epochs is None else whole_number("epochs", epochs, 1)
         if source.size == ENDLESS:
             if epochs is not None and epochs is not _ONE_UNLESS_ENDLESS:
@@ -110,22 +123,31 @@ class Loader:
         if remainder is None:
             remainder = "short" if in_order and self._epochs is not None else "wrap"
         one_of("remainder", remainder, *REMAINDERS)
-        order = decide(self._choices, source, batch_size)
-        schedule = Schedule(source.size, batch_size, remainder, order.get("parallelism", 1))
+        order, schedule = _scheduled(source, self._choices, batch_size, remainder, repeats)
+        if collate is None and groups is not None:
+            raise ValueError(f"groups={groups} cuts a batch for collate, so pass collate= too.")
+        collation = None if collate is None else Collation(collate, groups)
+        if resident and (collation or isinstance(schedule, BucketSchedule)):
+            raise ValueError(
+                "resident=True needs every example in the same shapes, so it takes neither buckets "
+                "nor collate. Use jd.pad, or leave resident out."
+            )
 
         layout = layout_of(sharding, lenient=transform is not None)
-        if sharding is None and transform is None and needs_no_split(schedule, layout, source):
+        is_plain = sharding is None and transform is None and collation is None
+        if is_plain and needs_no_split(schedule, layout, source):
             layout = None
-        check_split(schedule, layout)
-        if layout is not None and "parallelism" in order:
-            warn_of_shared_lanes(order["kind"], schedule, layout.rows_by_host(batch_size))
+        check_split(schedule, layout, collation)
+        if layout is not None and "parallelism" in order and type(schedule) is Schedule:
+            rows_by_host = layout.rows_by_host(schedule.batch_size)
+            warn_of_shared_lanes(order["kind"], schedule, rows_by_host)
         if serving.get():  # A from_source object is at work, and no other thread would get a turn.
             threads = 0
         x64 = x64_enabled()
         held = _resident(source, layout, x64) if resident else None
         self._feed = Feed(
             Plan(held or source, schedule, order, whole_number("seed", seed)),
-            Delivery(layout, x64, transform, held),
+            Delivery(layout, x64, transform, held, collation),
             prefetch=None if prefetch is None else whole_number("prefetch", prefetch),
             threads=None if threads is None else whole_number("threads", threads),
             workers=None if held else workers_of(processes, workers),
@@ -146,13 +168,23 @@ class Loader:
         return self._schedule.epoch_of(self._step)
 
     @property
-    def batch_size(self) -> int:
-        return self._schedule.batch_size
+    def batch_size(self) -> Any:
+        """The rows of a batch, or over `buckets` a list with those of each."""
+        if isinstance(schedule := self._schedule, BucketSchedule):
+            return [part.batch_size for part in schedule.buckets]
+        return schedule.batch_size
 
     @property
     def spec(self) -> Any:
-        """A batch's `jax.ShapeDtypeStruct`s, with their shardings."""
-        return self._feed.delivery.spec(self._feed.plan)
+        """A full batch's `jax.ShapeDtypeStruct`s, with their shardings."""
+        if len(self._schedule.parts) > 1:
+            raise ValueError("Each bucket has a shape of its own. loader.specs lists them all.")
+        return self._feed.spec(self._schedule.first_step)
+
+    @property
+    def specs(self) -> list[Any]:
+        """The `spec` of each kind of batch: of each bucket in turn, and of short last batches."""
+        return list(map(self._feed.spec, self._schedule.steps_of_each_shape()))
 
     @property
     def stats(self) -> Stats:
@@ -334,6 +366,33 @@ class _LoopWithBar(_Loop):
         batch = super().__next__()
         self._bar.update()
         return batch
+
+
+def _scheduled(
+    source: Source, choices: Choices, batch_size: Any, remainder: str, repeats: int
+) -> tuple[Decision, Schedule]:
+    repeats = whole_number("repeats", repeats, 1)
+    if not (bucketing := bucketing_of(source)):
+        if np.ndim(batch_size):
+            raise TypeError(f"batch_size={batch_size} is a list, which only jd.buckets can take.")
+        batch_size = whole_number("batch_size", batch_size, 1)
+        order = decide(choices, source, -(-batch_size // repeats))
+        lanes = order.get("parallelism", 1)
+        return order, Schedule(source.size, batch_size, remainder, lanes, repeats)
+    counts = bucketing.counts
+    sizes = list(batch_size) if np.ndim(batch_size) else [batch_size] * len(counts)
+    if len(sizes) != len(counts):
+        raise ValueError(
+            f"batch_size has {len(sizes)} sizes for {len(counts)} buckets. Give one for each, or "
+            "one number for all."
+        )
+    parts = tuple(
+        Schedule(count, whole_number("batch_size", size, 1), remainder, repeats=repeats)
+        for count, size in zip(counts, sizes, strict=True)
+    )
+    largest = max(part.batch_size for part in parts)
+    schedule = BucketSchedule(source.size, largest, remainder, repeats=repeats, buckets=parts)
+    return decide(choices, source, _LANES_OF_BUCKETS), schedule
 
 
 def _resident(source: Source, layout: Layout | None, x64: bool) -> Resident:

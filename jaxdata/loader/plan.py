@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,12 @@ from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.indices import Array, Indices
 from jaxdata.loader.identity import Identity
+from jaxdata.order.bucket_order import BucketOrder
+from jaxdata.order.bucket_schedule import BucketSchedule
 from jaxdata.order.decision import Decision, OrderTree
 from jaxdata.order.schedule import Schedule
 from jaxdata.runtime.lazy import cached_property
+from jaxdata.views.buckets.source import Bucketing, bucketing_of
 
 # A mix's lanes move by a few rows from batch to batch, so a host shares those at its borders.
 _LEAST_SEATS = 16
@@ -35,11 +39,30 @@ class Plan:
         return OrderTree(self.shuffle, self.source, self.seed)
 
     @cached_property
+    def bucketing(self) -> Bucketing | None:
+        return bucketing_of(self.source)
+
+    @cached_property
+    def _bucket_order(self) -> BucketOrder | None:
+        if not isinstance(self.schedule, BucketSchedule):
+            return None
+        assert self.bucketing
+        return BucketOrder(self._orders, self.schedule.buckets, self.bucketing.buckets_at)
+
+    @cached_property
     def identity(self) -> Identity:
         return Identity(self.source)
 
+    @cached_property
+    def buckets_described(self) -> dict[str, Any] | None:
+        """What a saved state, or another host, must find of the buckets."""
+        if not (self.bucketing and isinstance(self.schedule, BucketSchedule)):
+            return None
+        sizes = [part.batch_size for part in self.schedule.buckets]
+        return {"batch_size": sizes, "digest": self.bucketing.digest}
+
     def alike_steps(self, step: int, count: int) -> Iterator[tuple[int, int]]:
-        """Cuts `count` steps into (first step, count)s of one height."""
+        """Cuts `count` steps into (first step, count)s of one shape."""
         end = step + count
         while step < end:
             alike = self.schedule.alike(step, end - step)
@@ -47,7 +70,7 @@ class Plan:
             step += alike
 
     def request(self, step: int, count: int, rows: Indices) -> tuple[Request, Array]:
-        """The request for `rows` of `count` steps of one height, and which are not padding."""
+        """The request for `rows` of `count` alike steps, and which are not padding."""
         orders, height = self._orders, self.schedule.height(step)
         if self.is_by_lane:
             everyones = self.schedule.positions(step, count, np.arange(height))
@@ -56,7 +79,14 @@ class Plan:
             epochs, positions, real = (each[own] for each in everyones)
         else:
             epochs, positions, real = self.schedule.positions(step, count, rows)
-        request = Request(orders.indices(epochs, positions), epochs, self.seed, from_loader=True)
+        if self._bucket_order:
+            indices = self._bucket_order.indices(self.schedule.bucket(step), epochs, positions)
+        else:
+            indices = orders.indices(epochs, positions)
+        request = Request(indices, epochs, self.seed, from_loader=True)
+        if self.schedule.repeats > 1:
+            request.has_copies = True
+            request.salt = partial(np.tile, rows % self.schedule.repeats, count)
         request.streams = -(-orders.streams * len(rows) // height)
         request.streaming = orders.streaming and self._has_whole_blocks(len(rows), height)
         request.ordering = orders if self.source.mixture else None
@@ -74,7 +104,7 @@ class Plan:
             return rows == height or min(rows, lanes) >= _LEAST_SEATS
         if self.source.mixture:
             return rows == height
-        return "parallelism" not in self.shuffle or rows * self.schedule.lanes >= height
+        return rows * int(self.shuffle.get("parallelism", height)) >= height
 
     def whole_request(self, step: int) -> Request:
         """The request for all hosts' rows of a step."""

@@ -8,7 +8,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxdata.core.batches import Batch, adopt, host_bytes, is_plain_list, plain
+from jaxdata.core.batches import Batch, adopted, host_bytes, plain
 from jaxdata.core.source import ENDLESS
 from jaxdata.device.hosts import has_company
 from jaxdata.device.layout import Layout, layout_of
@@ -43,6 +43,8 @@ def prefetch(
 
     Args:
         batches: Pytrees of arrays that hold this host's rows, as `host_shard` divides them.
+            On one host, the arrays may have any axes. If their first ones differ, each is
+            replicated unless a pytree of shardings names it.
         sharding: As for `Loader`.
         steps: How many batches to take. Without it, hosts agree a few steps ahead on whether data
             is left, and all raise if only some ran dry.
@@ -153,6 +155,7 @@ class _Pulling(Work):
         self._placer = placer
         self._supply = supply
         self._hosts = 1 if placer.layout is None else placer.layout.host_shard()[1]
+        self._spans_hosts = placer.layout is not None and placer.layout.spans_hosts
         self._over = False
         self.pulling = Lock()
         self.state = getattr(batches, "get_state", lambda: None)
@@ -180,14 +183,21 @@ class _Pulling(Work):
                     self._supply.add(height)
 
     def _copied(self, batch: Any) -> tuple[Batch, int, Any]:
-        columns = jax.tree.leaves(batch, is_leaf=is_plain_list)
-        if not columns or not (isinstance(columns[0], list) or np.ndim(columns[0])):
+        copy = plain(adopted(batch))
+        heights = {len(array) for array in jax.tree.leaves(copy) if array.ndim}
+        if not heights:
             raise ValueError(
                 f"prefetch needs batches, which are arrays with rows, and got {batch!r:.200}. "
                 "Batch the data first."
             )
-        rows = len(columns[0])
-        return plain(adopt(batch, rows, "The iterator")), rows * self._hosts, self.state()
+        if self._spans_hosts and not _has_only_rows(copy):
+            shapes = jax.tree.map(np.shape, copy)
+            raise ValueError(
+                "Across hosts, prefetch joins each array along its first axis, so those must all "
+                f"be equally long. They have the shapes {shapes}. Stack one such batch for each "
+                "of this host's devices on a new first axis."
+            )
+        return copy, heights.pop() * self._hosts if len(heights) == 1 else 0, self.state()
 
     def place(self, entry: tuple[Batch, int, Any], items: list[Any]) -> None:
         batch, height, state = entry
@@ -200,10 +210,16 @@ class _Pulling(Work):
                 f"A batch of {height} rows cannot be split over {layout.describe_row_parts()}. "
                 "Change the batch size. If it is a short last batch, drop or pad it."
             )
-        return self._placer.place(batch, 1, height)[0]
+        if _has_only_rows(batch):
+            return self._placer.place(batch, 1, height)[0]
+        return self._placer.place_whole(batch, height or None)
 
     def stalled(self, step: int, seconds: float) -> None:
         _log.warning("Waited %.0f s for batch %d of the iterator.", seconds, step)
 
     def close(self) -> None:
         self._over = True
+
+
+def _has_only_rows(batch: Batch) -> bool:
+    return len({array.shape[:1] for array in jax.tree.leaves(batch)}) == 1

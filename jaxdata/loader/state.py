@@ -37,6 +37,10 @@ def save(plan: Plan, step: int) -> dict[str, Any]:
         "shuffle": plan.shuffle,
         "data": plan.identity.after(plan.schedule.examples_before(step)),
     } | {name: getattr(plan.schedule, name) for name in _SCHEDULE}
+    if plan.schedule.repeats > 1:
+        state["repeats"] = plan.schedule.repeats
+    if plan.bucketing:
+        state["buckets"] = plan.buckets_described
     copy: dict[str, Any] = json.loads(json.dumps(state))
     return copy | {"checksum": digest(state)}
 
@@ -47,10 +51,13 @@ def restore(state: Any, plan: Plan, choices: Choices) -> tuple[Plan, int]:
     step, now = state["step"], plan.schedule
     consumed = saved.examples_before(step)
     _require_same("seed", state["seed"], plan.seed)
+    _require_same("repeats", saved.repeats, now.repeats)
+    _check_buckets(state.get("buckets"), plan.buckets_described)
     try:
         shuffle, has_joined = _resumed_order(state, plan, choices, consumed)
     except _OtherData as difference:
-        advice = _advice(plan, consumed, saved.epoch_of(step), "parts" in state["data"])
+        epoch = (now if plan.bucketing else saved).epoch_of(step)
+        advice = _advice(plan, consumed, epoch, "parts" in state["data"])
         raise ValueError(f"The state was saved for other data: {difference}. {advice}") from None
     if has_joined and now.remainder == "wrap":
         # The mix has other epochs and no lanes, so only the position carries over.
@@ -58,6 +65,8 @@ def restore(state: Any, plan: Plan, choices: Choices) -> tuple[Plan, int]:
     if has_joined:
         raise ValueError('To resume a dataset\'s state in a mix, use remainder="wrap".')
     _require_same("remainder", saved.remainder, now.remainder)
+    if plan.bucketing:
+        return replace(plan, shuffle=shuffle), step
     if now.remainder != "wrap":
         advice = ' Only remainder="wrap" can resume with another.'
         _require_same("batch_size", saved.batch_size, now.batch_size, advice)
@@ -65,6 +74,21 @@ def restore(state: Any, plan: Plan, choices: Choices) -> tuple[Plan, int]:
     return replace(
         plan, schedule=saved.with_batch_size(now.batch_size, step), shuffle=shuffle
     ), step
+
+
+def _check_buckets(then: Any, now: dict[str, Any] | None) -> None:
+    if then == now:
+        return
+    if not (isinstance(then, dict) and now):
+        raise ValueError(
+            f"The state was saved {'with' if then else 'without'} buckets, unlike this loader's. "
+            "Make the loader as it was."
+        )
+    _require_same("batch_size", then.get("batch_size"), now["batch_size"])
+    raise ValueError(
+        "The state was saved for other buckets: some examples have moved from one to another. "
+        "Use the same data and lengths, or go to a step of your own with loader.seek(step)."
+    )
 
 
 def _resumed_order(
@@ -158,6 +182,8 @@ def _advice(plan: Plan, consumed: int, epoch: int, was_mix: bool) -> str:
     )
     if plan.source.size == ENDLESS:
         return adding
+    if plan.bucketing:
+        adding = "Use the same data."
     return (
         f"{adding} Or give up the rest of the epoch, and begin a whole one of this data with "
         f"loader.seek({plan.schedule.epoch_start(epoch + 1)})."
@@ -184,7 +210,8 @@ def _intact(state: Any, plan: Plan) -> tuple[dict[str, Any], Schedule]:
         whole_number("step", plain["step"], plain["first_step"])
         one_of("remainder", plain["remainder"], *REMAINDERS)
         size = whole_number("examples", plain["data"]["examples"] or ENDLESS)
-        schedule = Schedule(size, **{name: plain[name] for name in _SCHEDULE})
+        repeats = whole_number("repeats", plain.get("repeats", 1), 1)
+        schedule = Schedule(size, repeats=repeats, **{name: plain[name] for name in _SCHEDULE})
         if (consumed := schedule.examples_before(plain["step"])) >= ENDLESS:
             raise ValueError(f"No job has reached example {consumed:,}.")
         if plain["format"] == 1:

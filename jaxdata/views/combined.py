@@ -59,8 +59,10 @@ def _only_chooses_rows(view: View) -> bool:
     return view.is_built_in and view.passes_rows and len(view.children) == 1 and is_fixed
 
 
-def check_same_columns(children: Sequence[Source], *, any_length: bool) -> None:
-    """Raises for the first column that differs, though with `any_length` not in length alone."""
+def check_same_columns(
+    children: Sequence[Source], *, any_length: bool, any_shape: bool = False
+) -> None:
+    """Raises for the first column that differs, unless only in a way that is allowed."""
 
     def show(leaf: Any) -> str:
         return "missing" if leaf is None else f"{leaf.dtype}{list(leaf.shape)}"
@@ -68,7 +70,8 @@ def check_same_columns(children: Sequence[Source], *, any_length: bool) -> None:
     def alike(ours: Any, theirs: Any) -> bool:
         if ours is None or theirs is None or ours.dtype != theirs.dtype:
             return False
-        return bool(ours.shape == theirs.shape or (any_length and ours.ndim == theirs.ndim == 1))
+        is_free = any_shape or (any_length and ours.ndim == 1)
+        return bool(ours.shape == theirs.shape or (is_free and ours.ndim == theirs.ndim))
 
     described = [(number, _columns(child)) for number, child in enumerate(children) if child.size]
     for number, found in described[1:]:

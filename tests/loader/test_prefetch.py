@@ -64,7 +64,6 @@ def test_an_error_comes_after_the_batches_before_it():
     [
         ([1, 2], "Batch the data first"),
         ([np.ones(3)], "3 rows cannot be split"),
-        ([(np.ones(8), np.ones(7))], "8 rows were due"),
     ],
 )
 def test_bad_batches(batches, message):

@@ -1,0 +1,1 @@
+"""Batches that each come from one bucket of examples."""
