@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxdata.augment.checks import floating, image_batch, share, unguarded
+from jaxdata.augment.checks import floating, image_batch, known, one_a_channel, share, unguarded
 from jaxdata.errors import whole_number
 
 
@@ -33,12 +33,12 @@ def normalize(
     """
     pixels = image_batch(images)
     top = full_scale(pixels.dtype)
-    if top > 1 and np.any(_known(mean) > 1):
+    if top > 1 and np.any(known(mean) > 1):
         raise ValueError(
             f"mean={mean} is on the scale of the pixels. normalize first brings them to the range "
             f"0 to 1, so divide mean and std by {top}."
         )
-    if np.any(_known(std) <= 0):
+    if np.any(known(std) <= 0):
         raise ValueError(f"std must be above 0, not {std}.")
     rows = _rows(pixels)
     if top > 1:
@@ -67,33 +67,19 @@ def rescale(
     return result.astype(floating(dtype)).reshape(pixels.shape)
 
 
-def _known(value: Any) -> Any:
-    """The numbers in a setting, or none of them if it is traced."""
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
-    return np.asarray(() if traced else value)
-
-
 def _rows(pixels: jax.Array) -> jax.Array:
     """Each row of pixels as one run of floats. A CPU cannot vectorise over three channels."""
-    count, height, width, channels = pixels.shape
-    return pixels.reshape(count, height, width * channels).astype(jnp.float32)
+    return jax.lax.collapse(pixels, -2).astype(jnp.float32)
 
 
 def _along_row(name: str, values: Any, pixels: jax.Array) -> jax.Array:
-    width, channels = pixels.shape[2:]
-    each = jnp.asarray(values, jnp.float32)
-    if each.shape not in ((), (1,), (channels,)):
-        raise ValueError(
-            f"{name} has shape {each.shape}, and the images have {channels} channels on their "
-            "last axis. Give one number or one for each channel, and call channels_first last."
-        )
-    return jnp.tile(jnp.broadcast_to(each, (channels,)), width)
+    return jnp.tile(one_a_channel(name, values, pixels), pixels.shape[-2])
 
 
 @unguarded
 def channels_first(images: ArrayLike) -> jax.Array:
-    """The images as (batch, channels, height, width). The other functions go before this one."""
-    return image_batch(images).transpose(0, 3, 1, 2)
+    """Puts the channels before height and width. The other functions go before this one."""
+    return jnp.moveaxis(image_batch(images), -1, -3)
 
 
 @unguarded
@@ -120,9 +106,9 @@ def contrast_normalize(
     pixels = image_batch(images)
     rows = _rows(pixels)
     # The mean of equal floats can miss them, and the division would blow that up.
-    rows -= rows[:, :1, :1]
-    rows -= rows.mean((1, 2), keepdims=True)
-    divisor = jnp.sqrt(jnp.square(rows).sum((1, 2), keepdims=True)) / norm
+    rows -= rows[..., :1, :1]
+    rows -= rows.mean((-2, -1), keepdims=True)
+    divisor = jnp.sqrt(jnp.square(rows).sum((-2, -1), keepdims=True)) / norm
     result = rows / jnp.where(divisor < 1e-8, 1, divisor)
     return result.astype(floating(dtype)).reshape(pixels.shape)
 
@@ -131,11 +117,11 @@ def contrast_normalize(
 def whiten(images: ArrayLike, zca: Zca, *, dtype: DTypeLike = jnp.float32) -> jax.Array:
     """Applies ZCA whitening to images that are prepared as those given to `fit_zca` were."""
     pixels = image_batch(images)
-    flat = jax.lax.collapse(pixels, 1).astype(jnp.float32)
-    if np.shape(zca.mean) != flat.shape[1:]:
+    flat = jax.lax.collapse(pixels, -3).astype(jnp.float32)
+    if np.shape(zca.mean) != flat.shape[-1:]:
         raise ValueError(
             f"This whitening was fitted to images of {np.size(zca.mean)} values, and these have "
-            f"shape {pixels.shape[1:]}."
+            f"shape {pixels.shape[-3:]}."
         )
     result = jnp.matmul(flat - zca.mean, zca.matrix, precision="highest")
     return result.astype(floating(dtype)).reshape(pixels.shape)

@@ -3,11 +3,13 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdata.augment.checks import share
 from jaxdata.hashing import derive
 
 
@@ -20,12 +22,33 @@ def uniform(key: jax.Array, step: str, count: int, each: int) -> jax.Array:
     """
 
     def draw(words: jax.Array) -> jax.Array:
-        state = _mix(jnp.arange(count * each, dtype=jnp.uint32) ^ _salt(step))
-        for word in words:
-            state = _mix(state + word)
-        return ((state >> 8).astype(jnp.float32) * 2.0**-24).reshape(count, each)
+        return _hashed(words, step, count * each).reshape(count, each)
 
     return unfused(draw, jax.random.key_data(key), key)
+
+
+def normal(key: jax.Array, step: str, shape: tuple[int, ...]) -> jax.Array:
+    """Standard normal numbers, which XLA may work out where they are used."""
+    draws = _hashed(jax.random.key_data(key), step, math.prod(shape)).reshape(shape)
+    # Half a step up keeps a draw of 0 from becoming minus infinity.
+    return math.sqrt(2) * jax.lax.erf_inv(2 * draws - (1 - 2.0**-24))
+
+
+def below(draws: jax.Array, limit: int | jax.Array) -> jax.Array:
+    """Uniform draws as integers in `range(limit)`."""
+    return jnp.minimum((draws * limit).astype(jnp.int32), limit - 1)
+
+
+def between(draws: jax.Array, ends: Any) -> jax.Array:
+    """Uniform draws, stretched over the range `ends`."""
+    stretched: jax.Array = ends[0] + draws * (ends[1] - ends[0])
+    return stretched
+
+
+def chosen(key: jax.Array, step: str, rows: jax.Array, probability: float) -> jax.Array:
+    """Whether each example gets a step, in a shape that broadcasts against `rows`."""
+    draws: jax.Array = uniform(key, step, len(rows), 1)
+    return jnp.expand_dims(draws[:, 0] < share("probability", probability), range(1, rows.ndim))
 
 
 def beta(key: jax.Array, step: str, count: int, alpha: float) -> jax.Array:
@@ -35,8 +58,8 @@ def beta(key: jax.Array, step: str, count: int, alpha: float) -> jax.Array:
     own_key = jax.random.fold_in(key, _salt(step))
     # jax.random.beta does the same with two samplers, and so takes twice as long to compile.
     first, second = jax.random.loggamma(own_key, alpha, (2, count), jnp.float32)
-    share: jax.Array = jax.nn.sigmoid(first - second)
-    return share
+    weights: jax.Array = jax.nn.sigmoid(first - second)
+    return weights
 
 
 @functools.partial(jax.jit, static_argnums=2)
@@ -64,21 +87,30 @@ def partners(rows: jax.Array, key: jax.Array, step: str) -> jax.Array:
 
 
 def unfused(
-    function: Callable[[jax.Array], jax.Array], value: jax.Array, key: jax.Array
+    function: Callable[[jax.Array], jax.Array], value: jax.Array, drawn: jax.Array
 ) -> jax.Array:
     """`function(value)`, which a CPU writes to memory before the next step reads it.
 
     Fused into a crop, a pad or a hash is redone for every pixel, at up to 30 times the cost. XLA
-    drops `optimization_barrier` before it fuses, but cannot fuse across a branch on the key.
+    drops `optimization_barrier` before it fuses, but cannot fuse across a branch on `drawn`,
+    which is the key or any number that comes from it.
     """
 
     def behind_a_branch(value: jax.Array) -> jax.Array:
-        either = jax.random.key_data(key)[0] > 0
+        is_key = jnp.issubdtype(drawn.dtype, jax.dtypes.prng_key)
+        either = (jax.random.key_data(drawn) if is_key else drawn).ravel()[0] > 0
         result: jax.Array = jax.lax.cond(either, function, lambda same: function(same), value)
         return result
 
     out: jax.Array = jax.lax.platform_dependent(value, cpu=behind_a_branch, default=function)
     return out
+
+
+def _hashed(words: jax.Array, step: str, size: int) -> jax.Array:
+    state = _mix(jnp.arange(size, dtype=jnp.uint32) ^ _salt(step))
+    for word in words:
+        state = _mix(state + word)
+    return (state >> 8).astype(jnp.float32) * 2.0**-24
 
 
 def _salt(step: str) -> np.uint32:

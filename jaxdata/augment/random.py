@@ -1,25 +1,33 @@
-"""The steps that draw."""
+"""The steps that cut, mirror, erase and mix."""
 
 import functools
+import math
 from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
-from jaxdata.augment.checks import image_batch, share, unguarded
-from jaxdata.augment.draws import beta, partners, unfused, uniform
+from jaxdata.augment.checks import (
+    array_of,
+    image_batch,
+    masks_of,
+    one_a_channel,
+    share,
+    span,
+    within,
+)
+from jaxdata.augment.draws import below, beta, between, chosen, normal, partners, unfused, uniform
+from jaxdata.augment.meshes import on_any_mesh
 from jaxdata.errors import one_of, sides_of, whole_number
 
 PadMode = Literal["constant", "reflect", "edge"]
+# How many boxes `random_erasing` draws. It takes the first that fits.
+_TRIES = 10
 
 
-def _below(draws: jax.Array, limit: int) -> jax.Array:
-    """Uniform draws as integers in `range(limit)`."""
-    return jnp.minimum((draws * limit).astype(jnp.int32), limit - 1)
-
-
-@unguarded
+@on_any_mesh
 def random_crop(
     images: ArrayLike,
     key: jax.Array,
@@ -27,14 +35,17 @@ def random_crop(
     *,
     padding: int = 0,
     mode: PadMode = "constant",
-) -> jax.Array:
+    mask: Any = None,
+    mask_fill: float = 0,
+) -> Any:
     """Pads each side, and cuts a window of `size`, by default the images' own, at a random place.
 
-    `mode` is "constant" for zeros, "reflect" or "edge".
+    `mode` is "constant" for zeros, "reflect" or "edge". With a `mask`, whose constant is
+    `mask_fill`, it returns (images, mask).
     """
     one_of("mode", mode, *get_args(PadMode))
     pixels = image_batch(images)
-    _, height, width, _ = pixels.shape
+    height, width, _ = pixels.shape[-3:]
     margin = whole_number("padding", padding)
     if size is None and not margin:
         raise ValueError("random_crop needs a size or some padding, as in padding=4.")
@@ -43,43 +54,72 @@ def random_crop(
         raise ValueError(
             f"size={size} does not fit in images of {height} x {width} with padding={padding}."
         )
-    return _crop(pixels, key, rows, columns, margin, mode)  # type: ignore[no-any-return]
+    masks = masks_of(mask, pixels, mask_fill)
+
+    def crop(array: jax.Array, fill: float = 0) -> Any:
+        return _crop(array, key, pixels.ndim - 3, (rows, columns), margin, mode, fill)
+
+    if mask is None:
+        return crop(pixels)
+    return crop(pixels), jax.tree.map(lambda leaf: crop(leaf, mask_fill), masks)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))
 def _crop(
-    pixels: jax.Array, key: jax.Array, rows: int, columns: int, margin: int, mode: PadMode
+    array: jax.Array,
+    key: jax.Array,
+    axis: int,
+    size: tuple[int, int],
+    margin: int,
+    mode: PadMode,
+    fill: float,
 ) -> jax.Array:
-    count, height, width, channels = pixels.shape
-    draws = uniform(key, "crop", count, 2)
-    tops = _below(draws[:, 0], height + 2 * margin - rows + 1)
-    lefts = _below(draws[:, 1], width + 2 * margin - columns + 1)
+    """Crops an array whose height is `axis`, and whose width is the next."""
+    outer, (height, width, *inner) = array.shape[:axis], array.shape[axis:]
+    (rows, columns), channels = size, math.prod(inner)
+    draws = uniform(key, "crop", len(array), 2)
+    tops = below(draws[:, 0], height + 2 * margin - rows + 1)
+    lefts = below(draws[:, 1], width + 2 * margin - columns + 1)
 
     # With a row of pixels as one axis, a CPU copies long runs and not three values at a time.
     def pad(batch: jax.Array) -> jax.Array:
-        edges = (0, 0), (margin, margin), (margin, margin), (0, 0)
-        return jax.lax.collapse(jnp.pad(batch, edges, mode), 2)
+        edges = [(0, 0)] * axis + [(margin, margin)] * 2 + [(0, 0)] * len(inner)
+        value = {"constant_values": np.array(fill, batch.dtype)} if mode == "constant" else {}
+        return jax.lax.collapse(jnp.pad(batch, edges, mode, **value), axis + 1)
 
-    def window(image: jax.Array, top: jax.Array, left: jax.Array) -> jax.Array:
-        start, shape = (top, left * channels), (rows, columns * channels)
-        return jax.lax.dynamic_slice(image, start, shape, allow_negative_indices=False)
+    def window(example: jax.Array, top: jax.Array, left: jax.Array) -> jax.Array:
+        start = *[jnp.zeros_like(top)] * (axis - 1), top, left * channels
+        shape = *outer[1:], rows, columns * channels
+        return jax.lax.dynamic_slice(example, start, shape, allow_negative_indices=False)
 
-    padded = unfused(pad, pixels, key) if margin else pad(pixels)
-    return jax.vmap(window)(padded, tops, lefts).reshape(count, rows, columns, channels)
+    padded = unfused(pad, array, key) if margin else pad(array)
+    return jax.vmap(window)(padded, tops, lefts).reshape(*outer, rows, columns, *inner)
 
 
-@unguarded
+@on_any_mesh
 def random_flip(
-    images: ArrayLike, key: jax.Array, *, probability: float = 0.5, vertical: bool = False
-) -> jax.Array:
-    """Mirrors each image left to right, or if `vertical` top to bottom, with that probability."""
+    images: ArrayLike,
+    key: jax.Array,
+    *,
+    probability: float = 0.5,
+    vertical: bool = False,
+    mask: Any = None,
+) -> Any:
+    """Mirrors each image left to right, or if `vertical` top to bottom, with that probability.
+
+    With a `mask`, it returns (images, mask).
+    """
     pixels = image_batch(images)
-    axis = 1 if vertical else 2
-    draws = uniform(key, f"flip {axis}", len(pixels), 1)[..., None, None]
-    return jnp.where(draws < share("probability", probability), jnp.flip(pixels, axis), pixels)
+    side = 1 if vertical else 2
+
+    def flip(array: jax.Array) -> jax.Array:
+        mirrored = jnp.flip(array, pixels.ndim - 4 + side)
+        return jnp.where(chosen(key, f"flip {side}", array, probability), mirrored, array)
+
+    return jax.tree.map(flip, pixels if mask is None else (pixels, masks_of(mask, pixels)))
 
 
-@unguarded
+@on_any_mesh
 def cutout(
     images: ArrayLike,
     key: jax.Array,
@@ -91,39 +131,107 @@ def cutout(
     """Sets a box of `size` to `fill`. It is centred on any pixel, so an edge may cut it."""
     pixels = image_batch(images)
     draws = uniform(key, "cutout", len(pixels), 3)
-    inside = _boxes(draws, sides_of(size), pixels.shape)
-    chosen = draws[:, 2, None, None, None] < share("probability", probability)
-    return jnp.where(inside & chosen, jnp.asarray(fill, pixels.dtype), pixels)
+    picked = draws[:, 2] < share("probability", probability)
+    inside = _centered_boxes(draws, [side * picked for side in sides_of(size)], pixels)
+    return jnp.where(inside, jnp.asarray(fill, pixels.dtype), pixels)
 
 
-def _boxes(draws: jax.Array, sides: tuple[Any, Any], shape: tuple[int, ...]) -> jax.Array:
-    """A mask for each image of a box with these sides, placed by the first two of its draws."""
+@on_any_mesh
+def random_erasing(
+    images: ArrayLike,
+    key: jax.Array,
+    *,
+    probability: float = 0.5,
+    area: tuple[float, float] = (0.02, 0.33),
+    ratio: tuple[float, float] = (0.3, 3.3),
+    fill: Any = 0,
+) -> jax.Array:
+    """Fills a box of random shape that lies wholly inside the image, as torchvision does.
+
+    Args:
+        area: The range of the box's share of the image.
+        ratio: The range of its height over its width.
+        fill: A value, one for each channel, or "noise" for standard normal values.
+    """
+    pixels = image_batch(images)
+    floats = jnp.issubdtype(pixels.dtype, jnp.floating)
+    if isinstance(fill, str):
+        one_of("A fill that is not a number", fill, "noise")
+        if not floats:
+            raise TypeError(f'fill="noise" needs floats, not {pixels.dtype}. Call normalize first.')
+    elif jnp.issubdtype(pixels.dtype, jnp.integer):
+        within("fill", fill, np.iinfo(pixels.dtype).min, np.iinfo(pixels.dtype).max)
+    color = None if isinstance(fill, str) else one_a_channel("fill", fill, pixels)
+    ranges = span("area", area, 0, 1), span("ratio", ratio, 1e-6, 1e6)
+    return _erase(pixels, key, share("probability", probability), color, *ranges)  # type: ignore[no-any-return]
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))
+def _erase(
+    pixels: jax.Array,
+    key: jax.Array,
+    probability: float,
+    color: jax.Array | None,
+    area: tuple[float, float],
+    ratio: tuple[float, float],
+) -> jax.Array:
+    count, (height, width, channels) = len(pixels), pixels.shape[-3:]
+
+    def place(draws: jax.Array) -> jax.Array:
+        areas = between(draws[:, 3 : 3 + _TRIES], area) * (height * width)
+        ratios = jnp.exp(between(draws[:, 3 + _TRIES :], [math.log(end) for end in ratio]))
+        tried = jnp.rint(jnp.sqrt(jnp.stack([areas * ratios, areas / ratios]))).astype(jnp.int32)
+        limits = jnp.array([[height], [width]], jnp.int32)
+        fits = (tried < limits[..., None]).all(0) & (draws[:, 2:3] < probability)
+        sides = jnp.where(fits & (fits.cumsum(1) == 1), tried, 0).sum(2)
+        return jnp.stack([below(draws[:, :2].T, limits - sides + 1), sides])
+
+    starts, sides = unfused(place, uniform(key, "erasing", count, 3 + 2 * _TRIES), key)
+    rows = jax.lax.collapse(pixels, -2)
+    inside = stretches(starts[0], sides[0], height)[:, :, None]
+    inside &= stretches(starts[1] * channels, sides[1] * channels, width * channels)[:, None]
+    values = normal(key, "erasing noise", inside.shape) if color is None else jnp.tile(color, width)
+    if pixels.ndim == 5:
+        inside, values = inside[:, None], jnp.broadcast_to(values, inside.shape)[:, None]
+    return jnp.where(inside, values.astype(pixels.dtype), rows).reshape(pixels.shape)
+
+
+def stretches(starts: jax.Array, lengths: jax.Array, size: int) -> jax.Array:
+    """On a new last axis of `size`, whether each place is among the `lengths` from `starts` on."""
+    offsets = jnp.arange(size) - starts[..., None]
+    return (offsets >= 0) & (offsets < lengths[..., None])
+
+
+def _centered_boxes(draws: jax.Array, sides: list[jax.Array], pixels: jax.Array) -> jax.Array:
+    """A mask for each example of a box with these sides, placed by the first two of its draws."""
 
     def along(axis: int) -> jax.Array:
-        limit, side = shape[axis + 1], jnp.reshape(sides[axis], (-1, 1))
-        offsets = jnp.arange(limit) - (_below(draws[:, axis, None], limit) - side // 2)
-        return (offsets >= 0) & (offsets < side)
+        limit, side = pixels.shape[axis - 3], sides[axis]
+        return stretches(below(draws[:, axis], limit) - side // 2, side, limit)
 
-    return along(0)[:, :, None, None] & along(1)[:, None, :, None]
+    inside = along(0)[:, :, None, None] & along(1)[:, None, :, None]
+    return inside[:, None] if pixels.ndim == 5 else inside
 
 
-@unguarded
+@on_any_mesh
 def mixup(
     images: ArrayLike, labels: ArrayLike, key: jax.Array, *, alpha: float = 0.2
 ) -> tuple[jax.Array, jax.Array]:
-    """Blends each float image and one-hot label with those of a random row of the batch.
+    """Blends each row of any float array, and its one-hot label, with a random row of the batch.
 
     An example's own weight is drawn from Beta(alpha, alpha).
     """
-    pixels = image_batch(images)
-    if not jnp.issubdtype(pixels.dtype, jnp.floating):
-        raise TypeError(f"mixup needs float images, not {pixels.dtype}. Call normalize first.")
-    weights = beta(key, "mixup", len(pixels), alpha)
-    soft = _soft_labels(labels, len(pixels))
-    return _blend(pixels, weights, key, "mixup"), _blend(soft, weights, key, "mixup")
+    rows = array_of(
+        images, range(1, 64), "an array with a row for each example", "Pass one column."
+    )
+    if not jnp.issubdtype(rows.dtype, jnp.floating):
+        raise TypeError(f"mixup needs floats, not {rows.dtype}. For images, call normalize first.")
+    weights = beta(key, "mixup", len(rows), alpha)
+    soft = _soft_labels(labels, len(rows))
+    return _blend(rows, weights, key, "mixup"), _blend(soft, weights, key, "mixup")
 
 
-@unguarded
+@on_any_mesh
 def cutmix(
     images: ArrayLike, labels: ArrayLike, key: jax.Array, *, alpha: float = 1.0
 ) -> tuple[jax.Array, jax.Array]:
@@ -132,11 +240,11 @@ def cutmix(
     The box's share of the area is drawn from Beta(alpha, alpha), before the edges cut it.
     """
     pixels = image_batch(images)
-    count, height, width, _ = pixels.shape
+    count, (height, width, _) = len(pixels), pixels.shape[-3:]
     side = jnp.sqrt(beta(key, "cutmix", count, alpha))
-    sides = jnp.rint(side * height).astype(jnp.int32), jnp.rint(side * width).astype(jnp.int32)
-    inside = _boxes(uniform(key, "cutmix", count, 2), sides, pixels.shape)
-    kept = 1 - inside.sum((1, 2, 3)) / (height * width)
+    sides = [jnp.rint(side * limit).astype(jnp.int32) for limit in (height, width)]
+    inside = _centered_boxes(uniform(key, "cutmix", count, 2), sides, pixels)
+    kept = 1 - inside.sum(range(1, inside.ndim)) / (height * width)
     mixed = jnp.where(inside, partners(pixels, key, "cutmix"), pixels)
     return mixed, _blend(_soft_labels(labels, count), kept, key, "cutmix")
 

@@ -1,5 +1,6 @@
 """Statistics of a dataset's images, found in one pass on the host with little memory."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -56,7 +57,7 @@ def fit_zca(
             raise ValueError("ZCA needs images of one size. Give decode_images a size.")
         with jax.transfer_guard("allow"):  # `prepare` gets numpy arrays, and may be jitted.
             rows = np.array(prepare(images) if prepare else images, np.float64)
-        rows = rows.reshape(len(images), -1)
+        rows = rows.reshape(math.prod(images.shape[:-3]), -1)  # A frame counts as an image.
         if rows.shape[1] > _MOST_WHITENED_VALUES:
             raise ValueError(
                 f"ZCA takes images of at most {_MOST_WHITENED_VALUES:,} values, and these have "
@@ -100,10 +101,10 @@ def _runs(dataset: Dataset, column: str, label: str) -> Iterator[Array]:
         raise KeyError(f"There is no column {column!r}. Set column= to one of {names}.")
     number = names.index(column)
     spec = leaves[number][1]
-    if spec.ndim != 3:
+    if spec.ndim not in (3, 4):
         raise TypeError(
             f"Column {column!r} is {spec.dtype}{list(spec.shape)}, not pixels of shape (height, "
-            "width, channels). Encoded images go through jd.decode_images first."
+            "width, channels) or clips of them. Encoded images go through jd.decode_images first."
         )
     # Runs of one length round alike on every host, and a jitted `prepare` compiles once for them.
     row_bytes = max(spec.size * spec.dtype.itemsize, _LEAST_ROW_BYTES)

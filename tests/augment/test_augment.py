@@ -99,8 +99,8 @@ def test_cutout():
     assert (A.cutout(IMAGES, KEY, 99, fill=[1, 2, 3]) == np.array([1, 2, 3])).all()
 
 
-def test_mixup_blends_images_and_labels_alike():
-    images = np.random.default_rng(0).random((1000, 2, 2, 3), np.float32)
+def test_mixup_blends_any_array_and_its_labels_alike():
+    images = np.random.default_rng(0).random((1000, 12), np.float32)
     mixed, labels = jax.jit(A.mixup)(images, np.eye(1000), KEY, alpha=0.7)
     np.testing.assert_allclose(mixed, np.tensordot(labels, images, 1), atol=1e-6)
     assert stats.kstest(np.diag(labels), stats.beta(0.7, 0.7).cdf).pvalue > 1e-3
