@@ -30,8 +30,10 @@ from jaxdata.views.classes import encoded, stratified
 from jaxdata.views.combined import Named, check_same_columns, common_classes
 from jaxdata.views.concat import Concat
 from jaxdata.views.filter import filtered
+from jaxdata.views.lenient_maps import with_map_policy
 from jaxdata.views.maps import Map, MapBatch, RandomMap, for_examples
 from jaxdata.views.subset import Subset, draws_rows
+from jaxdata.views.substitute import OnError
 from jaxdata.views.summary import facts_of, size_of
 from jaxdata.views.unnest import unnested
 from jaxdata.views.wrapper import Wrapper
@@ -178,9 +180,13 @@ class Dataset(ABC):
         """
         return SourceDataset(unnested(source_of(self), column, id_column))
 
-    def map(self, fn: Callable[[Any], Any]) -> "Dataset":
-        """Applies `fn` to each example as it is read."""
-        return SourceDataset(Map(source_of(self), fn))
+    def map(self, fn: Callable[[Any], Any], *, on_error: OnError = "raise") -> "Dataset":
+        """Applies `fn` to each example as it is read.
+
+        With `on_error="substitute"`, the first good row stands in for each on which `fn` fails.
+        Trouble with the network, the disk or memory raises all the same.
+        """
+        return SourceDataset(with_map_policy(Map(source_of(self), fn), on_error))
 
     def map_batch(self, fn: Callable[[Any], Any]) -> "Dataset":
         """Applies `fn` to several rows at a time, as they are read.
@@ -190,9 +196,14 @@ class Dataset(ABC):
         """
         return SourceDataset(MapBatch(source_of(self), fn))
 
-    def random_map(self, fn: Callable[[Any, np.random.Generator], Any]) -> "Dataset":
-        """Applies `fn(example, rng)`, where `rng` depends on the seed, the epoch and the index."""
-        return SourceDataset(RandomMap(source_of(self), fn))
+    def random_map(
+        self, fn: Callable[[Any, np.random.Generator], Any], *, on_error: OnError = "raise"
+    ) -> "Dataset":
+        """Applies `fn(example, rng)`, where `rng` depends on the seed, the epoch and the index.
+
+        `on_error` is as for `map`.
+        """
+        return SourceDataset(with_map_policy(RandomMap(source_of(self), fn), on_error))
 
     def filter(
         self, predicate: Callable[[Any], Any], *, processes: int = 0, workers: Workers | None = None

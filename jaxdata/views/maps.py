@@ -156,6 +156,7 @@ class Map(_Applying):
 
     method = "map"
     _collates = True
+    _handler: Callable[[Exception], Any] | None = None
 
     def __init__(self, child: Source, function: Callable[..., Any]) -> None:
         super().__init__(child, function)
@@ -171,8 +172,18 @@ class Map(_Applying):
         twin._collates = False
         return twin
 
+    def catching(self, handler: Callable[[Exception], Any]) -> Source:
+        """`uncollated`, with `handler(error)` for each example on which the function fails."""
+        twin = self.copied()
+        twin._collates, twin._handler = False, handler
+        return twin
+
+    @cached_property
+    def _call(self) -> Callable[..., Any]:
+        return partial(_caught, self._handler, self.function) if self._handler else self.function
+
     def _results(self, rows: Iterable[Any], request: Request) -> Iterator[Any]:
-        return (self.function(row) for row in rows)
+        return (self._call(row) for row in rows)
 
     def combine(self, batches: list[Batch], request: Request) -> Batch:
         return self._apply(batches[0], request, self._first_column)
@@ -220,6 +231,13 @@ class Map(_Applying):
         return {}
 
 
+def _caught(handler: Callable[[Exception], Any], function: Callable[..., Any], *given: Any) -> Any:
+    try:
+        return function(*given)
+    except Exception as error:
+        return handler(error)
+
+
 def _like_before(
     origins: list[Unstacked],
     ragged: set[int],
@@ -261,7 +279,7 @@ class RandomMap(Map):
     random = True
 
     def _results(self, rows: Iterable[Any], request: Request) -> Iterator[Any]:
-        return (self.function(*pair) for pair in zip(rows, self.generators(request), strict=True))
+        return (self._call(*pair) for pair in zip(rows, self.generators(request), strict=True))
 
 
 def for_examples(source: Source, done: dict[int, Source] | None = None) -> Source:

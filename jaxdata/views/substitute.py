@@ -1,12 +1,13 @@
 """`on_error="substitute"`: a fixed good row stands in for each bad one."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from jaxdata.core.batches import Batch
+from jaxdata.core.collate import scatter
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.core.view import View
@@ -63,24 +64,45 @@ class Substituting(View):
         return columns
 
     def read(self, request: Request) -> Batch:
+        if (batch := self.if_all_good(request)) is not None:
+            return batch
+        indices = request.indices.copy()
+        indices[self.note(request, self.problems(request))] = self.good_index
+        mended = request.inner(indices)
+        if (batch := self.if_all_good(mended)) is not None:
+            return batch
+        # This epoch's draws, as those of a sample, have made the good row a bad one.
+        bad = self.note(mended, self.problems(mended))
+        parts = [(bad, self.fixed_rows(request, len(bad)))]
+        rest = np.setdiff1d(np.arange(len(request)), bad)
+        parts.append((rest, mended.take(rest)))
+        return scatter([(rows, self.child.get(part)) for rows, part in parts if len(rows)], request)
+
+    def if_all_good(self, request: Request) -> Batch | None:
         try:
             return self.child.get(request)
         except DataError as error:
             if error.record is None:
                 raise
+        return None
+
+    def fixed_rows(self, request: Request, count: int) -> Request:
+        """The request for some copies of the good row, with the draws under which it was found."""
+        return Request.direct(np.full(count, self.good_index), request.kept_by)
+
+    def note(self, request: Request, problems: Iterable[tuple[Indices, DataError]]) -> Indices:
+        """Logs and marks bad rows, and returns their places."""
         bad = []
-        for [row], problem in self._problems(request):
+        for [row], problem in problems:
             bad.append(row)
             index = int(request.indices[row])
             if index not in self._logged and len(self._logged) < _MOST_LOGGED:
                 self._logged.add(index)
                 _log.warning("Substituting a good row for a bad one. %s", problem)
-        indices = request.indices.copy()
-        indices[bad] = self.good_index
-        request.mark_substituted(np.array(bad, np.int64))
-        return self.child.get(request.inner(indices))
+        request.mark_substituted(places := np.array(bad, np.int64))
+        return places
 
-    def _problems(self, request: Request) -> Iterator[tuple[Indices, DataError]]:
+    def problems(self, request: Request) -> Iterator[tuple[Indices, DataError]]:
         def read(rows: Indices) -> None:
             self.child.get(request.take(rows, Report()))
 
@@ -95,14 +117,15 @@ class Substituting(View):
         # Strides that grow get past a whole bad file quickly.
         index = tried = 0
         while index < self.size and tried < _MOST_TRIED:
-            if not any(self._problems(Request.direct([index]))):
+            if not any(self.problems(Request.direct([index]))):
                 return index
             tried += 1
             index += 1 + index // 100
+        _, first = next(self.problems(Request.direct([0])))
         raise DataError(
             f"None of {tried} rows tried is good, so none can stand in for the bad ones. "
-            f"The first: {next(self._problems(Request.direct([0])))[1]}"
-        )
+            f"The first: {first}"
+        ) from first.__cause__
 
     @cached_property
     def spec(self) -> Any:

@@ -18,4 +18,14 @@ def sampled(folder):
     )
 
 
-LOADERS = {"sample": sampled}
+def fussy(example, rng):
+    if example["x"] % 7 == 0 or rng.random() < 0.2:
+        raise ValueError("A bad example.")
+    return noisy(example, rng)
+
+
+def substituted(folder):
+    return jd.Loader(ROWS.random_map(fussy, on_error="substitute"), 16, shuffle=True, seed=1)
+
+
+LOADERS = {"sample": sampled, "substituted map": substituted}
