@@ -4,6 +4,7 @@ There are always 12 devices, so that 1, 2, 3 and 4 hosts can be compared. Two ho
 JAX's transfer guard.
 """
 
+import importlib
 import itertools
 import json
 import pickle
@@ -26,6 +27,7 @@ from jaxdata import features as F
 from jaxdata.device import hosts
 from jaxdata.loader import supply
 from jaxdata.loader.autotuner import Autotuner
+from jaxdata.runtime.jax_compat import set_mesh
 
 BATCH = 24
 SCENARIOS = {}
@@ -179,6 +181,36 @@ def resumed(folder):
             twice.set_state(once.get_state())
             result[name].append(pieces(head + list(twice)))
     return result
+
+
+@scenario
+def shapes(folder):
+    """Each loader of the files beside this one, unbroken and from another host count's states."""
+    modules = [importlib.import_module(p.stem) for p in Path(__file__).parent.glob("loaders_*.py")]
+    with set_mesh(Mesh(jax.devices()[::3], ("data",))):
+        loaders = {name: make(folder) for each in modules for name, make in each.LOADERS.items()}
+    earlier, result = folder / f"shapes-{max(jax.process_count() - 1, 1)}-0", {}
+    states = {name: [loader.get_state()] for name, loader in loaders.items()}
+    for name, loader in sorted(loaders.items()):
+        result[name] = {"unbroken": [], "resumed": []}
+        for batch in loader:
+            result[name]["unbroken"].append(pieces(batch))
+            states[name].append(loader.get_state())
+    (folder / f"shapes-{jax.process_count()}-{jax.process_index()}").write_text(json.dumps(states))
+    for name, saved in sorted(json.loads(earlier.read_text()).items()):
+        for state in saved[-2::-1]:
+            loaders[name].set_state(state)
+            result[name]["resumed"].insert(0, pieces(next(iter(loaders[name]))))
+    return result
+
+
+@scenario
+def whole_batches(folder):
+    uneven = {"nodes": np.zeros(24), "edges": np.zeros(36)}
+    return [
+        message_of(lambda: jd.Loader(columns(), BATCH, shuffle=True, collate=len)),
+        message_of(lambda: list(jd.prefetch([uneven], steps=1))),
+    ]
 
 
 @scenario

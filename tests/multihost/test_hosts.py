@@ -81,6 +81,21 @@ def test_a_state_of_any_step_resumes_on_another_host_count(results, folder, coun
 
 
 @every
+def test_every_shape_of_batch_is_the_same_and_resumes_on_another_host_count(results, count):
+    alone = assembled(results(1, "shapes"))
+    for name, found in assembled(results(count, "shapes")).items():
+        assert len(found["unbroken"]) > 1, name
+        assert_same(found, dict.fromkeys(found, alone[name]["unbroken"]))
+
+
+@several
+def test_batches_with_any_axes_need_groups_across_hosts(results, count):
+    for collating, prefetching in results(count, "whole_batches"):
+        assert "groups=12" in collating
+        assert "Stack one such batch for each" in prefetching
+
+
+@every
 def test_a_host_asks_for_its_own_rows_only(results, count):
     for host in results(count, "asked"):
         for seen, held in host.values():
