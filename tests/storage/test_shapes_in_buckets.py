@@ -63,7 +63,6 @@ def test_an_epoch_fetches_the_data_once(server, folder, name, shuffle):
         return [np.array([row[0] for row in batch["tokens"]]) for batch in batches]
 
     assert_same(epoch(server.url), epoch(folder))
-    print(server.bytes_sent / sum(path.stat().st_size for path in folder.iterdir()))
     assert server.bytes_sent < 1.5 * sum(path.stat().st_size for path in folder.iterdir())
 
 
@@ -78,5 +77,4 @@ def test_each_host_keeps_to_its_own_files_in_all_buckets(server, epoch):
         lookahead.before_reading(step, 1)
         [rows] = reader.read(step, 1)
         used += 4 * rows.batch["tokens_length"].sum()
-    print(server.bytes_sent / used)
     assert server.bytes_sent < 1.5 * used
