@@ -53,11 +53,11 @@ class Serving:
         salt: Callable[[], Array]
         if len(outer) == 1:
             inner = outer.inner(indices, 0 * places)
-            salt = functools.cache(lambda: self._salt(outer.indices, places))
+            salt = functools.cache(lambda: self._salt(outer.draw_indices, places))
         elif np.array_equal(indices, outer.indices):
             inner = outer.inner(indices)
             inner.streaming = outer.streaming
-            salt = functools.cache(lambda: self._salt(indices, 0 * places))
+            salt = functools.cache(lambda: self._salt(outer.draw_indices, 0 * places))
         else:
             inner = Request.direct(indices, outer.kept_by)
             salt = functools.partial(self._blind_salt, indices)

@@ -63,6 +63,8 @@ class Request:
     has_copies: bool = False
     # Where it has each distinct row of `outer` once: for each row there, its row here.
     spread: Indices | None = None
+    # Whether the rows of `outer` are windows of these. A window's frames get the same draws.
+    holds_frames: bool = False
 
     @classmethod
     def direct(cls, indices: Any, kept_by: str = "") -> Self:
@@ -127,12 +129,29 @@ class Request:
             return inherited
         return scramble(0 if inherited is None else inherited, self.salt())
 
+    @property
+    def serves_windows(self) -> bool:
+        """Whether its rows will soon be asked for again, by neighbouring windows."""
+        return self.holds_frames or (self.outer is not None and self.outer.serves_windows)
+
+    @property
+    def draw_indices(self) -> Indices:
+        """For each row, the index that its draws follow: its own, or that of its window."""
+        shared = self._shared_indices()
+        return self.indices if shared is None else shared
+
+    def _shared_indices(self) -> Indices | None:
+        if self.outer is None:
+            return None
+        above = self.outer.draw_indices if self.holds_frames else self.outer._shared_indices()
+        return None if above is None else above[self.outer_rows]
+
     def random_keys(self, ordinal: int) -> Array:
         """A 64-bit key for each row, for the random step that has `ordinal` others before it."""
         if self.kept_by:
             raise frozen_draws(self.kept_by)
         step_key = derive("random step", self.seed, ordinal)
-        keys, salts = scramble(scramble(step_key, self.epochs), self.indices), self.salts()
+        keys, salts = scramble(scramble(step_key, self.epochs), self.draw_indices), self.salts()
         return keys if salts is None else scramble(keys, salts)
 
     def generators(self, ordinal: int) -> Iterator[np.random.Generator]:

@@ -99,8 +99,8 @@ class RowCache(budget.Holder):
         """Whether a load should yield every piece that it decodes on its way."""
         return self.fits_alone and not request.streaming
 
-    def take(self, request: Request, load: Load) -> list[Array]:
-        """The requested rows of each column. Objects in them are shared with the cache."""
+    def take(self, request: Request, load: Load, only: Sequence[int] = ()) -> list[Array]:
+        """The requested rows of each column, or of `only` these. Objects in them are shared."""
         self.use()
         self._rereading = request.rereading
         indices, columns = request.indices, self._ordered
@@ -115,11 +115,11 @@ class RowCache(budget.Holder):
             )
         ):
             # Without the lock, so that threads copy at the same time.
-            taken = [take_rows(column, indices) for column in columns]
+            taken = _rows_of(columns, only, indices)
             if self._ordered is columns:
                 self._rows_taken += len(indices)
                 return taken
-        taken = self._take_slowly(request, load)
+        taken = self._take_slowly(request, load, only)
         if request.streaming and request.kept_by == "cache":  # which never asks again
             with budget.lock:
                 self.tidy()
@@ -134,7 +134,7 @@ class RowCache(budget.Holder):
         by_column = zip(*(columns for _, columns in load(low, high + 1)), strict=True)
         return [np.concatenate(each)[first - self.starts[low] :][:count] for each in by_column]
 
-    def _take_slowly(self, request: Request, load: Load) -> list[Array]:
+    def _take_slowly(self, request: Request, load: Load, only: Sequence[int]) -> list[Array]:
         pieces = self.pieces_of(request.indices)
         within = request.indices - self.starts[pieces]
         waiting = np.arange(len(pieces))
@@ -144,7 +144,7 @@ class RowCache(budget.Holder):
             nonlocal waiting, taken
             here = self._places[pieces[waiting]] >= 0
             rows = waiting[here]
-            found = self._take_here(pieces[rows], within[rows], request.streaming)
+            found = self._take_here(pieces[rows], within[rows], request.streaming, only)
             if not found:
                 return
             waiting = waiting[~here]
@@ -178,14 +178,16 @@ class RowCache(budget.Holder):
                 return taken
             guard = budget.lock
 
-    def _take_here(self, pieces: Indices, within: Indices, streaming: bool) -> list[Array]:
+    def _take_here(
+        self, pieces: Indices, within: Indices, streaming: bool, only: Sequence[int]
+    ) -> list[Array]:
         """These rows of each column, or no columns if a piece goes before they are copied."""
         with budget.lock:
             columns, clock, places = self._columns, self._clock, self._places[pieces]
         if not len(places) or places.min() < 0:
             return []
         places += within
-        found = [take_rows(column, places) for column in columns]
+        found = _rows_of(columns, only, places)
         distinct, counts = np.unique(pieces, return_counts=True)
         with budget.lock:
             stayed = (self._places[distinct] >= 0) & (self._loaded_at[distinct] <= clock)
@@ -342,6 +344,12 @@ class RowCache(budget.Holder):
                 *(loaded, taken, at_a_time),
                 *(budget.limit() >> 20, self.wanted >> 20),
             )
+
+
+def _rows_of(columns: list[Array], only: Sequence[int], places: Indices) -> list[Array]:
+    return [
+        take_rows(each, places) for each in (map(columns.__getitem__, only) if only else columns)
+    ]
 
 
 def _reference_bytes(columns: Sequence[Array]) -> int:

@@ -105,7 +105,7 @@ class View(Source):
             part.streams = request.streams
             parts.append((self.children[child], part))
         if self.may_draw and (self.repeats_rows or len(self.children) > 1):
-            salts = _Salts(request.indices, routes, [])
+            salts = _Salts(request.draw_indices, routes, [])
             for number, (_, part) in enumerate(parts):
                 part.salt = partial(salts.of_route, number)
         return parts

@@ -1,7 +1,0 @@
-"""`unnested`."""
-
-from typing import Any
-
-
-def unnested(*arguments: Any) -> Any:
-    raise NotImplementedError

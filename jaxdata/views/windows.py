@@ -1,7 +1,0 @@
-"""`windows`."""
-
-from typing import Any
-
-
-def windows(*arguments: Any) -> Any:
-    raise NotImplementedError
