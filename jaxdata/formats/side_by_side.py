@@ -7,14 +7,13 @@ from typing import Any
 from jaxdata.core.batches import Batch, is_plain_list, objects
 from jaxdata.core.blame import BadRow
 from jaxdata.core.request import Request
-from jaxdata.core.source import Source, source_of, tree_of
-from jaxdata.core.stored import Stored
+from jaxdata.core.source import Source, source_of
 from jaxdata.core.view import View
 from jaxdata.formats.arrays.source import from_arrays
 from jaxdata.formats.foreign import from_source
 from jaxdata.runtime.lazy import cached_property
 from jaxdata.views.dataset import Dataset, SourceDataset
-from jaxdata.views.substitute import Substituting
+from jaxdata.views.substitute import Substituting, has_stand_ins
 
 
 def zip(columns: Mapping[str, Any]) -> Dataset:
@@ -55,10 +54,7 @@ class Zipped(View):
         self.classes = (columns["label"].classes if "label" in columns else None) or self.classes
         # A stand-in must not get the label of the record that it replaces. So the row counts as
         # bad, and is replaced whole.
-        self.refuses_stand_ins = len(columns) > 1 and any(
-            isinstance(node, Substituting) or (isinstance(node, Stored) and len(node.substituted))
-            for node in tree_of(self)
-        )
+        self.refuses_stand_ins = len(columns) > 1 and has_stand_ins(self)
 
     def key(self) -> tuple[Any, ...]:
         return "zip-1", self.names, self.wanted

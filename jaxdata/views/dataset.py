@@ -35,7 +35,7 @@ from jaxdata.views.maps import Map, MapBatch, RandomMap, for_examples
 from jaxdata.views.subset import Subset, draws_rows
 from jaxdata.views.substitute import OnError
 from jaxdata.views.summary import facts_of, size_of
-from jaxdata.views.unnest import unnested
+from jaxdata.views.unnest.source import unnested
 from jaxdata.views.wrapper import Wrapper
 from jaxdata.workers import workers_of
 from jaxdata.workers.base import Workers

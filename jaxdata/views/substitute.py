@@ -9,7 +9,8 @@ import numpy as np
 from jaxdata.core.batches import Batch
 from jaxdata.core.collate import scatter
 from jaxdata.core.request import Request
-from jaxdata.core.source import Source
+from jaxdata.core.source import Source, tree_of
+from jaxdata.core.stored import Stored
 from jaxdata.core.view import View
 from jaxdata.errors import DataError, one_of
 from jaxdata.indices import Indices
@@ -27,6 +28,14 @@ def with_error_policy(source: Source, on_error: OnError) -> Source:
     """Applies a reader's `on_error` setting to a source that raises `DataError` on bad rows."""
     one_of("on_error", on_error, "raise", "substitute")
     return Substituting(source) if on_error == "substitute" else source
+
+
+def has_stand_ins(source: Source) -> bool:
+    """Whether some of its rows may stand in for bad records."""
+    return any(
+        isinstance(node, Substituting) or (isinstance(node, Stored) and len(node.substituted))
+        for node in tree_of(source)
+    )
 
 
 def failing_rows(

@@ -26,11 +26,12 @@ from jaxdata.core.source import Source
 from jaxdata.formats.arrays.objects import from_cells, from_series, unwrapped
 from jaxdata.formats.arrays.on_disk import Chunked, Hdf5, Mapped, gather_rows, is_plain, on_disk
 from jaxdata.formats.content_sample import digest_of_values, sampled_indices
-from jaxdata.indices import Array
+from jaxdata.indices import Array, Indices
 from jaxdata.runtime.lazy import cached_property
-from jaxdata.storage.file import File
+from jaxdata.storage.file import LocalFile
 from jaxdata.storage.urls import shown
 from jaxdata.views.dataset import Dataset, SourceDataset
+from jaxdata.views.windows.frames import ReadsRuns
 
 # Joining copies the arrays.
 _MOST_JOINED_BYTES = 256 << 20
@@ -84,7 +85,7 @@ def refuse_path(data: Any) -> None:
         raise TypeError(f"{name!r} is a name, and this opens no file. Use a reader, {advice}.")
 
 
-class Arrays(Source):
+class Arrays(ReadsRuns):
     def __init__(
         self, tree: Any, classes: Sequence[str] | None = None, name: str = "from_arrays"
     ) -> None:
@@ -108,7 +109,7 @@ class Arrays(Source):
         self.classes = None if classes is None else tuple(classes)
 
     @cached_property
-    def files(self) -> list[File]:  # type: ignore[override]
+    def files(self) -> list[LocalFile]:  # type: ignore[override]
         return [c.file for c in self._flat[0] if isinstance(c, Mapped | Chunked) and c.file]
 
     @cached_property
@@ -125,6 +126,18 @@ class Arrays(Source):
         if self._all_plain:
             return structure.unflatten([take_rows(column, request.indices) for column in columns])
         return structure.unflatten([_fields(_gather(column, request)) for column in columns])
+
+    def read_runs(self, firsts: Indices, count: int) -> Batch | None:
+        columns, structure = self._flat
+        arrays = [each.array() if isinstance(each, Mapped) else each for each in columns]
+        if not all(map(is_plain, arrays)):
+            return None
+        from jaxdata.formats.arrays.kernels import take_runs
+
+        runs = [take_runs(array, firsts, count) for array in arrays]
+        for file in self.files:
+            file.check(is_open=True)  # for a write during the read
+        return structure.unflatten(runs)
 
     def example(self, index: int) -> Any:
         if not self._all_plain:

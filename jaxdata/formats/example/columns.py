@@ -98,9 +98,9 @@ class FeatureColumn:
         """The elements that the kernel has stored, as the feature gives them."""
         if self.is_final:
             return stored
-        shape, dtype = F.row_type(self.element)
-        out = empty((len(stored), *shape), dtype)
         if not self.holds_spans:
+            shape, dtype = F.row_type(self.element)
+            out = empty((len(stored), *shape), dtype)
             with np.errstate(over="ignore", invalid="ignore"):
                 out[...] = stored
             if self.kind == FLOATS and dtype.itemsize < 4:
@@ -111,7 +111,12 @@ class FeatureColumn:
         if isinstance(self.element, F.Bytes):
             return objects(Records(data, stored[:, 0], stored[:, 1]).as_bytes())
         view = data.data
-        values: list[Any] = [view[start:stop] for start, stop in stored.tolist()]
+        return self.from_bytes([view[start:stop] for start, stop in stored.tolist()])
+
+    def from_bytes(self, values: list[Any]) -> Array:
+        """Images or raw arrays, each from one bytes value."""
+        shape, dtype = F.row_type(self.element)
+        out = empty((len(values), *shape), dtype)
         rows: Iterable[int] = range(len(values))
         if isinstance(self.element, F.Image):
             from jaxdata.formats.images import decode_into

@@ -1,6 +1,6 @@
 """The source that reads record files as Examples."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import jax
@@ -12,7 +12,6 @@ from jaxdata.core.blame import BadRow
 from jaxdata.core.request import Request
 from jaxdata.core.selection import is_selected
 from jaxdata.core.source import Source, source_of
-from jaxdata.core.view import View
 from jaxdata.errors import DataError
 from jaxdata.formats.example.columns import FeatureColumn
 from jaxdata.formats.example.inference import Survey
@@ -21,6 +20,7 @@ from jaxdata.formats.sharded import ShardedFiles
 from jaxdata.runtime.lazy import cached_property
 from jaxdata.storage.range_reader import Records
 from jaxdata.views.dataset import Dataset
+from jaxdata.views.unnest.deferred import Decoder, DecodesSequences
 
 FeaturesSetting: TypeAlias = F.Features | Literal["infer"] | None
 Path: TypeAlias = tuple[str, ...]
@@ -59,7 +59,7 @@ def _features_to_use(survey: Survey) -> str:
     return f"{''.join(clashes)}Use features={F.as_source(survey.features())}"
 
 
-class Examples(View):
+class Examples(DecodesSequences):
     """Records, parsed. `survey` is the evidence for features that were inferred."""
 
     child: ShardedFiles
@@ -142,6 +142,19 @@ class Examples(View):
             )
         }
         return narrow
+
+    def deferring(self, paths: Collection[Path]) -> tuple[Source, dict[Path, Decoder]]:
+        twin, decoders = self.copied(), {}
+        twin.columns = dict(self.columns)
+        for path, column in self.columns.items():
+            lists, element = column.repeated, column.element
+            is_costly = isinstance(element, F.Image) or getattr(element, "compression", None)
+            has_default = getattr(element, "default", None) is not None
+            if path in paths and lists and not lists.max_len and is_costly and not has_default:
+                twin.columns[path] = FeatureColumn(column.key, type(lists)("bytes", key=lists.key))
+                decode = FeatureColumn(column.key, element).from_bytes
+                decoders[path] = Decoder(element, decode)
+        return twin, decoders
 
 
 def _leaves(features: Any, path: Path) -> Iterator[tuple[Path, F.Feature]]:

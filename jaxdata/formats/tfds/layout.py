@@ -1,7 +1,7 @@
 """How TFDS stores each feature in an Example, and how the stored lists become rows again."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -15,13 +15,13 @@ from jaxdata.core.blame import BadRow
 from jaxdata.core.request import Request
 from jaxdata.core.selection import is_selected
 from jaxdata.core.source import Source
-from jaxdata.core.view import View
 from jaxdata.formats.example.columns import rows_of
 from jaxdata.formats.images.pixels import as_floats, decode_whole
 from jaxdata.formats.sharded import OBJECT_ROW
 from jaxdata.formats.tfds.schema import Leaf, Schema
 from jaxdata.indices import Array
 from jaxdata.runtime.lazy import cached_property
+from jaxdata.views.unnest.deferred import Decoder, DecodesSequences, deferred
 
 Path: TypeAlias = tuple[str, ...]
 
@@ -148,7 +148,7 @@ def rebuilt(parsed: Source, schema: Schema) -> Source:
     return _Rebuilt(parsed, chosen) if chosen else parsed
 
 
-class _Rebuilt(View):
+class _Rebuilt(DecodesSequences):
     def __init__(self, parsed: Source, leaves: dict[Path, Leaf]) -> None:
         super().__init__([parsed])
         self.leaves = leaves
@@ -182,6 +182,10 @@ class _Rebuilt(View):
     def select_columns(self, columns: Sequence[str]) -> Source:
         chosen = {path: leaf for path, leaf in self.leaves.items() if is_selected(path, columns)}
         return _Rebuilt(self.child.select_columns(columns), chosen)
+
+    def deferring(self, paths: Collection[Path]) -> tuple[Source, dict[Path, Decoder]]:
+        child, decoders = deferred(self.child, [path for path in paths if path not in self.leaves])
+        return self.with_children([child]), decoders
 
 
 def _holder(tree: Any, path: Path) -> Any:

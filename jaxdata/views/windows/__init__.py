@@ -1,0 +1,112 @@
+"""`windows`: each row with its neighbours, on a new axis.
+
+A window's *frames* are the child's rows in it, and its *anchor* is the row at offset 0. An
+*episode* is a run of rows that no window leaves.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxdata.core.selection import Selection, selected_names
+from jaxdata.core.source import ENDLESS, source_of
+from jaxdata.errors import one_of, whole_number
+from jaxdata.views.dataset import Dataset, SourceDataset
+from jaxdata.views.windows.episodes import borders_of
+from jaxdata.views.windows.source import Layout, Offsets, Windows
+
+_FARTHEST = 1 << 48
+
+
+def windows(
+    dataset: Dataset,
+    offsets: Iterable[int] | Mapping[str, Iterable[int]],
+    *,
+    within: str | None = None,
+    edge: Literal["drop", "repeat"] = "drop",
+    stride: int = 1,
+) -> Dataset:
+    """A dataset whose rows each hold the rows at i + `offsets`, on a new first axis.
+
+    All of a window's rows get the same draws from the random steps before it, such as one crop.
+
+    Args:
+        offsets: Integers for all columns, as `range(8)` or `[-1, 0]`, or a dict of them by column.
+            Columns that a dict leaves out come from row i, with no new axis.
+        within: A column, such as an episode's number. No window crosses a change in it.
+        edge: "drop" leaves out windows that do not fit. "repeat" keeps them, with the nearest row
+            in place of each one that is missing, and adds `<column>_mask`, which is False there.
+        stride: How many rows lie between one i and the next.
+    """
+    one_of("edge", edge, "drop", "repeat")
+    stride = min(whole_number("stride", stride, 1), _FARTHEST)
+    if not isinstance(within, str | None):
+        raise TypeError(f'within takes the name of a column, such as "episode", not {within!r}.')
+    source = source_of(dataset)
+    if source.mixture or source.size == ENDLESS:
+        raise ValueError(
+            "The neighbouring rows of a mix are unrelated. "
+            "Apply windows to each dataset before you mix them."
+        )
+    if not source.size:
+        raise ValueError("The dataset has no rows, so no window fits.")
+    spec = source.spec
+    is_by_column = isinstance(offsets, Mapping)
+    if not isinstance(spec, Mapping) and (is_by_column or within is not None or edge == "repeat"):
+        raise TypeError(
+            'within, edge="repeat" and offsets by column need examples that are dicts. '
+            'Make some with jd.zip({"x": dataset}).'
+        )
+    layout: Layout
+    if isinstance(offsets, Mapping):
+        layout, named = _by_column(spec, offsets)
+    else:
+        layout = _checked("offsets", offsets)
+        named = {(name,): layout for name in spec} if edge == "repeat" else {}
+    masks = {_mask_path(spec, p): each for p, each in named.items()} if edge == "repeat" else None
+    borders = np.array([0, source.size]) if within is None else borders_of(source, within)
+    view = Windows(source, layout, borders, stride, masks)
+    if not view.size:
+        holder = "the dataset" if within is None else f"the longest episode by {within!r}"
+        raise ValueError(
+            f"The offsets need {sum(view.margins) + 1:,} rows, from {-view.margins[0]} to "
+            f"{view.margins[1]}, but {holder} has {np.diff(borders).max():,}. "
+            'Use a shorter window, or edge="repeat".'
+        )
+    return SourceDataset(view)
+
+
+def _checked(name: str, offsets: Any) -> Offsets:
+    is_list = isinstance(offsets, Iterable) and not isinstance(offsets, str | bytes | set)
+    if not (is_list and (listed := list(offsets))):
+        raise TypeError(
+            f"{name} must be one or more integers, as range(8) or [-1, 0], not {offsets!r}."
+        )
+    return tuple(whole_number(f"Each of {name}", each, -_FARTHEST) for each in listed)
+
+
+def _by_column(
+    spec: Any, offsets: Mapping[str, Any]
+) -> tuple[Layout, dict[tuple[Any, ...], Offsets]]:
+    """The layout, and the offsets by the paths that were named. The longest path counts."""
+    if not offsets or not all(isinstance(name, str) for name in offsets):
+        raise TypeError(f'offsets must name columns, as {{"action": range(8)}}, not {offsets!r}.')
+    layout: dict[str, Offsets | None] = dict.fromkeys(selected_names(spec, list(map(str, spec))))
+    named = {}
+    for name in sorted(offsets, key=len):
+        selection = Selection([name], spec)
+        named[selection.paths[0]] = checked = _checked(f"offsets[{name!r}]", offsets[name])
+        layout |= dict.fromkeys(selected_names(spec, selection), checked)
+    return layout, named
+
+
+def _mask_path(spec: Any, path: tuple[Any, ...]) -> tuple[Any, ...]:
+    for name in path[:-1]:
+        spec = spec[name]
+    if (mask := f"{path[-1]}_mask") in spec:
+        raise ValueError(
+            f'edge="repeat" adds {"/".join([*path[:-1], mask])!r}, and there is such a column '
+            "already. Rename it in a map, or leave it out with select."
+        )
+    return *path[:-1], mask

@@ -1,0 +1,154 @@
+"""Reads the frames of some windows, and as few of them as it can."""
+
+import math
+from abc import abstractmethod
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxdata.core.batches import Batch, owned, take_rows
+from jaxdata.core.request import Request
+from jaxdata.core.source import Source
+from jaxdata.core.view import Select
+from jaxdata.indices import Array, Indices
+from jaxdata.views.subset import Subset
+
+# Fewer are not worth loading a kernel for.
+_LEAST_FRAMES_IN_RUNS = 1024
+# A frame this large costs more than a search for its repeats does.
+_COSTLY_FRAME_BYTES = 1024
+
+
+class ReadsRuns(Source):
+    """A source that may copy consecutive rows in one piece."""
+
+    @abstractmethod
+    def read_runs(self, firsts: Indices, count: int) -> Batch | None:
+        """The `count` rows from each of `firsts` on, on a second axis, if that is quick."""
+
+
+class Places(NamedTuple):
+    """Each window's anchor, and the first and last row of its episode if edges are repeated."""
+
+    anchors: Indices
+    bounds: tuple[Indices, Indices] | None = None
+
+    def frames(self, offsets: Indices) -> Indices:
+        """A row of indices for each window."""
+        frames: Indices = self.anchors[:, None] + offsets
+        if self.bounds:
+            np.maximum(frames, self.bounds[0][:, None], out=frames)
+            np.minimum(frames, self.bounds[1][:, None], out=frames)
+        return frames
+
+    def mask(self, offsets: Indices) -> Array:
+        """Which frames are the ones that the offsets name."""
+        real: Array = self.frames(offsets) == self.anchors[:, None] + offsets
+        return real
+
+    def take(self, rows: Indices) -> "Places":
+        bounds = self.bounds and (self.bounds[0][rows], self.bounds[1][rows])
+        return Places(self.anchors[rows], bounds)
+
+
+class Frames:
+    """The columns that share their offsets. Without any, they get no new axis."""
+
+    def __init__(self, source: Source, offsets: tuple[int, ...] | None) -> None:
+        self.source, self.has_axis = source, offsets is not None
+        self.offsets = np.array(offsets or (0,), np.int64)
+        self._are_consecutive = bool((np.diff(self.offsets) == 1).all())
+        leaves = jax.tree.leaves(source.spec)
+        nbytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
+        self._is_costly = source.may_draw or nbytes >= _COSTLY_FRAME_BYTES
+        # Users' code may hide a random step, which shows only when it draws.
+        self._draws = source.random_steps > 0
+
+    def read(self, request: Request, places: Places) -> Batch:
+        if not self.has_axis:
+            return self.source.get(self.part(request, places.anchors[:, None]))
+        if (runs := self._in_runs(request, places)) is not None:
+            return runs
+        frames = places.frames(self.offsets)
+        batch = self._each_once(request, frames) if self._may_repeat(request, places) else None
+        if batch is None:
+            batch = self.source.get(self.part(request, frames))
+        return jax.tree.map(lambda each: each.reshape(*frames.shape, *each.shape[1:]), batch)
+
+    def part(self, request: Request, frames: Indices) -> Request:
+        """The request for all of each window's frames."""
+        windows = np.arange(len(request)).repeat(frames.shape[1])
+        return self._inner(request, frames.ravel(), windows)
+
+    def prefetch(self, request: Request, places: Places) -> None:
+        if self.source.lookahead:
+            self.source.prefetch(self._distinct(request, places.frames(self.offsets))[0])
+
+    def _inner(self, request: Request, indices: Indices, windows: Indices) -> Request:
+        part = request.inner(indices, windows)
+        # Rows are read again, so it is not streaming. But a stream must still fetch whole blocks.
+        part.from_loader = request.from_loader and not request.streaming
+        part.streams, part.holds_frames = request.streams, True
+        if self.source.may_draw:
+            part.salt = lambda: self._note_draw(len(indices))
+        return part
+
+    def _note_draw(self, rows: int) -> Array:
+        self._draws = True
+        return np.zeros(rows, np.uint64)
+
+    def _distinct(self, request: Request, frames: Indices) -> tuple[Request, Indices]:
+        """The request for each frame once, and every frame's place in it."""
+        indices, firsts, places = np.unique(frames.ravel(), return_index=True, return_inverse=True)
+        return self._inner(request, indices, firsts // frames.shape[1]), places
+
+    def _may_repeat(self, request: Request, places: Places) -> bool:
+        """Whether enough frames may be alike to look for them."""
+        if self._draws or request.epochs.min() != request.epochs.max():
+            return False
+        if self._is_costly:
+            return True
+        gaps = np.minimum(np.diff(np.sort(places.anchors)), len(self.offsets))
+        return len(request) > 1 and bool(4 * gaps.sum() < len(gaps) * len(self.offsets))
+
+    def _each_once(self, request: Request, frames: Indices) -> Batch | None:
+        part, places = self._distinct(request, frames)
+        if len(part) == frames.size:
+            return None
+        marks = request.report.substituted
+        before, batch = len(marks), self.source.get(part)
+        if self._draws or len(marks) > before:  # Only one of a frame's windows would get those.
+            del marks[before:]
+            return None
+
+        def spread(column: Array) -> Array:
+            rows = take_rows(column, places)
+            return owned(rows.view(type(column))) if column.dtype.hasobject else rows
+
+        return jax.tree.map(spread, batch)
+
+    def _in_runs(self, request: Request, places: Places) -> Batch | None:
+        count, last = len(self.offsets), self.source.size - len(self.offsets)
+        if not self._are_consecutive or len(request) * count < _LEAST_FRAMES_IN_RUNS or last < 0:
+            return None
+        firsts = places.anchors + self.offsets[0]
+        if not places.bounds:
+            return _runs_of(self.source, firsts, count)
+        batch = _runs_of(self.source, firsts.clip(0, last), count)
+        cut = np.flatnonzero((firsts < places.bounds[0]) | (firsts + count > places.bounds[1] + 1))
+        if batch is not None and len(cut):
+            frames = places.take(cut).frames(self.offsets)
+            edges = self.source.get(self.part(request.take(cut), frames))
+            for column, rows in zip(jax.tree.leaves(batch), jax.tree.leaves(edges), strict=True):
+                column[cut] = rows.reshape(len(cut), *column.shape[1:])
+        return batch
+
+
+def _runs_of(source: Source, firsts: Indices, count: int) -> Batch | None:
+    if isinstance(source, Select):
+        runs = _runs_of(source.child, firsts, count)
+        return runs if runs is None or source.passes_rows else source.selection.pick(runs)
+    if isinstance(source, Subset) and isinstance(source.rows, range) and source.rows.step == 1:
+        return _runs_of(source.child, firsts + source.rows.start, count)
+    return source.read_runs(firsts, count) if isinstance(source, ReadsRuns) else None
