@@ -130,11 +130,6 @@ class Request:
         return scramble(0 if inherited is None else inherited, self.salt())
 
     @property
-    def serves_windows(self) -> bool:
-        """Whether its rows will soon be asked for again, by neighbouring windows."""
-        return self.holds_frames or (self.outer is not None and self.outer.serves_windows)
-
-    @property
     def draw_indices(self) -> Indices:
         """For each row, the index that its draws follow: its own, or that of its window."""
         shared = self._shared_indices()

@@ -255,6 +255,10 @@ class View(Source):
 
     @cached_property
     def pieces(self) -> Pieces:
+        return self.pieces_beneath()
+
+    def pieces_beneath(self) -> Pieces:
+        """The children's pieces, in its own rows. `super().pieces` would be cached as its own."""
         if self._writes("blocks") or not self.size:
             return Pieces.of(self.blocks)
         if self.is_rowwise:

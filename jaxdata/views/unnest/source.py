@@ -161,7 +161,7 @@ class Unnested(View):
     @cached_property
     def pieces(self) -> Pieces:
         """Steps are cheap at random only while all are kept, even if their episodes are at hand."""
-        beneath: Pieces = View.pieces.func(self)  # super() would cache it
+        beneath = self.pieces_beneath()
         kept = self.store.cache.nbytes
         blocks = replace(beneath.blocks, nbytes=max(beneath.blocks.nbytes, kept))
         span = max(beneath.span_bytes, kept // self.child.size)

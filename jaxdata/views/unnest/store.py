@@ -16,7 +16,6 @@ from jaxdata.core.row_cache import RowCache
 from jaxdata.core.source import Source
 from jaxdata.errors import DataError
 from jaxdata.indices import BLOCK_BYTES, Array, Indices, runs_at, starts_of
-from jaxdata.runtime import budget
 from jaxdata.runtime.report import Report
 
 _OBJECTS_SAMPLED = 16
@@ -96,18 +95,6 @@ def _rough_bytes(value: Any) -> int:
     return value.size * (sum(map(_rough_bytes, sample)) // len(sample) + _OBJECT_BYTES)
 
 
-class _StepCache(RowCache):
-    def __reduce__(self) -> Any:
-        return _StepCache, (self.starts, self.runs, self.nbytes)
-
-    def tidy(self) -> None:
-        """Old steps go before the bytes that were fetched ahead for new ones."""
-        super().tidy()
-        limit = budget.limit()
-        if not self.fits and self.held > limit // 2:
-            self.shrink(min(self.held - limit // 2, limit // 8))
-
-
 class StepStore:
     """Reads a child's episodes, a few at a time, and keeps their steps end to end.
 
@@ -122,7 +109,7 @@ class StepStore:
         stretches = starts[:-1] // max(BLOCK_BYTES // step_bytes, 1)
         firsts = starts[np.flatnonzero(np.diff(stretches, prepend=-1))]
         cuts = np.union1d(firsts, starts[-1:])
-        self.cache = _StepCache(cuts, np.arange(len(cuts) - 1), int(starts[-1]) * step_bytes)
+        self.cache = RowCache(cuts, np.arange(len(cuts) - 1), int(starts[-1]) * step_bytes)
         self._announced = np.zeros(len(cuts) - 1, bool)
         # For each bad episode, what is wrong and in which column. The cache holds blanks for it.
         self._problems: dict[int, tuple[str, str | None]] = {}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxdata.core.batches import Batch, owned, take_rows
+from jaxdata.core.batches import Batch, spread_rows
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.core.view import Select
@@ -87,8 +87,7 @@ class Frames:
 
     def _inner(self, request: Request, indices: Indices, windows: Indices) -> Request:
         part = request.inner(indices, windows)
-        # Rows are read again, so it is not streaming. But a stream must still fetch whole blocks.
-        part.from_loader = request.from_loader and not request.streaming
+        part.rereading = request.streaming or request.rereading
         part.streams, part.holds_frames = request.streams, True
         if self.source.may_draw:
             part.salt = lambda: self._note_draw(len(indices))
@@ -121,12 +120,7 @@ class Frames:
         if self._draws or len(marks) > before:  # Only one of a frame's windows would get those.
             del marks[before:]
             return None
-
-        def spread(column: Array) -> Array:
-            rows = take_rows(column, places)
-            return owned(rows.view(type(column))) if column.dtype.hasobject else rows
-
-        return jax.tree.map(spread, batch)
+        return spread_rows(batch, places)
 
     def _in_runs(self, request: Request, places: Places) -> Batch | None:
         count, last = len(self.offsets), self.source.size - len(self.offsets)

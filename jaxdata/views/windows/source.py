@@ -120,7 +120,7 @@ class Windows(View):
     @cached_property
     def pieces(self) -> Pieces:
         """Longer than the child's, since windows at a piece's ends read the blocks beside it."""
-        beneath: Pieces = View.pieces.func(self)  # super() would cache it
+        beneath = self.pieces_beneath()
         span = max(self.reach) - min(self.reach)
         blocks, rows = beneath.blocks, self.child.size
         if beneath.rows is not None or not blocks.nbytes:
