@@ -34,6 +34,7 @@ from jaxdata.formats.tokenized import tokenize
 from jaxdata.formats.tokens import tokens
 from jaxdata.formats.video import decode_video
 from jaxdata.formats.webdataset import webdataset
+from jaxdata.loader.as_grain import as_grain
 from jaxdata.loader.loader import Loader
 from jaxdata.loader.prefetch import host_shard, prefetch
 from jaxdata.loader.record_input import RecordInput
@@ -74,6 +75,7 @@ __all__ = [
     "StreamShuffle",
     "View",
     "array_record",
+    "as_grain",
     "augment",
     "buckets",
     "canned_images",

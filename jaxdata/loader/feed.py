@@ -127,6 +127,15 @@ class Feed:
         self._loop_end = ENDLESS
         self.use(plan)
 
+    def twin(self) -> "Feed":
+        """One with the same settings and compiled transform, and background work of its own."""
+        speed: Any = {
+            "prefetch": self._prefetch,
+            "threads": self._threads,
+            "workers": self._workers,
+        }
+        return Feed(self.plan, self.delivery, **speed)
+
     def use(self, plan: Plan) -> None:
         """Switches to a plan."""
         self.close()

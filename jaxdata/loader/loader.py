@@ -1,8 +1,8 @@
 """`Loader`: its settings and its position."""
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Any, NoReturn, Self
 
 import jax
 import numpy as np
@@ -17,6 +17,7 @@ from jaxdata.device.resident import Resident
 from jaxdata.errors import one_of, whole_number
 from jaxdata.formats.arrays.source import from_arrays
 from jaxdata.indices import Indices
+from jaxdata.loader import checkpoints
 from jaxdata.loader import state as states
 from jaxdata.loader.checks import check_split, needs_no_split, warn_of_shared_lanes
 from jaxdata.loader.collation import Collation
@@ -277,6 +278,20 @@ class Loader:
         plan, step = states.restore(state, self._feed.plan, self._choices)
         self._feed.use(plan)
         self.seek(step)
+
+    async def save(self, directory: Any) -> Awaitable[None]:
+        """For Orbax's `save_checkpointables`, which then stores the present state."""
+        return checkpoints.save(directory, self.get_state())
+
+    async def load(self, directory: Any) -> Awaitable[None]:
+        """For Orbax's `load_checkpointables`, which then sets the stored state."""
+        return checkpoints.load(directory, self.set_state)
+
+    def __copy__(self) -> Self:
+        """A loader that stands at the start of this one's coming loop, and moves by itself."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _feed=self._feed.twin(), _step=self._coming_loop()[0])
+        return twin
 
     def close(self) -> None:
         """Stops the threads and workers now, rather than when the loader is dropped.

@@ -79,7 +79,9 @@ def torch_buckets(rows, lengths, batch):
             row[: len(tokens)] = tokens
         return padded
 
-    return on_devices(torch.utils.data.DataLoader(rows, batch_sampler=batches(), collate_fn=collate))
+    return on_devices(
+        torch.utils.data.DataLoader(rows, batch_sampler=batches(), collate_fn=collate)
+    )
 
 
 def loader(dataset, batch):

@@ -345,6 +345,7 @@ def messages(folder):
 @jax.transfer_guard("allow")  # Orbax makes implicit transfers of its own.
 def orbax(folder):
     import orbax.checkpoint as ocp
+    from orbax.checkpoint import v1
 
     saved, restored = (jd.Loader(columns(), BATCH, shuffle=True) for _ in range(2))
     saved.seek(3)
@@ -352,7 +353,12 @@ def orbax(folder):
         manager.save(3, args=ocp.args.JsonSave(saved.get_state()))
         manager.wait_until_finished()
         restored.set_state(manager.restore(3, args=ocp.args.JsonRestore()))
-    return restored.step
+    # Each job loads what the one before it saved, on another number of hosts.
+    count, iterator = jax.process_count(), iter(jd.as_grain(restored))
+    next(iterator)
+    v1.save_checkpointables(folder / f"v1-{count}", {"data": iterator})
+    v1.load_checkpointables(folder / f"v1-{max(count - 1, 1)}", {"data": saved})
+    return restored.step, saved.step
 
 
 @scenario

@@ -149,7 +149,7 @@ def test_lanes_that_hosts_share_give_a_warning(results, count, better):
 
 @every
 def test_orbax_restores_every_host(results, count):
-    assert results(count, "orbax") == [3] * count
+    assert results(count, "orbax") == [(3, 4)] * count
 
 
 @every
