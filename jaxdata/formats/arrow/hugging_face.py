@@ -63,11 +63,12 @@ def _check_no_cast(column: ArrowColumn, feature: Any) -> None:
     ]
     if casts:
         kind = type(feature).__name__
+        decoder = " Or decode it with jd.decode_audio, before any map." if kind == "Audio" else ""
         raise ValueError(
             f"Column {column.name!r} is {kind}({', '.join(casts)}), which Hugging Face applies as "
             "it decodes, but jaxdata gives the stored bytes. To take those and convert them "
             f"yourself, cast the column to datasets.{kind}(decode=False) with cast_column. Or "
-            "leave it out with select."
+            f"leave it out with select.{decoder}"
         )
 
 
@@ -176,6 +177,16 @@ class _Table(ArrowRows):
     def select_columns(self, columns: Sequence[str]) -> Source:
         chosen = [column for column in self.columns if is_selected(column.path, columns)]
         return _Table(self.data, self.version, self.schema, chosen, self._files, self._decoded)
+
+    def leaving_sound_to_us(self, column: str) -> Source:
+        """The same rows for `decode_audio`, which does what the column's `Audio` asks for."""
+        twin = self.copied()
+        twin._decoded = {
+            path: feature
+            for path, feature in self._decoded.items()
+            if ("/".join(path), type(feature).__name__) != (column, "Audio")
+        }
+        return twin
 
     def key(self) -> tuple[Any, ...]:
         return "hugging_face-1", self.version, [column.settings() for column in self.columns]

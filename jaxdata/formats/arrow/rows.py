@@ -27,13 +27,16 @@ def piece_rows(columns: int, rows: int, nbytes: int) -> int:
     return max(max(2 * BLOCK_BYTES, columns * _BYTES_PER_COLUMN) * rows // max(nbytes, 1), 1)
 
 
+def _features(schema: Any) -> Any:
+    return json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+
+
 def class_names(schema: Any) -> dict[str, tuple[str, ...]]:
     """The names of the classes of each column that Hugging Face's metadata calls a `ClassLabel`."""
     try:
-        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         return {
             name: tuple(map(str, feature["names"]))
-            for name, feature in features.items()
+            for name, feature in _features(schema).items()
             if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
         }
     except (AttributeError, KeyError, TypeError, ValueError):  # other writers leave none
@@ -74,6 +77,16 @@ class ArrowRows(Source):
     @abstractmethod
     def converted(self, request: Request) -> list[Array]:
         """The requested rows, as `convert` gives them."""
+
+    def sampling_rate(self, column: str) -> int | None:
+        """The rate that Hugging Face's metadata declares for an `Audio` column."""
+        try:
+            feature = _features(self.schema)
+            for name in [column] if column in feature else column.split("/"):
+                feature = feature[name]
+            return int(feature["sampling_rate"])
+        except (AttributeError, KeyError, TypeError, ValueError):
+            return None
 
     def convert(self, batch: Any) -> list[Array]:
         codes = np.zeros(batch.num_rows, np.int64)
