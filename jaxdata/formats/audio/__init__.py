@@ -1,7 +1,5 @@
-"""`decode_audio`."""
+"""`decode_audio`: sound files as mono samples at one rate."""
 
-from typing import Any
+from jaxdata.formats.audio.decoded import DecodedAudio, decode_audio
 
-
-def decode_audio(*arguments: Any) -> Any:
-    raise NotImplementedError
+__all__ = ["DecodedAudio", "decode_audio"]

@@ -1,7 +1,5 @@
-"""`decode_video`."""
+"""`decode_video`: video files as clips of upright RGB frames."""
 
-from typing import Any
+from jaxdata.formats.video.decoded import decode_video
 
-
-def decode_video(*arguments: Any) -> Any:
-    raise NotImplementedError
+__all__ = ["decode_video"]

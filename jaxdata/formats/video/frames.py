@@ -1,0 +1,140 @@
+"""Decodes chosen frames of a video, and as few others as it can."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+import av
+import numpy as np
+
+from jaxdata.formats.media import BadMedia
+from jaxdata.formats.video.containers import MOST_PIXELS, video_stream
+from jaxdata.formats.video.timeline import Choice, Timeline, has_long_index, sought, whole
+
+# The places in the choice that a frame fills, the frame, and its pixels' width over their height.
+Frames: TypeAlias = Iterator[tuple[list[int], Any, float]]
+
+_OPTIONS = {
+    # Or FFmpeg guesses how far frames are reordered, and drops those that prove it wrong.
+    "h264": {"strict": "strict"},
+    # Or it would skip a damaged slice, and not mark the frame.
+    "hevc": {"err_detect": "explode"},
+}
+
+
+def read_frames(content: bytes, choose: Choice) -> Frames:
+    """The chosen frames. One may come twice, and then the second counts."""
+    with video_stream(content) as (stream, claimed):
+        found = (sought if has_long_index(stream) else whole)(stream, claimed, choose)
+        with suppress(_Misled, av.FFmpegError):
+            if found:
+                yield from _from_keyframes(stream, *found)
+                return
+    with video_stream(content) as (stream, claimed):
+        timeline, numbers = whole(stream, claimed, choose)
+        with suppress(_Misled, av.FFmpegError):
+            if not found:
+                yield from _from_keyframes(stream, timeline, numbers)
+                return
+        yield from _from_the_start(stream, timeline, numbers)
+
+
+class _Misled(Exception):
+    """The container's times or keyframes are not the stream's, or the stream is damaged."""
+
+
+def _decoder_of(stream: Any) -> Any:
+    decoder = stream.codec_context
+    if decoder.is_open:
+        decoder.flush_buffers()
+        decoder.skip_frame = "DEFAULT"
+        return decoder
+    decoder.thread_count = 1  # The loader has the threads, each with a clip of its own.
+    decoder.options = {"max_pixels": str(MOST_PIXELS), **_OPTIONS.get(decoder.name, {})}
+    decoder.open()
+    return decoder
+
+
+def _aspect(stream: Any) -> float:
+    """The container's word comes first. The decoder knows the stream's once it has a frame."""
+    aspect = float(stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or 1)
+    return aspect if 1 / 16 <= aspect <= 16 else 1.0
+
+
+def _places_by(keys: Iterable[int]) -> dict[int, list[int]]:
+    places: dict[int, list[int]] = {}
+    for place, key in enumerate(keys):
+        places.setdefault(key, []).append(place)
+    return places
+
+
+def _from_keyframes(stream: Any, timeline: Timeline, numbers: list[int]) -> Frames:
+    decoder = _decoder_of(stream)
+    # Times may repeat, so each packet gets its rank for one, which the decoder hands on.
+    ranks = timeline.times.argsort(kind="stable").argsort().tolist()
+    chosen = timeline.shown[numbers].tolist()
+    wanted = _places_by(ranks[place] for place in chosen)
+    # Times that only rise may hide reordering, which the next frames would then show.
+    is_doubtful = decoder.name in ("h264", "hevc") and bool(np.all(np.diff(timeline.times) >= 0))
+    skips = _may_skip(decoder) and not is_doubtful
+    for run in _runs(timeline, chosen, 2 * is_doubtful):
+        latest = -1
+        for place in [*run, None]:
+            packet = None if place is None else timeline.packets[place]
+            if packet is not None:
+                packet.pts = rank = ranks[place]
+                if skips:
+                    decoder.skip_frame = "DEFAULT" if rank in wanted else "NONREF"
+            for frame in decoder.decode(packet):
+                if frame.pts is None or frame.pts <= latest:
+                    raise _Misled
+                if (latest := frame.pts) < ranks[run.start]:  # It needs frames before the run.
+                    continue
+                if frame.is_corrupt:
+                    raise _Misled
+                if latest in wanted:
+                    yield wanted.pop(latest), frame, _aspect(stream)
+        decoder.flush_buffers()
+    if wanted:
+        raise _Misled
+
+
+def _runs(timeline: Timeline, places: list[int], extra: int) -> list[range]:
+    """The stretches of packets to decode, each of which starts at a keyframe."""
+    runs: list[range] = []
+    for start, place in sorted((timeline.key_before(place), place) for place in places):
+        stop = min(place + 1 + extra, len(timeline.packets))
+        if runs and start <= runs[-1].stop:
+            start, stop = runs[-1].start, max(stop, runs.pop().stop)
+        runs.append(range(start, stop))
+    return runs
+
+
+def _may_skip(decoder: Any) -> bool:
+    """Whether the frames that are marked as no reference really are none.
+
+    In HEVC they may serve higher temporal layers, whose count is in the configuration record.
+    """
+    if decoder.name != "hevc":
+        return bool(decoder.name == "h264")
+    record = decoder.extradata or b""
+    return len(record) > 21 and record[0] == 1 and record[21] >> 3 & 7 == 1
+
+
+def _from_the_start(stream: Any, timeline: Timeline, numbers: list[int]) -> Frames:
+    """Counts the frames as they come out, which trusts neither times nor keyframes."""
+    decoder, wanted, number = _decoder_of(stream), _places_by(numbers), 0
+    for place, packet in enumerate([*timeline.packets, None]):
+        if packet is not None:
+            packet.pts = place
+        for frame in decoder.decode(packet):
+            if frame.pts is None or timeline.times[frame.pts] < timeline.times[0]:
+                continue
+            if frame.is_corrupt:
+                raise BadMedia(f"The video is damaged at frame {number:,}.")
+            if number in wanted:
+                yield wanted.pop(number), frame, _aspect(stream)
+            if not wanted:
+                return
+            number += 1
+    raise BadMedia(f"The video is damaged: {number:,} of {len(timeline.shown):,} frames decode.")
