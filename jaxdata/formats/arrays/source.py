@@ -25,6 +25,7 @@ from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.formats.arrays.objects import from_cells, from_series, unwrapped
 from jaxdata.formats.arrays.on_disk import Chunked, Hdf5, Mapped, gather_rows, is_plain, on_disk
+from jaxdata.formats.arrays.ragged import RaggedRows, RaggedTables
 from jaxdata.formats.content_sample import digest_of_values, sampled_indices
 from jaxdata.indices import Array, Indices
 from jaxdata.runtime.lazy import cached_property
@@ -106,6 +107,7 @@ class Arrays(ReadsRuns):
                 "Pass only those of one split, as in {name: arrays[name] for name in names}."
             )
         self.size = next(iter(lengths.values()))
+        self._tables = RaggedTables()
         self.classes = None if classes is None else tuple(classes)
 
     @cached_property
@@ -138,6 +140,20 @@ class Arrays(ReadsRuns):
         for file in self.files:
             file.check(is_open=True)  # for a write during the read
         return structure.unflatten(runs)
+
+    @property
+    def _ragged(self) -> list[RaggedRows]:
+        """Those of all columns, or none."""
+        return self._tables.of(self._flat[0])
+
+    def lengths(self, indices: Indices) -> Indices | None:
+        found = [rows.lengths[indices] for rows in self._ragged]
+        agree = found and all(np.array_equal(found[0], other) for other in found[1:])
+        return found[0] if agree else None
+
+    def read_flat(self, request: Request, skips: Indices, counts: Indices) -> Batch | None:
+        flats = [rows.flat(request.indices, skips, counts) for rows in self._ragged]
+        return self._flat[1].unflatten(flats) if flats else None
 
     def example(self, index: int) -> Any:
         if not self._all_plain:
