@@ -44,7 +44,8 @@ class Home(NamedTuple):
         for node in nodes:
             if node.anchor:  # A cache has none of the user's files.
                 return cls(node.anchor, name, shares or not node.files)
-        return cls(None, name, False)
+        first = next(node.files[0] for node in nodes if node.files)
+        return cls(first if shares else None, name, shares)
 
     @property
     def _local(self) -> Path:

@@ -1,7 +1,6 @@
 """How long the rows of ragged columns are: as the format says, or measured once and kept."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -45,9 +44,9 @@ def lengths_of(
     source = with_names(source)
     if source.size == ENDLESS:
         check_fixed(source, call)
-    tellers = {name: teller_of(source, name) for name in columns}
-    found = {name: _told(teller) for name, teller in tellers.items() if teller}
-    if unknown := [name for name in tellers if name not in found]:
+    told = {name: _told(teller_of(source, name)) for name in columns}
+    found = {name: lengths for name, lengths in told.items() if lengths is not None}
+    if unknown := [name for name in told if name not in found]:
         found |= zip(unknown, _measured(source, unknown, workers, call), strict=True)
     return np.stack([found[name] for name in columns])
 
@@ -124,7 +123,7 @@ def teller_of(source: Source, name: str) -> Source | None:
     """A source whose `lengths` are those of this column of `source`, if there is one."""
     if name not in (spec := columns_of(source.spec)):
         raise KeyError(f"There is no column {name!r}. The columns are {list(spec)}.")
-    if _substitutes(source):
+    if substitutes(source):
         return None
     pruned = source.select_columns(Selection([name], source.spec))
     if not knows_lengths(pruned):
@@ -134,45 +133,46 @@ def teller_of(source: Source, name: str) -> Source | None:
     return pruned if is_alone else None
 
 
-def _substitutes(source: Source) -> bool:
+def substitutes(source: Source) -> bool:
     """Then any column may decide that a row is bad, and its stand-in has other lengths."""
     if isinstance(source, Stored | Substituting):
         return isinstance(source, Substituting)
-    return any(map(_substitutes, source.children))
+    return any(map(substitutes, source.children))
 
 
-def _compact(lengths: Indices) -> Array:
-    return lengths.astype(np.min_scalar_type(lengths.max()))
+def compact(lengths: Indices) -> Array:
+    return lengths.astype(np.min_scalar_type(lengths.max(initial=0)))
 
 
-def _told(teller: Source) -> Array:
-    def some(start: int) -> Array:
-        indices = np.arange(start, min(start + _ROWS_A_TASK, teller.size))
-        return _compact(told_lengths(teller, indices))
+def _told(teller: Source | None) -> Array | None:
+    if teller is None:
+        return None
+
+    def some(start: int) -> Array | None:
+        known = teller.lengths(np.arange(start, min(start + _ROWS_A_TASK, teller.size)))
+        return None if known is None else compact(known)
 
     starts = range(0, teller.size, _ROWS_A_TASK)
-    return np.concatenate(list(ordered_map(some, starts, usable_cores() + WAITING_THREADS)))
+    parts = list(ordered_map(some, starts, usable_cores() + WAITING_THREADS))
+    known = [part for part in parts if part is not None]
+    return np.concatenate(known) if len(known) == len(parts) else None
 
 
-def told_lengths(teller: Source, indices: Indices) -> Indices:
-    """The lengths of some rows, from what `teller_of` gave."""
-    known = teller.lengths(indices)
-    assert known is not None
-    return known
-
-
-def _measured(
-    source: Source, columns: Sequence[str], workers: Workers | None, call: str
-) -> Iterable[Array]:
-    pruned = source if _substitutes(source) else Select(source, columns)
+def _measured(source: Source, columns: Sequence[str], workers: Workers | None, call: str) -> Array:
+    pruned = source if substitutes(source) else Select(source, columns)
     check_fixed(pruned, call)
-    home = Home.of(measuring := _Measuring(pruned, columns), "lengths", [])
+    return measured(_Measuring(pruned, columns), workers, call).T
+
+
+def measured(lengths: Source, workers: Workers | None, call: str, shares: bool = False) -> Array:
+    """All rows of a view whose rows are lengths. They are kept for as long as the data stays."""
+    home = Home.of(lengths, "lengths", [], shares)
     if not (found := home and home.read()):
-        reads = one_pass(measuring, "Measuring lengths", call, workers=workers)
-        found = {"lengths": np.concatenate([_compact(each) for _, each in reads])}
+        reads = one_pass(lengths, "Measuring lengths", call, workers=workers)
+        found = {"lengths": np.concatenate([compact(each) for _, each in reads])}
         if home:
             home.write(found)
-    return map(partial(np.take, found["lengths"], axis=1), range(len(columns)))
+    return np.asarray(found["lengths"])
 
 
 class _Measuring(View):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
@@ -16,7 +17,7 @@ from jaxdata.core.source import Source
 from jaxdata.core.view import Select, View
 from jaxdata.indices import Array, Indices
 from jaxdata.runtime.buffers import empty
-from jaxdata.views.lengths import columns_of, row_lengths, teller_of, told_lengths
+from jaxdata.views.lengths import columns_of, row_lengths, teller_of
 
 _MOST_ROWS_SEARCHED = 1 << 12
 
@@ -121,7 +122,9 @@ class ColumnReader:
 def _lengths_for(teller: Source, request: Request) -> Indices:
     """The lengths of the very rows that a request reads, which in a mix follow its epoch."""
     if not (isinstance(teller, View) and teller.passes_rows):
-        return told_lengths(teller, request.indices)
+        known = teller.lengths(request.indices)
+        assert known is not None, "a teller of one column knows every row's length"
+        return known
     lengths = np.empty(len(request), np.int64)
     for child, part in teller.parts(request):
         lengths[slice(None) if part is request else part.outer_rows] = _lengths_for(child, part)
@@ -132,11 +135,12 @@ def end_to_end(rows: Array | list[Any], like: Array) -> Array:
     """The rows of a column, joined into an array with the dtype of `like`."""
     if isinstance(rows, np.ndarray):
         rows = rows.tolist() if rows.dtype == object else list(rows)
-    pieces = rows if set(map(type, rows)) == {np.ndarray} else list(map(np.asarray, rows))
-    if like.ndim == 1 and set(map(attrgetter("dtype", "ndim"), pieces)) == {(like.dtype, 1)}:
-        return joined(pieces)
+    # Lists have no dtype, and rows with gaps between their values cannot be joined as bytes.
+    with suppress(AttributeError, TypeError):
+        if like.ndim == 1 and set(map(attrgetter("dtype", "ndim"), rows)) == {(like.dtype, 1)}:
+            return np.frombuffer(b"".join(rows), like.dtype)
     filled = []
-    for row, piece in enumerate(pieces):
+    for row, piece in enumerate(map(np.asarray, rows)):
         if not len(piece):
             continue
         if piece.shape[1:] != like.shape[1:] or not np.can_cast(piece.dtype, like.dtype):

@@ -73,7 +73,7 @@ def test_shift_equals_a_map_and_needs_no_pass(tmp_path, monkeypatch):
     )
     expected, cached = jd.pack(by_hand, 16, overlong="split").to_numpy(), chats.cache(tmp_path)
     assert_same(check_dataset(jd.pack(chats, 16, overlong="split", shift=True)), expected)
-    monkeypatch.delattr("jaxdata.views.pack.sequences.one_pass")
+    monkeypatch.delattr("jaxdata.views.lengths.one_pass")
     assert_same(check_dataset(jd.pack(cached, 16, overlong="split", shift=True)), expected)
     assert_same(
         jd.pack(chats, 16, overlong="split", shift=True, lengths=LENGTHS).to_numpy(), expected

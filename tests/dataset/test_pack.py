@@ -102,7 +102,7 @@ def test_known_lengths_spare_the_pass(tmp_path, monkeypatch):
     indexed = jd.tokens(write_megatron(tmp_path / "corpus", numbered_documents(LENGTHS)))
     cached = documents(LENGTHS).cache()
     expected = jd.pack(jd.concat([documents(LENGTHS)[::2], documents(LENGTHS)]), 16).to_numpy()
-    monkeypatch.delattr("jaxdata.views.pack.sequences.one_pass")
+    monkeypatch.delattr("jaxdata.views.lengths.one_pass")
     both = jd.concat([indexed[::2].select("tokens"), cached])
     assert_same(jd.pack(both, 16).to_numpy(), expected)
     assert len(jd.pack(documents(LENGTHS), 16, lengths=LENGTHS)) == 22

@@ -20,49 +20,24 @@ from jaxdata.indices import Array, Indices
 from jaxdata.runtime import budget
 from jaxdata.runtime.lazy import cached_property
 from jaxdata.views.lengths import as_dict
-from jaxdata.views.pack.plan import Segments
+from jaxdata.views.pack.plan import Plan, Segments
 from jaxdata.views.pack.planning import Census, make_plan
 from jaxdata.views.pack.rules import ROWS_A_GROUP, Rule
-from jaxdata.views.pack.sequences import example_lengths, flatten, sequence_lengths
+from jaxdata.views.pack.sequences import example_lengths, flatten, misplanned, sequence_lengths
 from jaxdata.views.ragged import blank_of
 from jaxdata.workers.base import Workers
 
 
-class Joining(View):
-    """Plans its rows now. `check` may refuse the examples, once they are counted.
-
-    Attributes:
-        blanks: For each column, an array of no values that has its dtype and its further axes.
-    """
+class Planned(View):
+    """Its rows are as `plan` says."""
 
     keeps_order = True
     # The name of the function that makes it.
     call: str
-
-    def __init__(
-        self,
-        child: Source,
-        rule: Rule,
-        check: Callable[[Census], None],
-        declared: ArrayLike | None = None,
-        workers: Workers | None = None,
-        shares_plan: bool = False,
-    ) -> None:
-        check_fixed(child, self.call)
-        # Lengths from anywhere else are checked against the examples as those are read.
-        lengths, self._lengths_are_sure = example_lengths(child, declared, self.call, workers)
-        self.length = rule.length
-        self.plan, self.census = make_plan(
-            child, lengths, rule, check, workers, self._lengths_are_sure, shares_plan
-        )
-        super().__init__([child], self.plan.group_rows[-1])
-        first = Request.direct(self.plan.group_examples[:1], self.call)
-        batch = as_dict(child.get(first))
-        sequence_lengths(child, first, batch)
-        self.blanks = jax.tree.map(lambda column: blank_of(column[0]), batch)
-
-    def row_key(self) -> Any:
-        return [self.length, *self.plan.row_key()]
+    plan: Plan
+    census: Census
+    # Lengths from anywhere but the format are checked against the examples as those are read.
+    _lengths_are_sure: bool
 
     def route(self, indices: Indices) -> list[Route]:
         return [_route(self.plan.segments(indices))]
@@ -101,9 +76,46 @@ class Joining(View):
         inner = self._inner(request, segments := self.plan.segments(request.indices))
         if self._lengths_are_sure and not inner.streaming:
             # Only a part of an overlong example will be read.
-            inner = inner.take(np.flatnonzero(segments.lengths == segments.sizes))
+            is_whole = (segments.lengths == segments.sizes).reshape(len(inner), -1)
+            inner = inner.take(np.flatnonzero(is_whole.all(axis=1)))
         if len(inner):
             self.child.prefetch(inner)
+
+    def describe(self) -> str:
+        return f"{self.call} of {self.child.describe()}"
+
+
+class Joining(Planned):
+    """Plans its rows now, with one length for all columns. `check` may refuse the examples.
+
+    Attributes:
+        blanks: For each column, an array of no values that has its dtype and its further axes.
+    """
+
+    def __init__(
+        self,
+        child: Source,
+        rule: Rule,
+        check: Callable[[Census], None],
+        declared: ArrayLike | None = None,
+        workers: Workers | None = None,
+        shares_plan: bool = False,
+    ) -> None:
+        check_fixed(child, self.call)
+        lengths, is_sure = example_lengths(child, declared, self.call, workers, shares_plan)
+        self.length, self._lengths_are_sure = rule.length, is_sure
+        is_own, planners = is_sure or declared is None, workers if is_sure else None
+        self.plan, self.census = make_plan(
+            child, lengths, rule, check, planners, is_own, shares_plan
+        )
+        super().__init__([child], self.plan.group_rows[-1])
+        first = Request.direct(self.plan.group_examples[:1], self.call)
+        batch = as_dict(child.get(first))
+        sequence_lengths(child, first, batch)
+        self.blanks = jax.tree.map(lambda column: blank_of(column[0]), batch)
+
+    def row_key(self) -> Any:
+        return [self.length, *self.plan.row_key()]
 
     def joined(self, outer: Request) -> tuple[Batch, Segments, Indices]:
         """Each column's values in these rows, end to end, their segments, and each row's fill."""
@@ -115,23 +127,15 @@ class Joining(View):
             return as_dict(flats), segments, fills
         found = sequence_lengths(child, request, batch := as_dict(child.get(request)))
         for row in np.flatnonzero(found != planned)[:1]:
-            problem = (
-                f"This example is {found[row]} long, but it was packed as {planned[row]} long. "
-                f"Check lengths=, and that the functions before {self.call} always give the same "
-                "result."
-            )
-            raise child.error_at(request, row, problem)
+            raise child.error_at(request, row, misplanned(found[row], planned[row], self.call))
 
         def flat(path: Sequence[Any], column: Any, blank: Array) -> Array:
             try:
-                return flatten(column, skips, sizes, blank)
+                return flatten(column, skips, sizes, planned, blank)
             except BadRow as bad:
                 raise child.error_at(request, bad.row, bad.problem, column_name(path)) from None
 
         return jax.tree.map_with_path(flat, batch, self.blanks), segments, fills
-
-    def describe(self) -> str:
-        return f"{self.call} of {self.child.describe()}"
 
 
 def _route(segments: Segments) -> Route:

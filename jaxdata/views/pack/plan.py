@@ -13,7 +13,7 @@ from jaxdata.errors import DataError
 from jaxdata.indices import Array, Indices, ranges, starts_of
 from jaxdata.views.pack.rules import Cut, Rule
 
-# Gives the lengths of the examples at some indices.
+# Gives the lengths of the examples at some indices. Tracks have a column each.
 Lengths: TypeAlias = Callable[[Indices], Indices]
 
 
@@ -59,8 +59,8 @@ class WholePlan(Plan):
     @classmethod
     def of(cls, rule: Rule, lengths: Indices) -> Self:
         kept = rule.kept(lengths)
-        cut, group_rows = rule.cut(kept, rule.borders(int(kept.sum())))
-        return cls(cut, group_rows, lengths[cut.examples])
+        cut, group_rows = rule.cut(kept, rule.borders(int(rule.tokens(kept).sum())))
+        return cls(cut, group_rows, lengths.take(cut.examples, 0))
 
     @classmethod
     def join(cls, plans: Sequence[Self], examples: Sequence[Indices]) -> Self:
@@ -76,7 +76,7 @@ class WholePlan(Plan):
         starts = self.cut.row_starts[indices]
         counts = self.cut.row_starts[indices + 1] - starts
         chosen = ranges(starts, counts)
-        return Segments(counts, *(each[chosen] for each in (*self.cut[1:], self._lengths)))
+        return Segments(counts, *(each.take(chosen, 0) for each in (*self.cut[1:], self._lengths)))
 
     def whole(self) -> Self:
         return self
@@ -140,7 +140,7 @@ class LazyPlan(Plan):
             if found != tuple(each[group + 1] - each[group] for each in outline[:2]):
                 raise DataError("The examples no longer have the lengths that were planned with.")
             rows = [cut.row_starts[:-1] + outline.segments[group], np.diff(cut.row_starts)]
-            planned[group] = rows, [cut.examples + first, *cut[2:], lengths[cut.examples]]
+            planned[group] = rows, [cut.examples + first, *cut[2:], lengths.take(cut.examples, 0)]
         return planned
 
     def whole(self) -> WholePlan:

@@ -32,6 +32,8 @@ class Census(NamedTuple):
     longest: int
     overlong: int
     first_overlong: int
+    # Of any row, once they are planned. Outlines of format 1 may lack it.
+    most_segments: int = 0
 
 
 def make_plan(
@@ -46,19 +48,20 @@ def make_plan(
     """`check` may refuse the examples.
 
     Args:
-        is_own: Whether `lengths` are what the source stores.
+        is_own: Whether `lengths` follow from the source alone, so that the outline can be stored.
         shares: Whether the outline may be written beside a user's files.
     """
     if source.size <= MOST_PLANNED_WHOLE:
         known = lengths(np.arange(source.size))
-        check(census := _count(rule, known.take, 0, source.size)[0])
-        return WholePlan.of(rule, known), census
+        check(census := _count(rule, lambda _: known, 0, source.size)[0])
+        plan = WholePlan.of(rule, known)
+        return plan, census._replace(most_segments=int(np.diff(plan.cut.row_starts).max()))
     home = Home.of(source, "plan", rule.key(), shares) if is_own else None
     if found := home and home.read():
         outline = Outline(*found["outline"])
         check(census := Census(*found["census"]))
     else:
-        outline, census = _outlined(source.size, lengths, rule, check, workers if is_own else None)
+        outline, census = _outlined(source.size, lengths, rule, check, workers)
         if home:
             home.write({"outline": np.stack(outline), "census": census})
     return LazyPlan(rule, lengths, outline), census
@@ -67,23 +70,22 @@ def make_plan(
 def _count(rule: Rule, lengths: Lengths, start: int, stop: int) -> tuple[Census, Indices]:
     """The census of some examples, and the tokens from each mark among them to the next."""
     kept = rule.kept(known := lengths(np.arange(start, stop)))
-    overlong = np.flatnonzero(known > rule.length) + start
+    overlong = np.flatnonzero(rule.are_overlong(known)) + start
     facts = known.sum(), kept.sum(), known.max(initial=0), len(overlong), overlong[:1].sum()
-    return Census(*map(int, facts)), np.add.reduceat(
-        kept, np.arange(0, len(kept), _EXAMPLES_A_MARK)
-    )
+    marks = np.arange(0, len(kept), _EXAMPLES_A_MARK)
+    return Census(*map(int, facts)), np.add.reduceat(rule.tokens(kept), marks)
 
 
 def _outline(
     rule: Rule, lengths: Lengths, start: int, stop: int, before: int, borders: Indices
-) -> Indices:
-    """For some groups: their counts of rows and segments, and the rest of their outline."""
+) -> tuple[Indices, int]:
+    """Some groups' counts of rows and segments, the rest of their outline, and most segments."""
     kept = rule.kept(lengths(np.arange(start, stop)))
     cut, rows = rule.cut(kept, borders - before)
     firsts = cut.examples[(segments := cut.row_starts[rows])[:-1]]
-    return np.stack(
-        [np.diff(rows), np.diff(segments), firsts + start, starts_of(kept)[firsts] + before]
-    )
+    tokens = starts_of(rule.tokens(kept))[firsts] + before
+    outline = np.stack([np.diff(rows), np.diff(segments), firsts + start, tokens])
+    return outline, int(np.diff(cut.row_starts).max())
 
 
 def _outlined(
@@ -109,11 +111,12 @@ def _outlined(
 
     spans = list(pairwise([*range(0, size, _EXAMPLES_A_TASK), size]))
     counts, sums = zip(*run("Counting tokens", _count, spans), strict=True)
-    tokens, kept, longest, overlong, firsts = zip(*counts, strict=True)
+    tokens, kept, longest, overlong, firsts, _ = zip(*counts, strict=True)
     first = next((first for first, count in zip(firsts, overlong, strict=True) if count), 0)
     check(census := Census(sum(tokens), sum(kept), max(longest), sum(overlong), first))
 
-    marks, borders = starts_of(np.concatenate(sums)), rule.borders(census.kept)
+    marks = starts_of(np.concatenate(sums))
+    borders = rule.borders(marks.item(-1))
     groups = len(borders) - 1
     step = max(min(groups * _EXAMPLES_A_TASK // size, _MOST_GROUPS_A_TASK), 1)
     tasks = []
@@ -122,6 +125,8 @@ def _outlined(
         low, high = runs_at(marks, own[[0, -1]]).tolist()
         stop = min((high + 1) * _EXAMPLES_A_MARK, size)
         tasks.append((low * _EXAMPLES_A_MARK, stop, marks[low], own))
-    rows, segments, examples, before = np.concatenate(run("Planning", _outline, tasks), axis=1)
-    ends = np.append(examples, size), np.append(before, census.kept)
-    return Outline(starts_of(rows), starts_of(segments), *ends), census
+    outlines, most = zip(*run("Planning", _outline, tasks), strict=True)
+    rows, segments, examples, before = np.concatenate(outlines, axis=1)
+    ends = np.append(examples, size), np.append(before, marks[-1])
+    outline = Outline(starts_of(rows), starts_of(segments), *ends)
+    return outline, census._replace(most_segments=max(most))

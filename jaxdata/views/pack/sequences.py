@@ -1,6 +1,5 @@
 """Columns as sequences: how long they are, and their values end to end."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,12 +8,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxdata.core.batches import Batch, column_name
-from jaxdata.core.one_pass import one_pass
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.core.view import View
 from jaxdata.indices import Array, Indices
-from jaxdata.views.lengths import knows_lengths, row_lengths
+from jaxdata.views.lengths import compact, knows_lengths, measured, row_lengths
 from jaxdata.views.pack.plan import Lengths
 from jaxdata.views.ragged import end_to_end
 from jaxdata.workers.base import Workers
@@ -23,16 +21,19 @@ _ROWS_A_READ = 4096
 
 
 def example_lengths(
-    source: Source, declared: ArrayLike | None, call: str, workers: Workers | None
+    source: Source,
+    declared: ArrayLike | None,
+    call: str,
+    workers: Workers | None,
+    shares: bool = False,
 ) -> tuple[Lengths, bool]:
     """What tells the examples' lengths, and whether it is the source itself."""
-    # Of a concat or a mix, only some datasets may know theirs.
     knows = bool(source.size) and knows_lengths(source)
     if declared is None and knows:
         return partial(_stored_lengths, source), True
     if declared is None:
-        reads = one_pass(_Measured([source]), "Measuring lengths", call, workers=workers)
-        return np.concatenate([np.zeros(0, np.int64), *(each for _, each in reads)]).take, False
+        found = measured(_Measured([source]), workers, call, shares) if source.size else np.zeros(0)
+        return partial(listed_lengths, found), False
     given = np.asarray(declared)
     if given.shape != (source.size,) or given.dtype.kind not in "iu" or given.min(initial=0) < 0:
         raise ValueError(
@@ -45,7 +46,11 @@ def example_lengths(
             f"Example {wrong} is {known[wrong]} long, but lengths says {given[wrong]}. "
             "This dataset knows its lengths, so leave them out."
         )
-    return given.astype(np.int64).take, knows
+    return partial(listed_lengths, compact(given)), knows
+
+
+def listed_lengths(lengths: Array, indices: Indices) -> Indices:
+    return lengths.take(indices, 0).astype(np.int64)
 
 
 def _stored_lengths(source: Source, indices: Indices) -> Indices:
@@ -80,7 +85,16 @@ def sequence_lengths(source: Source, request: Request, batch: Batch) -> Indices:
     return first
 
 
-def flatten(column: Sequence[Any], skips: Indices, counts: Indices, like: Array) -> Array:
+def flatten(column: Array, skips: Indices, counts: Indices, lengths: Indices, like: Array) -> Array:
     """`row[skip : skip + count]` of each row, joined into an array with the dtype of `like`."""
-    spans = zip(column, skips.tolist(), (skips + counts).tolist(), strict=True)
-    return end_to_end([row[start:stop] for row, start, stop in spans], like)
+    rows = column.tolist() if column.dtype == object else list(column)
+    for row in np.flatnonzero(counts != lengths).tolist():
+        rows[row] = rows[row][skips[row] : skips[row] + counts[row]]
+    return end_to_end(rows, like)
+
+
+def misplanned(found: int, planned: int, call: str) -> str:
+    return (
+        f"This example is {found} long, but it was packed as {planned} long. "
+        f"Check lengths=, and that the functions before {call} always give the same result."
+    )

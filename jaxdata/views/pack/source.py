@@ -7,9 +7,9 @@ from typing import Any, Self
 
 import jax
 import numpy as np
-from numpy.typing import ArrayLike
 
-from jaxdata.core.batches import TEXT_OR_OBJECT_KINDS, Batch, column_name
+from jaxdata.core.batches import Batch
+from jaxdata.core.one_pass import check_fixed
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source, source_of
 from jaxdata.errors import one_of, whole_number
@@ -19,26 +19,30 @@ from jaxdata.runtime.lazy import cached_property
 from jaxdata.views.combined import Merged, merge
 from jaxdata.views.concat import Concat
 from jaxdata.views.dataset import Dataset, SourceDataset
+from jaxdata.views.lengths import with_names
 from jaxdata.views.pack.joining import Joining
+from jaxdata.views.pack.pads import pads_of
 from jaxdata.views.pack.plan import WholePlan
 from jaxdata.views.pack.planning import Census
-from jaxdata.views.pack.rules import Overlong, Packing
+from jaxdata.views.pack.rules import Overlong, Packing, TrackPacking
 from jaxdata.views.pack.shifted import Shifted
+from jaxdata.views.pack.tracks import ADDED, PackedTracks, RowLength, check_free, tracks_of
 from jaxdata.views.ragged import padded
 from jaxdata.workers import workers_of
 from jaxdata.workers.base import Workers
 
-_ADDED = ("segment_ids", "positions")
 _log = logging.getLogger("jaxdata")
 
 
 def pack(
     ds: Dataset,
-    length: int,
+    length: RowLength,
     *,
+    max_segments: int | None = None,
+    seed: int | None = None,
     overlong: Overlong = "error",
     pad: float | Mapping[str, float] = 0,
-    lengths: ArrayLike | None = None,
+    lengths: Any = None,
     shift: bool = False,
     share_plan: bool = False,
     processes: int = 0,
@@ -47,35 +51,54 @@ def pack(
     """Whole examples packed into rows, plus `segment_ids` (0 on padding) and `positions`.
 
     Args:
-        ds: Examples whose columns are all sequences, equally long within an example.
-        length: The length of a row.
+        length: The length of a row, for sequences that are equally long within an example. Or a
+            length for each column by name, which gets `<column>_segment_ids` and
+            `<column>_positions`. Columns that are named together, in a tuple, share the first's.
+        max_segments: The most examples in a row. With it, or with a length for each column, an
+            example's other numbers become one value a segment.
+        seed: Shuffles which of the examples that lie near each other share a row.
         overlong: What becomes of a longer example: "error", "split", "truncate" or "drop".
         pad: What fills the rest of a row: one number, or a number for some columns by name.
             Other columns get 0, as do boolean ones unless they are named.
-        lengths: Each example's length. It saves a pass over data that does not know its lengths.
+        lengths: Each example's length, in a dict by column if `length` is one. It saves a pass
+            over data that does not know its lengths.
         shift: Whether "tokens" becomes "inputs" and "targets", which are a token shorter.
         share_plan: Whether to store the plan of a large Megatron corpus beside its files.
         processes, workers: As for a `Loader`. They measure the lengths and make the plan.
     """
     source = source_of(ds)
-    rule = Packing(length := whole_number("length", length, 1), overlong)
     one_of("overlong", overlong, "error", "split", "truncate", "drop")
+    max_segments = None if max_segments is None else whole_number("max_segments", max_segments, 1)
+    seed = None if seed is None else whole_number("seed", seed)
+    if isinstance(length, Mapping):
+        _check_named(length, overlong, shift)
+    else:
+        length = whole_number("length", length, 1)
     if shift:
         source = Shifted([source])
         if lengths is not None and (given := np.asarray(lengths)).dtype.kind in "iu":
             lengths = given - (given > 0)
-    check, helpers = partial(_check, source, rule), workers_of(processes, workers)
-    rows = Packed(source, rule, check, lengths, helpers, share_plan)
-    for name in rows.blanks.keys() & _ADDED:
-        raise ValueError(f"pack adds the column {name!r}, which the examples have already.")
-    rows.pads = _pads(pad, rows.blanks)
+    check, helpers = partial(_check, source, length, overlong), workers_of(processes, workers)
+    rows: Packed | PackedTracks
+    if isinstance(length, int) and max_segments is None and seed is None:
+        rows = Packed(source, Packing(length, overlong), check, lengths, helpers, share_plan)
+        check_free(rows.blanks)
+        rows.pads, places = pads_of(pad, rows.blanks), length
+    else:
+        check_fixed(source, "pack")
+        if not source.size:
+            check(Census(0, 0, 0, 0, 0))
+        tracks = tracks_of(source := with_names(source), length)
+        sizes = tuple(track.length for track in tracks)
+        rule, places = TrackPacking(max(sizes), sizes, overlong, max_segments, seed), sum(sizes)
+        rows = PackedTracks(source, tracks, rule, check, pad, lengths, helpers, share_plan)
     packed, census = PackedDataset(rows), rows.census
     packed.overlong, packed.tokens_lost = census.overlong, census.tokens - census.kept
-    packed.fill = census.kept / (len(packed) * length)
+    packed.fill = census.kept / (len(packed) * places)
     if packed.overlong:
         _log.log(
             logging.WARNING if packed.tokens_lost else logging.INFO,
-            "pack: %d of %d examples are longer than %d. With overlong=%r, %d tokens are lost.",
+            "pack: %d of %d examples are longer than %s. With overlong=%r, %d tokens are lost.",
             *(packed.overlong, source.size, length, overlong, packed.tokens_lost),
         )
     return packed
@@ -92,14 +115,28 @@ class PackedDataset(SourceDataset):
     fill: float
 
 
-def _check(source: Source, rule: Packing, census: Census) -> None:
-    if census.overlong and rule.overlong == "error":
+def _check_named(length: Mapping[Any, int], overlong: Overlong, shift: bool) -> None:
+    if shift:
+        raise ValueError(
+            'shift=True makes two columns of one length from "tokens", so length must be one '
+            f"number, not {length}. Shift other columns in a map."
+        )
+    if overlong == "split" and len(length) > 1:
+        raise ValueError(
+            f'overlong="split" cannot tell which parts of {list(length)} belong together. '
+            'Use "truncate" or "drop".'
+        )
+
+
+def _check(source: Source, length: RowLength, overlong: Overlong, census: Census) -> None:
+    if census.overlong and overlong == "error":
         file, record = source.locate(census.first_overlong)
         first = f"example {census.first_overlong}" + f" ({file}, record {record})" * bool(file)
+        split = '"split", ' * isinstance(length, int)
         raise ValueError(
             f"{census.overlong:,} of {source.size:,} examples are longer than "
-            f"length={rule.length}. The first is {first}, and the longest is {census.longest:,} "
-            'long. Raise length, or pass overlong="split", "truncate" or "drop".'
+            f"length={length}. The first is {first}, and the longest is {census.longest:,} "
+            f'long. Raise length, or pass overlong={split}"truncate" or "drop".'
         )
     if not census.kept:
         raise ValueError(f"There is nothing to pack: none of {source.size:,} examples is left.")
@@ -124,7 +161,7 @@ class Packed(Joining):
                 for flat, pad in zip(jax.tree.leaves(flats), self.pads, strict=True)
             ]
             batch = jax.tree.unflatten(jax.tree.structure(self.blanks), columns)
-            batch.update({name: empty(shape, np.int32) for name in _ADDED})
+            batch.update({name: empty(shape, np.int32) for name in ADDED})
             number_segments(
                 segments.counts, segments.sizes, batch["segment_ids"], batch["positions"]
             )
@@ -132,7 +169,7 @@ class Packed(Joining):
 
     @cached_property
     def spec(self) -> Any:
-        columns = self.blanks | dict.fromkeys(_ADDED, np.zeros(0, np.int32))
+        columns = self.blanks | dict.fromkeys(ADDED, np.zeros(0, np.int32))
         return jax.tree.map(
             lambda blank: jax.ShapeDtypeStruct((self.length, *blank.shape[1:]), blank.dtype),
             columns,
@@ -156,27 +193,3 @@ class Packed(Joining):
         whole._lengths_are_sure = all(member._lengths_are_sure for member in members)
         whole.size = sum(member.size for member in members)
         return whole
-
-
-def _pads(pad: Any, blanks: Any) -> list[Array]:
-    """The padding of each column, as an array of one value."""
-    dtypes = {column_name(path): blank.dtype for path, blank in jax.tree.leaves_with_path(blanks)}
-    if not isinstance(pad, Mapping):
-        pad = {name: pad for name, dtype in dtypes.items() if dtype != np.bool_}
-    for name in pad.keys() - dtypes.keys():
-        raise ValueError(f"pad names {name!r}, but the columns are {list(dtypes)}.")
-    pads = []
-    for name, dtype in dtypes.items():
-        if dtype.kind in TEXT_OR_OBJECT_KINDS or dtype.itemsize > 8:
-            raise TypeError(f"pack joins numbers of up to 64 bits, but column {name!r} is {dtype}.")
-        value = pad.get(name, 0)
-        if not isinstance(value, int | float | np.number | np.bool_):
-            raise TypeError(f"pad must be a number, or a dict of numbers by column, not {value!r}.")
-        with np.errstate(all="ignore"):
-            pads.append(np.array([value]).astype(dtype))
-        if dtype.kind in "biu" and pads[-1].item() != value:
-            raise ValueError(
-                f"pad={value} does not fit column {name!r}, which is {dtype}. "
-                'Pad each column on its own, as in pad={"tokens": 50256}.'
-            )
-    return pads
