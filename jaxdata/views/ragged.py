@@ -92,23 +92,25 @@ class ColumnReader:
             if teller and list(columns_of(teller.spec)) == [name] and blanks[name].ndim == 1
         }
         others = [name for name in selected_names(source.spec, source.spec) if name not in blanks]
-        is_quick = len(self._tellers) == len(blanks)
-        self._others = Select(source, others) if is_quick and others else None
+        self._is_quick = len(self._tellers) == len(blanks)
+        self._others = Select(source, others) if self._is_quick and others else None
+
+    def _read_flat(self, request: Request) -> dict[str, tuple[Array, Indices]] | None:
+        ragged = {}
+        for name, teller in self._tellers.items():
+            lengths = _lengths_for(teller, request)
+            flats = jax.tree.leaves(teller.read_flat(request, np.zeros_like(lengths), lengths))
+            if not flats or flats[0].dtype != self._blanks[name].dtype:
+                self._is_quick = False  # Lengths may cost a read of each file's header.
+                return None
+            ragged[name] = flats[0], lengths
+        return ragged
 
     def read(self, request: Request) -> tuple[Batch, dict[str, tuple[Array, Indices]]]:
         """A batch with the other columns, and the values and the lengths of each of these."""
-        ragged = {}
-        for name, teller in (
-            self._tellers.items() if len(self._tellers) == len(self._blanks) else ()
-        ):
-            lengths = _lengths_for(teller, request)
-            if (flat := teller.read_flat(request, np.zeros_like(lengths), lengths)) is None:
-                break
-            if (values := jax.tree.leaves(flat)[0]).dtype != self._blanks[name].dtype:
-                break
-            ragged[name] = values, lengths
-        if len(ragged) == len(self._blanks):
+        if self._is_quick and (ragged := self._read_flat(request)):
             return self._others.get(request) if self._others else {}, ragged
+        ragged = {}
         columns = columns_of(batch := self._source.get(request))
         for name, blank in self._blanks.items():
             try:
