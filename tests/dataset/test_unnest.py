@@ -112,6 +112,20 @@ def test_an_epoch_parses_each_episode_once_and_decodes_only_its_frames(work, epi
     assert work["steps/image"] == 2 * len(batches)
 
 
+def test_a_stream_decodes_a_large_frame_once_for_all_its_windows(work):
+    pixels = np.arange(60, dtype=np.uint8)[:, None, None, None] * np.ones((64, 64, 3), np.uint8)
+    records = [example({"steps/image": list(map(png, run))}) for run in np.split(pixels, 3)]
+    steps = dataset(records, {"steps": {"image": F.VarLen(F.Image((64, 64, 3)))}}).unnest("steps")
+    windows = jd.windows(steps, [-2, -1, 0])
+    loader = jd.Loader(windows, 2, shuffle=jd.StreamShuffle(), sharding="host")
+    for step in range(len(loader)):
+        images = loader.batch_at(step)["steps"]["image"]
+        assert_same(images, pixels[loader.indices_at(step)[:, None] + np.arange(3)])
+        images[...] = 0
+    assert work["steps/image"] == 60
+    check_dataset(windows[:9])
+
+
 def test_lengths_are_measured_once(work, episodes, tmp_path):
     episodes.unnest("steps")
     work["parsed"] = 0

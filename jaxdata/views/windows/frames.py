@@ -9,15 +9,18 @@ import numpy as np
 
 from jaxdata.core.batches import Batch, spread_rows
 from jaxdata.core.request import Request
-from jaxdata.core.source import Source
-from jaxdata.core.view import Select
+from jaxdata.core.source import Source, tree_of
+from jaxdata.core.view import Select, View
 from jaxdata.indices import Array, Indices
 from jaxdata.views.subset import Subset
+from jaxdata.views.windows.recent import RecentFrames
 
 # Fewer are not worth loading a kernel for.
 _LEAST_FRAMES_IN_RUNS = 1024
 # A frame this large costs more than a search for its repeats does.
 _COSTLY_FRAME_BYTES = 1024
+# And one this large costs more to make than the Python that keeps it does.
+_KEPT_FRAME_BYTES = 8192
 
 
 class ReadsRuns(Source):
@@ -64,6 +67,8 @@ class Frames:
         self._is_costly = source.may_draw or nbytes >= _COSTLY_FRAME_BYTES
         # Users' code may hide a random step, which shows only when it draws.
         self._draws = source.random_steps > 0
+        is_kept = nbytes >= _KEPT_FRAME_BYTES and len(self.offsets) > 1 and _is_computed(source)
+        self._recent = RecentFrames(source.spec) if is_kept else None
 
     def read(self, request: Request, places: Places) -> Batch:
         if not self.has_axis:
@@ -113,14 +118,31 @@ class Frames:
 
     def _each_once(self, request: Request, frames: Indices) -> Batch | None:
         part, places = self._distinct(request, frames)
-        if len(part) == frames.size:
-            return None
-        marks = request.report.substituted
+        if self._recent is not None and part.rereading:
+            return self._with_recent(self._recent, part, places)
+        batch = self._shared(part) if len(part) < frames.size else None
+        return None if batch is None else spread_rows(batch, places)
+
+    def _shared(self, part: Request) -> Batch | None:
+        """These frames, unless they prove to have draws or marks, which are for one window each."""
+        marks = part.report.substituted
         before, batch = len(marks), self.source.get(part)
-        if self._draws or len(marks) > before:  # Only one of a frame's windows would get those.
+        if self._draws or len(marks) > before:
             del marks[before:]
             return None
-        return spread_rows(batch, places)
+        return batch
+
+    def _with_recent(self, recent: RecentFrames, part: Request, places: Indices) -> Batch | None:
+        found = recent.find(part)
+        if missing := [row for row, frame in enumerate(found) if frame is None]:
+            if (batch := self._shared(rest := part.take(np.array(missing)))) is None:
+                return None
+            if (new := recent.keep(rest, batch)) is None:
+                self._recent = None
+                return None
+            for row, frame in zip(missing, new, strict=True):
+                found[row] = frame
+        return recent.stacked([found[place] for place in places.tolist()])
 
     def _in_runs(self, request: Request, places: Places) -> Batch | None:
         count, last = len(self.offsets), self.source.size - len(self.offsets)
@@ -137,6 +159,12 @@ class Frames:
             for column, rows in zip(jax.tree.leaves(batch), jax.tree.leaves(edges), strict=True):
                 column[cut] = rows.reshape(len(cut), *column.shape[1:])
         return batch
+
+
+def _is_computed(source: Source) -> bool:
+    """Whether a view makes its values, as one that decodes does. Formats have their own caches."""
+    views = (node for node in tree_of(source) if isinstance(node, View))
+    return any(v.is_rowwise and not (v.passes_rows or isinstance(v, Select)) for v in views)
 
 
 def _runs_of(source: Source, firsts: Indices, count: int) -> Batch | None:
