@@ -116,7 +116,7 @@ def episode_files():
     return sorted(map(str, data_folder("rlds", write).glob("train-*-of-?????")))
 
 
-def our_chunks(size):
+def our_chunks(size, antialias=True):
     """With a size, each window gets a random crop."""
     vectors, image = F.VarLen(F.Fixed(7, "float32")), F.Image((SIDE, SIDE, 3))
     seen = {"image_0": F.VarLen("bytes" if size else image), "state": vectors}
@@ -124,12 +124,12 @@ def our_chunks(size):
     steps = episodes.unnest("steps", id_column="episode")
     if size:
         crop = {"crop": "random", "scale": (0.8, 1.0), "ratio": (0.9, 1.1)}
-        steps = jd.decode_images(steps, size, column=IMAGE, **crop)
+        steps = jd.decode_images(steps, size, column=IMAGE, antialias=antialias, **crop)
     offsets = {"steps/observation": [-1, 0], ACTION: range(CHUNK)}
     return jd.windows(steps, offsets, within="episode", edge="repeat")
 
 
-def tf_chunks(size, batch_size):
+def tf_chunks(size, antialias, batch_size):
     """The stages of Octo's pipeline: chunk episodes while encoded, flatten, shuffle, decode."""
     import tensorflow as tf
 
@@ -166,7 +166,8 @@ def tf_chunks(size, batch_size):
         )
         box = tf.concat([start[:2], sides[:2]], 0)
         crops = tf.stack([tf.io.decode_and_crop_jpeg(frame, box, 3) for frame in frames])
-        return row | {"image": tf.cast(tf.image.resize(crops, (size, size)), tf.uint8)}
+        resized = tf.image.resize(crops, (size, size), antialias=antialias)
+        return row | {"image": tf.cast(resized, tf.uint8)}
 
     auto = tf.data.AUTOTUNE
     files = tf.data.Dataset.from_tensor_slices(episode_files()).shuffle(64).repeat()
@@ -175,18 +176,19 @@ def tf_chunks(size, batch_size):
     return on_devices(rows.prefetch(auto).as_numpy_iterator())
 
 
-def rlds_race(size, title):
+def rlds_race(title, size=None, antialias=True):
     def ours():  # opened anew, so that no run finds episodes in memory
-        return jd.Loader(our_chunks(size), 64, shuffle=True, epochs=None)
+        return jd.Loader(our_chunks(size, antialias), 64, shuffle=True, epochs=None)
 
-    peers = {"tf.data": lambda: tf_chunks(size, 64)}
+    peers = {"tf.data": lambda: tf_chunks(size, antialias, 64)}
     return Race(64, {"jaxdata": ours}, peers, {"tf.data": 2}, f"{title}, batch 64")
 
 
 @case("windows/rlds")
 def rlds():
-    yield rlds_race(None, f"2 frames of {SIDE} x {SIDE} and {CHUNK} actions")
-    yield rlds_race(224, "the same, with a random crop to 224")
+    yield rlds_race(f"2 frames of {SIDE} x {SIDE} and {CHUNK} actions")
+    yield rlds_race("the same, with a random crop to 224", 224)
+    yield rlds_race("the same, with no antialiasing", 224, False)
 
 
 def opening(name, rows, make):

@@ -164,6 +164,14 @@ def test_columns_of_a_window_share_draws_but_two_random_steps_do_not():
     assert (both["a"] == both["b"][:, None]).all()
 
 
+def test_each_repeat_of_a_window_has_its_own_draws():
+    windows = jd.windows(table().random_map(noisy), {"noise": [0, 1], "steps": [0, 1]})
+    batch = jd.Loader(windows, 8, repeats=2, sharding="host").batch_at(0)
+    assert batch["steps"]["x"].tolist() == [[n // 2, n // 2 + 1] for n in range(8)]
+    assert (batch["noise"][:, 0] == batch["noise"][:, 1]).all()
+    assert len(set(batch["noise"][:, 0])) == 8
+
+
 def test_every_window_with_a_bad_frame_is_marked():
     images = [png(np.full((20, 20, 3), n, np.uint8)) for n in range(12)]
     images[5] = b"damaged"

@@ -98,6 +98,21 @@ def prepare(folder, features=DIALECTS["new"], records=RECORDS, **info):
     return folder
 
 
+@pytest.mark.parametrize("file_format", ["tfrecord", "array_record"])
+def test_steps_decode_only_their_own_images(tmp_path, file_format):
+    steps = {"image": NEW["image"], "words": sequence(tensor([], "int64"))}
+    record = {
+        "steps/image": [png(PIXELS[0]), b"damaged", png(PIXELS[2])],
+        "steps/words/ragged_flat_values": [1, 2, 3],
+        "steps/words/ragged_row_lengths_0": [1, 0, 2],
+    }
+    features = new_dict({"steps": sequence(new_dict(steps))})
+    prepare(tmp_path, features, [example(record)] * 2, fileFormat=file_format)
+    found = check_dataset(jd.tfds(tmp_path).train.unnest("steps").subset([0, 2, 5]))["steps"]
+    assert_same(found["image"], PIXELS[[0, 2, 2]])
+    assert listed(found["words"]) == [[1], [2, 3], [2, 3]]
+
+
 def test_depth_images_are_exact(tmp_path):
     metres = np.random.default_rng(0).uniform(0.3, 4, (2, 4, 5, 1)).astype(np.float32)
     millimetres = (metres * 1000).astype(np.uint16)

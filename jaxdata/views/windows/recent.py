@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
-from jaxdata.core.batches import Batch, host_bytes, owned, spec_of
+from jaxdata.core.batches import Batch, Uneven, host_bytes, owned, spec_of
 from jaxdata.core.request import Request
 from jaxdata.indices import Array
 from jaxdata.runtime import budget
@@ -36,7 +36,8 @@ class RecentFrames(budget.Shelf[int, list[_Name]]):
     def keep(self, request: Request, batch: Batch) -> list[Frame] | None:
         """The batch's frames, unless they could not be stacked with those of other reads."""
         columns = jax.tree.leaves(batch)
-        if spec_of(batch) != self._spec or any(type(c) is not np.ndarray for c in columns):
+        is_uneven = any(isinstance(column, Uneven) for column in columns)
+        if is_uneven or request.report.batchwise or spec_of(batch) != self._spec:
             return None
         names, frames = _names(request), [(columns, row) for row in range(len(request))]
         nbytes, most = host_bytes(batch), budget.limit() // _BUDGET_PART
