@@ -1,6 +1,5 @@
-"""The first rows of a batch by column, and which columns hold pictures and labels."""
+"""The first rows of a batch by column, and its labels as text."""
 
-import re
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -10,16 +9,10 @@ import numpy as np
 
 from jaxdata.core.batches import Batch, column_name, fetched, is_plain_list, objects
 from jaxdata.device.host_columns import MASK
-from jaxdata.formats.images.headers import is_encoded_image
 from jaxdata.indices import Array
 from jaxdata.rendering import brief
 
 Columns: TypeAlias = dict[str, Array]
-
-CHANNELS = (1, 3, 4)
-# Below this, a matrix is more likely boxes or joints than a picture.
-_LEAST_SIDE = 5
-_IMAGE_NAME = re.compile("image|img|pixel|photo|picture", re.IGNORECASE)
 
 
 def by_name(batch: Batch) -> Columns:
@@ -55,26 +48,6 @@ def _on_this_host(column: Any) -> Array:
     return whole[held]
 
 
-def image_column(columns: Columns) -> str | None:
-    """The column that most likely holds pictures, if any does."""
-    found = [name for name, rows in columns.items() if any(_is_image(name, row) for row in rows)]
-    return min(
-        found, key=lambda name: (name != "image", not _IMAGE_NAME.search(name)), default=None
-    )
-
-
-def _is_image(name: str, value: Any) -> bool:
-    if not isinstance(value, np.ndarray) or value.dtype == object:
-        return is_encoded_image(value)
-    is_named = bool(_IMAGE_NAME.search(name))
-    if value.ndim == 3:
-        has_channels = value.shape[0] in CHANNELS or value.shape[2] in CHANNELS
-        return has_channels and (is_named or sorted(value.shape)[1] >= _LEAST_SIDE)
-    return value.ndim == 2 and (
-        is_named or (value.dtype == np.uint8 and min(value.shape) >= _LEAST_SIDE)
-    )
-
-
 def label_column(columns: Columns) -> str | None:
     """The column named "label", or much like it, or else a tuple's only column of integers."""
     named = sorted(
@@ -90,8 +63,8 @@ def label_column(columns: Columns) -> str | None:
 
 def class_name(label: Any, classes: Sequence[str] | None) -> str:
     """What to call a label, which may be a number, text, or a one-hot or mixed row."""
-    if isinstance(label, bytes):
-        return brief(label.decode(errors="replace"))
+    if isinstance(label, str | bytes):
+        return label if isinstance(label, str) else label.decode(errors="replace")
     if isinstance(label, np.ndarray) and label.size == 1:
         label = label.flat[0]
     if _is_distribution(label):

@@ -1,80 +1,141 @@
-"""Draws pictures with captions."""
+"""Lays examples out in a grid, each as a card of panels under a caption. Sizes are in inches."""
 
 import math
+import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
-from jaxdata.display.columns import CHANNELS
-from jaxdata.formats.images import decode_rgb
+from jaxdata.display.panels import Panel
+from jaxdata.errors import import_extra
 from jaxdata.indices import Array
-from jaxdata.rendering import brief, printable
+from jaxdata.rendering import printable, shortened
 
-_MOST_ACROSS = 8
-_TILE_INCHES = 1.3
-_CAPTION_INCHES = 0.3
-_CAPTION_LETTERS = 16
-_MOST_SIDE = 512
+_WIDTH = 11.0
+_SMALL_HEIGHT, _LARGE_HEIGHT = 1.2, 2.0
+_LEAST_LARGE_SIDE = 100
+_SOUND_ASPECT = 2.15
+_CARD_GAP, _PANEL_GAP, _COLUMN_GAP = 0.14, 0.02, 0.07
+_LINE, _LETTER = 0.16, 0.072
+_MOST_LINES = 4
+_PLAIN = {"color": "black", "parse_math": False, "usetex": False}
 
 
-def draw_grid(figure: Any, images: Array, captions: Sequence[str]) -> None:
+def draw_grid(
+    figure: Any, rows: list[list[Panel]], captions: Sequence[str], legend: Mapping[str, Array]
+) -> None:
     """Fills a matplotlib figure, and sets its size."""
-    pictures = _in_unit_range([_pixels(image) for image in images])
-    down = math.ceil(len(pictures) / _MOST_ACROSS)
-    across = math.ceil(len(pictures) / down)
-    tile_height = _TILE_INCHES + _CAPTION_INCHES * any(captions)
-    figure.set_size_inches(across * _TILE_INCHES, down * tile_height)
+    height, spans = _spans(rows)
+    width = max(end for _, end in spans.values())
+    down = math.ceil(len(rows) / max(int((_WIDTH + 0.01) / (width + _CARD_GAP)), 1))
+    across = math.ceil(len(rows) / down)
+    texts = [_wrapped(caption, int((width + _CARD_GAP / 2) / _LETTER)) for caption in captions]
+    notes = [_notes(row, len({panel.column for panel in row}) > 1) for row in rows]
+    above, below = _LINE * max(map(len, texts)), _LINE * any(map(any, notes))
+    step = width + _CARD_GAP, above + height + below + _CARD_GAP
+    entries_across = max(int(across * step[0] / (0.6 + _LETTER * max(map(len, [*legend, ""])))), 1)
+    size = np.array([across * step[0], down * step[1]])
+    size[1] += 1.3 * _LINE * math.ceil(len(legend) / entries_across) + 0.1 * bool(legend)
+    figure.set_size_inches(*size)
     figure.set_facecolor("white")
-    margin, share = 0.04, _TILE_INCHES / tile_height
-    for number, (picture, caption) in enumerate(zip(pictures, captions, strict=True)):
-        row, column = divmod(number, across)
-        corner = (column + margin) / across, (down - 1 - row + margin * share) / down
-        axes = figure.add_axes(
-            (*corner, (1 - 2 * margin) / across, (1 - 2 * margin) * share / down)
+    for number, row in enumerate(rows):
+        left = number % across * step[0] + _CARD_GAP / 2
+        bottom = size[1] - (number // across + 1) * step[1] + below + _CARD_GAP / 2
+        for panel, note in zip(row, notes[number], strict=True):
+            start, end = spans[panel.column, panel.place]
+            axes = figure.add_axes(
+                (*((left + start, bottom) / size), *((end - start, height) / size))
+            )
+            _draw_panel(axes, panel, note)
+            if panel is row[0]:
+                x, y = (left + width / 2, bottom + height + 0.05) / size
+                place = {"x": x, "y": y, "transform": figure.transFigure}
+                axes.set_title("\n".join(texts[number]), fontsize=9, **place, **_PLAIN)
+    if legend:
+        patches = import_extra("matplotlib.patches", "plots")
+        keys = [patches.Patch(facecolor=color, edgecolor="gray") for color in legend.values()]
+        style = {"loc": "lower center", "ncols": entries_across, "frameon": False, "fontsize": 9}
+        for text in figure.legend(keys, list(legend), borderaxespad=0.2, **style).get_texts():
+            text.set(**_PLAIN)
+
+
+def _spans(rows: list[list[Panel]]) -> tuple[float, dict[tuple[str, int], tuple[float, float]]]:
+    """The height of the panels, and where each place of each column starts and ends in a card."""
+    by_column: dict[str, list[Panel]] = {}
+    for panel in chain(*rows):
+        by_column.setdefault(panel.column, []).append(panel)
+    places, aspects, gaps = [], [], list[float]()
+    for column, panels in by_column.items():
+        aspect = np.clip(np.median([each.shape[1] / each.shape[0] for each in panels]), 0.6, 2.5)
+        for place in range(max(each.place for each in panels) + 1):
+            places.append((column, place))
+            aspects.append(_SOUND_ASPECT if panels[0].is_sound else aspect)
+            gaps.append(_PANEL_GAP if place else _COLUMN_GAP if gaps else 0)
+    side = max(max(each.shape) * (not each.is_sound) for each in chain(*rows))
+    height = _LARGE_HEIGHT if side >= _LEAST_LARGE_SIDE else _SMALL_HEIGHT
+    height = min(height, (_WIDTH - _CARD_GAP - sum(gaps)) / sum(aspects))
+    widths = np.multiply(aspects, height)
+    ends = np.cumsum(widths + gaps)
+    return height, dict(zip(places, zip(ends - widths, ends, strict=True), strict=True))
+
+
+def _wrapped(caption: str, letters: int) -> list[str]:
+    """Lines that break between words, be those parted by spaces or by underscores."""
+    words = re.sub(r"(?<=[_/])(?=\w)", "\v", printable(" ".join(caption[:1000].split())))
+    lines = [""]
+    for word in re.split(r"\v|(?<= )|(?<=\w-)", words):
+        # Some scripts have no spaces, and must break anywhere.
+        parts = (
+            [word] if word.isascii() else textwrap.wrap(word, letters // 2, drop_whitespace=False)
         )
-        axes.set_axis_off()
-        style = {"fontsize": 9, "color": "black", "parse_math": False, "usetex": False}
-        lines = textwrap.wrap(printable(caption), _CAPTION_LETTERS, max_lines=2, placeholder="...")
-        axes.set_title("\n".join(lines), pad=3, **style)
-        if picture is None:
-            axes.text(0.5, 0.5, "cannot be\ndecoded", ha="center", va="center", **style)
-        else:
-            axes.imshow(picture, cmap="gray", vmin=0, vmax=1)
+        for part in parts:
+            if lines[-1] and len(lines[-1] + part.rstrip()) > letters:
+                lines.append("")
+            lines[-1] += part
+    lines = [shortened(line.strip(), letters) for line in lines if line]
+    if len(lines) > _MOST_LINES:
+        last = lines[_MOST_LINES - 1]
+        kept = last if len(last) <= letters - 3 else last.rsplit(" ", 1)[0]
+        lines[_MOST_LINES - 1 :] = [f"{kept}..."]
+    return lines
 
 
-def _pixels(image: Any) -> Array | None:
-    """(height, width) for gray or else channels last, or `None` if the bytes are no image."""
-    if image is None or isinstance(image, bytes):
-        try:
-            image = decode_rgb(image or b"")
-        except ValueError:
-            return None
-    pixels: Array = np.asarray(image)
-    if pixels.ndim == 3 and pixels.shape[2] not in CHANNELS:
-        pixels = np.moveaxis(pixels, 0, 2)
-    if pixels.ndim not in (2, 3) or np.atleast_3d(pixels).shape[2] not in CHANNELS:
-        raise ValueError(
-            "An image is encoded bytes, or an array with a height, a width and perhaps 1, 3 or 4 "
-            f"channels. This is not: {printable(brief(image))}"
-        )
-    stride = math.ceil(max(pixels.shape) / _MOST_SIDE)
-    pixels = pixels[::stride, ::stride]
-    return pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
+def _notes(row: list[Panel], names_columns: bool) -> list[str]:
+    notes = []
+    for panel in row:
+        name = printable(shortened(panel.column, 24)) if names_columns and not panel.frame else ""
+        frame = "" if panel.frame is None else str(panel.frame)
+        notes.append(" ".join(filter(None, [name, frame, panel.note])))
+    return notes
 
 
-def _in_unit_range(pictures: Sequence[Array | None]) -> list[Array | None]:
-    """Values that are not plain pixels, such as normalised ones, are all stretched alike."""
-    given = [picture for picture in pictures if picture is not None]
-    values = np.concatenate([[], *(picture.astype(np.float32).ravel() for picture in given)])
-    values = values[np.isfinite(values)]
-    low, high = values.min(initial=0), values.max(initial=1)
-    if all(picture.dtype == np.uint8 for picture in given):
-        high = 255
-    return [
-        None
-        if each is None
-        else np.nan_to_num((each.astype(float) - low) / (high - low)).clip(0, 1)
-        for each in pictures
-    ]
+def _draw_panel(axes: Any, panel: Panel, note: str) -> None:
+    axes.set_axis_off()
+    inside = {"ha": "center", "transform": axes.transAxes, **_PLAIN}
+    if note:
+        axes.text(0.5, -0.025, note, va="top", fontsize=7.5, **inside | {"color": "dimgray"})
+    if panel.pixels is None:
+        axes.text(0.5, 0.5, "cannot be\ndecoded", va="center", fontsize=9, **inside)
+        return
+    if panel.is_sound:
+        colors = import_extra("matplotlib", "plots").colormaps["magma"]
+        colors = colors.with_extremes(bad="lightgray")
+        axes.imshow(panel.pixels, cmap=colors, vmin=0, vmax=1, aspect="auto")
+        return
+    height, width = panel.shape
+    pixels = panel.pixels[..., 0] if panel.pixels.shape[2] == 1 else panel.pixels
+    for layer in (pixels, *panel.tints):
+        axes.imshow(layer, cmap="gray", vmin=0, vmax=1, extent=(0, width, height, 0))
+    axes.set(anchor="N", autoscale_on=False)
+    for ((left, top), (right, bottom)), color, name in panel.boxes:
+        axes.plot([left, right, right, left, left], [top, top, bottom, bottom, top], color=color)
+        if name:
+            style = {"fontsize": 7, "va": "top", "clip_on": True, **_PLAIN}
+            style["color"] = "black" if color @ (0.3, 0.6, 0.1) > 0.5 else "white"
+            tag = {"facecolor": color, "linewidth": 0, "pad": 1}
+            corner = max(left, 0), max(top, 0)
+            offset = {"xytext": (1, -1), "textcoords": "offset points"}
+            axes.annotate(printable(shortened(name, 20)), corner, bbox=tag, **offset, **style)

@@ -4,6 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from contract import assert_same, check_dataset
+from pictures import encode, photo
 from web_server import WebServer
 
 import jaxdata as jd
@@ -95,6 +96,22 @@ def test_in_a_mix_it_keeps_its_weights_and_its_locations(shuffle):
     assert (first == 7).sum() == 80 and WEIGHTS[first[first != 7]].all()
     assert sorted(first) != sorted(later)
     assert [row.record for [row] in loader.locate(5)] == later.tolist()
+
+
+def test_a_loaders_repeats_are_of_one_record():
+    loader = jd.Loader(SAMPLE.random_map(noisy), 16, repeats=4, shuffle=True, sharding="host")
+    batch = loader.batch_at(31)
+    assert not np.ptp(batch["x"].reshape(4, 4), axis=1).any() and len(set(batch["noise"])) == 16
+
+
+def test_a_stand_in_is_good_in_every_epoch():
+    files = [encode(photo(4, 4), "PNG") if number % 2 else b"bad" for number in range(10)]
+    sample = jd.sample(jd.from_arrays({"image": files, "x": np.arange(10)}), np.ones(10))
+    decoded = jd.decode_images(sample, 4, on_error="substitute")
+    drawn, found = epochs_of(sample, 8), epochs_of(decoded, 8)
+    assert (found % 2).all() and (found == drawn)[drawn % 2 == 1].all()
+    single = jd.Loader(decoded, 2, sharding="host", epochs=8)
+    assert_same(np.concatenate([single.batch_at(step)["x"] for step in range(40)]), found.ravel())
 
 
 def test_a_state_resumes_and_notices_other_weights():

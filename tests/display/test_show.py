@@ -1,4 +1,6 @@
+import io
 import sys
+import wave
 
 import jax.numpy as jnp
 import matplotlib
@@ -14,6 +16,7 @@ import jaxdata as jd
 matplotlib.use("agg")
 PIXELS = np.random.default_rng(0).integers(256, size=(20, 6, 7, 3), dtype=np.uint8)
 LABELS = np.arange(20, dtype=np.int32) % 3
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 CLASSES = ["cat", "dog", "owl"]
 DATA = jd.from_arrays({"image": PIXELS, "label": LABELS}, classes=CLASSES)
 
@@ -28,7 +31,8 @@ def drawn(monkeypatch, tmp_path):
         jd.show(*arguments, path=tmp_path / "grid.png", **settings)
         with Image.open(tmp_path / "grid.png") as saved:
             assert saved.format == "PNG"
-        tiles = figures.pop().axes
+        show.figure = figures.pop()
+        tiles = show.figure.axes
         pictures = [np.asarray(tile.images[0].get_array()) for tile in tiles if tile.images]
         return [tile.get_title() for tile in tiles], pictures
 
@@ -91,6 +95,96 @@ def test_captions_are_never_mathematics(drawn):
     assert captions[:2] == ["$\\nope{$", "a\\x1b[2J"] and len(captions[2]) < 40
 
 
+def test_captions_wrap_between_words(drawn):
+    texts = ["Staffordshire bullterrier", "great_white_hammerhead_shark", "one two three " * 20]
+    captions, _ = drawn({"image": PIXELS[:3], "caption": texts})
+    assert captions[:2] == ["Staffordshire\nbullterrier", "great_white_\nhammerhead_shark"]
+    assert captions[2].count("\n") == 3 and captions[2].endswith("...")
+    assert set(captions[2].rstrip(".").split()) == {"one", "two", "three"}
+
+
+def outlines(tile):
+    return [[*line.get_xydata()[0], *line.get_xydata()[2]] for line in tile.lines]
+
+
+def test_masks_and_boxes_lie_over_their_own_views(drawn):
+    mask = np.zeros((40, 60), np.uint8)
+    mask[10:30, 20:40], mask[:4] = 2, 255
+    example = {"image": encode(photo(40, 60)), "mask": encode(Image.fromarray(mask), "PNG")}
+    example |= {"boxes": np.array([[20, 10, 40, 30], [0, 0, 3, 3]]), "labels": np.array([2, 1])}
+    views = {"whole": {"size": (40, 60)}, "zoom": {"size": 20, "crop": "random", "count": 3}}
+    data = jd.decode_images(
+        jd.from_source([example]), 20, masks=["mask"], boxes=["boxes"], views=views
+    )
+    captions, _ = drawn(data, classes=CLASSES)
+    row, tiles = data[0], drawn.figure.axes
+    assert captions == [""] * 4
+    given = [(row["whole"], row["whole_mask"], row["whole_boxes"])]
+    given += zip(row["zoom"], row["zoom_mask"], row["zoom_boxes"], strict=True)
+    for tile, (pixels, classes, boxes) in zip(tiles, given, strict=True):
+        picture, tint = (layer.get_array() for layer in tile.images)
+        np.testing.assert_allclose(picture, pixels / 255)
+        np.testing.assert_array_equal(tint[..., 3] > 0, classes > 0)
+        assert outlines(tile) == boxes[boxes.any(axis=1)].tolist()
+    assert [text.get_text() for text in tiles[0].texts][:2] == ["whole", "owl"]
+    assert [text.get_text() for text in drawn.figure.legends[0].texts] == ["owl", "ignored"]
+
+
+def test_each_instance_has_a_colour_and_a_depth_stands_beside(drawn):
+    stack = np.arange(7) == np.arange(3)[:, None, None] * np.ones((6, 1))
+    _, pictures = drawn({"image": PIXELS[:1], "masks": stack[None], "depth": stack[:1] * 2.5})
+    colors = drawn.figure.axes[0].images[1].get_array()[0]
+    assert len(np.unique(colors[:3, :3], axis=0)) == 3 and not colors[3:, 3].any()
+    np.testing.assert_allclose(pictures[1], stack[0])
+
+
+def test_boxes_of_another_convention_need_their_format(drawn):
+    for box, format in (([4, 3, 2, 3], "xywh"), ([0.5, 4 / 7, 1, 6 / 7], "rel_yxyx")):
+        batch = {"image": PIXELS[:1], "bbox": np.array([[box]])}
+        drawn(batch)
+        assert not outlines(drawn.figure.axes[0])
+        drawn(batch, box_format=format)
+        np.testing.assert_allclose(outlines(drawn.figure.axes[0]), [[4, 3, 6, 6]])
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 1, 2), (3, 0, 1, 2)])
+def test_a_clip_is_a_strip_from_its_first_frame_to_its_last(drawn, axes):
+    captions, pictures = drawn({"video": PIXELS[:15].transpose(axes)[None], "label": ["run"]})
+    assert captions == ["run"] + [""] * 7
+    np.testing.assert_allclose(pictures, PIXELS[:15:2] / 255)
+
+
+def test_sound_is_a_spectrogram_with_its_padding_marked(drawn):
+    tone = np.sin(2 * np.pi * 2000 * np.arange(4000) / 16000).astype(np.float32)
+    with wave.open(encoded := io.BytesIO(), "wb") as stream:
+        stream.setparams((1, 2, 16000, 0, "NONE", ""))
+        stream.writeframes((tone * 9999).astype("<i2").tobytes())
+    files = jd.from_source([{"take": encoded.getvalue(), "text": "beep"}])
+    captions, [levels] = drawn(jd.decode_audio(files, 16000, seconds=0.5, column="take"))
+    assert captions == ["beep"] and drawn.figure.axes[0].texts[0].get_text() == "0.25 s, to 8 kHz"
+    assert levels[::-1, 100].argmax() == 64 and np.isnan(levels[0]).mean() == 0.5
+    features = np.arange(40.0) * np.ones((1, 90, 1))
+    for layout in (features, features.swapaxes(1, 2)):
+        np.testing.assert_allclose(drawn({"mel": layout})[1][0], features[0].T[::-1] / 39, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("mean", "std", "dtype", "settings"),
+    [
+        (*IMAGENET, np.float32, {}),
+        (*IMAGENET, jnp.bfloat16, {}),
+        (0.5, 0.5, np.float32, {}),
+        ((0.9, 0.1, 0.3), 0.1, np.float32, {"mean": (0.9, 0.1, 0.3), "std": 0.1}),
+    ],
+)
+def test_normalisation_is_undone_for_a_picture_without_black_or_white(
+    drawn, mean, std, dtype, settings
+):
+    sunset = np.linspace([230, 120, 30], [40, 30, 90], 900).round().reshape(1, 30, 30, 3) / 255
+    _, pictures = drawn({"image": ((sunset - mean) / std).astype(dtype)}, **settings)
+    np.testing.assert_allclose(pictures, sunset, atol=0.03)
+
+
 def test_soft_unknown_and_chosen_labels(drawn):
     batch = {
         "image": np.full((2, 4, 4), np.nan),
@@ -144,6 +238,11 @@ def test_with_a_screen_a_window_opens(monkeypatch):
         (DATA, {"count": 0}, "count must be at least 1"),
         (DATA, {"image": "photo"}, "'image', 'label', not 'photo'"),
         (DATA, {"image": "label", "path": "unused.png"}, "An image is"),
+        (DATA, {"masks": "label"}, "no masks of the pictures' height"),
+        (DATA, {"boxes": "label"}, "four numbers"),
+        (DATA, {"sound": "label"}, "A sound is"),
+        (DATA, {"box_format": "coco"}, "box_format must be one of"),
+        ({"image": PIXELS / 9}, {"mean": (1, 2)}, "have 3 channels"),
         (DATA.select("label"), {"path": "unused.png"}, "none were found"),
         ({"a": np.zeros(2), "b": np.zeros(3)}, {}, "equally long"),
     ],
