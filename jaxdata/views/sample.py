@@ -115,7 +115,7 @@ class _Strata(View):
         return points
 
     def key(self) -> tuple[Any, ...]:
-        return "sample-1", self.row_key()
+        return "strata-1", self.row_key()
 
     def row_key(self) -> Any:
         return self._digest
@@ -194,7 +194,7 @@ class _Mixed(View):
         return {k: v for k, v in vars(self).items() if k not in ("_stream", "_shuffle", "pieces")}
 
     def key(self) -> tuple[Any, ...]:
-        return "sample-order-1", self._decision
+        return "sample-1", self._decision
 
     def row_key(self) -> Any:
         return self._decision
