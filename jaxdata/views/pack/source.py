@@ -63,7 +63,7 @@ def pack(
         lengths: Each example's length, in a dict by column if `length` is one. It saves a pass
             over data that does not know its lengths.
         shift: Whether "tokens" becomes "inputs" and "targets", which are a token shorter.
-        share_plan: Whether to store the plan of a large Megatron corpus beside its files.
+        share_plan: Whether to store a large plan, and measured lengths, beside the data's files.
         processes, workers: As for a `Loader`. They measure the lengths and make the plan.
     """
     source = source_of(ds)
