@@ -101,13 +101,15 @@ def episode_files():
             for n in range(500)
         ]
 
+        def frame():
+            """A comment makes its bytes its own, so that no cache can take it for another."""
+            content = frames[rng.integers(len(frames))]
+            return content[:2] + b"\xff\xfe\x00\x0a" + rng.bytes(8) + content[2:]
+
         def episode(row):
             steps = int(row["steps"])
             vectors = rng.standard_normal((2, steps, 7), np.float32)
-            seen = {
-                f"image_{camera}": [frames[n] for n in rng.integers(500, size=steps)]
-                for camera in range(CAMERAS)
-            }
+            seen = {f"image_{camera}": [frame() for _ in range(steps)] for camera in range(CAMERAS)}
             return {"steps": {"observation": seen | {"state": vectors[0]}, "action": vectors[1]}}
 
         lengths = rng.integers(EPISODE_STEPS - 15, EPISODE_STEPS + 16, size=640)

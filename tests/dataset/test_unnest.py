@@ -230,6 +230,8 @@ def test_bad_settings(episodes):
         episodes.unnest("name")
     with pytest.raises(TypeError, match="'x' holds single numbers"):
         jd.from_arrays({"x": [1]}).unnest("x")
+    with pytest.raises(TypeError, match="Make it a dict of arrays"):
+        jd.from_source([{"steps": [{"action": np.ones(2)}] * 3}]).unnest("steps")
     with pytest.raises(ValueError, match="column 'goal' already"):
         episodes.unnest("steps", "goal")
     with pytest.raises(ValueError, match="random step after unnest"):

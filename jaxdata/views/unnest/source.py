@@ -69,7 +69,14 @@ def _sequences_in(spec: Any, path: Path) -> dict[str, Path]:
     found = {}
     for at, leaf in jax.tree.leaves_with_path(spec):
         keys = tuple(column_name([key]) for key in at)
-        if keys[: len(path)] == path and (leaf.shape or leaf.dtype == object):
+        if keys[: len(path)] != path:
+            continue
+        if not all(isinstance(key, jax.tree_util.DictKey) for key in at):
+            raise TypeError(
+                f"Column {'/'.join(path)!r} holds Python lists or tuples of arrays or dicts, as "
+                f"{column_name(at)!r} shows. Make it a dict of arrays, each with a row a step."
+            )
+        if leaf.shape or leaf.dtype == object:
             found[column_name(at)] = keys
     if not found:
         raise TypeError(
