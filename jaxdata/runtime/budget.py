@@ -228,6 +228,13 @@ class Shelf(Holder, Generic[Key, Value]):
             self.charge(nbytes)
         enforce()
 
+    def put_latest(self, key: Key, value: Value, nbytes: int) -> None:
+        """`put`, in place of the oldest values once it holds a quarter of the budget."""
+        with lock:
+            while self.values and self.held + nbytes > _Totals.limit // 4:
+                self.pop(next(iter(self.values)))
+            self.put(key, value, nbytes)
+
     def pop(self, key: Key) -> Value | None:
         with lock:
             self.charge(-self._sizes.pop(key, 0))

@@ -16,8 +16,6 @@ Frame: TypeAlias = tuple[list[Array], int]
 # A seed, an epoch and an index.
 _Name: TypeAlias = tuple[int, int, int]
 
-_BUDGET_PART = 4
-
 
 class RecentFrames(budget.Shelf[int, list[_Name]]):
     """Keeps the latest reads as they are, so that keeping costs no copy."""
@@ -40,12 +38,9 @@ class RecentFrames(budget.Shelf[int, list[_Name]]):
         if is_uneven or request.report.batchwise or spec_of(batch) != self._spec:
             return None
         names, frames = _names(request), [(columns, row) for row in range(len(request))]
-        nbytes, most = host_bytes(batch), budget.limit() // _BUDGET_PART
         with budget.lock:
-            while self.values and self.held + nbytes > most:
-                self.pop(next(iter(self.values)))
             self._frames.update(zip(names, frames, strict=True))
-            self.put(id(names), names, nbytes)
+            self.put_latest(id(names), names, host_bytes(batch))
         return frames
 
     def pop(self, key: int) -> list[_Name] | None:
