@@ -1,10 +1,11 @@
 """A ragged column's values end to end, and those values as padded rows."""
 
 import math
-from collections.abc import Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -18,6 +19,10 @@ from jaxdata.core.view import Select, View
 from jaxdata.indices import Array, Indices
 from jaxdata.runtime.buffers import empty
 from jaxdata.views.lengths import columns_of, row_lengths, teller_of
+from jaxdata.views.subset import Subset
+
+# For some columns: the values of all rows end to end, and each row's length.
+Joined: TypeAlias = dict[str, tuple[Array, Indices]]
 
 _MOST_ROWS_SEARCHED = 1 << 12
 
@@ -95,7 +100,7 @@ class ColumnReader:
         self._is_quick = len(self._tellers) == len(blanks)
         self._others = Select(source, others) if self._is_quick and others else None
 
-    def _read_flat(self, request: Request) -> dict[str, tuple[Array, Indices]] | None:
+    def _read_flat(self, request: Request) -> Joined | None:
         ragged = {}
         for name, teller in self._tellers.items():
             lengths = _lengths_for(teller, request)
@@ -106,19 +111,38 @@ class ColumnReader:
             ragged[name] = flats[0], lengths
         return ragged
 
-    def read(self, request: Request) -> tuple[Batch, dict[str, tuple[Array, Indices]]]:
+    def read(self, request: Request) -> tuple[Batch, Joined]:
         """A batch with the other columns, and the values and the lengths of each of these."""
         if self._is_quick and (ragged := self._read_flat(request)):
             return self._others.get(request) if self._others else {}, ragged
-        ragged = {}
-        columns = columns_of(batch := self._source.get(request))
-        for name, blank in self._blanks.items():
-            try:
-                lengths = row_lengths(name, columns[name])
-                ragged[name] = end_to_end(columns[name], blank), lengths
-            except BadRow as bad:
-                raise self._source.error_at(request, bad.row, bad.problem, name) from None
-        return batch, ragged
+        return read_joined(self._source, request, self._blanks)
+
+
+class JoinsRows(Source):
+    """A source that finds its rows' lengths as it reads them, and need not cut the values apart."""
+
+    @abstractmethod
+    def read_joined(self, request: Request, names: Collection[str]) -> tuple[Batch, Joined] | None:
+        """As the function of this name, if that is quick and every row is good."""
+
+
+def read_joined(
+    source: Source, request: Request, blanks: Mapping[str, Array]
+) -> tuple[Batch, Joined]:
+    """Reads once. The batch is good for the columns that have no `blanks`."""
+    beneath, part = source, request
+    while isinstance(beneath, Subset | Select) and beneath.passes_rows:
+        [(beneath, part)] = beneath.parts(part)
+    if isinstance(beneath, JoinsRows) and (found := beneath.read_joined(part, blanks)):
+        return found
+    columns, ragged = columns_of(batch := source.get(request)), {}
+    for name, blank in blanks.items():
+        try:
+            lengths = row_lengths(name, columns[name])
+            ragged[name] = end_to_end(columns[name], blank), lengths
+        except BadRow as bad:
+            raise source.error_at(request, bad.row, bad.problem, name) from None
+    return batch, ragged
 
 
 def _lengths_for(teller: Source, request: Request) -> Indices:

@@ -184,6 +184,20 @@ def test_a_bad_record_has_the_lengths_of_its_stand_in(tmp_path):
     ds = jd.parquet(tmp_path / "a.parquet", on_error="substitute")
     numbers = unpacked(jd.pack(ds, LENGTH).to_numpy(), columns)
     assert [n for row in numbers for n in row].count(0) == 2
+    with pytest.raises(jd.DataError, match="record 7, column 'id'"):
+        jd.pack(jd.parquet(tmp_path / "a.parquet"), LENGTH).to_numpy()
+
+
+def test_a_subset_of_a_table_is_truncated_and_read_by_workers(tmp_path):
+    length = {"a": 7, ("b", "mask"): 4}
+    packed = jd.pack(SOURCES["parquet"](tmp_path)[::-2], length, overlong="truncate")
+    numbers = unpacked(packed.to_numpy(), examples(), length)
+    assert sorted(n for row in numbers for n in row) == [n for n in filled(examples()) if n % 2]
+    settings = {"shuffle": True, "sharding": "host"}
+    assert_same(
+        list(jd.Loader(packed, 4, workers=InProcess(2), **settings)),
+        list(jd.Loader(packed, 4, **settings)),
+    )
 
 
 def test_packs_mix_and_resume():

@@ -145,14 +145,17 @@ class ArrowColumn:
         if self.fill is None and self.shape is not None:
             return rows
         if self.is_ragged_numbers:
-            # One join, since copying row by row would hand the GIL over for each.
-            parts = rows.tolist()
-            values = np.frombuffer(bytearray().join(parts), self.dtype)
-            sizes = np.fromiter(map(len, parts), np.int64, len(parts))
-            return cut(values, sizes // self.dtype.itemsize)
+            return cut(*self.joined(rows))
         if not isinstance(self.fill, Hashable):  # Every null holds the same list or dict.
             return owned(rows)
         return _copied(rows, len(self.sizes)) if self.shape is None else rows
+
+    def joined(self, rows: Array) -> tuple[Array, Indices]:
+        """The values of converted rows of ragged numbers end to end, and each row's length."""
+        # One join, since copying row by row would hand the GIL over for each.
+        parts = rows.tolist()
+        sizes = np.fromiter(map(len, parts), np.int64, len(parts))
+        return np.frombuffer(bytearray().join(parts), self.dtype), sizes // self.dtype.itemsize
 
     def _descend(self, array: pa.Array, keep_dictionary: bool = False) -> tuple[list[Any], Any]:
         """The lengths of the lists at each level, and the values inside them."""

@@ -2,7 +2,7 @@
 
 import json
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,11 +13,11 @@ import pyarrow as pa
 from jaxdata.core.batches import Batch, nested
 from jaxdata.core.blame import BadRow
 from jaxdata.core.request import Request
-from jaxdata.core.source import Source
 from jaxdata.formats.arrow.columns import ArrowColumn, columns_of
 from jaxdata.formats.sharded import OBJECT_ROW
 from jaxdata.indices import BLOCK_BYTES, Array
 from jaxdata.runtime.lazy import cached_property
+from jaxdata.views.ragged import Joined, JoinsRows
 
 _BYTES_PER_COLUMN = 32 << 10
 
@@ -55,7 +55,7 @@ def chosen_columns(schema: Any, names: Sequence[str]) -> list[ArrowColumn]:
     ]
 
 
-class ArrowRows(Source):
+class ArrowRows(JoinsRows):
     """Rows that come as Arrow record batches.
 
     Converted rows have one more column: 0 for a good row, or else the code of its problem. So they
@@ -130,6 +130,17 @@ class ArrowRows(Source):
             problem, column = self._problems[codes[row]]
             raise BadRow(row, problem, column)
         return self._nested(map(ArrowColumn.finish, self.columns, arrays))
+
+    def read_joined(self, request: Request, names: Collection[str]) -> tuple[Batch, Joined] | None:
+        chosen = {each.name for each in self.columns if each.is_ragged_numbers}
+        if type(self).read is not ArrowRows.read or not chosen.issuperset(names):
+            return None
+        *arrays, codes = self.converted(request)
+        if codes.any():
+            return None
+        pairs = list(zip(self.columns, arrays, strict=True))
+        batch = self._nested(None if c.name in names else c.finish(rows) for c, rows in pairs)
+        return batch, {c.name: c.joined(rows) for c, rows in pairs if c.name in names}
 
     def _leaf_specs(self) -> list[jax.ShapeDtypeStruct]:
         return [

@@ -13,14 +13,13 @@ from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.core.view import Select, View
 from jaxdata.errors import whole_number
-from jaxdata.indices import Array, Indices
+from jaxdata.indices import Array, Indices, ranges, starts_of
 from jaxdata.runtime.buffers import empty
 from jaxdata.runtime.lazy import cached_property
 from jaxdata.views.lengths import (
     columns_of,
     knows_lengths,
     measured,
-    row_lengths,
     sequence_columns,
     substitutes,
 )
@@ -31,12 +30,11 @@ from jaxdata.views.pack.planning import Census, make_plan
 from jaxdata.views.pack.rules import TrackPacking
 from jaxdata.views.pack.sequences import (
     example_lengths,
-    flatten,
     listed_lengths,
     misplanned,
     sequence_lengths,
 )
-from jaxdata.views.ragged import blanks_of, end_to_end, padded, places_of, put
+from jaxdata.views.ragged import blanks_of, end_to_end, padded, places_of, put, read_joined
 from jaxdata.workers.base import Workers
 
 RowLength: TypeAlias = int | Mapping[Any, int]
@@ -198,22 +196,26 @@ class PackedTracks(Planned):
         return (flat.dtype, flat.shape[1:]) == (blank.dtype, blank.shape[1:])
 
     def _read_rows(self, request: Request, segments: Segments) -> dict[str, Array]:
-        columns = columns_of(self.child.get(request))
-        try:
-            for number, track in enumerate(self.tracks):
-                planned, sizes = segments.lengths[:, number], segments.sizes[:, number]
-                for name in track.columns:
-                    found = row_lengths(name, columns[name])
-                    for row in np.flatnonzero(found != planned)[:1]:
-                        raise BadRow(row, misplanned(found[row], planned[row], self.call))
-                    blank = self.blanks[name]
-                    columns[name] = flatten(columns[name], segments.skips, sizes, planned, blank)
-            for name in self._values:
-                if not self._is_like_blank((name, columns[name])):
-                    rows = [np.asarray(value)[None] for value in columns[name]]
+        named = {name: self.blanks[name] for track in self.tracks for name in track.columns}
+        batch, ragged = read_joined(self.child, request, named)
+        columns = columns_of(batch) if self._values else {}
+        for number, track in enumerate(self.tracks):
+            planned, sizes = segments.lengths[:, number], segments.sizes[:, number]
+            for name in track.columns:
+                flat, found = ragged[name]
+                for row in np.flatnonzero(found != planned)[:1]:
+                    problem = misplanned(found[row], planned[row], self.call)
+                    raise self.child.error_at(request, row, problem, name)
+                if len(flat) != sizes.sum():
+                    flat = flat[ranges(starts_of(found)[:-1] + segments.skips, sizes)]
+                columns[name] = flat
+        for name in self._values:
+            if not self._is_like_blank((name, columns[name])):
+                rows = [np.asarray(value)[None] for value in columns[name]]
+                try:
                     columns[name] = end_to_end(rows, self.blanks[name])
-        except BadRow as bad:
-            raise self.child.error_at(request, bad.row, bad.problem, name) from None
+                except BadRow as bad:
+                    raise self.child.error_at(request, bad.row, bad.problem, name) from None
         return columns
 
     @cached_property
