@@ -1,5 +1,6 @@
 """Keeps threads from fighting over the GIL in quick per-example Python."""
 
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ from jaxdata.runtime.locks import RLock
 _QUICK_SECONDS_A_ROW = 30e-6
 _LONGEST_WAIT_SECONDS = 0.1
 _turn = RLock()
+# Asked each time, since an import can switch the GIL of a free-threaded Python back on.
+_has_gil = getattr(sys, "_is_gil_enabled", lambda: True)
 
 
 class Turns:
@@ -21,7 +24,7 @@ class Turns:
 
     @contextmanager
     def over(self, rows: int) -> Iterator[None]:
-        held = self._quick and _turn.acquire(timeout=_LONGEST_WAIT_SECONDS)
+        held = self._quick and _has_gil() and _turn.acquire(timeout=_LONGEST_WAIT_SECONDS)
         start = time.perf_counter()
         try:
             yield

@@ -4,6 +4,7 @@ Where a view only picks rows, the peers get those rows as ready-made arrays, whi
 """
 
 import itertools
+import sys
 from functools import partial
 
 import jax
@@ -151,3 +152,17 @@ def prefetching():
 
 case("prefetch/1-device")(prefetching)
 case("prefetch/8-devices", devices=8)(prefetching)
+
+
+@case("views/free-threaded")
+def free_threaded():
+    """Needs no peer, so that it runs on a Python without the GIL, where few have wheels."""
+    whole, has_gil = jd.from_arrays(table()), getattr(sys, "_is_gil_enabled", lambda: True)()
+    least = 0.8 if has_gil else 1.2
+
+    def count(example):
+        return example | {"y": sum(number * number % 7 for number in range(500))}
+
+    for name, function in {"a quick map": halve, "a map of pure Python": count}.items():
+        one, two = (partial(loader(whole.map(function)), threads=n) for n in (1, 2))
+        yield Race(BATCH, {"2 threads": two}, {"1 thread": one}, {"1 thread": least}, name)
