@@ -1,4 +1,4 @@
-"""Runs the example, the checks or the benchmarks, each in an environment of its own.
+"""Runs the example, the checks, the site's build or the benchmarks, each in an environment of its own.
 
     python3 scripts/run.py example [--help]
     python3 scripts/run.py test [pytest options]
@@ -6,6 +6,7 @@
     python3.13 scripts/run.py test-colab [pytest options]
     python3 scripts/run.py fuzz [--help]
     python3 scripts/run.py lint
+    python3 scripts/run.py docs
     python3 scripts/run.py install
     python3 scripts/run.py bench [--help]
     python3 scripts/run.py compare [--help]
@@ -35,6 +36,7 @@ TASKS = {
         "[all]",
         [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"]],
     ),
+    "docs": ("docs", "", [["-m", "mkdocs", "build", "--strict"]]),
     "install": ("test", "[all]", [[ROOT / "scripts" / "check_install.py"]]),
     "compare": ("peers", "[all]", [[ROOT / "scripts" / "bench" / "compare.py"]]),
     "bench": ("peers", "[all]", [[ROOT / "scripts" / "bench"]]),

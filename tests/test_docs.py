@@ -1,9 +1,12 @@
+import doctest
 import inspect
 import re
 import sys
 import types
 from pathlib import Path
 
+import jax
+import numpy as np
 import pytest
 
 import jaxdata as jd
@@ -28,24 +31,44 @@ def test_snippets_run(page, tmp_path, monkeypatch):
         exec(compile(snippet, str(page), "exec"), vars(module))
 
 
-def test_every_public_name_and_argument_is_documented():
-    reference = (ROOT / "docs" / "api.md").read_text()
-    manual = "\n".join(page.read_text() for page in PAGES)
-    missing = []
-    for module in (jd, jd.features, jd.augment):
-        for name in module.__all__:
-            value = getattr(module, name)
-            assert inspect.getdoc(value), name
-            words = []
-            if inspect.isfunction(value) or value in (jd.Loader, jd.RecordInput, jd.ShardShuffle):
-                parameters = inspect.signature(value).parameters.values()
-                words = [p.name for p in parameters if p.default is not p.empty]
-            if value in (jd.Dataset, jd.Loader, jd.RecordInput, jd.ArrayWriter, jd.Splits):
-                words += [member for member in vars(value) if not member.startswith("_")]
-            missing += [name] * (not re.search(rf"\b{name}\b", reference))
-            missing += [
-                f"{name}: {word}" for word in words if not re.search(rf"\b{word}\b", manual)
-            ]
+PUBLIC = {
+    f"{module.__name__}.{name}": getattr(module, name)
+    for module, more in [(jd, ["zip"]), (jd.features, []), (jd.augment, [])]
+    for name in [*module.__all__, *more]
+    if not inspect.ismodule(getattr(module, name))
+}
+
+
+def test_the_reference_has_every_public_name():
+    pages = "".join(page.read_text() for page in (ROOT / "docs" / "reference").iterdir())
+    assert sorted(re.findall(r"^::: (.*)", pages, re.MULTILINE)) == sorted(PUBLIC)
+    assert [name for name, value in PUBLIC.items() if not value.__doc__] == []
+
+
+def examples_of(name):
+    names = {"jd": jd, "np": np, "jax": jax}
+    found = doctest.DocTestFinder().find(PUBLIC[name], name, module=False, globs=names)
+    return [each for each in found if each.examples and each.name.count(".") <= name.count(".") + 1]
+
+
+@pytest.mark.parametrize("name", list(filter(examples_of, PUBLIC)))
+def test_examples_in_docstrings_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "Agg")
+    runner = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE | doctest.ELLIPSIS)
+    assert sum(runner.run(each).failed for each in examples_of(name)) == 0
+
+
+def test_every_argument_is_in_the_manual():
+    manual, missing = "\n".join(page.read_text() for page in PAGES), []
+    for name, value in PUBLIC.items():
+        words = []
+        if inspect.isfunction(value) or value in (jd.Loader, jd.RecordInput, jd.ShardShuffle):
+            parameters = inspect.signature(value).parameters.values()
+            words = [p.name for p in parameters if p.default is not p.empty]
+        if value in (jd.Dataset, jd.Loader, jd.RecordInput, jd.ArrayWriter, jd.Splits):
+            words += [member for member in vars(value) if not member.startswith("_")]
+        missing += [f"{name}: {word}" for word in words if not re.search(rf"\b{word}\b", manual)]
     assert missing == []
 
 
@@ -53,4 +76,5 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
     for page in [*PAGES, ROOT / "CONTRIBUTING.md"]:
         for target in re.findall(r"\]\((?!https?:|#)([^)#\s]+\.\w+)", page.read_text()):
             assert (page.parent / target).exists(), (page.name, target)
-    assert [page.name for page in PAGES[1:] if page.name not in PAGES[0].read_text()] == []
+    unlisted = [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()]
+    assert unlisted == []
