@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-_SHIFTS = 0, 8, 16
 # A level times this is a gray pixel.
 _GRAY = 0x010101
 IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
@@ -23,12 +22,12 @@ def pack(pixels: Array) -> Array:
 
 
 def unpack(packed: Array, channels: int) -> Array:
-    shifts = jnp.array(_SHIFTS[:channels], jnp.int32)
+    shifts = 8 * jnp.arange(channels, dtype=jnp.int32)
     return (packed[..., None] >> shifts).astype(jnp.uint8)
 
 
 def planes(packed: Array) -> list[Array]:
-    return [packed >> shift & 255 for shift in _SHIFTS]
+    return [packed >> shift & 255 for shift in (0, 8, 16)]
 
 
 def joined(channels: Iterable[Array]) -> Array:

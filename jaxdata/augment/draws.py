@@ -22,16 +22,26 @@ def uniform(key: jax.Array, step: str, count: int, each: int) -> jax.Array:
     """
 
     def draw(words: jax.Array) -> jax.Array:
-        return _hashed(words, step, count * each).reshape(count, each)
+        state = _hashed(words, step, count * each)
+        return ((state >> 8).astype(jnp.float32) * 2.0**-24).reshape(count, each)
 
     return unfused(draw, jax.random.key_data(key), key)
 
 
 def normal(key: jax.Array, step: str, shape: tuple[int, ...]) -> jax.Array:
-    """Standard normal numbers, which XLA may work out where they are used."""
-    draws = _hashed(jax.random.key_data(key), step, math.prod(shape)).reshape(shape)
-    # Half a step up keeps a draw of 0 from becoming minus infinity.
-    return math.sqrt(2) * jax.lax.erf_inv(2 * draws - (1 - 2.0**-24))
+    """Standard normal numbers, as the heads among 32 coins plus a uniform number.
+
+    Their distribution function is off by under 0.003. The exact inverse costs several times as
+    much, and rounds differently on each kind of device.
+    """
+
+    def draw(words: jax.Array) -> jax.Array:
+        coins = _hashed(words, step, math.prod(shape)).reshape(shape)
+        # With 10 bits after the point, there is half as much to write as with floats.
+        return (jax.lax.population_count(coins) << 10 | _mix(coins) >> 22).astype(jnp.uint16)
+
+    sums = unfused(draw, jax.random.key_data(key), key).astype(jnp.float32)
+    return (sums - (16.5 * 1024 - 0.5)) * (1 / 1024 / math.sqrt(8 + 1 / 12))
 
 
 def below(draws: jax.Array, limit: int | jax.Array) -> jax.Array:
@@ -110,7 +120,7 @@ def _hashed(words: jax.Array, step: str, size: int) -> jax.Array:
     state = _mix(jnp.arange(size, dtype=jnp.uint32) ^ _salt(step))
     for word in words:
         state = _mix(state + word)
-    return (state >> 8).astype(jnp.float32) * 2.0**-24
+    return state
 
 
 def _salt(step: str) -> np.uint32:

@@ -63,7 +63,7 @@ def each_example(function: Callable[..., Any], *columns: Any) -> Any:
         if mesh.shape[axis] > 1 and count % mesh.shape[axis] == 0:
             axes.append(axis)
             count //= mesh.shape[axis]
-    if not axes:
+    if not axes or mesh.manual_axes:
         return on_own_rows(*columns)
     rows = jax.P(tuple(axes))
     split = jax.shard_map(

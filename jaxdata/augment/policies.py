@@ -63,15 +63,11 @@ def _moves(shear: float, degrees: float, shift: Callable[[Array, int], Array]) -
 def _torchvision(most: float, lost_bits: int, moves: dict[str, _Move]) -> _Policy:
     recolorings = _recolorings(
         most,
-        identity=_identity,
+        identity=lambda packed, _: packed,
         posterize=lambda packed, s: colors.posterize(packed, jnp.rint(8 - lost_bits * abs(s))),
         solarize=lambda packed, s: colors.solarize_packed(packed, 255 - _whole(255 * abs(s))),
     )
     return _Policy(recolorings, moves)
-
-
-def _identity(packed: Array, _: Array) -> Array:
-    return packed
 
 
 _POLICIES = {
@@ -215,19 +211,28 @@ def _augment(
 def _apply(
     plan: _Plan, packed: Array, masks: Any, fill: Array, choice: Array, strength: Array
 ) -> Any:
-    """One operation on one example. All the moves share a branch, which is compiled once."""
+    """One operation on one example."""
     policy = _POLICIES[plan.policy]
-    recolorings = [policy.recolorings[name] for name in plan.ops if name in policy.recolorings]
     moves = [policy.moves[name] for name in plan.ops if name in policy.moves]
+    # The moves come last in `ops`.
     matrices = jnp.array([move(strength, *packed.shape[1:]) for move in moves], jnp.float32)
-    matrix: Any = matrices[jnp.maximum(choice - len(recolorings), 0)] if moves else None
+    matrix: Any = matrices[jnp.maximum(choice + len(moves) - len(plan.ops), 0)] if moves else None
 
-    def recolor(operation: _Recoloring) -> Any:
-        return operation(packed, strength), masks
+    def kind(name: str) -> str:
+        """Moves share their branches. One along a single axis has fewer pixels to blend."""
+        if name not in policy.moves:
+            return name
+        return "xy" if name == "rotate" or plan.interpolation == "nearest" else name[-1]
 
-    def move() -> Any:
+    def branch(kind: Any) -> Any:
+        if kind == "identity":
+            return packed, masks
+        if kind in policy.recolorings:
+            return policy.recolorings[kind](packed, strength), masks
         moved = jax.tree.map(lambda mask: nearest(mask, matrix, plan.mask_fill), masks)
-        return warp(packed, matrix, fill, plan.interpolation), moved
+        return warp(packed, matrix, fill, plan.interpolation, kind), moved
 
-    branches = [functools.partial(recolor, operation) for operation in (_identity, *recolorings)]
-    return jax.lax.switch(choice + 1, [*branches, move] if moves else branches)
+    kinds = [kind(name) for name in ("identity", *plan.ops)]
+    distinct = list(dict.fromkeys(kinds))
+    index = jnp.array([distinct.index(kind) for kind in kinds])[choice + 1]
+    return jax.lax.switch(index, [functools.partial(branch, kind) for kind in distinct])

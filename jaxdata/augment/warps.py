@@ -13,6 +13,7 @@ from jax import Array
 from jaxdata.augment.colors import IN_BOUNDS, joined, planes
 
 Interpolation = Literal["nearest", "bilinear", "bicubic"]
+Axes = Literal["x", "y", "xy"]
 _LONGEST_SIDE = 1 << 14
 
 
@@ -38,21 +39,25 @@ def nearest(array: Array, matrix: Array, fill: Any) -> Array:
     return jnp.where(inside, _at(array, x, y), jnp.asarray(fill, array.dtype))
 
 
-def warp(packed: Array, matrix: Array, fill: Array, interpolation: Interpolation) -> Array:
+def warp(
+    packed: Array, matrix: Array, fill: Array, interpolation: Interpolation, axes: Axes
+) -> Array:
+    """Moves packed pixels. Along an axis that is not among `axes`, the matrix must move nothing."""
     if interpolation == "nearest":
         return nearest(packed, matrix, fill)
     height, width = packed.shape[1:]
     x, y = _sources(_for_indices(matrix), height, width)
     left, top = jnp.floor(x - 0.5), jnp.floor(y - 0.5)
-    mix, offsets = (_linear, range(2)) if interpolation == "bilinear" else (_cubic, range(-1, 3))
+    offsets = range(2) if interpolation == "bilinear" else range(-1, 3)
+    rights, downs = (offsets if axis in axes else [0] for axis in "xy")
 
     def along_row(down: int) -> list[Array]:
         column, row = left.astype(jnp.int32), top.astype(jnp.int32) + down
-        taps = [planes(_at(packed, column + right, row)) for right in offsets]
-        return [mix(x - 0.5 - left, *levels) for levels in zip(*taps, strict=True)]
+        taps = [planes(_at(packed, column + right, row)) for right in rights]
+        return [_interpolated(x - 0.5 - left, *levels) for levels in zip(*taps, strict=True)]
 
-    rows = zip(*map(along_row, offsets), strict=True)
-    moved = joined(mix(y - 0.5 - top, *levels) for levels in rows)
+    rows = zip(*map(along_row, downs), strict=True)
+    moved = joined(_interpolated(y - 0.5 - top, *levels) for levels in rows)
     return jnp.where(_inside(x, y, height, width), moved, fill)
 
 
@@ -79,12 +84,12 @@ def _at(array: Array, column: Array, row: Array) -> Array:
     return jax.lax.collapse(array, 1, 3).at[:, places].get(**IN_BOUNDS)
 
 
-def _linear(share: Array, *levels: Array) -> Array:
-    first, second = levels
-    return first + share * (second - first)
-
-
-def _cubic(share: Array, *levels: Array) -> Array:
+def _interpolated(share: Array, *levels: Array) -> Array:
+    """The level at `share` of the way between the middle two of two or four. One is itself."""
+    if len(levels) == 1:
+        return levels[0]
+    if len(levels) == 2:
+        return levels[0] + share * (levels[1] - levels[0])
     before, first, second, after = levels
     cubed = first - before + after - second
     return first + share * (second - before + share * (before - first - cubed + share * cubed))

@@ -21,11 +21,11 @@ MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 SLOPE, OFFSET = np.tile(1 / (255 * STD), SIZE), np.tile(-MEAN / STD, SIZE)
 
 
-def deit(batch, key, interpolation):
+def deit(batch, key):
     augment = jd.augment
     images = augment.random_flip(batch["image"], key)
     images = augment.rand_augment(
-        images, key, policy="timm", magnitude_std=0.5, interpolation=interpolation, fill=FILL
+        images, key, policy="timm", magnitude_std=0.5, interpolation="bilinear", fill=FILL
     )
     images = augment.normalize(images, MEAN, STD)
     images = augment.random_erasing(images, key, probability=0.25, fill="noise")
@@ -34,11 +34,9 @@ def deit(batch, key, interpolation):
     return jax.lax.cond(jax.random.bernoulli(key), mixup, augment.cutmix, images, labels, key)
 
 
-def ours(files, interpolation="bilinear", antialias=True):
-    """With no interpolation, only the host's part."""
+def ours(files, whole=True, antialias=True):
     dataset = jd.decode_images(records(files), SIZE, crop="random", antialias=antialias)
-    transform = interpolation and jax.jit(functools.partial(deit, interpolation=interpolation))
-    loader = jd.Loader(dataset, BATCH, shuffle=True, epochs=None, transform=transform)
+    loader = jd.Loader(dataset, BATCH, shuffle=True, epochs=None, transform=deit if whole else None)
     return lambda: loader
 
 
@@ -260,16 +258,15 @@ def peers(files, whole=True):
 def on_cpu_devices():
     """The host's cores do the devices' work too."""
     files = shards(imagenet_sized, 1024)
-    contenders = {"jaxdata": ours(files), "jaxdata, bicubic": ours(files, "bicubic")}
     rivals = peers(files) | {"grain, Pillow on threads": grain_with_pillow(files)}
-    yield Race(BATCH, contenders, rivals, {"tf.data|PyTorch|grain": 1})
+    yield Race(BATCH, {"jaxdata": ours(files)}, rivals, {"tf.data|PyTorch|grain": 1})
 
 
 @case("deit/host")
 def on_the_host():
     """What is left to the host's cores where the devices are accelerators."""
     files = shards(imagenet_sized, 1024)
-    host = {"jaxdata": ours(files, None)}
+    host = {"jaxdata": ours(files, whole=False)}
     rivals = peers(files) | {"grain, Pillow on threads": grain_with_pillow(files)}
     yield Race(BATCH, host, rivals, {"tf.data|PyTorch|grain": 2})
     title = "peers that leave normalising, erasing and mixing to the devices"
@@ -281,4 +278,6 @@ def not_antialiased():
     files = shards(imagenet_sized, 1024)
     rival = {"tf.data": tf_data(files, False)}
     yield Race(BATCH, {"jaxdata": ours(files, antialias=False)}, rival, {"tf.data": 1})
-    yield Race(BATCH, {"jaxdata, the host's part": ours(files, None, False)}, rival, {"tf.data": 2})
+    yield Race(
+        BATCH, {"jaxdata, the host's part": ours(files, False, False)}, rival, {"tf.data": 2}
+    )

@@ -86,6 +86,19 @@ def test_every_mesh_gives_the_same_and_no_device_fetches_rows():
         assert not re.search(r"\[16,\d+,\d+\S* all-gather", program.as_text())
 
 
+def test_steps_run_in_a_shard_map_with_a_key_for_each_device():
+    def steps(images):
+        key = jax.random.fold_in(KEY, jax.lax.axis_index("data"))
+        return A.random_grayscale(A.trivial_augment(images, key, ops=["equalize", "rotate"]), key)
+
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 4)), ("data", "model"))
+    rows = {"in_specs": jax.P("data"), "out_specs": jax.P("data"), "axis_names": {"data"}}
+    assert (
+        jax.eval_shape(jax.jit(jax.shard_map(steps, mesh=mesh, **rows)), IMAGES).shape
+        == IMAGES.shape
+    )
+
+
 @pytest.mark.parametrize("platform", ["cpu", "tpu", "cuda"])
 def test_only_a_gpu_runs_every_branch(platform):
     traced = jax.jit(lambda x, key: A.trivial_augment(x, key, ops=["equalize"])).trace(IMAGES, KEY)
