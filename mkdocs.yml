@@ -17,7 +17,6 @@ markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: {permalink: true}
-hooks: [scripts/site_changelog.py]
 plugins:
   - search
   - mkdocstrings:
@@ -101,7 +100,6 @@ nav:
       - reference/extending.md
       - command-line.md
       - limits.md
-      - changelog.md
   - Inside:
       - stored-formats.md
       - internals.md

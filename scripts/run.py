@@ -36,7 +36,7 @@ TASKS = {
         "[all]",
         [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"]],
     ),
-    "docs": ("docs", "", [["-m", "mkdocs", "build", "--strict"]]),
+    "docs": ("docs", "", [["-m", "zensical", "build", "--clean", "--strict"]]),
     "install": ("test", "[all]", [[ROOT / "scripts" / "check_install.py"]]),
     "compare": ("peers", "[all]", [[ROOT / "scripts" / "bench" / "compare.py"]]),
     "bench": ("peers", "[all]", [[ROOT / "scripts" / "bench"]]),

@@ -72,9 +72,25 @@ def test_every_argument_is_in_the_manual():
     assert missing == []
 
 
-def test_links_lead_somewhere_and_the_readme_lists_every_page():
-    for page in [*PAGES, ROOT / "CONTRIBUTING.md"]:
-        for target in re.findall(r"\]\((?!https?:|#)([^)#\s]+\.\w+)", page.read_text()):
-            assert (page.parent / target).exists(), (page.name, target)
+def anchors_in(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+def test_links_lead_somewhere():
+    broken = []
+    for page in [*PAGES, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"]:
+        links = re.findall(r"\]\((?!https?:)([^)#\s]+\.\w+)?(?:#([\w-]+))?\)", page.read_text())
+        for name, anchor in links:
+            target = page.parent / (name or page.name)
+            is_in_site = page.parent == ROOT or not name.startswith("..")
+            if not (target.exists() and is_in_site) or (anchor and anchor not in anchors_in(target)):
+                broken.append((page.name, name, anchor))
+    assert broken == []
+
+
+def test_the_site_and_the_readme_list_every_page():
+    pages = sorted(path.relative_to(ROOT / "docs").as_posix() for path in ROOT.glob("docs/**/*.md"))
+    assert sorted(re.findall(r"- (\S+\.md)", (ROOT / "mkdocs.yml").read_text())) == pages
     unlisted = [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()]
-    assert unlisted == []
+    assert unlisted == ["index.md"]

@@ -43,7 +43,8 @@ def buckets(
             that have the same columns in different shapes, each of which is a bucket.
         lengths: The buckets' rising lengths, for all ragged columns or for some by name. An example
             goes to the first that fits it. A number chooses that many, for the least padding.
-        processes, workers: As for a `Loader`. They measure lengths that the format does not know.
+        processes: How many worker processes measure lengths that the format does not know.
+        workers: `jd.Ray(n)`, to do that on a cluster.
     """
     if not isinstance(ds, Dataset):
         if lengths is not None:
