@@ -167,13 +167,13 @@ def with_tf_data(files, seconds, batch_size):
 
 def against_the_codec(name, contender, batch_size, work, least=0.85):
     def work_for_a_while():
-        end = time.perf_counter() + 1
+        end = time.perf_counter() + 3
         return sum(1 for _ in iter(lambda: time.perf_counter() < end and (work() or True), False))
 
     limit = rate_on_every_core(work_for_a_while)
     yield Figure(name, limit, "examples/s")
     yield Figure(
-        "jaxdata / that", batches_per_second(contender, 1) * batch_size / limit, "x", least
+        "jaxdata / that", batches_per_second(contender, 3) * batch_size / limit, "x", least
     )
 
 
@@ -229,9 +229,38 @@ def video_race(title, files, stride, batch_size=4):
         "torch, torchcodec": with_torch(files, read, batch_size),
         "grain, torchcodec": with_grain(files, read, batch_size),
     }
-    yield Race(
-        batch_size, ours(clips_of(files, stride), batch_size), peers, {"torch|grain": 2}, title
-    )
+    contenders = ours(clips_of(files, stride), batch_size)
+    yield Race(batch_size, contenders, peers, {"torch|grain": 2}, title)
+    decode = ffmpeg_alone(files, stride)
+    yield from against_the_codec("FFmpeg alone", contenders["jaxdata"], batch_size, decode)
+
+
+def ffmpeg_alone(files, stride):
+    """Decodes just what a random clip needs, with no reading, colours or resizing."""
+    import av
+
+    def packets_of(path):
+        with av.open(path) as container:
+            stream = container.streams.video[0]
+            packets = [packet for packet in container.demux(stream) if packet.size]
+            return stream.codec_context.extradata, packets, sorted(p.pts for p in packets)
+
+    opened = itertools.cycle(list(map(packets_of, set(files))))
+
+    def decode():
+        extradata, packets, times = next(opened)
+        span = (FRAMES - 1) * stride + 1
+        wanted = set(times[np.random.randint(len(times) - span + 1) :][:span:stride])
+        places = [place for place, packet in enumerate(packets) if packet.pts in wanted]
+        start = next(at for at in range(places[0], -1, -1) if packets[at].is_keyframe)
+        decoder = av.CodecContext.create("h264", "r")
+        decoder.extradata, decoder.thread_count = extradata, 1
+        for packet in packets[start : places[-1] + 1]:
+            decoder.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
+            decoder.decode(packet)
+        decoder.decode(None)
+
+    return decode
 
 
 def small_videos():

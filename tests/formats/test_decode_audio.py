@@ -37,6 +37,7 @@ def files():
         "float wav": sound(1.5, 8000, "WAV", "FLOAT", channels=3),
         "piped wav": ffmpeg_sound(1.5, 16_000, "wav", "pcm_s24le", piped=True),
         "flac": sound(1.5, 44_100, channels=2),
+        "mono flac": sound(1.5),
         "piped flac": ffmpeg_sound(1.5, 16_000, "flac", "flac", piped=True),
         "mp3": sound(2.5, 44_100, "MP3", channels=2),
         "tagged mp3": ffmpeg_sound(2.5, 16_000, "mp3", "libmp3lame") + b"TAG" + bytes(125),

@@ -128,7 +128,7 @@ def test_long_videos_are_sought_and_little_of_them_is_decoded(monkeypatch):
     for name, content in [("h264", long), ("hevc", hevc)]:
         check_exact(content, choices, name)
         check_exact(remuxed(content, change=starting_later), choices, f"{name}, edited")
-    assert max(sum(map(len, each)) for each in runs) <= 44
+    assert max(sum(run.stop - run.start for run in each) for each in runs) <= 44
 
 
 def test_seeking_falls_back_on_reading_every_packet(files, monkeypatch):

@@ -98,12 +98,25 @@ class Sound:
         first = max(start * own // rate - lead, 0) // period * period
         stop = min(-(-(start + len(out)) * own // rate) + reach, self._own_length)
         at = first * rate // own - start
-        for block in self._resampled(first, stop - first):
-            out[max(at, 0) : max(at + len(block), 0)] = block[max(-at, 0) : max(len(out) - at, 0)]
-            at += len(block)
+        if own == rate and self._file.channels == 1 and self._file.subtype.startswith("PCM"):
+            self._go_to(start)
+            if self._file.buffer_read_into(out, "float32") < len(out):
+                raise self._too_short()
+        else:
+            for block in self._resampled(first, stop - first):
+                place = out[max(at, 0) : max(at + len(block), 0)]
+                place[:], at = block[max(-at, 0) :][: len(place)], at + len(block)
         # Whether a truncated file is bad must not depend on the part that was drawn.
         if stop < self._own_length:
             self._check_end()
+
+    def _go_to(self, sample: int) -> None:
+        if sample:
+            gap = sample - self._seek_before(sample)
+            if sum(map(len, self._blocks(gap))) < gap:
+                raise self._too_short()
+        elif self._file.subtype == "OPUS":
+            self._file.seek(0)  # or a stream that starts late would keep the encoder's delay
 
     def _seek_before(self, sample: int) -> int:
         """Goes as near to one of the file's samples as can be done exactly, and says where."""
@@ -120,11 +133,7 @@ class Sound:
         """`count` of the file's samples from `first` on, at the wanted rate."""
         import soxr
 
-        gap = first and first - self._seek_before(first)
-        if self._file.subtype == "OPUS" and not first:
-            self._file.seek(0)  # or a stream that starts late would keep the encoder's delay
-        if sum(map(len, self._blocks(gap))) < gap:
-            raise self._too_short()
+        self._go_to(first)
         own, rate = self._own_rate, self.rate
         stream = None if own == rate else soxr.ResampleStream(own, rate, 1)
         for block in self._blocks(count):

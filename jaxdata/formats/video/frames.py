@@ -5,11 +5,11 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 import av
-import numpy as np
 
 from jaxdata.formats.media import BadMedia
 from jaxdata.formats.video.containers import MOST_PIXELS, video_stream
 from jaxdata.formats.video.timeline import Choice, Timeline, has_long_index, sought, whole
+from jaxdata.indices import Indices
 
 # The places in the choice that a frame fills, the frame, and its pixels' width over their height.
 Frames: TypeAlias = Iterator[tuple[list[int], Any, float]]
@@ -69,44 +69,43 @@ def _places_by(keys: Iterable[int]) -> dict[int, list[int]]:
 
 
 def _from_keyframes(stream: Any, timeline: Timeline, numbers: list[int]) -> Frames:
-    decoder = _decoder_of(stream)
+    decoder, aspect = _decoder_of(stream), 0.0
     # Times may repeat, so each packet gets its rank for one, which the decoder hands on.
     ranks = timeline.times.argsort(kind="stable").argsort().tolist()
-    chosen = timeline.shown[numbers].tolist()
-    wanted = _places_by(ranks[place] for place in chosen)
+    chosen = timeline.shown[numbers]
+    wanted = _places_by(ranks[place] for place in chosen.tolist())
     # Times that only rise may hide reordering, which the next frames would then show.
-    is_doubtful = decoder.name in ("h264", "hevc") and bool(np.all(np.diff(timeline.times) >= 0))
-    skips = _may_skip(decoder) and not is_doubtful
+    is_doubtful = decoder.name in ("h264", "hevc") and ranks == list(range(len(ranks)))
+    may_skip, skips = _may_skip(decoder) and not is_doubtful, False
     for run in _runs(timeline, chosen, 2 * is_doubtful):
-        latest = -1
-        for place in [*run, None]:
-            packet = None if place is None else timeline.packets[place]
+        latest, first = -1, ranks[run.start]
+        for packet, rank in [*zip(timeline.packets[run], ranks[run], strict=True), (None, 0)]:
             if packet is not None:
-                packet.pts = rank = ranks[place]
-                if skips:
-                    decoder.skip_frame = "DEFAULT" if rank in wanted else "NONREF"
+                packet.pts = rank
+                if may_skip and skips == (rank in wanted):
+                    skips = not skips
+                    decoder.skip_frame = "NONREF" if skips else "DEFAULT"
             for frame in decoder.decode(packet):
-                if frame.pts is None or frame.pts <= latest:
+                if (shown := frame.pts) is None or shown <= latest:
                     raise _Misled
-                if (latest := frame.pts) < ranks[run.start]:  # It needs frames before the run.
-                    continue
-                if frame.is_corrupt:
+                # One that is shown before the run's keyframe may need frames from before it.
+                if (latest := shown) >= first and frame.is_corrupt:
                     raise _Misled
-                if latest in wanted:
-                    yield wanted.pop(latest), frame, _aspect(stream)
+                if shown in wanted and shown >= first:
+                    yield wanted.pop(shown), frame, (aspect := aspect or _aspect(stream))
         decoder.flush_buffers()
     if wanted:
         raise _Misled
 
 
-def _runs(timeline: Timeline, places: list[int], extra: int) -> list[range]:
+def _runs(timeline: Timeline, places: Indices, extra: int) -> list[slice]:
     """The stretches of packets to decode, each of which starts at a keyframe."""
-    runs: list[range] = []
-    for start, place in sorted((timeline.key_before(place), place) for place in places):
+    runs: list[slice] = []
+    for start, place in sorted(zip(timeline.keys_before(places).tolist(), places.tolist(), strict=True)):
         stop = min(place + 1 + extra, len(timeline.packets))
         if runs and start <= runs[-1].stop:
             start, stop = runs[-1].start, max(stop, runs.pop().stop)
-        runs.append(range(start, stop))
+        runs.append(slice(start, stop))
     return runs
 
 

@@ -51,11 +51,11 @@ class Timeline(NamedTuple):
         order = times.argsort(kind="stable")
         return cls(packets, times, keys, order[is_shown[order]])
 
-    def key_before(self, place: int) -> int:
+    def keys_before(self, places: Indices) -> Indices:
         """Where to start decoding. In an open GOP, a frame may be shown before its keyframe."""
-        number = int(self.keys.searchsorted(place, "right")) - 1
-        is_leading = number > 0 and self.times[place] < self.times[self.keys[number]]
-        return int(self.keys[number - is_leading])
+        numbers = self.keys.searchsorted(places, "right") - 1
+        is_leading = self.times[places] < self.times[self.keys[numbers]]
+        return self.keys[np.maximum(numbers - is_leading, 0)]
 
 
 def _each(items: Any, name: str, dtype: Any) -> Array:
