@@ -131,15 +131,12 @@ def with_torch(files, read, batch_size):
     import jax
     import torch
 
-    def batches():
-        loader = torch.utils.data.DataLoader(
-            Rows(files, read), batch_size, shuffle=True, num_workers=os.cpu_count()
-        )
-        return on_devices(jax.tree.map(torch.Tensor.numpy, batch) for batch in loader)
-
     torch.set_num_threads(1)
     read(files[0])  # so that the workers find the libraries imported
-    return batches
+    settings = {"shuffle": True, "num_workers": os.cpu_count(), "persistent_workers": True}
+    loader = torch.utils.data.DataLoader(Rows(files, read), batch_size, **settings)
+    next(iter(loader))  # It must fork now. Later, another contender's thread may hold a lock.
+    return lambda: on_devices(jax.tree.map(torch.Tensor.numpy, batch) for batch in loader)
 
 
 def with_grain(files, read, batch_size):

@@ -16,6 +16,7 @@ from contract import assert_same, check_dataset
 from media_files import column_of, ffmpeg_sound, sound, tones
 from mutations import fuzz, mutated, rewrite
 from scipy.signal import resample_poly
+from web_server import WebServer
 
 import jaxdata as jd
 from jaxdata.core.source import source_of
@@ -37,7 +38,7 @@ def files():
         "float wav": sound(1.5, 8000, "WAV", "FLOAT", channels=3),
         "piped wav": ffmpeg_sound(1.5, 16_000, "wav", "pcm_s24le", piped=True),
         "flac": sound(1.5, 44_100, channels=2),
-        "mono flac": sound(1.5),
+        "tagged flac": b"ID3\3\0\0\0\0\0\x0a" + bytes(10) + sound(1.5) + b"TAG" + bytes(125),
         "piped flac": ffmpeg_sound(1.5, 16_000, "flac", "flac", piped=True),
         "mp3": sound(2.5, 44_100, "MP3", channels=2),
         "tagged mp3": ffmpeg_sound(2.5, 16_000, "mp3", "libmp3lame") + b"TAG" + bytes(125),
@@ -167,6 +168,24 @@ def test_the_contract(settings):
     dataset = sounds(*(sound(0.02 * (n + 1), 8000 * (1 + n % 2)) for n in range(6)))
     check_dataset(decoded := jd.decode_audio(dataset, 16_000, **settings))
     check_dataset(jd.concat([decoded, decoded[:2]]))
+
+
+def test_buckets_of_cached_and_served_sounds(tmp_path):
+    for number in range(8):
+        (tmp_path / f"{number}.flac").write_bytes(sound(0.01 * (number + 1), 8000))
+    with WebServer(tmp_path) as server:
+        served = jd.decode_audio(jd.files([f"{n}.flac" for n in range(8)], root=server.url), 16_000)
+        expected = {len(row): row for row in served.to_numpy()["audio"]}
+        both = jd.concat([served, served.cache(tmp_path / "cache")])
+        lengths = []
+        for batch in jd.Loader(jd.buckets(both, [640, 1280]), 4, shuffle=True, sharding="host"):
+            for row, length in zip(batch["audio"], batch["audio_length"], strict=True):
+                assert len(row) - 640 < length <= len(row)
+                assert_same(row[:length], expected[length])
+                lengths.append(length)
+        assert sorted(lengths) == sorted([*expected] * 2)
+        mixed = jd.decode_audio(jd.mix([jd.files(tmp_path / "0.flac")] * 2, [1, 1]), 16_000)
+        assert jd.pad(mixed, 200)[3]["audio_length"] == 160
 
 
 def test_columns_that_are_left_out_are_not_decoded():

@@ -70,6 +70,7 @@ def files():
         "av1": video(codec="av1"),
     }
     return made | {
+        "h264, trailer": made["h264"] + b"a camera's notes",
         "h264, edited": remuxed(made["h264"], change=starting_later),
         "hevc, edited": remuxed(made["hevc, open"], change=starting_later),
         "hevc, cut": remuxed(made["hevc, open"], "matroska", from_the_second_keyframe),

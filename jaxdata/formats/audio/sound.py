@@ -13,6 +13,7 @@ import numpy as np
 from jaxdata.formats.audio.containers import checked, furthest_vorbis_seek, with_flac_length
 from jaxdata.formats.media import BadMedia
 from jaxdata.indices import Array
+from jaxdata.runtime.locks import Lock
 
 RATES = range(1000, 1_000_001)
 # A row of 1 GiB, or 4.6 hours at 16 kHz.
@@ -193,6 +194,8 @@ def _reader_class() -> Any:
     import soundfile
 
     class Reader(soundfile.SoundFile):  # type: ignore[misc]
+        _sf_error_lock = Lock()  # soundfile's own may stay held for ever in a forked child.
+
         def seekable(self) -> bool:
             """Or soundfile would seek after each read, which is slow, and garbles an MP3."""
             return False

@@ -24,6 +24,7 @@ _OPTIONS = {
 _BUFFER_BYTES = 1 << 16
 _MATROSKA, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"wide", b"free", b"skip")
+_VITAL_BOXES = (b"moov", b"moof", b"mdat")
 _BOXES_OF_BOXES = (b"moov", b"trak", b"mdia", b"minf", b"stbl", b"moof", b"traf")
 # Where boxes have their count of samples, for each of which FFmpeg takes some 40 bytes at once.
 _COUNTS_AT = {b"stsz": 8, b"stz2": 8, b"trun": 4}
@@ -87,7 +88,8 @@ def _mp4_claims(content: bytes) -> tuple[int, float]:
         body = at + 8
         if size == 1:
             size, body = int.from_bytes(content[body : body + 8]), body + 8
-        if size < 8 or not name.isascii():  # It reaches to the end, or is a maker's trailer.
+        # It reaches to the end, or is no box but something that a camera has appended.
+        if size < 8 or (at + size > len(content) and name not in _VITAL_BOXES):
             break
         if name == b"mvhd" and body + 32 <= len(content):
             rate, ticks = struct.unpack_from(">20xIq" if content[body] else ">12xIi", content, body)
