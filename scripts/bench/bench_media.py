@@ -164,13 +164,13 @@ def with_tf_data(files, seconds, batch_size):
 
 def against_the_codec(name, contender, batch_size, work, least=0.85):
     def work_for_a_while():
-        end = time.perf_counter() + 3
+        end = time.perf_counter() + 2
         return sum(1 for _ in iter(lambda: time.perf_counter() < end and (work() or True), False))
 
     limit = rate_on_every_core(work_for_a_while)
     yield Figure(name, limit, "examples/s")
     yield Figure(
-        "jaxdata / that", batches_per_second(contender, 3) * batch_size / limit, "x", least
+        "jaxdata / that", batches_per_second(contender, 2) * batch_size / limit, "x", least
     )
 
 
@@ -282,3 +282,4 @@ def video_720p():
 def gil():
     yield bench_gil.serial_share("FLAC speech", sounds_of(speech(), 16), 32, 5)
     yield bench_gil.serial_share("256p clips", clips_of(small_videos(), 4), 4, 5)
+    yield bench_gil.serial_share("720p clips", clips_of(large_videos(), 2), 2, 5)
