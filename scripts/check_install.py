@@ -1,10 +1,9 @@
 """Builds the package, installs it in empty environments, and runs the main job in each.
 
-It also checks that pip would add it to Colab's packages without replacing any of them.
+It also checks that no extra, and no notebook's first cell, replaces one of Colab's packages.
 """
 
 import json
-import re
 import subprocess
 import sys
 import tempfile
@@ -51,15 +50,28 @@ def check_colab(wheel, folder):
     python = folder / "bin" / "python"
     uv = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", python]
     subprocess.run([*uv, "--requirements", COLAB_VERSIONS], check=True)
-    present = set(map(canonical, re.findall(r"^(\S+)==", COLAB_VERSIONS.read_text(), re.M)))
+    present = installed(python)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     for extra in ["", *(f"[{name}]" for name in project["optional-dependencies"])]:
         pip = [python, "-m", "pip", "install", "--quiet", "--dry-run", "--report", "-"]
         report = json.loads(subprocess.check_output([*pip, f"{wheel}{extra}"]))
         added = {canonical(package["metadata"]["name"]) for package in report["install"]}
-        if replaced := added & present:
+        if replaced := added & present.keys():
             sys.exit(f"On Colab, jaxdata{extra} would replace {sorted(replaced)}.")
-    print("No extra replaces a package of Colab's")
+    for notebook in sorted((ROOT / "notebooks").glob("*.ipynb")):
+        cells = json.loads(notebook.read_text())["cells"]
+        first = next("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+        first = first.replace('SOURCE = ""', f"SOURCE = {str(wheel)!r}")
+        subprocess.run([python, "-c", first], cwd=folder, check=True)
+        if replaced := present.items() - installed(python).items():
+            sys.exit(f"On Colab, {notebook.name} replaces {sorted(replaced)}.")
+    print("No extra and no notebook replaces a package of Colab's")
+
+
+def installed(python):
+    pip = [python, "-m", "pip", "list", "--format=json", "--disable-pip-version-check"]
+    packages = json.loads(subprocess.check_output(pip))
+    return {canonical(package["name"]): package["version"] for package in packages}
 
 
 def canonical(name):

@@ -9,7 +9,7 @@ import pytest
 from nbclient import NotebookClient
 
 FOLDER = Path(__file__).parents[1] / "notebooks"
-PICTURES = {"quick_start": 4, "shards_and_shuffle": 2, "sharding_and_resume": 2}
+PICTURES = {"quick_start": 4, "table_and_resume": 2, "text_and_shuffle": 3}
 
 BUILD_FONT_CACHE = "import matplotlib.font_manager"
 # A loader's threads end by themselves, a moment after their last work. The kernel's zmq
@@ -83,19 +83,26 @@ def test_every_cell_runs_twice_and_leaks_no_thread(name, tmp_path):
 @pytest.mark.parametrize(
     ("source", "wanted"),
     [
-        ("/content/my clone", "/content/my clone[plots]"),
-        ("git+file:///clone", "jaxdata[plots] @ git+file:///clone"),
+        ("/content/my clone", "/content/my clone[plots,tokenize]"),
+        ("jaxdata", "{}/jaxdata[plots,tokenize]"),  # pip would look a bare name up on PyPI
+        ("git+file:///clone", "jaxdata[plots,tokenize] @ git+file:///clone"),
         ("", None),
     ],
 )
 def test_the_install_cell_where_jaxdata_is_missing(source, wanted, tmp_path):
     (tmp_path / "jaxdata").mkdir()  # a clone in the working folder is no installation
-    cell = code_of("sharding_and_resume")[0].replace('SOURCE = ""', f"SOURCE = {source!r}")
+    cell = code_of("text_and_shuffle")[0].replace('SOURCE = ""', f"SOURCE = {source!r}")
     pip = "import json, subprocess; subprocess.run = lambda words, check: print(json.dumps(words))"
     command = [sys.executable, "-S", "-E", "-c", f"{pip}\n{cell}"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     if wanted:
-        assert json.loads(result.stdout)[1:] == ["-m", "pip", "install", "-q", wanted]
+        assert json.loads(result.stdout)[1:] == [
+            "-m",
+            "pip",
+            "install",
+            "-q",
+            wanted.format(tmp_path),
+        ]
     else:
         assert "Fill in SOURCE" in result.stderr
 

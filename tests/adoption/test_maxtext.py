@@ -37,7 +37,11 @@ def tokenizer(real_files):
         model_writer=(model := io.BytesIO()),
         model_type="bpe",
         vocab_size=1000,
-        **{"pad_id": 0, "eos_id": 1, "bos_id": 2, "unk_id": 3, "minloglevel": 2},
+        pad_id=0,
+        eos_id=1,
+        bos_id=2,
+        unk_id=3,
+        minloglevel=2,
     )
     return sentencepiece.SentencePieceProcessor(
         model_proto=model.getvalue(), add_bos=True, add_eos=True
