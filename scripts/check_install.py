@@ -4,6 +4,7 @@ It also checks that no extra, and no notebook's first cell, replaces one of Cola
 """
 
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -50,20 +51,22 @@ def check_colab(wheel, folder):
     python = folder / "bin" / "python"
     uv = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", python]
     subprocess.run([*uv, "--requirements", COLAB_VERSIONS], check=True)
-    present = installed(python)
+    # What these depend on is at its newest here and not on Colab, so an extra may replace that.
+    pinned = set(map(canonical, re.findall(r"^(\S+)==", COLAB_VERSIONS.read_text(), re.M)))
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     for extra in ["", *(f"[{name}]" for name in project["optional-dependencies"])]:
         pip = [python, "-m", "pip", "install", "--quiet", "--dry-run", "--report", "-"]
         report = json.loads(subprocess.check_output([*pip, f"{wheel}{extra}"]))
         added = {canonical(package["metadata"]["name"]) for package in report["install"]}
-        if replaced := added & present.keys():
+        if replaced := added & pinned:
             sys.exit(f"On Colab, jaxdata{extra} would replace {sorted(replaced)}.")
+    before = installed(python)
     for notebook in sorted((ROOT / "notebooks").glob("*.ipynb")):
         cells = json.loads(notebook.read_text())["cells"]
         first = next("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
         first = first.replace('SOURCE = ""', f"SOURCE = {str(wheel)!r}")
         subprocess.run([python, "-c", first], cwd=folder, check=True)
-        if replaced := present.items() - installed(python).items():
+        if replaced := before.items() - installed(python).items():
             sys.exit(f"On Colab, {notebook.name} replaces {sorted(replaced)}.")
     print("No extra and no notebook replaces a package of Colab's")
 
