@@ -21,6 +21,7 @@ from web_server import WebServer
 import jaxdata as jd
 from jaxdata.core.source import source_of
 from jaxdata.formats.audio import lengths as kept_lengths
+from jaxdata.formats.audio import reader
 from jaxdata.formats.audio import sound as sound_module
 from jaxdata.views.lengths import lengths_of
 
@@ -118,7 +119,7 @@ def test_a_part_decodes_little_else(monkeypatch):
     counts, read = [], soundfile.SoundFile.read
     monkeypatch.setattr(soundfile.SoundFile, "read", lambda *a: counts.append(a[1]) or read(*a))
     jd.decode_audio(sounds(sound(20, 8000)), 16_000, seconds=0.5)[0]
-    assert 4000 < sum(counts) < 5000
+    assert 4000 < sum(counts) < 13_000  # with two blocks at the end
 
 
 def test_random_starts_are_uniform_and_follow_the_seed_and_the_epoch():
@@ -294,6 +295,7 @@ def test_a_sound_too_long_for_a_row_can_still_be_cropped(monkeypatch):
 def test_without_files_in_memory(files, monkeypatch):
     dataset = jd.decode_audio(sounds(*files.values()), 16_000)
     expected = dataset.to_numpy()
+    monkeypatch.setattr(reader, "_spare", [])
     monkeypatch.delattr(os, "memfd_create", raising=False)
     assert_same(dataset.to_numpy(), expected)
 

@@ -91,6 +91,11 @@ def _ogg_pages_backwards(content: bytes) -> Iterator[tuple[int, int, int, int]]:
             yield flags, position, stream, count
 
 
+def flac_block_samples(content: bytes) -> int:
+    """The most that one of a FLAC file's blocks has."""
+    return max(int.from_bytes(content[10:12]), 1)
+
+
 def with_flac_length(content: bytes, count: int) -> bytes:
     """The file with a count of samples in its header, in place of 0."""
     if not count:

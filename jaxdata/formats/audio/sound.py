@@ -1,19 +1,16 @@
 """One sound file, decoded by libsndfile and resampled by soxr."""
 
 import functools
-import io
 import math
-import os
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
 
-from jaxdata.formats.audio.containers import checked, furthest_vorbis_seek, with_flac_length
+from jaxdata.formats.audio.containers import checked, flac_block_samples, furthest_vorbis_seek, with_flac_length
 from jaxdata.formats.media import BadMedia
 from jaxdata.indices import Array
-from jaxdata.runtime.locks import Lock
 
 RATES = range(1000, 1_000_001)
 # A row of 1 GiB, or 4.6 hours at 16 kHz.
@@ -24,8 +21,6 @@ _FILTER_REACH = 256
 # After a seek, these codecs need a stretch of sound to recover their state.
 _SETTLING_SECONDS = {"MPEG_LAYER_III": 1.0, "OPUS": 0.5}
 _UNKNOWN_LENGTH = (1 << 63) - 1
-# No common encoding takes more, so a larger file holds more sound than is wanted.
-_BYTES_A_SECOND = 400_000
 
 
 class Sound:
@@ -75,11 +70,14 @@ class Sound:
             )
 
     def _check_end(self) -> None:
-        if self._file.format != "FLAC":  # The others show their end without decoding.
+        """Only a FLAC file must be decoded to show that it has its end."""
+        if self._file.format != "FLAC" or not isinstance(self._stored, bytes):
             return
+        # A seek into the last block makes libFLAC decode all those before it.
+        count = min(2 * flac_block_samples(self._stored), self._own_length)
         with suppress(RuntimeError):
-            self._file.seek(self._own_length - 1)
-            if len(self._file.read(1)):
+            self._file.seek(self._own_length - count)
+            if len(self._file.read(count, "float32")) == count:
                 return
         raise self._too_short()
 
@@ -160,8 +158,10 @@ class Sound:
 
 
 def _opened(content: bytes, seconds: float) -> Any:
+    from jaxdata.formats.audio.reader import Reader
+
     try:
-        file = _reader_class()(_as_file(content, seconds))
+        file = Reader(content, seconds)
     except RuntimeError as error:
         raise _undecodable(error) from error
     if file.frames > 0 and file.samplerate in RATES:
@@ -172,36 +172,3 @@ def _opened(content: bytes, seconds: float) -> Any:
 
 def _undecodable(error: RuntimeError) -> BadMedia:
     return BadMedia(f"The sound cannot be decoded: {getattr(error, 'error_string', error)}")
-
-
-def _as_file(content: bytes, seconds: float) -> int | io.BytesIO:
-    """libsndfile takes the GIL for each 8 kB of a Python file, and never for a file in memory.
-
-    That is a copy, which does not pay for a small part of the file.
-    """
-    if len(content) <= seconds * _BYTES_A_SECOND:
-        with suppress(AttributeError, OSError):  # Only Linux has them.
-            descriptor = os.memfd_create("sound")
-            with suppress(OSError):
-                if os.pwrite(descriptor, content, 0) == len(content):
-                    return descriptor
-            os.close(descriptor)
-    return io.BytesIO(content)
-
-
-@functools.cache
-def _reader_class() -> Any:
-    import soundfile
-
-    class Reader(soundfile.SoundFile):  # type: ignore[misc]
-        _sf_error_lock = Lock()  # soundfile's own may stay held for ever in a forked child.
-
-        def seekable(self) -> bool:
-            """Or soundfile would seek after each read, which is slow, and garbles an MP3."""
-            return False
-
-        @property
-        def can_seek(self) -> bool:
-            return bool(super().seekable())
-
-    return Reader
