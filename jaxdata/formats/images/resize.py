@@ -85,6 +85,12 @@ def _blend_columns(source: Any, firsts: Array, weights: Array, sums: Array) -> N
             near = weights[x, 0] * source[at] + weights[x, 1] * source[at + one]
             far = weights[x, 2] * source[at + two] + weights[x, 3] * source[at + three]
             sums[x] = half + near + far
+    elif weights.shape[1] == 6:
+        for x in range(len(sums)):
+            at, total = firsts[x], half
+            for tap in range(6):
+                total += weights[x, tap] * source[at + np.uint64(tap)]
+            sums[x] = total
     else:
         for x in range(len(sums)):
             at, total = firsts[x], half
