@@ -47,6 +47,9 @@ def records(files, has_mask):
 def ours(files, views, has_mask, **settings):
     settings |= {"size": 224, "masks": "mask"} if has_mask else {"views": views}
     dataset = jd.decode_images(records(files, has_mask), crop="random", flip=True, **settings)
+    if settings.get("cache"):
+        for _ in dataset:
+            pass
     return lambda: jd.Loader(dataset, BATCH, shuffle=True, epochs=None)
 
 
@@ -192,7 +195,7 @@ def grain_with_pillow(examples, views):
 
 
 def race(views, has_mask, goal):
-    """TensorFlow's plain resize does less than the others' filters, and counts all the same."""
+    """TensorFlow's plain resize does less than the others, so it has a goal of its own."""
     import simplejpeg
     import torchvision  # noqa: F401  (Loaded after TensorFlow, it crashes.)
 
@@ -200,13 +203,16 @@ def race(views, has_mask, goal):
     examples = list(records(files, has_mask))
     peers = {
         "tf.data, antialiased": tf_data(files, views, has_mask, True),
-        "tf.data, not antialiased": tf_data(files, views, has_mask, False),
+        "tf.data without antialiasing": tf_data(files, views, has_mask, False),
         "PyTorch, torchvision": pytorch(examples, views),
         "grain, Pillow on threads": grain_with_pillow(examples, views),
     }
-    yield Race(
-        BATCH, {"jaxdata": ours(files, views, has_mask)}, peers, {"tf.data|PyTorch|grain": goal}
-    )
+    contenders = {
+        "jaxdata": ours(files, views, has_mask),
+        "jaxdata, from its cache in memory": ours(files, views, has_mask, cache=True),
+    }
+    goals = dict.fromkeys(["tf.data|PyTorch|grain", "tf.data without antialiasing"], goal)
+    yield Race(BATCH, contenders, peers, goals)
 
     def decode():
         return sum(bool(simplejpeg.decode_jpeg(each["image"]).size) for each in examples)

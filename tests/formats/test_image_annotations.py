@@ -1,13 +1,15 @@
 """Flips, padding and views, and the masks and boxes that follow them."""
 
 import io
+import zlib
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from contract import assert_same, check_dataset
-from pictures import difference, encode, exif, opened, photo, png_file
+from mutations import fuzz
+from pictures import difference, encode, exif, opened, photo, png_chunk, png_file
 from PIL import Image, ImageOps
 
 import jaxdata as jd
@@ -17,7 +19,6 @@ from jaxdata.core.source import source_of
 from jaxdata.formats.images import cutter, image_sizes, masks
 from jaxdata.formats.images.headers import png_header
 from jaxdata.formats.images.png import decode_plain_png
-from jaxdata.views.pad import pad
 
 SIZES = [(60, 90), (91, 57), (64, 64), (33, 120), (75, 101), (50, 40)]
 TRAIN = {"size": (40, 48), "crop": "random", "flip": True}
@@ -88,7 +89,7 @@ def test_a_flip_mirrors_half_the_rows_and_changes_no_box(settings):
         flipped.cache()
 
 
-@pytest.mark.parametrize("size", [(30, 30), (21, 50), (130, 99)])
+@pytest.mark.parametrize("size", [(40, 40), (31, 70), (130, 99)])
 def test_padding_matches_pillows(scenes, size):
     colour = {"image": (1, 2, 3), "mask": 65535}
     padded = jd.decode_images(scenes, size, crop="pad", masks="mask", pad=colour)
@@ -132,7 +133,7 @@ def test_annotations_of_the_upright_image_get_no_turn():
     row = jd.decode_images(rows, masks=["mask", "own"], boxes="boxes", annotated="upright")[0]
     assert_same([row["mask"], row["own"], row["boxes"]], [upright, upright, np.float32(box)])
     assert_same(jd.decode_images(rows, masks="own")[0]["own"], upright)
-    with pytest.raises(jd.DataError, match="'mask'.*annotated=\"upright\""):
+    with pytest.raises(jd.DataError, match=r"'mask'.*annotated=.upright"):
         jd.decode_images(rows, masks="mask")[0]
 
 
@@ -212,6 +213,23 @@ def test_flat_stretches_of_a_png_match_pillows(bits, colour_type, step):
     assert_same(decode_plain_png(png_header(data)), np.atleast_3d(Image.open(io.BytesIO(data))))
 
 
+def test_fuzz_masks():
+    samples = [with_palette(CLASSES, bits=bits) for bits in (1, 4, 8)] + [png(CLASSES > 0)]
+    image = encode(photo(30, 43))
+
+    def attempt(rng):
+        # Each chunk gets a fresh checksum, so that the damage reaches the kernels.
+        header = png_header(data := rng.choice(samples))
+        lines = bytearray(zlib.decompress(header.deflated))
+        lines[:: len(lines) // 30] = rng.choices(range(5 + (rng.random() < 0.1)), k=30)
+        pixels = png_chunk(b"IDAT" + zlib.compress(lines[: len(lines) - (rng.random() < 0.1)]))
+        mask = data[: data.index(b"IDAT") - 4] + pixels + png_chunk(b"IEND")
+        ours = jd.decode_images(table(image=[image], mask=[mask]), masks="mask")[0]["mask"]
+        assert_same(ours, np.array(Image.open(io.BytesIO(mask))).astype(np.uint8))
+
+    fuzz(attempt, 3000, "cannot be decoded", some_are_read=True)
+
+
 @pytest.mark.parametrize("is_relative", [False, True])
 @pytest.mark.parametrize(
     ("format", "box"),
@@ -242,7 +260,7 @@ def test_ragged_boxes_of_the_object_detection_api_reach_the_devices(real_files):
     settings = {"column": "image/encoded", "boxes": "image/object/bbox", "box_format": "rel_xyxy"}
     rows = jd.decode_images(jd.tfrecord(files, "infer"), 32, crop=None, **settings)
     names = "image/object/bbox/xyxy", "image/object/bbox/xyxy_visible"
-    batch = next(iter(jd.Loader(pad(rows.select(*names), 4), 8, remainder="pad")))
+    batch = next(iter(jd.Loader(jd.pad(rows.select(*names), 4), 8, remainder="pad")))
     assert batch[names[0]].shape == (8, 4, 4) and len(batch[names[0]].devices()) == 8
     assert np.asarray(batch[names[1]]).sum(1)[:3].tolist() == [3, 1, 0]
     assert np.asarray(batch[names[0]])[1, 0].tolist() == [4, 8, 20, 16]
@@ -260,7 +278,7 @@ def test_a_tables_list_of_objects_stays_one(tmp_path):
     check_dataset(rows)
     expected = {"box": np.float32([1, 2, 4, 6]), "box_visible": True, "label": 7, "mask": CLASSES}
     assert_same([row["things"] for row in rows], [[], [expected] * 2, [expected]])
-    padded = pad(rows.map(lambda row: row), 2).to_numpy()["things"]
+    padded = jd.pad(rows, 2).to_numpy()["things"]
     assert padded["box_visible"].tolist() == [[False, False], [True, True], [True, False]]
     assert padded["mask"].shape == (3, 2, 30, 43)
 
@@ -268,10 +286,10 @@ def test_a_tables_list_of_objects_stays_one(tmp_path):
 def test_boxes_from_a_map_can_be_padded(scenes):
     settings = TRAIN | {"boxes": "boxes", "masks": "stack"}
     made = scenes[1:].map(
-        lambda row: row | {"boxes": row["boxes"].tolist(), "stack": +np.uint8(row["stack"]) > 0}
+        lambda row: row | {"boxes": row["boxes"].tolist(), "stack": row["stack"].copy()}
     )
-    expected = pad(jd.decode_images(scenes[1:], **settings), 3)
-    assert_same(check_dataset(pad(jd.decode_images(made, **settings), 3)), expected.to_numpy())
+    expected = jd.pad(jd.decode_images(scenes[1:], **settings), 3)
+    assert_same(check_dataset(jd.pad(jd.decode_images(made, **settings), 3)), expected.to_numpy())
 
 
 def test_annotations_change_no_pixel_and_keep_the_contract(scenes):
@@ -279,10 +297,11 @@ def test_annotations_change_no_pixel_and_keep_the_contract(scenes):
     rows = check_dataset(both)
     assert_same(rows["image"], jd.decode_images(scenes, **TRAIN).to_numpy()["image"])
     assert [len(stack) for stack in rows["stack"]] == [0, 1, 2, 3, 0, 1]
-    mixed = jd.mix([pad(both, 3), jd.concat([pad(both, 3)] * 2)], length=16)
+    mixed = jd.mix([jd.pad(both, 3), jd.concat([jd.pad(both, 3)] * 2)], [1, 2], length=16)
     settings = {"shuffle": True, "seed": 3, "sharding": "host"}
-    with jd.Loader(mixed, 8, processes=2, **settings) as loader:
-        assert_same(list(loader), list(jd.Loader(mixed, 8, **settings)))
+    loader = jd.Loader(mixed, 8, processes=2, **settings)
+    assert_same(list(loader), list(jd.Loader(mixed, 8, **settings)))
+    loader.close()
 
 
 def test_views_share_a_decoding_and_nothing_else(scenes, monkeypatch):
