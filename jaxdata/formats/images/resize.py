@@ -7,15 +7,19 @@ arithmetic is in integers, so every CPU gives the same pixels.
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
 
 from jaxdata.indices import Array
+from jaxdata.runtime.intrinsics import intrinsic
 from jaxdata.runtime.jit import inlined, kernel, uncounted
 
 # Weights add up to 256, so that a weighted sum of bytes fits in 16 bits.
 _WEIGHT_BITS = 8
 _HALF = 1 << (_WEIGHT_BITS - 1)
-_HALF_IN_EACH_CHANNEL = _HALF * 0x0001_0001_0001_0001
+# The 16-bit values in a vector, which every CPU has: two RGB pixels, and two to spare.
+_LANES = 8
 
 
 @kernel
@@ -51,12 +55,21 @@ def _taps(start: float, length: float, count: int, limit: int, antialias: bool) 
 def _blend_rows(rows: Array, first: int, weights: Array, start: int, line: Array) -> None:
     """Sets `line` to the weighted mean of the rows from `first` on, from value `start` on."""
     last = len(rows) - 1
+    if 2 < len(weights) <= 4:  # The usual case takes one pass.
+        p, q = rows[first, start:], rows[min(first + 1, last), start:]
+        r, s = rows[min(first + 2, last), start:], rows[min(first + 3, last), start:]
+        a, b, c = weights[0], weights[1], weights[2]
+        d = np.uint16(weights[3] if len(weights) == 4 else 0)
+        for at in range(len(line)):
+            total = _HALF + a * p[at] + b * q[at] + c * r[at] + d * s[at]
+            line[at] = np.uint16(total) >> _WEIGHT_BITS
+        return
     for tap in range(0, len(weights), 2):
         upper, lower = (
             rows[min(first + tap, last), start:],
             rows[min(first + tap + 1, last), start:],
         )
-        a, b = weights[tap], np.uint16(weights[tap + 1] if tap + 1 < len(weights) else 0)
+        a, b = weights[tap], weights[tap + 1]
         keep = np.uint16(0xFFFF if tap else 0)
         half = np.uint16(0 if tap else _HALF)
         shift = np.uint16(_WEIGHT_BITS if tap + 2 >= len(weights) else 0) & 15
@@ -64,40 +77,59 @@ def _blend_rows(rows: Array, first: int, weights: Array, start: int, line: Array
             line[at] = np.uint16((line[at] & keep) + half + a * upper[at] + b * lower[at]) >> shift
 
 
+@intrinsic
+def _weigh(typing: Any, line: Any, at: Any, weights: Any, pairs: Any, sums: Any, x: Any) -> Any:
+    """Sets pixel `x` of `sums` to the weighted sum of some `pairs` of pixels from value `at` on."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        line, at, weights, pairs, sums, x = (
+            context.make_array(kind)(context, builder, value).data
+            if isinstance(kind, types.Array)
+            else value
+            for kind, value in zip(signature.args, args, strict=True)
+        )
+        vector = ir.VectorType(ir.IntType(16), _LANES)
+
+        def place(values: Any, number: Any, stride: int, kind: Any = vector) -> Any:
+            address = builder.gep(values, [builder.mul(number, number.type(stride))])
+            return builder.bitcast(address, kind.as_pointer())
+
+        def lanes(values: Any, first: int) -> Any:
+            numbers = ir.VectorType(ir.IntType(32), 4)(list(range(first, first + 4)))
+            return builder.shuffle_vector(values, values, numbers)
+
+        total = cgutils.alloca_once_value(builder, vector(None))
+        with cgutils.for_range(builder, pairs) as loop:
+            pixels = place(builder.gep(line, [at]), loop.index, 6)
+            factors = place(weights, builder.add(builder.mul(x, pairs), loop.index), _LANES)
+            product = builder.mul(builder.load(pixels, align=2), builder.load(factors, align=2))
+            builder.store(builder.add(builder.load(total), product), total)
+        pixel = builder.add(lanes(both := builder.load(total), 0), lanes(both, 3))
+        builder.store(pixel, place(sums, x, 3, pixel.type), align=2)
+
+    return types.void(line, types.int64, weights, types.int64, sums, types.int64), generate
+
+
+@uncounted
+@inlined
+def _weigh_all(line: Array, starts: Array, weights: Array, pairs: int, sums: Array) -> None:
+    for x in range(len(starts)):
+        _weigh(line, starts[x], weights, pairs, sums, x)
+
+
 @uncounted
 @kernel
-def _blend_columns(source: Any, firsts: Array, weights: Array, sums: Array) -> None:
-    """Sets `sums` to weighted sums of the pixels in `source`. A pixel is one 64-bit word."""
-    one, two, three = np.uint64(1), np.uint64(2), np.uint64(3)
-    half = np.uint64(_HALF_IN_EACH_CHANNEL)
-    if weights.shape[1] == 2:
-        for x in range(len(sums)):
-            at = firsts[x]
-            sums[x] = half + weights[x, 0] * source[at] + weights[x, 1] * source[at + one]
-    elif weights.shape[1] == 3:
-        for x in range(len(sums)):
-            at = firsts[x]
-            near = weights[x, 0] * source[at] + weights[x, 1] * source[at + one]
-            sums[x] = half + near + weights[x, 2] * source[at + two]
-    elif weights.shape[1] == 4:
-        for x in range(len(sums)):
-            at = firsts[x]
-            near = weights[x, 0] * source[at] + weights[x, 1] * source[at + one]
-            far = weights[x, 2] * source[at + two] + weights[x, 3] * source[at + three]
-            sums[x] = half + near + far
-    elif weights.shape[1] == 6:
-        for x in range(len(sums)):
-            at, total = firsts[x], half
-            for tap in range(6):
-                total += weights[x, tap] * source[at + np.uint64(tap)]
-            sums[x] = total
+def _blend_columns(line: Array, starts: Array, weights: Array, sums: Array) -> None:
+    """Sets `sums` to weighted sums of the pixels in `line`. A constant count unrolls the loop."""
+    pairs = weights.shape[1] // _LANES
+    if pairs == 1:
+        _weigh_all(line, starts, weights, 1, sums)
+    elif pairs == 2:
+        _weigh_all(line, starts, weights, 2, sums)
+    elif pairs == 3:
+        _weigh_all(line, starts, weights, 3, sums)
     else:
-        for x in range(len(sums)):
-            at, total = firsts[x], half
-            for tap in range(0, weights.shape[1], 2):
-                total += weights[x, tap] * source[at] + weights[x, tap + 1] * source[at + one]
-                at += two
-            sums[x] = total
+        _weigh_all(line, starts, weights, pairs, sums)
 
 
 @uncounted
@@ -110,13 +142,7 @@ def _blend(rows: Array, start: int, down: Any, across: Any, sums: Array, out_row
         _blend_columns(*across)
         out_row = out_rows[y]
         for at in range(len(out_row)):
-            out_row[at] = sums[at] >> _WEIGHT_BITS
-
-
-@kernel
-def _as_words(values: Array, count: int) -> Any:
-    """RGB in 16-bit values as overlapping 64-bit words, so that one product weighs a pixel."""
-    return as_strided(values[: len(values) // 4 * 4].view(np.uint64), (count,), (6,))
+            out_row[at] = np.uint16(sums[at] + _HALF) >> _WEIGHT_BITS
 
 
 @kernel
@@ -134,17 +160,21 @@ def resize(
     out_height, out_width, _ = out.shape
     row_firsts, row_weights = _taps(top, height, out_height, pixels.shape[0], antialias)
     firsts, weights = _taps(left, width, out_width, pixels.shape[1], antialias)
-    start, stop = firsts[0], firsts[-1] + weights.shape[1]
-    if mirrored:
-        firsts, weights = firsts[::-1].copy(), weights[::-1].copy()
-    firsts, weights = (firsts - start).astype(np.uint64), weights.astype(np.uint64)
+    pairs = (weights.shape[1] + 1) // 2
+    start, stop = firsts[0], firsts[-1] + 2 * pairs
+    starts, vectors = np.empty_like(firsts), np.zeros((out_width, pairs * _LANES), np.uint16)
+    for x in range(out_width):
+        column = out_width - 1 - x if mirrored else x
+        starts[x] = 3 * (firsts[column] - start)
+        for tap in range(weights.shape[1]):
+            for channel in range(3):
+                vectors[x, tap // 2 * _LANES + tap % 2 * 3 + channel] = weights[column, tap]
 
-    line = np.zeros(3 * (stop - start) + 4, np.uint16)
-    sums = np.empty(3 * out_width + 4, np.uint16)
+    line = np.zeros(3 * (stop - start) + _LANES, np.uint16)
+    sums = np.empty(3 * out_width + _LANES, np.uint16)
     inside = line[: 3 * (min(stop, pixels.shape[1]) - start)]
-    line_words, sum_words = _as_words(line, stop - start), _as_words(sums, out_width)
     rows, out_rows = pixels.reshape(len(pixels), -1), out.reshape(out_height, -1)
-    down, across = (row_firsts, row_weights, inside), (line_words, firsts, weights, sum_words)
+    down, across = (row_firsts, row_weights, inside), (line, starts, vectors, sums)
     _blend(rows, 3 * start, down, across, sums, out_rows)
 
 
