@@ -2,6 +2,7 @@
 
 import io
 import zlib
+from threading import get_ident
 
 import numpy as np
 import pyarrow as pa
@@ -319,9 +320,11 @@ def test_views_share_a_decoding_and_nothing_else(scenes, monkeypatch):
         assert_same(dataset.select(name).to_numpy(), {name: rows[name]})
 
     opens, open_image, labels = [], cutter.open_image, dataset.select("small_mask")
-    monkeypatch.setattr(cutter, "open_image", lambda *args: opens.append(1) or open_image(*args))
+    monkeypatch.setattr(
+        cutter, "open_image", lambda *args: opens.append(get_ident()) or open_image(*args)
+    )
     dataset.to_numpy()
-    assert len(opens) == len(scenes)
+    assert opens.count(get_ident()) == len(scenes)  # Earlier loaders may still be prefetching.
     monkeypatch.delattr(cutter, "_decoding")
     assert_same(labels.to_numpy()["small_mask"], rows["small_mask"])
 
