@@ -31,6 +31,8 @@ _WARM_LOAD_BYTES_A_RANGE = 2 << 10
 _LOOKAHEAD_BYTES = 1 << 30
 _MOST_LOOKAHEAD_ROWS = 1 << 20
 _BUSY_SECONDS = 0.1
+# A plain read is copied once more, and with the GIL held.
+_MOST_BYTES_READ_PLAINLY = 1 << 20
 
 
 class Records(NamedTuple):
@@ -153,7 +155,8 @@ class RangeReader:
         self, numbers: Indices, offsets: Indices, lengths: Indices, report: Report, streaming: bool
     ) -> Records:
         """These ranges, one after another in a new buffer. Fills the report's byte counts."""
-        if len(numbers) == 1 and self._is_on_disk(number := numbers.item()):
+        is_one = len(numbers) == 1 and lengths.item() <= _MOST_BYTES_READ_PLAINLY
+        if is_one and self._is_on_disk(number := numbers.item()):
             return self._read_one(self.files[number], offsets.item(), lengths.item(), report)
         from jaxdata.storage import chunk_kernels as kernels
 
