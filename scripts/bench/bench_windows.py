@@ -1,6 +1,7 @@
 """Sliding windows over arrays, and action chunks with images over RLDS episodes."""
 
 import functools
+import itertools
 import os
 import time
 import tracemalloc
@@ -8,7 +9,7 @@ import tracemalloc
 import numpy as np
 from bench_arrays import repeated
 from bench_images import jpeg, photographs
-from harness import Figure, Race, case, data_folder, on_devices
+from harness import Figure, Race, batches_per_second, case, data_folder, on_devices
 
 import jaxdata as jd
 from jaxdata import features as F
@@ -90,7 +91,7 @@ IMAGE, ACTION, STATE = "steps/observation/image_0", "steps/action", "steps/obser
 
 @functools.cache
 def episode_files():
-    """As in Bridge: 1.5 GB, which is more than the benchmarks let the caches hold."""
+    """As in Bridge, and 1.5 GB. Runs of up to 4 s end within the first epoch."""
 
     def write(folder):
         from PIL import ImageOps
@@ -191,6 +192,34 @@ def rlds():
     yield rlds_race(f"2 frames of {SIDE} x {SIDE} and {CHUNK} actions")
     yield rlds_race("the same, with a random crop to 224", 224)
     yield rlds_race("the same, with no antialiasing", 224, False)
+
+
+@case("windows/table")
+def lerobot():
+    """Action chunks from Parquet, and the ways to read them without a loader."""
+
+    def write(folder):
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        values = np.random.default_rng(0).standard_normal(14_000_000, np.float32)
+        vectors = pa.FixedSizeListArray.from_arrays(values, 14)
+        columns = {"action": vectors, "state": vectors, "episode_index": np.arange(10**6) // 400}
+        pq.write_table(pa.table(columns), folder / "frames.parquet", row_group_size=20_000)
+
+    frames = jd.parquet(data_folder("lerobot", write) / "frames.parquet")
+    offsets = {"action": range(16), "state": [-1, 0]}
+    chunks = jd.windows(frames, offsets, within="episode_index", edge="repeat")
+    rows = np.random.default_rng(0).integers(len(chunks), size=256)
+    contenders = {
+        "Loader": (256, lambda: jd.Loader(chunks, 256, shuffle=True, epochs=None)),
+        "get_batch": (256, lambda: map(chunks.get_batch, itertools.repeat(rows))),
+        "ds[i]": (1, lambda: map(chunks.__getitem__, itertools.cycle(rows))),
+    }
+    for name, (count, contender) in contenders.items():
+        yield Figure(
+            f"{name}, from decoded rows", count * batches_per_second(contender, 1), "a second"
+        )
 
 
 def opening(name, rows, make):
