@@ -1,18 +1,20 @@
 """Where a column changes from one row to the next."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
 
+from jaxdata.core.batches import Batch
 from jaxdata.core.one_pass import one_pass
+from jaxdata.core.request import Request
 from jaxdata.core.source import Source
-from jaxdata.core.view import Select
-from jaxdata.indices import Indices
+from jaxdata.core.view import Route, Select, View
+from jaxdata.indices import Indices, ranges
 from jaxdata.views.kept import Home
 from jaxdata.views.substitute import Substituting
 from jaxdata.views.unnest.source import Unnested
-from jaxdata.views.windows.source import Windows
 
 # A pass reads a few thousand rows at a time, which is too few of one small column.
 _ROWS_AS_ONE = 256
@@ -41,12 +43,32 @@ def borders_of(source: Source, within: str) -> Indices:
 
 
 def _changes(narrow: Source, within: str) -> Iterator[Indices]:
-    count, last = 1 if narrow.may_draw else _ROWS_AS_ONE, None
-    stretches = Windows(narrow, tuple(range(count)), np.array([0, narrow.size]), count, {})
-    for request, batch in one_pass(stretches, f"Reading {within}"):
-        start = request.indices.item(0) * count
-        values = jax.tree.leaves(batch)[0].ravel()[: narrow.size - start]
+    stretches, last = _Stretches(narrow), None
+    for request, values in one_pass(stretches, f"Reading {within}"):
+        start = request.indices.item(0) * stretches.length
         if start and values[0] != last:
             yield np.array([start])
         yield np.flatnonzero(values[1:] != values[:-1]) + (start + 1)
         last = values[-1]
+
+
+class _Stretches(View):
+    """For one pass: consecutive rows give a longer stretch of the child's one column, flat."""
+
+    def __init__(self, child: Source) -> None:
+        self.length = 1 if child.may_draw else _ROWS_AS_ONE
+        super().__init__([child], -(-child.size // self.length))
+
+    def key(self) -> tuple[Any, ...]:
+        return ("stretches-1",)
+
+    def route(self, indices: Indices) -> list[Route]:
+        firsts = indices * self.length
+        counts = np.minimum(self.child.size - firsts, self.length)
+        return [Route(ranges(firsts, counts), np.arange(len(indices)).repeat(counts))]
+
+    def read(self, request: Request) -> Batch:
+        [(child, part)] = self.parts(request)
+        if not child.may_draw:  # As for a cache, no row is asked for again, so none need be kept.
+            part.streaming, part.kept_by = True, "cache"
+        return jax.tree.leaves(child.get(part))[0]
