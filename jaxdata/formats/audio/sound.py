@@ -8,7 +8,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxdata.formats.audio.containers import checked, flac_block_samples, furthest_vorbis_seek, with_flac_length
+from jaxdata.formats.audio.containers import (
+    checked,
+    flac_block_samples,
+    furthest_vorbis_seek,
+    with_flac_length,
+)
 from jaxdata.formats.media import BadMedia
 from jaxdata.indices import Array
 

@@ -101,7 +101,9 @@ def _from_keyframes(stream: Any, timeline: Timeline, numbers: list[int]) -> Fram
 def _runs(timeline: Timeline, places: Indices, extra: int) -> list[slice]:
     """The stretches of packets to decode, each of which starts at a keyframe."""
     runs: list[slice] = []
-    for start, place in sorted(zip(timeline.keys_before(places).tolist(), places.tolist(), strict=True)):
+    for start, place in sorted(
+        zip(timeline.keys_before(places).tolist(), places.tolist(), strict=True)
+    ):
         stop = min(place + 1 + extra, len(timeline.packets))
         if runs and start <= runs[-1].stop:
             start, stop = runs[-1].start, max(stop, runs.pop().stop)
