@@ -67,6 +67,9 @@ class _Stretches(View):
         counts = np.minimum(self.child.size - firsts, self.length)
         return [Route(ranges(firsts, counts), np.arange(len(indices)).repeat(counts))]
 
+    def rows_before(self, places: Indices) -> Indices:
+        return -(-places // self.length)
+
     def read(self, request: Request) -> Batch:
         [(child, part)] = self.parts(request)
         if not child.may_draw:  # As for a cache, no row is asked for again, so none need be kept.
