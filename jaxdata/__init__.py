@@ -20,7 +20,7 @@ from jaxdata.formats.example import infer_features
 from jaxdata.formats.foreign import from_source
 from jaxdata.formats.idx import read_idx
 from jaxdata.formats.image_folder import image_folder
-from jaxdata.formats.images import decode_images
+from jaxdata.formats.images import decode_images, image_sizes
 from jaxdata.formats.loaded import load
 from jaxdata.formats.loose_files import files
 from jaxdata.formats.mnist import fashion_mnist, kmnist, mnist
@@ -93,6 +93,7 @@ __all__ = [
     "from_source",
     "host_shard",
     "image_folder",
+    "image_sizes",
     "infer_features",
     "jsonl",
     "kmnist",
