@@ -16,6 +16,14 @@ IMAGES = CLIPS[:, 0]
 SOUNDS, LENGTHS = RNG.random((16, 64), np.float32), np.arange(16, dtype=np.int32) * 4
 
 
+@pytest.fixture(autouse=True, scope="module")
+def quick_compiling():
+    """Nearly all the time here is LLVM's. The tests of references run optimised code."""
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 def test_a_clip_is_treated_as_each_of_its_frames_would_be():
     @jax.jit
     def steps(images):
