@@ -163,11 +163,15 @@ def test_the_policies_are_torchvisions(v2):
             fill=transform._fill,
         )
         return [
-            apply(PICTURE, name, 0 if table is None else sign * float(table[magnitude]))
+            apply(PICTURE, name, 0 if table is None else sign * nudge * float(table[magnitude]))
             for name, (make_table, signed) in transform._AUGMENTATION_SPACE.items()
             for table in [make_table(31, HEIGHT, WIDTH)]
             for magnitude in magnitudes
             for sign in (1, -1)[: 1 + signed]
+            # Its float32 tables miss whole shifts and thresholds, such as 16 pixels, by a hair.
+            for nudge in [
+                {"Solarize": 1 - 1e-6, "TranslateX": 1 + 1e-6, "TranslateY": 1 + 1e-6}.get(name, 1)
+            ]
         ]
 
     theirs = results(v2.RandAugment(fill=FILL), [9])
