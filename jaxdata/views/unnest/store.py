@@ -17,6 +17,7 @@ from jaxdata.core.source import Source
 from jaxdata.errors import DataError
 from jaxdata.indices import BLOCK_BYTES, Array, Indices, runs_at, starts_of
 from jaxdata.runtime.report import Report
+from jaxdata.views.substitute import has_stand_ins
 
 _OBJECTS_SAMPLED = 16
 _OBJECT_BYTES = 48
@@ -113,6 +114,8 @@ class StepStore:
         self._announced = np.zeros(len(cuts) - 1, bool)
         # For each bad episode, what is wrong and in which column. The cache holds blanks for it.
         self._problems: dict[int, tuple[str, str | None]] = {}
+        # The episodes that a user's wrapper gave a stand-in for, which was measured in their place.
+        self._stand_ins: set[int] = set()
 
     def __reduce__(self) -> Any:
         return StepStore, (self.child, self.starts, self.columns)
@@ -130,6 +133,9 @@ class StepStore:
             for row, episode in enumerate(runs_at(self.starts, request.indices).tolist()):
                 if episode in self._problems:
                     raise BadRow(row, *self._problems[episode])
+        if self._stand_ins:
+            episodes = runs_at(self.starts, request.indices)
+            request.mark_substituted(np.flatnonzero(np.isin(episodes, list(self._stand_ins))))
         for number in once:
             if self.columns[number].shape:
                 found[number] = np.stack(found[number].tolist())
@@ -160,8 +166,10 @@ class StepStore:
         counts, request = self.starts[episodes + 1] - self.starts[episodes], _request_for(episodes)
         try:
             leaves = jax.tree.leaves(self.child.get(request))
-            if request.report.substituted:
+            if request.report.substituted and has_stand_ins(self.child):
                 raise BadRow(0, "The row that holds this element is bad.")
+            self._stand_ins.update(episodes[request.report.substituted].tolist())
+            request.report.substituted.clear()
             report.add(request.report)
             pairs = zip(self.columns, leaves, strict=True)
             return [column.flat(leaf, counts) for column, leaf in pairs]
