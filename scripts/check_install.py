@@ -1,5 +1,6 @@
 """Builds the package, installs it in empty environments, and runs the main job in each.
 
+The tutorial runs in each, and with --extras also with each extra alone and with all.
 It also checks that no extra, and no notebook's first cell, replaces one of Colab's packages.
 """
 
@@ -14,6 +15,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 COLAB_VERSIONS = ROOT / "scripts" / "colab-versions.txt"
+TUTORIAL = "".join(
+    re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/tutorial.md").read_text(), re.M | re.S)
+)
+EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 JOB = """
 import importlib.resources, sys
 import jax, numpy as np
@@ -41,9 +46,22 @@ def check(requirement, folder):
         [python, "-m", "pip", "install", "--quiet", "--no-compile", requirement],
         [python, "-c", JOB],
         [folder / "bin" / "jaxdata", "verify", "data@2"],
+        [python, "-c", TUTORIAL],
     ):
         subprocess.run(command, cwd=folder, check=True)
     print(f"{requirement} works")
+
+
+def check_extras(requirement, folder):
+    """jaxdata itself stays in place, so its kernels are compiled once."""
+    venv.create(folder, symlinks=True)
+    python = folder / "bin" / "python"
+    uv = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--exact", "--python", python]
+    for extra in EXTRAS:
+        subprocess.run([*uv, f"jaxdata[{extra}] @ {requirement}"], check=True)
+        with tempfile.TemporaryDirectory() as empty:
+            subprocess.run([python, "-c", TUTORIAL], cwd=empty, check=True, stdout=subprocess.PIPE)
+    print(f"The tutorial runs with each extra of {requirement}")
 
 
 def check_colab(wheel, folder):
@@ -53,8 +71,7 @@ def check_colab(wheel, folder):
     subprocess.run([*uv, "--requirements", COLAB_VERSIONS], check=True)
     # What these depend on is at its newest here and not on Colab, so an extra may replace that.
     pinned = set(map(canonical, re.findall(r"^(\S+)==", COLAB_VERSIONS.read_text(), re.M)))
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    for extra in ["", *(f"[{name}]" for name in project["optional-dependencies"])]:
+    for extra in ["", *(f"[{name}]" for name in EXTRAS)]:
         pip = [python, "-m", "pip", "install", "--quiet", "--dry-run", "--report", "-"]
         report = json.loads(subprocess.check_output([*pip, f"{wheel}{extra}"]))
         added = {canonical(package["metadata"]["name"]) for package in report["install"]}
@@ -89,4 +106,6 @@ if __name__ == "__main__":
         [wheel] = Path(temporary).glob("*.whl")
         check(wheel, Path(temporary, "from-wheel"))
         check_colab(wheel, Path(temporary, "colab"))
-        check(f"git+{ROOT.as_uri()}", Path(temporary, "from-git"))
+        check(git := f"git+{ROOT.as_uri()}", Path(temporary, "from-git"))
+        for number, requirement in enumerate([wheel.as_uri(), git] * ("--extras" in sys.argv)):
+            check_extras(requirement, Path(temporary, f"extras-{number}"))

@@ -270,6 +270,27 @@ def token_windows(case):
     return Case(windows.map_batch(lambda rows: {"id": rows["inputs"][:, 0].astype(dtype)}), rows)
 
 
+def windows(case):
+    pairs = itertools.pairwise(case.rows)
+    rows = [(id, records + more) for (id, records), (_, more) in pairs]
+    frames = jd.windows(case.dataset, {"id": [0, 1]})
+    return Case(frames.map_batch(lambda rows: rows | {"id": rows["id"][:, 0]}), rows)
+
+
+def with_steps(case):
+    """Each example gets a ragged column, of one or two values."""
+    return case.dataset.map(lambda example: example | {"steps": np.ones(1 + example["id"] % 2)})
+
+
+def pad(case):
+    return case.viewed(jd.pad(with_steps(case), {"steps": 2}).select(*case.dataset.spec))
+
+
+def unnest(case):
+    indices = [n for n, (id, _) in enumerate(case.rows) for _ in range(1 + id % 2)]
+    return case.viewed(with_steps(case).unnest("steps").select(*case.dataset.spec), indices)
+
+
 def size(case):
     return len(case.rows)
 
@@ -289,6 +310,8 @@ VIEWS = {
     "map": lambda c: c.viewed(c.dataset.map(dict)),
     "map_batch": lambda c: c.viewed(c.dataset.map_batch(dict)),
     "random_map": lambda c: c.viewed(c.dataset.random_map(lambda example, rng: example)),
+    "windows": windows,
+    "pad": pad,
     "concat": lambda c: concat(c, c),
     "long concat": lambda c: concat(*[picked(c, range(min(size(c), 3)))] * 8, c),
     "mix": lambda c: mix(c, picked(c, range(0, size(c), 2))),
@@ -308,6 +331,7 @@ KEEPING_VIEWS = {
     "cache": lambda c: c.viewed(c.dataset.cache()),
     "pack": pack,
     "tokens": token_windows,
+    "unnest": unnest,
 }
 EVERY_VIEW = VIEWS | KEEPING_VIEWS
 # A cache has its rows, and what the others will read is hidden in their code.
@@ -476,9 +500,9 @@ def test_random_compositions(seed, tmp_path):
             if rng.random() < 0.2:
                 case = rng.choice([concat, mix])(case, grown(case, views, 1))
             name = rng.choice(list(views))
-            if size(case) > 4 and not (
-                name in KEEPING_VIEWS and source_of(case.dataset).random_steps
-            ):
+            source = source_of(case.dataset)
+            freezes = name in KEEPING_VIEWS and source.random_steps
+            if size(case) > 4 and not (freezes or (name == "windows" and source.mixture)):
                 case = views[name](case)
         return case
 

@@ -84,7 +84,9 @@ def test_links_lead_somewhere():
         for name, anchor in links:
             target = page.parent / (name or page.name)
             is_in_site = page.parent == ROOT or not name.startswith("..")
-            if not (target.exists() and is_in_site) or (anchor and anchor not in anchors_in(target)):
+            if not (target.exists() and is_in_site) or (
+                anchor and anchor not in anchors_in(target)
+            ):
                 broken.append((page.name, name, anchor))
     assert broken == []
 
