@@ -130,6 +130,13 @@ class Request:
         return scramble(0 if inherited is None else inherited, self.salt())
 
     @property
+    def overlaps_next(self) -> bool:
+        """Whether its rows are frames that the windows of the next requests will want too."""
+        if self.outer is None or not self.rereading:
+            return False
+        return (self.holds_frames and len(self) > len(self.outer)) or self.outer.overlaps_next
+
+    @property
     def draw_indices(self) -> Indices:
         """For each row, the index that its draws follow: its own, or that of its window."""
         shared = self._shared_indices()

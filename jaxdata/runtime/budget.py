@@ -74,6 +74,7 @@ class _Totals:
 
 _holders: "weakref.WeakSet[Holder]" = weakref.WeakSet()
 _in_use: "weakref.WeakSet[Holder]" = weakref.WeakSet()
+_keeping_latest: "weakref.WeakSet[Holder]" = weakref.WeakSet()
 
 
 class Holder(ABC):
@@ -229,9 +230,11 @@ class Shelf(Holder, Generic[Key, Value]):
         enforce()
 
     def put_latest(self, key: Key, value: Value, nbytes: int) -> None:
-        """`put`, in place of the oldest values once it holds a quarter of the budget."""
+        """`put`, in place of the oldest values. All that call it share a quarter of the budget."""
         with lock:
-            while self.values and self.held + nbytes > _Totals.limit // 4:
+            _keeping_latest.add(self)
+            sharers = sum(each is self or each in _in_use for each in _keeping_latest)
+            while self.values and self.held + nbytes > _Totals.limit // (4 * sharers):
                 self.pop(next(iter(self.values)))
             self.put(key, value, nbytes)
 

@@ -1,3 +1,4 @@
+import io
 import zlib
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from contract import assert_same, check_dataset
+from PIL import Image
 from protos import dataset, example, png
 from test_docs import snippets
 from web_server import WebServer
@@ -15,6 +17,7 @@ import jaxdata as jd
 from jaxdata import features as F
 from jaxdata.formats.example.columns import FeatureColumn
 from jaxdata.formats.example.parser import Parser
+from jaxdata.formats.images.cache import RecentPixels
 from jaxdata.order import decision
 
 LENGTHS = [3, 0, 1, 12, 1, 0, 7, 8]
@@ -141,6 +144,25 @@ def test_the_frames_of_a_window_get_one_crop():
     windows = jd.windows(steps, {"steps/image": [-1, 0, 1]}, within="id")
     images = check_dataset(windows)["steps"]["image"]
     assert (images == images[:, :1]).all() and len(np.unique(images, axis=0)) > 7
+
+
+@pytest.mark.parametrize("settings", [{"size": 24, "crop": "random"}, {"flip": True}])
+def test_a_stream_decodes_a_frame_once_for_all_its_random_crops(monkeypatch, settings):
+    pixels = np.random.default_rng(0).integers(256, size=(20, 40, 56, 3), dtype=np.uint8)
+    frames = []
+    for frame in pixels:
+        Image.fromarray(frame).save(file := io.BytesIO(), "JPEG")
+        frames.append(file.getvalue())
+    steps = jd.decode_images(jd.from_arrays({"image": frames}), **settings)
+    windows, stored = jd.windows(steps, [-2, -1, 0]), []
+    store = RecentPixels._store
+    monkeypatch.setattr(RecentPixels, "_store", lambda *a: stored.append(a[1]) or store(*a))
+    loader = jd.Loader(windows, 2, shuffle=jd.StreamShuffle(), sharding="host")
+    for step in range(len(loader)):
+        batch = loader.batch_at(step)
+        assert_same(batch, windows.get_batch(loader.indices_at(step)))
+        batch["image"][...] = 0
+    assert len(stored) == len(frames)
 
 
 def test_worker_processes_and_caches_give_the_same(episodes, tmp_path):

@@ -119,6 +119,24 @@ class _InMemory(PixelCache):
                 )
 
 
+class RecentPixels(PixelCache):
+    """Keeps what came last, for frames that the next windows will each crop in their own way."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._entries = budget.Shelf[str, Array](budget.Kind.DATA)
+
+    def __reduce__(self) -> Any:
+        return RecentPixels, ()
+
+    def _load(self, key: str, encoded: bytes) -> Array | None:
+        self._entries.use(1 / _IMAGES_A_READ)
+        return self._entries.values.get(key)
+
+    def _store(self, key: str, pixels: Array) -> None:
+        self._entries.put_latest(key, pixels, pixels.nbytes + _ENTRY_BYTES)
+
+
 class _InFolder(PixelCache):
     """One file an image. An entry that is missing or damaged is simply made again.
 

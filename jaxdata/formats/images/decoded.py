@@ -17,7 +17,7 @@ from jaxdata.core.source import Source
 from jaxdata.core.view import View
 from jaxdata.errors import DataError
 from jaxdata.formats.images.annotations import Annotation
-from jaxdata.formats.images.cache import PixelCache
+from jaxdata.formats.images.cache import PixelCache, RecentPixels
 from jaxdata.formats.images.columns import (
     Path,
     as_bytes,
@@ -98,7 +98,15 @@ class Decoded(View):
         outputs = [each.key() for each in self.outputs]
         return *key, outputs, [each.key() for each in self.annotations], self.unseen
 
+    @cached_property
+    def _with_recent_pixels(self) -> "Decoded":
+        twin = self.copied()
+        twin._cache = RecentPixels()
+        return twin
+
     def combine(self, batches: list[Batch], request: Request) -> Batch:
+        if self.random and self._cache is None and request.overlaps_next:
+            return self._with_recent_pixels.combine(batches, request)
         [batch] = batches
         decode = self._decode_lists if self.holds_lists else self._decode
         with request.report.stage("decode"):
