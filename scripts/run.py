@@ -1,4 +1,4 @@
-"""Runs the example, the checks, the site's build or the benchmarks, each in an environment of its own.
+"""Runs the example, the checks, the benchmarks or the site's build, each in its own environment.
 
     python3 scripts/run.py example [--help]
     python3 scripts/run.py test [pytest options]

@@ -287,6 +287,9 @@ def pad(case):
 
 
 def unnest(case):
+    """Its first step stands in for a bad one, so that must have the id 0."""
+    if case.rows[0][0]:
+        case = picked(case, np.argsort([id for id, _ in case.rows], kind="stable"))
     indices = [n for n, (id, _) in enumerate(case.rows) for _ in range(1 + id % 2)]
     return case.viewed(with_steps(case).unnest("steps").select(*case.dataset.spec), indices)
 
