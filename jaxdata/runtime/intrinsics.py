@@ -14,6 +14,7 @@ from jaxdata.runtime.jit import inlined, uncounted
 # Callers leave out an intrinsic's first argument, which numba's own annotations do not know.
 intrinsic: Callable[[Any], Callable[..., Any]] = extending.intrinsic
 _FALSE = ir.IntType(1)(0)
+_BYTES = types.Array(types.uint8, 1, "C")
 
 
 def call(builder: Any, name: str, result: Any, arguments: Any, overload: Any = ()) -> Any:
@@ -47,6 +48,14 @@ def byte_at(typing: Any, data: Any, offset: Any) -> Any:
         return builder.zext(byte, ir.IntType(64))
 
     return types.int64(data, types.int64), generate
+
+
+@intrinsic
+def int32_at(typing: Any, data: Any, offset: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _load(context, builder, signature, args, ir.IntType(32), 4)
+
+    return types.int32(data, types.int64), generate
 
 
 @intrinsic
@@ -100,20 +109,45 @@ def clear(typing: Any, out: Any, at: Any, size: Any) -> Any:
     return types.void(out, types.int64, types.int64), generate
 
 
+def _bytes(context: Any, builder: Any, pointer: Any, size: Any) -> Any:
+    array, one = context.make_array(_BYTES)(context, builder), size.type(1)
+    context.populate_array(
+        array, data=pointer, shape=[size], strides=[one], itemsize=one, meminfo=None
+    )
+    return array._getvalue()
+
+
 @intrinsic
 def bytes_at(typing: Any, address: Any, size: Any) -> Any:
     """The memory at an address, as an array of bytes that holds no reference to its owner."""
-    kind = types.Array(types.uint8, 1, "C")
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        array = context.make_array(kind)(context, builder)
-        data, one = builder.inttoptr(args[0], array.data.type), args[1].type(1)
-        context.populate_array(
-            array, data=data, shape=[args[1]], strides=[one], itemsize=one, meminfo=None
-        )
-        return array._getvalue()
+        pointer = builder.inttoptr(args[0], ir.IntType(8).as_pointer())
+        return _bytes(context, builder, pointer, args[1])
 
-    return kind(types.int64, types.int64), generate
+    return _BYTES(types.int64, types.int64), generate
+
+
+@intrinsic
+def stack_bytes(typing: Any) -> Any:
+    """256 bytes that last until the function returns."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        with builder.goto_entry_block():
+            words = builder.alloca(ir.ArrayType(ir.IntType(64), 32))
+        pointer = builder.bitcast(words, ir.IntType(8).as_pointer())
+        return _bytes(context, builder, pointer, ir.IntType(64)(256))
+
+    return _BYTES(), generate
+
+
+@intrinsic
+def address_of(typing: Any, array: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        data = context.make_array(array)(context, builder, args[0]).data
+        return builder.ptrtoint(data, ir.IntType(64))
+
+    return types.int64(array), generate
 
 
 @intrinsic

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import hashlib
 import pickle
 import re
@@ -40,6 +41,11 @@ def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
     return _compiled(function, forceinline=True, **_known(no_cpython_wrapper=True))
 
 
+def called(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A step that is too long or too rare to be repeated wherever a kernel calls it."""
+    return _compiled(function, forceinline=False, **_known(no_cpython_wrapper=True))
+
+
 def uncounted(compiled: Any) -> Callable[..., Any]:
     """Spares a kernel the atomic counting of references to its arrays. It cannot allocate."""
     with contextlib.suppress(*_CHANGED):
@@ -70,6 +76,7 @@ def _known(**options: bool) -> dict[str, bool]:
 def _compiled(function: Callable[..., Any], **options: bool) -> Callable[..., Any]:
     options |= _known(no_cfunc_wrapper=True)
     compiled: Callable[..., Any] = _numba.njit(error_model="numpy", **options)(function)
+    _override(getattr(compiled, "_compiler", None), "compile", _compile_quickly)
     _override(compiled, "get_call_template", _template_without_literals)
     return compiled
 
@@ -102,6 +109,24 @@ def _override(owner: Any, name: str, better: Callable[..., Any]) -> None:
     with contextlib.suppress(AttributeError):
         method = getattr(owner, name)
         setattr(owner, name, call)
+
+
+def _compile_quickly(owner: Any, compile: Any, *signature: Any) -> Any:
+    # Imported only now, since a kernel that is cached needs none of it.
+    from jaxdata.runtime.compiler import Compiler
+
+    owner.pipeline_class = Compiler
+    if not gc.isenabled():
+        return compile(*signature)
+    try:
+        # Compiling makes so many objects that Python would go through all of JAX's many times.
+        gc.disable()
+        return compile(*signature)
+    finally:
+        if not gc.get_freeze_count():  # This makes them old, without going through them once.
+            gc.freeze()
+            gc.unfreeze()
+        gc.enable()
 
 
 def _template_without_literals(_: Any, template: Any, args: Any, named: Any) -> Any:

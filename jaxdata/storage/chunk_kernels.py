@@ -8,11 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.runtime.intrinsics import move, prefetch, publish
-from jaxdata.runtime.jit import inlined, kernel, uncounted, with_gil
+from jaxdata.runtime.intrinsics import address_of, move, prefetch, publish
+from jaxdata.runtime.jit import called, inlined, kernel, uncounted, with_gil
 from jaxdata.storage.system_calls import (
-    STATUS_WORDS,
-    address_of,
     announce,
     close,
     is_unchanged,
@@ -31,25 +29,40 @@ _PREFETCH_BYTES = 1024
 # The columns of a list of visits: how many ranges lie in the chunk, with how many of its bytes,
 # and whether any is too short to be read directly.
 _CHUNK, _RANGES, _BYTES, _SHORT = range(4)
-# The columns of a list of disk reads.
-_FILE, _OFFSET, _LENGTH, _TARGET, _NEXT = range(5)
+# The columns of a list of disk reads. The last two are hash tables, with a bucket in each row.
+_FILE, _OFFSET, _LENGTH, _TARGET, _NEXT, _HEAD, _SEEN = range(7)
 
 
-@kernel
 def find(files: Any, chunks: Any, numbers: Any, offsets: Any, lengths: Any, found: Any) -> Any:
     """Fills `found` with each range's first chunk, the chunk past its last, and its place in a
     buffer. Returns whether every range has chunks, and the visits.
 
     The layout may change meanwhile. The result is then void, but no read has left the arrays.
     """
-    total = _find_chunks(files, chunks, numbers, offsets, lengths, found)
-    visits = np.empty((min(max(total, 0), len(chunks)), 4), np.int64)
-    size = 2
-    while size < 2 * len(visits):
-        size *= 2
-    slots = np.empty(size, np.int32)
-    count = 0 if total <= 0 else _tally(chunks, offsets, found, slots, visits)
-    return total >= 0, visits[:count]
+    needed = min(2 * len(numbers), len(chunks))
+    while True:
+        visits = np.empty((needed, 4), np.int64)
+        slots = np.empty(2 << needed.bit_length(), np.int32)
+        needed, count = _find(files, chunks, numbers, offsets, lengths, found, slots, visits)
+        if needed <= len(visits):
+            return needed >= 0, visits[:count]
+
+
+@uncounted
+@kernel
+def _find(
+    files: Any,
+    chunks: Any,
+    numbers: Any,
+    offsets: Any,
+    lengths: Any,
+    found: Any,
+    slots: Any,
+    visits: Any,
+) -> Any:
+    """Returns the room that the visits need, or -1. If they have it, also their count."""
+    needed = min(_find_chunks(files, chunks, numbers, offsets, lengths, found), len(chunks))
+    return needed, _tally(chunks, offsets, found, slots, visits) if 0 < needed <= len(visits) else 0
 
 
 @uncounted
@@ -166,6 +179,11 @@ def pin(chunks: Any, visits: Any, allowance: int, loads: Any, absent: Any) -> An
     return load_count, absent_count
 
 
+def room_for_reads(loads: int, rows: int) -> Any:
+    return np.empty((max(loads, rows + _MOST_CHECKED), _SEEN + 1), np.int64)
+
+
+@uncounted
 @kernel
 def gather(
     files: Any,
@@ -175,20 +193,20 @@ def gather(
     found: Any,
     loads: Any,
     cold: bool,
+    reads: Any,
     out: Any,
 ) -> Any:
     """Loads the (chunk, address) pairs in `loads`, and copies the ranges to `out`.
 
-    `cold` says that the files are likely not in the page cache.
+    `cold` says that the files are likely not in the page cache. `reads` is `room_for_reads`.
     Returns the bytes read from disks, or -1 if loading failed, and a file that failed, or -1.
     """
     rows = len(numbers)
-    reads = np.empty((max(len(loads), rows + _MOST_CHECKED), 5), np.int64)
     count = disk_bytes = 0
     for load in range(len(loads)):
         chunk = chunks[loads[load, 0]]
         size = chunk.end - chunk.start
-        count = _append(reads, count, chunk.file, chunk.start, size, loads[load, 1])
+        count = _append(reads, count, np.int64(chunk.file), chunk.start, size, loads[load, 1])
         disk_bytes += size
     failed = _read_disks(files, reads, count, cold)
     if failed >= 0:
@@ -199,9 +217,8 @@ def gather(
 
     count = checked = 0
     # The last file seen in each bucket.
-    seen = np.empty(_MOST_CHECKED, np.int64)
     for bucket in range(_MOST_CHECKED):
-        seen[bucket] = -1
+        reads[bucket, _SEEN] = -1
     for row in range(rows):
         ahead = row + _ROWS_AHEAD
         if ahead < rows and found[0, ahead] < found[1, ahead]:
@@ -225,10 +242,10 @@ def gather(
             offset, length, target = offset + size, length - size, target + size
         if (
             checked < _MOST_CHECKED
-            and seen[number % _MOST_CHECKED] != number
+            and reads[number % _MOST_CHECKED, _SEEN] != number
             and files[number].path
         ):
-            seen[number % _MOST_CHECKED] = number
+            reads[number % _MOST_CHECKED, _SEEN] = number
             checked += 1
             count = _append(reads, count, number, 0, 0, 0)
     return disk_bytes, _read_disks(files, reads, count, cold)
@@ -242,7 +259,8 @@ def _append(reads: Any, count: int, file: int, offset: int, length: int, target:
     return count + 1
 
 
-@inlined
+@uncounted
+@called
 def _read_disks(files: Any, reads: Any, count: Any, cold: bool) -> Any:
     """Makes the reads, with one file open at a time. Returns a file that failed, or -1."""
     if count == 0:
@@ -252,13 +270,11 @@ def _read_disks(files: Any, reads: Any, count: Any, cold: bool) -> Any:
         if reads[job, _LENGTH]:
             announce(files[reads[job, _FILE]].path, reads[job, _OFFSET], reads[job, _LENGTH])
     # Each read links to the next of its bucket, which holds all the reads of a file.
-    heads = np.empty(count, np.int64)
-    status = np.empty(STATUS_WORDS, np.int64)
     for bucket in range(count):
-        heads[bucket] = -1
+        reads[bucket, _HEAD] = -1
     for job in range(count - 1, -1, -1):
         bucket = reads[job, _FILE] % count
-        reads[job, _NEXT], heads[bucket] = heads[bucket], job
+        reads[job, _NEXT], reads[bucket, _HEAD] = reads[bucket, _HEAD], job
     for first in range(count):
         number = reads[first, _FILE]
         if number < 0:
@@ -277,7 +293,7 @@ def _read_disks(files: Any, reads: Any, count: Any, cold: bool) -> Any:
         if descriptor >= 0:
             close(descriptor)
         # Checked afterwards, so that a write during the reads is caught too.
-        if job >= 0 or not is_unchanged(file.path, file.size, file.mtime_ns, status):
+        if job >= 0 or not is_unchanged(file.path, file.size, file.mtime_ns):
             return number
     return -1
 

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from jaxdata.runtime.jit import inlined, uncounted
+from jaxdata.runtime.intrinsics import address_of, stack_bytes, word_at
+from jaxdata.runtime.jit import inlined
 from jaxdata.storage.file import MOST_PREAD_BYTES
 
 
@@ -21,14 +22,13 @@ _open = _libc("open", _INT, _WORD, _INT)
 _pread = _libc("pread", _WORD, _INT, _WORD, _WORD, _WORD)
 _OPEN_FLAGS = os.O_RDONLY | os.O_CLOEXEC
 
-# A file's status as 64-bit words. Linux's statx has one layout on every processor.
-STATUS_WORDS = 32
+# A file's status takes up to 256 bytes. Linux's statx has one layout on every processor.
 if sys.platform == "linux":
     _statx = _libc("statx", _INT, _INT, _WORD, _INT, _INT, _WORD)
     _fadvise = _libc("posix_fadvise", _INT, _INT, _WORD, _WORD, _INT)
     _WILL_NEED = os.POSIX_FADV_WILLNEED
     _AT_FDCWD, _STATX_MTIME_AND_SIZE = -100, 0x240
-    _SIZE_WORD, _MTIME_WORD = 5, 14
+    _SIZE_AT, _MTIME_AT = 40, 112
 
     @inlined
     def _stat(path: int, status: int) -> Any:
@@ -43,17 +43,11 @@ if sys.platform == "linux":
             close(descriptor)
 else:
     _stat = _libc("stat", _INT, _WORD, _WORD)
-    _SIZE_WORD, _MTIME_WORD = 12, 6
+    _SIZE_AT, _MTIME_AT = 96, 48
 
     @inlined
     def announce(path: int, offset: int, length: int) -> None:
         """macOS has no posix_fadvise."""
-
-
-@uncounted
-@inlined
-def address_of(array: Any) -> Any:
-    return np.int64(array.ctypes.data)
 
 
 @inlined
@@ -73,8 +67,10 @@ def read_exactly(descriptor: int, offset: int, length: int, target: int) -> bool
 
 
 @inlined
-def is_unchanged(path: int, size: int, mtime_ns: int, status: Any) -> Any:
+def is_unchanged(path: int, size: int, mtime_ns: int) -> Any:
+    status = stack_bytes()
     if _stat(path, address_of(status)) != 0:
         return False
-    found = status[_MTIME_WORD] * 1_000_000_000 + (status[_MTIME_WORD + 1] & 0xFFFFFFFF)
-    return status[_SIZE_WORD] == size and found == mtime_ns
+    seconds, rest = np.int64(word_at(status, _MTIME_AT)), np.int64(word_at(status, _MTIME_AT + 8))
+    found = seconds * 1_000_000_000 + (rest & 0xFFFFFFFF)
+    return np.int64(word_at(status, _SIZE_AT)) == size and found == mtime_ns

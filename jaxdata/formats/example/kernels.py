@@ -32,8 +32,8 @@ from jaxdata.formats.example.wire import (
     word_before,
 )
 from jaxdata.indices import Array
-from jaxdata.runtime.intrinsics import bytes_at, clear, put
-from jaxdata.runtime.jit import inlined, kernel, uncounted
+from jaxdata.runtime.intrinsics import bytes_at, clear, int32_at, put
+from jaxdata.runtime.jit import called, inlined, kernel, uncounted
 
 _GOLDEN = uint64(0x9E3779B97F4A7C15)
 # Where a key was last seen: the row, the span of its first value, and the end of its entry.
@@ -63,6 +63,14 @@ def _is_key(key: Any, names: Array, section: int, data: Array, start: int, stop:
     return start >= stop
 
 
+def blank_tables(keys: int) -> tuple[Array, Array]:
+    """Where each key was last seen, and a hash table of the keys, both filled with -1."""
+    blank = np.empty(4 * keys + (8 << keys.bit_length()), np.int64)
+    blank.fill(-1)
+    return blank[: 4 * keys].reshape(keys, 4), blank[4 * keys :]
+
+
+@uncounted
 @kernel
 def parse(
     address: int,
@@ -75,19 +83,17 @@ def parse(
     outputs: Array,
     sections: int,
     strict: bool,
+    seen: Array,
+    slots: Array,
     scratch: Array,
 ) -> Any:
     """Fills `outputs` from the records in the buffer at `address`.
 
     The first `sections` fields of a record must be sound maps. With 0, a record is a lone Feature.
     `strict` refuses a key that is not in `keys`. Returns a problem, its row, column and cause.
+    `seen` and `slots` are as `blank_tables` makes them.
     """
-    data = bytes_at(address, size)
-    seen = np.full((len(keys), 4), -1)
-    mask = 15
-    while mask < 8 * len(keys):
-        mask = 2 * mask + 1
-    slots = np.full(mask + 1, -1)
+    data, mask = bytes_at(address, size), len(slots) - 1
     for number in range(len(keys)):
         slot = _hash(names, keys[number].start, keys[number].stop) + keys[number].section & mask
         while slots[slot] >= 0:
@@ -130,7 +136,7 @@ def parse(
         for number in range(len(columns)):
             column = columns[number]
             counts = bytes_at(outputs[number, COUNTS_AT], 4 * len(starts))
-            room = column.group * (counts.view(np.int32)[row] if column.ragged else column.kept)
+            room = column.group * (int32_at(counts, 4 * row) if column.ragged else column.kept)
             if not outputs[number, VALUES_AT]:
                 room = 0
             filled = outputs[number, FILLED]
@@ -167,7 +173,7 @@ def parse(
 
 
 @uncounted
-@kernel
+@called
 def _kind_and_count(
     data: Array, start: int, stop: int, entry_end: int, column: Any, scratch: Array
 ) -> Any:

@@ -120,7 +120,7 @@ class Parser:
         counts: list[Any],
     ) -> list[int]:
         """Runs the kernel for some columns. Returns how many rows lack each."""
-        from jaxdata.formats.example.kernels import parse
+        from jaxdata.formats.example.kernels import blank_tables, parse
 
         outputs = np.array(
             [(*memory_of(stored[n]), memory_of(counts[n])[0], 0, 0) for n in numbers],
@@ -137,6 +137,7 @@ class Parser:
             outputs,
             self.sections,
             self.strict,
+            *blank_tables(len(self.keys)),
             np.empty(codes.SCRATCH_BYTES, np.uint8),
         )
         if problem:

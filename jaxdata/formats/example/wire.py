@@ -22,7 +22,7 @@ from jaxdata.formats.example.codes import (
 )
 from jaxdata.indices import Array
 from jaxdata.runtime.intrinsics import byte_at, copy, lowest_bit, put, top_bits, word_at
-from jaxdata.runtime.jit import inlined, kernel, uncounted
+from jaxdata.runtime.jit import called, inlined, uncounted
 
 BROKEN = -1
 _VARINT, _FIXED64, _DELIMITED, _GROUP_START, _GROUP_END, _FIXED32 = range(6)
@@ -34,15 +34,20 @@ _SCRATCH_WORDS = SCRATCH_BYTES // 8
 
 
 @uncounted
+@called
+def _last_word(data: Array, at: int) -> Any:
+    word, end = 0, len(data)
+    while end > at:
+        end -= 1
+        word = word << 8 | byte_at(data, end)
+    return uint64(word)
+
+
+@uncounted
 @inlined
 def word_before(data: Array, at: int, end: int) -> Any:
     """Up to 8 bytes as a word, with zeros from `end` on."""
-    if at + 8 <= len(data):
-        word = word_at(data, at)
-    else:
-        word = uint64(0)
-        for i in range(len(data) - at):
-            word |= uint64(byte_at(data, at + i) << 8 * i)
+    word = word_at(data, at) if at + 8 <= len(data) else _last_word(data, at)
     return word if end - at >= 8 else word & ((_ONE << uint64(8 * (end - at))) - _ONE)
 
 
@@ -74,7 +79,7 @@ def _varint(data: Array, at: int, end: int) -> Any:
 
 
 @uncounted
-@kernel
+@called
 def _any_field(data: Array, at: int, end: int) -> Any:
     depth = 0
     while at < end:
@@ -184,7 +189,7 @@ def _put_integers(out: Array, first: int, itemsize: int, scratch: Array, count: 
 
 
 @uncounted
-@kernel
+@called
 def _packed_integers(
     data: Array, at: int, end: int, itemsize: int, out: Array, first: int, room: int, scratch: Array
 ) -> Any:

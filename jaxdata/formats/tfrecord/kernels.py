@@ -6,11 +6,9 @@ import numpy as np
 
 from jaxdata.formats.tfrecord.crc import INITIAL, add_bytes, add_word, masked
 from jaxdata.indices import Array
-from jaxdata.runtime.intrinsics import copy, put, word_at
+from jaxdata.runtime.intrinsics import address_of, copy, put, stack_bytes, word_at
 from jaxdata.runtime.jit import inlined, kernel, uncounted
 from jaxdata.storage.system_calls import (
-    STATUS_WORDS,
-    address_of,
     announce,
     close,
     is_unchanged,
@@ -58,13 +56,14 @@ def walk(data: Array, ends: Array) -> Any:
     return count, GOOD
 
 
+@uncounted
 @kernel
 def hop(path: Array, size: int, mtime_ns: int, at: int, ahead: int, ends: Array) -> Any:
     """Fills `ends` with where the frames from `at` on end, and counts them. It reads only headers.
 
     The system is told of the next `ahead` bytes. A file that has changed has no frames.
     """
-    name, header, count = address_of(path), np.empty(HEADER_BYTES, np.uint8), 0
+    name, header, count = address_of(path), stack_bytes(), 0
     if ahead:
         announce(name, at, ahead)
     descriptor = open_for_reading(name)
@@ -77,8 +76,7 @@ def hop(path: Array, size: int, mtime_ns: int, at: int, ahead: int, ends: Array)
         count += 1
     if descriptor >= 0:
         close(descriptor)
-    status = np.empty(STATUS_WORDS, np.int64)
-    return count if is_unchanged(name, size, mtime_ns, status) else 0
+    return count if is_unchanged(name, size, mtime_ns) else 0
 
 
 @uncounted

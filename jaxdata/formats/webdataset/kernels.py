@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from jaxdata.indices import Array
-from jaxdata.runtime.jit import inlined, kernel, uncounted, with_gil
+from jaxdata.runtime.intrinsics import address_of, bytes_at
+from jaxdata.runtime.jit import called, inlined, kernel, uncounted, with_gil
 
 BLOCK = 512
 _MOST_NAME_BYTES = 4096
@@ -21,7 +22,7 @@ KEY_LENGTH, FIELD_COUNT, ENDS_IN_ZEROS, LAST_END = range(4)
 NAME_LENGTH, SAMPLES, SMALLEST, LARGEST = range(4)
 
 _SPACE, _DOT, _SLASH, _ZERO, _UNDERSCORE, _PLUS, _MINUS, _NEWLINE = b" ./0_+-\n"
-_LONG_NAME, _LONG_LINK, _PAX, _GLOBAL_PAX = b"LKxg"
+_LONG_NAME, _LONG_LINK, _PAX, _GLOBAL_PAX, _A, _Z = b"LKxgAZ"
 _PATH, _SIZE, _USTAR = (np.frombuffer(word, np.uint8) for word in (b"path=", b"size=", b"ustar\0"))
 
 
@@ -82,7 +83,7 @@ def _copy_name(data: Array, at: int, end: int, name: Array, length: int) -> int:
     return length
 
 
-@inlined
+@called
 def _pax(
     data: Array, at: int, end: int, name: Array, length: int, size: int
 ) -> tuple[int, int, bool]:
@@ -107,7 +108,7 @@ def _padded(size: int) -> int:
     return (size + BLOCK - 1) & -BLOCK
 
 
-@inlined
+@called
 def _member(data: Array, at: int, end: int, name: Array) -> tuple[int, int, int, int]:
     """What starts here, the length of its name, where its content starts, and that one's size."""
     length = given_size = -1
@@ -169,7 +170,7 @@ def _split_name(name: Array, length: int) -> int:
     if dot == base or dot >= length - 1:
         return -1
     for i in range(dot, length):
-        if ord("A") <= name[i] <= ord("Z"):
+        if _A <= name[i] <= _Z:
             name[i] += 32
     return dot
 
@@ -207,6 +208,8 @@ def scan(
 
     Returns the count of samples, why it stopped, where to go on, and the bytes needed there.
     """
+    # As the same type that other kernels pass, or each step would be compiled twice.
+    data = bytes_at(address_of(data), len(data))
     lengths = notes[NAME_LENGTH]
     at = count = 0
     while True:
