@@ -1,5 +1,6 @@
 """Arithmetic on arrays of indices, and on runs of them that lie end to end."""
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, TypeAlias
@@ -33,8 +34,9 @@ def runs_at(starts: Indices, indices: Indices) -> Indices:
 
 def place_of(starts: Indices, index: int) -> tuple[int, int]:
     """The number of the run that holds an index, and how far into it that lies."""
-    number = int(starts.searchsorted(index, "right")) - 1
-    return number, int(index) - starts.item(number)
+    index = int(index)
+    number = bisect_right(starts.data, index) - 1  # numpy's own search is slow to start
+    return number, index - starts.item(number)
 
 
 def ranges(starts: Indices, lengths: Indices) -> Indices:

@@ -1,13 +1,18 @@
+import gc
+import logging
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numba
+import numpy as np
 import pytest
 
 import jaxdata
 from jaxdata.runtime import jit
+from jaxdata.runtime.collector import uncollected
 
 CALLER = """
 from jaxdata.callee import step
@@ -74,7 +79,7 @@ def test_a_save_that_fails_does_not_bring_an_older_kernel_back(package):
 PRIVATE_PARTS = """
 import builtins, sys
 import numba
-from numba.core import caching, dispatcher
+from numba.core import base, caching, dispatcher
 from numba.core.runtime import nrt
 
 def ours():
@@ -104,8 +109,8 @@ def add_argument(kind, name):
     "change",
     [
         "hide_modules()",
-        "hide(dispatcher.Dispatcher, '_cache', 'get_call_template', 'targetoptions')",
-        "hide(caching.Cache, '_load_overload', '_cache_file')",
+        "hide(dispatcher.Dispatcher, '_cache', '_compiler', 'get_call_template', 'targetoptions')",
+        "hide(caching.Cache, '_load_overload', '_cache_file'); hide(base.BaseContext, 'subtarget')",
         "add_argument(type(nrt.rtsys), 'initialize'); add_argument(numba.types, 'unliteral')",
     ],
 )
@@ -124,3 +129,43 @@ def test_the_private_parts_serve_while_they_are_there(package):
     assert [result_and_cache_hits(package, check)[2] for _ in range(2)] == ["True", "False"]
     assert jit._known(_nrt=False, no_such_option=True) == {"_nrt": False}
     assert jit.target()[0]
+
+
+def built_ins(one, other):
+    blank = np.zeros((2, 3), np.int16)
+    extremes = min(one, other), max(one, other), min(other, one), max(other, 3)
+    return extremes, int(one), blank, np.empty(3).nbytes, np.empty((3, 2), blank.dtype).strides
+
+
+@pytest.mark.parametrize("pair", [(-7, 2), (np.uint8(200), np.int32(-1)), (-2.5, np.nan)])
+def test_the_lean_compiler_agrees_with_numbas_own(pair, caplog):
+    with caplog.at_level(logging.DEBUG, "jaxdata"):
+        lean = jit._compiled(built_ins)
+        found = lean(*pair)
+    assert not caplog.records
+    plain = numba.njit(built_ins)
+    np.testing.assert_equal(found, plain(*pair))
+    assert lean.nopython_signatures == plain.nopython_signatures
+
+
+def test_what_the_lean_compiler_cannot_do_is_left_to_numba(caplog):
+    with caplog.at_level(logging.DEBUG, "jaxdata"):
+        assert jit._compiled(lambda number: min(number, 5, 3))(4) == 3
+    assert "compiled the slow way" in caplog.text
+
+
+def test_the_collector_is_left_as_it_was():
+    with pytest.raises(KeyError), uncollected():
+        assert not gc.isenabled()
+        with uncollected():
+            pass
+        assert not gc.isenabled()
+        raise KeyError
+    assert gc.isenabled()
+    gc.freeze()
+    try:
+        with uncollected():
+            pass
+        assert gc.get_freeze_count()
+    finally:
+        gc.unfreeze()

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxdata.errors import DataError
 from jaxdata.formats.scanner import HEAD_BYTES, SharedScanner, Walk, Walker
-from jaxdata.indices import BLOCK_BYTES, Array, Indices, runs_at, starts_of
+from jaxdata.indices import BLOCK_BYTES, Array, Indices, place_of, runs_at, starts_of
 from jaxdata.progress import progress_bar
 from jaxdata.runtime.locks import Lock
 from jaxdata.runtime.report import Report
@@ -114,6 +114,15 @@ class RowOffsets:
         ranges = np.empty((3, len(indices)), np.int64)
         tables = self._file_starts, self._known, self._addresses
         return ranges, ranges_of(np.array(indices, np.int64), *tables, ranges)
+
+    def read_alone(self, index: int) -> bytes | None:
+        """A row's bytes, if its file is on a disk and wholly indexed."""
+        number, record = place_of(self._file_starts, index)
+        offsets = self._whole.get(number)
+        if offsets is None or record + 1 >= len(offsets):
+            return None
+        start = offsets.item(record)
+        return self._reader.read_alone(number, start, offsets.item(record + 1) - start)
 
     def offset_of(self, number: int, record: int) -> int | None:
         """Where a row starts, or where its file breaks, if the scan has come so far."""

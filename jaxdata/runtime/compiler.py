@@ -3,6 +3,7 @@
 By itself numba optimises each function three times and makes machine code of it, and then does so
 again for every caller. Here only a whole kernel is optimised, and only once.
 """
+# mypy: allow-untyped-calls
 
 import logging
 from typing import Any

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import hashlib
 import pickle
 import re
@@ -12,7 +11,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numba
+from jaxdata.runtime.collector import uncollected
+
+with uncollected():
+    import numba
 
 # Numba's types lack the options and the methods that are used here.
 _numba: Any = numba
@@ -85,7 +87,7 @@ def _cached(function: Callable[..., Any], nogil: bool) -> Callable[..., Any]:
     # Numba names its cache files after this. By itself it would overlook callees in other files
     # and bounds checks, and two releases of it would overwrite each other's files.
     checked = getattr(_numba.config, "BOUNDSCHECK", None)
-    origin = f"{_sources_digest(function.__module__)} {checked} {numba.__version__}"
+    origin = f"{_sources_digest(function.__module__)} {checked} {_compiler_digest()}"
     function.__qualname__ += f"_{hashlib.sha256(origin.encode()).hexdigest()[:12]}"
     try:
         compiled = _compiled(function, nogil=nogil, cache=True)
@@ -112,21 +114,12 @@ def _override(owner: Any, name: str, better: Callable[..., Any]) -> None:
 
 
 def _compile_quickly(owner: Any, compile: Any, *signature: Any) -> Any:
-    # Imported only now, since a kernel that is cached needs none of it.
-    from jaxdata.runtime.compiler import Compiler
+    with uncollected():
+        # Imported only now, since a kernel that is cached needs none of it.
+        from jaxdata.runtime.compiler import Compiler
 
-    owner.pipeline_class = Compiler
-    if not gc.isenabled():
+        owner.pipeline_class = Compiler
         return compile(*signature)
-    try:
-        # Compiling makes so many objects that Python would go through all of JAX's many times.
-        gc.disable()
-        return compile(*signature)
-    finally:
-        if not gc.get_freeze_count():  # This makes them old, without going through them once.
-            gc.freeze()
-            gc.unfreeze()
-        gc.enable()
 
 
 def _template_without_literals(_: Any, template: Any, args: Any, named: Any) -> Any:
@@ -160,6 +153,13 @@ def _save(cache: Any, save: Any, signature: Any, data: Any) -> None:
             if path.name.startswith(f"{cache._impl.filename_base}.") and path.name not in listed:
                 path.unlink()
         save(signature, data)
+
+
+@functools.cache
+def _compiler_digest() -> str:
+    ours = (Path(__file__).with_name(name) for name in ("compiler.py", "quick_typing.py"))
+    digest = hashlib.sha256(b"".join(map(Path.read_bytes, ours))).hexdigest()
+    return f"{numba.__version__} {digest}"
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """Spares numba from looking up each operator anew, and from compiling the simplest built-ins.
 
-Numba has `min`, `max`, `int` and `np.empty` as Python source, which it compiles for each set of
-types. Those here give the same results in place. Nothing changes for other users of numba.
+Numba has `min`, `max`, `int`, `np.empty` and `np.zeros` as Python source, which it compiles for
+each set of types. These give the same results in place. Other users of numba are not affected.
 """
 
 import copy
@@ -14,7 +14,6 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 from numba.np import arrayobj
-
 
 
 def _extreme(beats: Any) -> Any:

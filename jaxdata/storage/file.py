@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import repeat
 from typing import Any, ClassVar, Self, TypeAlias
 
 from jaxdata.errors import DataError
@@ -215,9 +216,12 @@ class LocalFile(File):
         except FileNotFoundError:
             raise self.changed() from None
         try:
-            steps = range(0, length, MOST_PREAD_BYTES)
-            sizes = ((min(length - done, MOST_PREAD_BYTES), offset + done) for done in steps)
-            content = b"".join([os.pread(descriptor, *each) for each in sizes])
+            if length <= MOST_PREAD_BYTES:
+                content = os.pread(descriptor, length, offset)
+            else:
+                steps = range(0, length, MOST_PREAD_BYTES)
+                sizes = [(min(length - done, MOST_PREAD_BYTES), offset + done) for done in steps]
+                content = b"".join(map(os.pread, repeat(descriptor), *zip(*sizes, strict=True)))
             # Checked afterwards, so that a write during the read is caught too.
             status = os.fstat(descriptor)
         finally:

@@ -180,7 +180,14 @@ class RangeReader:
             if load_count:
                 with budget.lock:
                     owners = table.make_room(loads, together=fits)
-            work = numbers, offsets, found, loads, cold, kernels.room_for_reads(load_count, len(numbers))
+            work = (
+                numbers,
+                offsets,
+                found,
+                loads,
+                cold,
+                kernels.room_for_reads(load_count, len(numbers)),
+            )
             entries = table.chunks  # the table may move while the kernel runs
             disk_bytes, failed = kernels.gather(table.files, entries, *work, data)
         finally:
@@ -204,6 +211,17 @@ class RangeReader:
         report.bytes_read += disk_bytes
         report.bytes_used += len(data)
         return Records(data, found[2, :-1], found[2, 1:])
+
+    def read_alone(self, number: int, offset: int, length: int) -> bytes | None:
+        """One range, if a disk gives it with no trouble. Any other is for `read`."""
+        if self._is_on_disk(number) and offset >= 0:
+            try:
+                content = self.files[number].read(offset, length)
+            except DataError:
+                return None
+            if len(content) == length:
+                return content
+        return None
 
     def _use(self, reads: int, directly: bool = False) -> bool:
         """Tells the budget that the files are in use, and returns whether all can be kept."""

@@ -127,8 +127,10 @@ class ArrayRecords(ShardedFiles):
     def example(self, index: int) -> Any:
         if self._first_file[0] == 1 and not self._is_remote:
             number, record = place_of(self.file_starts, index)
-            with contextlib.suppress(DataError):  # A whole read raises it, and names the example.
+            try:
                 return self._pool.shard(number).read(range(record, record + 1))[0]
+            except DataError:
+                pass  # A whole read raises it, and names the example.
         return super().example(index)
 
     def records(self, request: Request) -> Records:

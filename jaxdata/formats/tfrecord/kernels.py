@@ -24,13 +24,13 @@ GOOD, BAD_HEADER, TOO_LONG, OTHER_LENGTH, BAD_PAYLOAD = range(5)
 
 @uncounted
 @inlined
-def _checksum_before(data: Array, end: int) -> Any:
+def _checksum_before(data: Array | bytes, end: int) -> Any:
     return (np.int64(word_at(data, end - 8)) >> 32) & 0xFFFFFFFF
 
 
 @uncounted
 @inlined
-def _has_good_header(data: Array, at: int) -> Any:
+def _has_good_header(data: Array | bytes, at: int) -> Any:
     expected = masked(add_word(INITIAL, word_at(data, at)))
     return expected == _checksum_before(data, at + HEADER_BYTES)
 
@@ -123,6 +123,19 @@ def unframe(data: Array, starts: Array, ends: Array, check_crc: bool, payloads: 
             if masked(state) != _checksum_before(data, ends[row]):
                 return row, BAD_PAYLOAD
     return -1, GOOD
+
+
+@uncounted
+@kernel
+def is_sound(frame: bytes, check_crc: bool) -> Any:
+    """Whether `unframe` would pass one frame. Arrays would take longer to make than the check."""
+    end = len(frame)
+    if end < FRAME_BYTES or np.int64(word_at(frame, 0)) != end - FRAME_BYTES:
+        return False
+    return _has_good_header(frame, 0) and (
+        not check_crc
+        or masked(add_bytes(INITIAL, frame, HEADER_BYTES, end - 4)) == _checksum_before(frame, end)
+    )
 
 
 @uncounted

@@ -1,5 +1,6 @@
 """The records of TFRecord files, by index."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +14,14 @@ from jaxdata.formats.tfrecord.framing import INDEXER, WALKER, problem_of
 from jaxdata.runtime.lazy import cached_property
 from jaxdata.storage.file import File
 from jaxdata.storage.range_reader import Records
+
+
+@functools.cache
+def _kernels() -> Any:
+    """An import statement would add a sixth to the read of one record."""
+    from jaxdata.formats.tfrecord import kernels
+
+    return kernels
 
 
 class TFRecordFiles(IndexedFiles):
@@ -31,9 +40,7 @@ class TFRecordFiles(IndexedFiles):
         super().__init__(files, counts, lenient, compression)
 
     def records(self, request: Request) -> Records:
-        from jaxdata.formats.tfrecord import kernels
-
-        frames = super().records(request)
+        frames, kernels = super().records(request), _kernels()
         payloads = np.empty((2, len(request)), np.int64)
         row, status = kernels.unframe(*frames, self.check_crc, payloads)
         if status == kernels.OTHER_LENGTH:
@@ -41,6 +48,12 @@ class TFRecordFiles(IndexedFiles):
         if row >= 0:
             raise BadRow(row, problem_of(status))
         return Records(frames.data, payloads[0], payloads[1])
+
+    def example(self, index: int) -> Any:
+        frame, kernels = self._rows.read_alone(index), _kernels()
+        if frame and kernels.is_sound(frame, self.check_crc):
+            return frame[kernels.HEADER_BYTES : -4]
+        return super().example(index)
 
     def key(self) -> tuple[Any, ...]:
         return "tfrecord-1", self.check_crc, self.counts

@@ -136,6 +136,18 @@ class Windows(_TokenRows):
         with request.report.stage("decode"):
             return self.rule.batch(tokens, counts)
 
+    def example(self, index: int) -> Any:
+        number, _ = place_of(self.file_starts, index)
+        shard, width = self.shards[number], self.dtype.itemsize
+        first = index * self.length + self.shifts.item(number) - self.token_starts.item(number)
+        if 0 <= first < shard.tokens - self.length and number not in self._unconfirmed:
+            offset, length = shard.offset + first * width, (self.length + 1) * width
+            if content := self.reader.read_alone(number, offset, length):
+                tokens = np.frombuffer(content, self.dtype)
+                if first_too_large(tokens) is None:
+                    return self.rule.example(tokens)
+        return super().example(index)
+
     @cached_property
     def spec(self) -> Any:
         return self.rule.spec

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdata.core.batches import Batch
+from jaxdata.core.batches import Batch, examples
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.core.view import Select
@@ -49,10 +49,16 @@ class WindowRule(Windowing):
             column[padding] = 0
         return batch
 
+    def example(self, tokens: Array) -> Any:
+        """The row of one whole window."""
+        if "segment_ids" in self.spec:
+            return next(examples(self.batch(tokens, np.array([len(tokens)]))))
+        return {"inputs": tokens[:-1].astype(np.int32), "targets": tokens[1:].astype(np.int32)}
+
 
 def first_too_large(tokens: Array) -> int | None:
     """The place of the first token that does not fit an int32."""
-    if np.can_cast(tokens.dtype, np.int32):
+    if tokens.itemsize < 4 or np.can_cast(tokens.dtype, np.int32):
         return None
     fits = _INT32.min <= int(tokens.min(initial=0)) <= int(tokens.max(initial=0)) <= _INT32.max
     return None if fits else int(np.argmax(tokens != tokens.astype(np.int32)))

@@ -62,8 +62,8 @@ class Field:
             return self.like
         return jax.ShapeDtypeStruct((), np.dtype(np.int32 if self.kind == "integer" else object))
 
-    def decode(self, contents: Records, gzipped: Array) -> Array:
-        if gzipped.any():
+    def decode(self, contents: Records, gzipped: Array | None = None) -> Array:
+        if gzipped is not None and gzipped.any():
             contents = _inflated(contents, gzipped)
         if self.kind == "integer":
             return _integers(contents)
@@ -217,7 +217,7 @@ def _stacked(contents: Records, like: jax.ShapeDtypeStruct) -> Array:
     copied = np.zeros(count, bool)
     as_bytes = column.reshape(count, -1).view(np.uint8)
     kernels.copy_arrays(*contents, _usual_header(like), as_bytes, copied)
-    for row in np.flatnonzero(~copied).tolist():
+    for row in (~copied).nonzero()[0].tolist():
         try:
             array = parse_npy(contents.data[contents.starts[row] : contents.ends[row]].tobytes())
         except ValueError as error:

@@ -152,7 +152,8 @@ class Samples(IndexedFiles):
 
     def _find_fields(self, samples: Records, request: Request) -> tuple[Indices, Indices]:
         names, table, lengths = self._wanted
-        starts, ends = places = np.full((2, len(names), len(request)), -1)
+        places = np.empty((2, len(names), len(request)), np.int64)
+        places.fill(-1)
         wanted = table, lengths, bool(self._allowed)
         row, field = kernels.find_fields(*samples, kernels.name_buffer(), *wanted, places)
         if field == len(names):
@@ -162,16 +163,19 @@ class Samples(IndexedFiles):
             raise BadRow(row, f"It has two {names[field]!r}. {_described(samples, row)}")
         if row >= 0:
             self._raise_misplaced(request.indices[row])
-        return starts, ends
+        return places[0], places[1]
 
     def _column(
         self, column: str, field: Field, samples: Records, starts: Indices, ends: Indices
     ) -> Array:
         if field.kind == "key":
             return objects(_keys(samples))
-        choices = np.array([self._wanted[0].index(name) for name in field.names])
+        choices = [self._wanted[0].index(name) for name in field.names]
+        contents = Records(samples.data, starts[choices[0]], ends[choices[0]])
+        if contents.starts.item(contents.starts.argmin()) >= 0 and ".gz" not in field.names[0]:
+            return field.decode(contents)
         choice = (starts[choices] >= 0).argmax(axis=0)
-        place = choices[choice], np.arange(len(choice))
+        place = np.array(choices)[choice], np.arange(len(choice))
         contents = Records(samples.data, starts[place], ends[place])
         gzipped = np.array([name.endswith(".gz") for name in field.names])[choice]
         if not (absent := contents.starts < 0).any():
