@@ -1,9 +1,8 @@
 """Finds the row under each point of a sample's line. Importing this loads numba."""
 
 from jaxdata.indices import Array, Indices
-from jaxdata.runtime.intrinsics import prefetch
+from jaxdata.runtime.intrinsics import address_of, prefetch
 from jaxdata.runtime.jit import kernel, uncounted
-from jaxdata.storage.system_calls import address_of
 
 _AHEAD = 16
 

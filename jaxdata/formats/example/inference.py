@@ -45,12 +45,16 @@ class Survey:
         from jaxdata.formats.example.kernels import survey
 
         blank, scratch = np.zeros(1, codes.COLUMN), np.empty(codes.SCRATCH_BYTES, np.uint8)
-        sound, entries = survey(*memory_of(np.frombuffer(record, np.uint8)), blank, scratch)
+        memory, entries = memory_of(np.frombuffer(record, np.uint8)), np.empty((64, 6), np.int64)
+        while (count := survey(*memory, blank, scratch, entries)) > len(entries):
+            entries = np.empty((count, 6), np.int64)
+        if count < 0:
+            return None
         keys = {
             (section, record[start:stop].decode(errors="surrogateescape")): Seen(*seen)
-            for section, start, stop, *seen in entries
+            for section, start, stop, *seen in entries[:count].tolist()
         }
-        return cls(1, keys) if sound else None
+        return cls(1, keys)
 
     @classmethod
     def of_first_records(cls, source: Source) -> Self:

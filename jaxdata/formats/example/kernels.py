@@ -183,20 +183,20 @@ def _kind_and_count(
     return BROKEN if problem else kind, count if kind else -1
 
 
+@uncounted
 @kernel
-def survey(address: int, size: int, blank: Array, scratch: Array) -> Any:
-    """Whether a record is sound, and a tuple for each of its entries.
+def survey(address: int, size: int, blank: Array, scratch: Array, out: Array) -> int:
+    """Counts a record's entries, or gives BROKEN. Each has a row in `out`, while there is room.
 
-    A tuple holds the section, the key's span, a bit for each kind of list, and the least and the
+    A row holds the section, the key's span, a bit for each kind of list, and the least and the
     most values in one Feature, where one with no kind has -1. `blank` holds one column of zeros.
     """
     data, column = bytes_at(address, size), blank[0]
-    at, end = 0, size
-    entries = [(0, 0, 0, 0, 0, 0) for _ in range(0)]
+    at, end, entries = 0, size, 0
     while at < end:
         tag, inside, at = field(data, at, end)
         if tag == BROKEN:
-            return False, entries
+            return BROKEN
         section = tag >> 3 if tag in (FIELD_1, FIELD_2) else 0
         while section and inside < at:
             tag, entry, inside = field(data, inside, at)
@@ -204,12 +204,12 @@ def survey(address: int, size: int, blank: Array, scratch: Array) -> Any:
                 continue
             sound, key_start, key_stop, start, stop = map_entry(data, entry, inside)
             if tag == BROKEN or not sound:
-                return False, entries
+                return BROKEN
             kinds, least, most = 0, 1 << 62, -1
             if section == CONTEXT:
                 kind, most = _kind_and_count(data, start, stop, inside, column, scratch)
                 if kind == BROKEN:
-                    return False, entries
+                    return BROKEN
                 kinds, least = 1 << kind, most
             while section == FEATURE_LISTS and start < stop:
                 tag, step, start = field(data, start, stop)
@@ -217,7 +217,11 @@ def survey(address: int, size: int, blank: Array, scratch: Array) -> Any:
                     continue
                 kind, count = _kind_and_count(data, step, start, start, column, scratch)
                 if BROKEN in (tag, kind):
-                    return False, entries
+                    return BROKEN
                 kinds, least, most = kinds | 1 << kind, min(least, count), max(most, count)
-            entries.append((section, key_start, key_stop, kinds, least, most))
-    return True, entries
+            if entries < len(out):
+                row = out[entries]
+                row[0], row[1], row[2] = section, key_start, key_stop
+                row[3], row[4], row[5] = kinds, least, most
+            entries += 1
+    return entries

@@ -7,9 +7,8 @@ import numpy as np
 
 from jaxdata.formats.parquet.snappy import little_endian
 from jaxdata.indices import Array, Indices
-from jaxdata.runtime.intrinsics import byte_at, bytes_at, move, prefetch, put, word_at
+from jaxdata.runtime.intrinsics import address_of, byte_at, bytes_at, move, prefetch, put, word_at
 from jaxdata.runtime.jit import inlined, kernel, uncounted
-from jaxdata.storage.system_calls import address_of
 
 # A page's marks are these numbers, and then one for each row that says whether it was taken.
 FIRST_UNTAKEN, LAST_TAKEN, LAST_USED, TAKEN = range(4)

@@ -7,9 +7,8 @@ A stream is its length, and then *literals* and *copies* of earlier output, each
 import numpy as np
 
 from jaxdata.indices import Array
-from jaxdata.runtime.intrinsics import byte_at, bytes_at, copy, put, word_at
+from jaxdata.runtime.intrinsics import address_of, byte_at, bytes_at, copy, put, word_at
 from jaxdata.runtime.jit import inlined, kernel, uncounted
-from jaxdata.storage.system_calls import address_of
 
 # The low bits of a tag. Kinds 2 and 3 are copies with an offset of 2 and of 4 bytes.
 _LITERAL, _SHORT_COPY = 0, 1
