@@ -37,7 +37,7 @@ from jaxdata.runtime.jit import called, inlined, kernel, uncounted
 
 _GOLDEN = uint64(0x9E3779B97F4A7C15)
 # Where a key was last seen: the row, the span of its first value, and the end of its entry.
-_ROW, _START, _STOP, _ENTRY_END = range(4)
+_SEEN = np.dtype([(name, np.int64) for name in ("row", "start", "stop", "entry_end")])
 
 
 @uncounted
@@ -67,7 +67,7 @@ def blank_tables(keys: int) -> tuple[Array, Array]:
     """Where each key was last seen, and a hash table of the keys, both filled with -1."""
     blank = np.empty(4 * keys + (8 << keys.bit_length()), np.int64)
     blank.fill(-1)
-    return blank[: 4 * keys].reshape(keys, 4), blank[4 * keys :]
+    return blank[: 4 * keys].view(_SEEN), blank[4 * keys :]
 
 
 @uncounted
@@ -103,7 +103,8 @@ def parse(
     for row in range(len(starts)):
         at, end = starts[row], ends[row]
         if not sections:
-            seen[0, _ROW], seen[0, _START], seen[0, _STOP], seen[0, _ENTRY_END] = row, at, end, end
+            place = seen[0]
+            place.row, place.start, place.stop, place.entry_end = row, at, end, end
             at = end
         while at < end:
             tag, inside, at = field(data, at, end)
@@ -128,8 +129,8 @@ def parse(
                     slot = slot + 1 & mask
                 number = slots[slot]
                 if number >= 0:
-                    seen[number, _ROW], seen[number, _ENTRY_END] = row, inside
-                    seen[number, _START], seen[number, _STOP] = start, stop
+                    place = seen[number]
+                    place.row, place.start, place.stop, place.entry_end = row, start, stop, inside
                 elif strict and start < stop:
                     return UNKNOWN_KEY, row, -1, 0
 
@@ -144,13 +145,12 @@ def parse(
             values = bytes_at(outputs[number, VALUES_AT], outputs[number, VALUES_SIZE])
             out = values[filled : filled + room * column.itemsize]
 
-            key, kind, count, problem, cause = column.key, ABSENT, 0, FINE, 0
-            if seen[key, _ROW] == row:
-                start, stop, entry_end = seen[key, _START], seen[key, _STOP], seen[key, _ENTRY_END]
+            place, kind, count, problem, cause = seen[column.key], ABSENT, 0, FINE, 0
+            if place.row == row:
                 kind, count, problem, cause = read_feature(
-                    data, start, stop, entry_end, column, out, room, scratch
+                    data, place.start, place.stop, place.entry_end, column, out, room, scratch
                 )
-            elif column.mistaken >= 0 and seen[column.mistaken, _ROW] == row:
+            elif column.mistaken >= 0 and seen[column.mistaken].row == row:
                 problem = OTHER_SECTION
             if kind not in (ABSENT, column.kind) and problem != MALFORMED:
                 problem, cause = WRONG_KIND, kind

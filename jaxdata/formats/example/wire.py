@@ -203,8 +203,10 @@ def _packed_integers(
                 put(scratch, 8 * count, value)
                 count += 1
         stored = min(count, room - total)
-        if itemsize == 4:  # the usual size gets a loop without a choice in it
+        if itemsize == 4:  # the usual sizes get loops without a choice in them
             low, high = _put_integers(out, first + total, 4, scratch, stored)
+        elif itemsize == 8:
+            low, high = _put_integers(out, first + total, 8, scratch, stored)
         else:
             low, high = _put_integers(out, first + total, itemsize, scratch, stored)
         lowest, highest = min(lowest, low), max(highest, high)
