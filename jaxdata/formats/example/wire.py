@@ -203,12 +203,14 @@ def _packed_integers(
                 put(scratch, 8 * count, value)
                 count += 1
         stored = min(count, room - total)
-        if itemsize == 4:  # the usual sizes get loops without a choice in them
+        if itemsize == 4:  # each size gets a loop without a choice in it
             low, high = _put_integers(out, first + total, 4, scratch, stored)
         elif itemsize == 8:
             low, high = _put_integers(out, first + total, 8, scratch, stored)
+        elif itemsize == 1:
+            low, high = _put_integers(out, first + total, 1, scratch, stored)
         else:
-            low, high = _put_integers(out, first + total, itemsize, scratch, stored)
+            low, high = _put_integers(out, first + total, 2, scratch, stored)
         lowest, highest = min(lowest, low), max(highest, high)
         total += count
     return total if at == end else BROKEN, lowest, highest

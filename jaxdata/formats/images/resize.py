@@ -13,7 +13,7 @@ from numba.core import cgutils
 
 from jaxdata.indices import Array
 from jaxdata.runtime.intrinsics import intrinsic
-from jaxdata.runtime.jit import inlined, kernel, uncounted
+from jaxdata.runtime.jit import called, inlined, kernel, uncounted
 
 # Weights add up to 256, so that a weighted sum of bytes fits in 16 bits.
 _WEIGHT_BITS = 8
@@ -22,7 +22,7 @@ _HALF = 1 << (_WEIGHT_BITS - 1)
 _LANES = 8
 
 
-@kernel
+@called
 def _taps(start: float, length: float, count: int, limit: int, antialias: bool) -> Any:
     """For each output along an axis, its first input and the weights of the inputs from there.
 
@@ -51,7 +51,7 @@ def _taps(start: float, length: float, count: int, limit: int, antialias: bool) 
 
 
 @uncounted
-@kernel
+@called
 def _blend_rows(rows: Array, first: int, weights: Array, start: int, line: Array) -> None:
     """Sets `line` to the weighted mean of the rows from `first` on, from value `start` on."""
     last = len(rows) - 1
@@ -118,7 +118,7 @@ def _weigh_all(line: Array, starts: Array, weights: Array, pairs: int, sums: Arr
 
 
 @uncounted
-@kernel
+@called
 def _blend_columns(line: Array, starts: Array, weights: Array, sums: Array) -> None:
     """Sets `sums` to weighted sums of the pixels in `line`. A constant count unrolls the loop."""
     pairs = weights.shape[1] // _LANES
@@ -133,7 +133,7 @@ def _blend_columns(line: Array, starts: Array, weights: Array, sums: Array) -> N
 
 
 @uncounted
-@kernel
+@called
 def _blend(rows: Array, start: int, down: Any, across: Any, sums: Array, out_rows: Array) -> None:
     """Makes each row of the result, apart from `resize` so that no references are counted."""
     firsts, weights, line = down
