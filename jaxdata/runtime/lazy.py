@@ -18,4 +18,13 @@ else:
             return vars(instance).setdefault(self.attrname, self.func(instance))
 
 
-__all__ = ["cached_property"]
+class LeanPickle:
+    """Leaves out of its pickles the cached properties that are large or cannot be pickled."""
+
+    _not_pickled: tuple[str, ...] = ()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in self._not_pickled}
+
+
+__all__ = ["LeanPickle", "cached_property"]

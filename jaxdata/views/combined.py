@@ -60,7 +60,11 @@ def _only_chooses_rows(view: View) -> bool:
 
 
 def check_same_columns(
-    children: Sequence[Source], *, any_length: bool, any_shape: bool = False
+    children: Sequence[Source],
+    names: Sequence[str] | None = None,
+    *,
+    any_length: bool,
+    any_shape: bool = False,
 ) -> None:
     """Raises for the first column that differs, unless only in a way that is allowed."""
 
@@ -73,36 +77,46 @@ def check_same_columns(
         is_free = any_shape or (any_length and ours.ndim == 1)
         return bool(ours.shape == theirs.shape or (is_free and ours.ndim == theirs.ndim))
 
-    described = [(number, _columns(child)) for number, child in enumerate(children) if child.size]
-    for number, found in described[1:]:
+    described = [
+        (title, _columns(child)) for title, child in _titled(children, names) if child.size
+    ]
+    for title, found in described[1:]:
         first, expected = described[0]
         for name in sorted(expected.keys() | found.keys()):
             if not alike(expected.get(name), found.get(name)):
                 raise ValueError(
-                    f"Column {name!r} is {show(expected.get(name))} in dataset {first} and "
-                    f"{show(found.get(name))} in dataset {number}. "
+                    f"Column {name!r} is {show(expected.get(name))} in {first} and "
+                    f"{show(found.get(name))} in {title}. "
                     "Make them agree with select or map."
                 )
 
 
-def common_classes(children: Sequence[Source]) -> tuple[str, ...] | None:
+def common_classes(
+    children: Sequence[Source], names: Sequence[str] | None = None
+) -> tuple[str, ...] | None:
     """The class names of all, if all have them. Raises if one label would have two names."""
-    named = [(n, names) for n, child in enumerate(children) for names in _class_lists(child)]
-    if not named:
+    lists = [(*pair, own) for pair in _titled(children, names) for own in _class_lists(pair[1])]
+    if not lists:
         return children[0].classes
-    owner, fullest = max(named, key=lambda pair: len(pair[1]))
-    for number, names in named:
-        for label in (n for n, name in enumerate(names) if name != fullest[n]):
-            if not _may_hold_labels(children[number]):
+    owner, _, fullest = max(lists, key=lambda entry: len(entry[2]))
+    for title, child, classes in lists:
+        for label in (n for n, name in enumerate(classes) if name != fullest[n]):
+            if not _may_hold_labels(child):
                 return None
             raise ValueError(
-                f"Label {label} is {fullest[label]!r} in dataset {owner} and {names[label]!r} in "
-                f"dataset {number}, whose classes are {first_few(names)}. Number them alike: pass "
+                f"Label {label} is {fullest[label]!r} in {owner} and {classes[label]!r} in "
+                f"{title}, whose classes are {first_few(classes)}. Number them alike: pass "
                 "both the same classes=, or renumber one in a map and name the result with "
                 "with_classes(names). If the labels are meant to differ, drop the names with "
                 "with_classes(None)."
             )
     return fullest if all(child.classes for child in children if child.size) else None
+
+
+def _titled(children: Sequence[Source], names: Sequence[str] | None) -> list[tuple[str, Source]]:
+    """Each child, after what an error calls it."""
+    labels = names or range(len(children))
+    return [(f"dataset {label!r}", child) for label, child in zip(labels, children, strict=True)]
 
 
 def _class_lists(source: Source) -> Iterator[tuple[str, ...]]:

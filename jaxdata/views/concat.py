@@ -8,24 +8,22 @@ from jaxdata.core.request import Request
 from jaxdata.core.source import ENDLESS, Source
 from jaxdata.core.view import Route, View
 from jaxdata.indices import Indices, group_rows, place_of, runs_at, starts_of
-from jaxdata.runtime.lazy import cached_property
+from jaxdata.runtime.lazy import LeanPickle, cached_property
 from jaxdata.views.combined import Merged, merge
 
 _FEWEST_MERGED = 8
 
 
-class Concat(View):
+class Concat(LeanPickle, View):
     repeats_rows = False
     keeps_order = passes_rows = True
+    _not_pickled = ("_merged",)
 
     def __init__(self, children: Sequence[Source]) -> None:
         if any(child.size == ENDLESS for child in children):
             raise ValueError("concat cannot take an endless dataset. Give mix a length=.")
         self.starts = starts_of([child.size for child in children])
         super().__init__(children, self.starts[-1])
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_merged"}
 
     def key(self) -> tuple[Any, ...]:
         return ("concat-1",)

@@ -25,13 +25,14 @@ from jaxdata.hashing import derive, digest, scramble
 from jaxdata.indices import Array, Indices
 from jaxdata.order.decision import OrderTree, decide
 from jaxdata.order.orders import GlobalOrder, Order
-from jaxdata.runtime.lazy import cached_property
+from jaxdata.runtime.lazy import LeanPickle, cached_property
 from jaxdata.views.dataset import Dataset, SourceDataset
 from jaxdata.views.subset import draws_rows
 
 # The line has under 2**50 points, so that float64 scales the weights to it exactly.
 _LINE_BITS = 50
 _MOST_GUIDE_BITS = 20
+_ENDS_IN_A_TAG, _TAG_BITS = 64, 16
 _ROWS_AT_ONCE = 1 << 20
 _MOST_PLACED_ROWS = 1 << 30
 _LANES = 256
@@ -48,10 +49,20 @@ def sample(dataset: Dataset, weights: ArrayLike, *, length: int | None = None) -
     """Rows of `dataset` in proportion to `weights`, drawn afresh each epoch, in a mixed order.
 
     In every epoch, the number of times that a row comes is less than 2 away from its share.
+    The draws follow the loader's seed.
 
     Args:
+        dataset: The rows to draw from.
         weights: A number for each row, of any scale. A row with weight 0 never comes.
         length: The rows in one epoch. By default, as many as the dataset has.
+
+    Examples:
+        Two classes of 90 and 10 rows come equally often:
+
+        >>> labels = np.repeat([0, 1], [90, 10])
+        >>> balanced = jd.sample(jd.from_arrays(labels), 1 / np.bincount(labels)[labels])
+        >>> np.bincount(balanced.to_numpy()).tolist()
+        [50, 50]
     """
     source = source_of(dataset)
     if source.size == ENDLESS:
@@ -106,6 +117,10 @@ class _Strata(View):
         self._shift = _LINE_BITS - min(child.size.bit_length(), _MOST_GUIDE_BITS)
         marks = np.arange((size << self._bits >> self._shift) + 2) << self._shift
         self._guide = self._ends.searchsorted(marks.astype(np.float64), "right")
+        # Samples of other rows must draw apart, or a zip of two would always make the same pairs.
+        # This is coarse, so that weights which were rounded otherwise give the same draws.
+        some = self._ends[:: child.size // _ENDS_IN_A_TAG + 1] / self._ends[-1]
+        self.tag = digest([child.size, np.rint(np.ldexp(some, _TAG_BITS)).astype(np.int64)])
 
     def _places_at(self, points: Indices) -> Indices:
         """Turns points of the line, in place, into the places of the rows under them."""
@@ -131,7 +146,7 @@ class _Strata(View):
         # for them tells users' code, if it is reading, that the seed and the epochs matter.
         request.salts()
         strata = request.indices
-        words = scramble(scramble(derive("sample", request.seed), request.epochs), strata)
+        words = scramble(scramble(derive("sample", self.tag, request.seed), request.epochs), strata)
         places = self._places_at((strata << self._bits) + (words >> 64 - self._bits).view(np.int64))
         part = request.inner(places if self._stored_order is None else self._stored_order[places])
         part.rereading, part.streams = request.streaming and self._uses_blocks, request.streams
@@ -167,7 +182,7 @@ class _Strata(View):
         return float(np.mean(self.rows_before(places + 1) - self.rows_before(places)))
 
 
-class _Mixed(View):
+class _Mixed(LeanPickle, View):
     """The strata in a mixed order, so that a slice or a loader without shuffle gets a fair sample.
 
     The order is new each epoch, unless the data is too large to read at random. Then it is one
@@ -175,6 +190,7 @@ class _Mixed(View):
     """
 
     derives_lengths = False
+    _not_pickled = "_stream", "_shuffle", "pieces"
 
     def __init__(self, strata: _Strata) -> None:
         super().__init__([strata])
@@ -190,9 +206,6 @@ class _Mixed(View):
                 repeats,
             )
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_stream", "_shuffle", "pieces")}
-
     def key(self) -> tuple[Any, ...]:
         return "sample-1", self._decision
 
@@ -201,12 +214,14 @@ class _Mixed(View):
 
     @cached_property
     def _stream(self) -> Order:
-        return OrderTree(self._decision, self._strata, derive("sample order")).order
+        return OrderTree(
+            self._decision, self._strata, derive("sample order", self._strata.tag)
+        ).order
 
     @cached_property
     def _shuffle(self) -> Callable[[int], Order]:
-        size = self.size
-        return lru_cache(_SEEDS_KEPT)(lambda seed: GlobalOrder(size, derive("sample order", seed)))
+        size, key_of = self.size, partial(derive, "sample order", self._strata.tag)
+        return lru_cache(_SEEDS_KEPT)(lambda seed: GlobalOrder(size, key_of(seed)))
 
     def parts(self, request: Request) -> list[tuple[Source, Request]]:
         indices = request.indices

@@ -249,3 +249,12 @@ def test_by_name_the_advice_for_one_datasets_state_has_the_names():
 def test_by_name_each_dataset_needs_a_weight(weights):
     with pytest.raises(ValueError, match=r"a number for each of \['a', 'b'\]"):
         jd.mix(named(*"ab"), weights)
+
+
+def test_by_name_errors_name_the_datasets():
+    web, code = named("a")["a"], jd.from_arrays({"y": [1]})
+    with pytest.raises(ValueError, match="in dataset 'web' and missing in dataset 'code'"):
+        jd.mix({"web": web, "code": code}, {"web": 1, "code": 1})
+    pets = {"cats": web.with_classes(["cat"]), "dogs": web.with_classes(["dog"])}
+    with pytest.raises(ValueError, match="'cat' in dataset 'cats' and 'dog' in dataset 'dogs'"):
+        jd.mix(pets, dict.fromkeys(pets, 1))

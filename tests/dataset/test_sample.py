@@ -67,6 +67,16 @@ def test_without_a_shuffle_sorted_classes_are_mixed_and_epochs_differ():
     assert set(first) != set(second)
 
 
+def test_samples_of_other_rows_draw_apart_and_those_of_the_same_weights_alike():
+    def drawn(weights):
+        return jd.sample(jd.from_arrays(np.arange(len(weights))), weights, length=500).to_numpy()
+
+    uneven = np.tile(WEIGHTS, 10)
+    for other in (np.ones(2000), uneven):
+        assert abs(np.corrcoef(drawn(np.ones(600)), drawn(other))[0, 1]) < 0.2
+    assert_same(drawn(uneven / 3), drawn(uneven))
+
+
 def test_repeats_have_their_own_draws():
     only_one = np.arange(60) == 3
     before, after = ROWS.random_map(noisy), jd.sample(ROWS, only_one).random_map(noisy)

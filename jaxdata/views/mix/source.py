@@ -16,7 +16,7 @@ from jaxdata.core.view import View, gather
 from jaxdata.errors import whole_number
 from jaxdata.hashing import part_seed, scramble
 from jaxdata.indices import Indices, group_rows
-from jaxdata.runtime.lazy import cached_property
+from jaxdata.runtime.lazy import LeanPickle, cached_property
 from jaxdata.runtime.locks import Lock
 from jaxdata.views.alike_lists import with_alike_lists
 from jaxdata.views.combined import Merged, check_same_columns, common_classes, merge
@@ -49,6 +49,16 @@ def mix(
             `{first_row: weights}`.
         length: The rows in one epoch of the mix. Without it the mix is endless.
         source_column: The name of an `int32` column to add, with the number of each row's dataset.
+
+    Returns:
+        A dataset that also has `sources_at(positions)`, `rows_before(position)` and
+        `epochs_before(position)`, which tell how far each of its parts has come.
+
+    Examples:
+        >>> web, code = jd.from_arrays(np.arange(100)), jd.from_arrays(np.arange(900, 950))
+        >>> mixed = jd.mix({"web": web, "code": code}, {"web": 3, "code": 1}, length=8)
+        >>> sorted(mixed.to_numpy().tolist())
+        [0, 1, 2, 3, 4, 5, 900, 901]
     """
     if isinstance(datasets, Dataset):
         raise TypeError("mix takes a list of datasets, as in mix([web, code], [0.8, 0.2]).")
@@ -86,10 +96,12 @@ class Mixture(SourceDataset):
         return self.rows_before(position) / [child.size or 1 for child in self.source.children]
 
 
-class Mix(View):
+class Mix(LeanPickle, View):
     """Its *draws* have a column for each row: its child, its index and epoch there, and its index
     in the source that the children are merged into.
     """
+
+    _not_pickled = "_merged", "_stretches"
 
     def __init__(
         self,
@@ -101,8 +113,9 @@ class Mix(View):
     ) -> None:
         super().__init__(children, size)
         # A spec may come from one example, and sequences vary in length until they are packed.
-        check_same_columns(children, any_length=any(map(_may_vary_in_length, _unlike(children))))
-        self.classes = common_classes(children)
+        any_length = any(map(_may_vary_in_length, _unlike(children)))
+        check_same_columns(children, names, any_length=any_length)
+        self.classes = common_classes(children, names)
         self.source_column = source_column
         self.names, self.labels = names, names or range(len(children))
         self.schedule = WeightSchedule(weights, self.labels)
@@ -123,9 +136,6 @@ class Mix(View):
             raise ValueError(
                 f"source_column={source_column!r} needs examples that are dicts without that key."
             )
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_merged", "_stretches")}
 
     def key(self) -> tuple[Any, ...]:
         key = "mix-1", self.row_key(), self.source_column
