@@ -21,12 +21,23 @@ from jaxdata.storage.urls import is_url, shown
 from jaxdata.writers import step_records
 
 _STEP_FILE = re.compile(r"step-(\d+)\.(\d+)-of-(\d+)")
+_RESUME = "Go on from writer.next_step with loader.seek, and call result once the loop has ended."
 
 
 class ArrayWriter:
     """Collects outputs step by step, in memory or in a folder that every host can reach.
 
     Every host calls `write` for every step, and `result` at the end.
+
+    Args:
+        path: A folder, which lets a restarted job go on and the outputs exceed memory.
+
+    Examples:
+        >>> writer = jd.ArrayWriter()
+        >>> for batch in jd.Loader({"x": np.arange(10)}, 8, remainder="pad"):
+        ...     writer.write(batch["x"] * 2, mask=batch["row_mask"])
+        >>> writer.result().tolist()
+        [0, 2, 4, 6, 8, 10, 12, 14, 16, 18]
     """
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
@@ -35,6 +46,7 @@ class ArrayWriter:
         self._folder = None if path is None else Path(path).expanduser().absolute()
         self._records: dict[int, bytes] = {}
         self._structure: Any = None
+        self._columns: list[str] = []
         if self._folder is not None:
             self._folder.mkdir(parents=True, exist_ok=True)
         # Counted now, before a quicker host of this job adds to it.
@@ -71,17 +83,20 @@ class ArrayWriter:
                 "loader.seek(writer.next_step) first, or pass step=. To start over, use an empty "
                 "folder."
             )
-        record = step_records.encode(outputs, mask)
+        header, record = step_records.encode(outputs, mask)
+        columns = step_records.columns_of(header)
+        if self._columns and step == self._cursor:  # Now, and not only once the job has ended.
+            _check_alike(step, columns, self._columns)
         if self._folder is None:
             self._records[step] = record
         else:
             name = f"step-{step:09d}.{jax.process_index()}-of-{jax.process_count()}"
-            self._check_batch_size(record, self._folder / name)
+            self._check_batch_size(header["height"], self._folder / name)
             # If the write fails, the next batch must not take this one's number.
             self._cursor = None
             with atomic_write(self._folder / name) as stream:
                 stream.write(record)
-        self._structure = step_records.structure_of(outputs)
+        self._structure, self._columns = step_records.structure_of(outputs), columns
         self._written.add(step)
         self._cursor = step + 1
 
@@ -94,9 +109,9 @@ class ArrayWriter:
             problem = f"It cannot be read: {error}. Delete it, and write that step again."
             raise DataError(problem, file=str(file)) from error
 
-    def _check_batch_size(self, record: bytes, file: Path) -> None:
+    def _check_batch_size(self, height: int, file: Path) -> None:
         """A job that resumes with another batch size would write rows twice, or leave some out."""
-        height, earlier = step_records.height_of(record), self._earlier_height
+        earlier = self._earlier_height
         if earlier is None or height == earlier:
             self._short_file = None
         elif height < earlier and self._short_file in (None, file):
@@ -106,7 +121,8 @@ class ArrayWriter:
                 self._short_file.unlink(missing_ok=True)
             raise ValueError(
                 f"The steps in {self._folder} have {earlier} rows, and this one has {height}. "
-                "Resume with the same batch size, or start over in an empty folder."
+                "Resume with the same batch size, or start over in an empty folder. A job over "
+                "buckets can resume only if all have one batch size."
             )
 
     def result(self) -> Any:
@@ -150,10 +166,9 @@ class ArrayWriter:
             except ValueError as error:
                 problem = f"step {step} cannot be read: {error}. Write it again."
                 raise DataError(problem, file=str(self._folder or "memory")) from error
-            found = [f"{c['name']}: {c['dtype']}{c['shape']}" for c in header["columns"][1:]]
+            found = step_records.columns_of(header)
             previous, expected = step, expected or found
-            if found != expected:
-                raise ValueError(f"Step {step} has the columns {found}, but earlier {expected}.")
+            _check_alike(step, found, expected)
             yield header["tree"], columns
         if previous is None:
             raise ValueError("Nothing has been written.")
@@ -196,4 +211,9 @@ class ArrayWriter:
         return self._structure.unflatten(list(joined))
 
 
-_RESUME = "Go on from writer.next_step with loader.seek, and call result once the loop has ended."
+def _check_alike(step: int, columns: list[str], earlier: list[str]) -> None:
+    if columns != earlier:
+        raise ValueError(
+            f"Step {step} has the columns {columns}, but earlier {earlier}. The steps are joined, "
+            "so pad each output to one shape."
+        )

@@ -26,8 +26,8 @@ _LENGTH_BYTES = 8
 _CHECKSUM_BYTES = 4
 
 
-def encode(outputs: Any, mask: Any) -> bytes:
-    """This host's pieces of a step. The mask is the first column."""
+def encode(outputs: Any, mask: Any) -> tuple[dict[str, Any], bytes]:
+    """The header and the record of this host's pieces of a step. The mask is the first column."""
     named = [
         (column_name(path), leaf if isinstance(leaf, jax.Array) else _host_array(leaf))
         for path, leaf in jax.tree.leaves_with_path(outputs, is_leaf=is_plain_list)
@@ -59,7 +59,7 @@ def encode(outputs: Any, mask: Any) -> bytes:
     header = {"format": FORMAT, "height": height, "tree": _outline(outputs), "columns": columns}
     text = json.dumps(header).encode()
     parts = [len(text).to_bytes(_LENGTH_BYTES, "little"), text, *values]
-    return b"".join([*parts, _checksum(parts)])
+    return header, b"".join([*parts, _checksum(parts)])
 
 
 def decode(records: Sequence[bytes]) -> tuple[dict[str, Any], list[Array]]:
@@ -79,6 +79,13 @@ def decode(records: Sequence[bytes]) -> tuple[dict[str, Any], list[Array]]:
         if mask.ndim != 1 or not outputs or list(left):
             raise ValueError("its columns are not those of its tree")
         return first, [column[mask.astype(bool)] for column in outputs]
+
+
+def columns_of(header: dict[str, Any]) -> list[str]:
+    """The name, dtype and row shape of each output."""
+    return [
+        f"{each['name']}: {each['dtype']}{list(each['shape'])}" for each in header["columns"][1:]
+    ]
 
 
 def height_of(record: bytes) -> int:

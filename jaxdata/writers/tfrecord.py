@@ -48,6 +48,12 @@ def write_tfrecord(
         path: A local file, or with `shards` the start of the files' names.
         shards: How many files to write, as "<path>-00000-of-00004" and so on.
         raw: Further columns to store as the bytes of their arrays, which `F.Raw` reads.
+
+    Examples:
+        >>> jd.write_tfrecord(jd.from_arrays({"label": np.arange(10)}), "train", shards=2)
+        ['train-00000-of-00002', 'train-00001-of-00002']
+        >>> len(jd.tfrecord("train@2"))
+        10
     """
     source, size = source_of(dataset), len(dataset)
     if is_url(path):

@@ -76,7 +76,9 @@ def test_bad_input(tmp_path):
     with pytest.raises(ValueError, match="'b' has 3 rows"):
         writer.write({"a": jnp.ones(2), "b": jnp.ones(3)})
     writer.write(np.ones((2, 2)))
-    writer.write(np.ones((2, 3)))
+    with pytest.raises(ValueError, match="Step 1 has the columns"):
+        writer.write(np.ones((2, 3)))
+    jd.ArrayWriter(tmp_path).write(np.ones((2, 3)), step=1)
     with pytest.raises(ValueError, match="Step 1 has the columns"):
         writer.result()
     [*_, last] = sorted(tmp_path.glob("step-*"))
