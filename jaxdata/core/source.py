@@ -183,7 +183,7 @@ class Source(ABC):
         started = time.perf_counter()
         try:
             if request.has_copies and not self.may_draw:
-                return self._get_once(request)
+                return self._get_distinct(request)
             return self._get(request) if self.runs_user_code else self._read(request)
         except Exception as error:
             failure = error
@@ -198,7 +198,8 @@ class Source(ABC):
         outer = serving.get()
         return self.get(outer.request_for(self, indices) if outer else Request.direct(indices))
 
-    def _get_once(self, request: Request) -> Batch:
+    def _get_distinct(self, request: Request) -> Batch:
+        """Reads each example once, however often a loader repeats it."""
         distinct = request.without_copies()
         return spread_rows(self.get(distinct), distinct.spread)
 

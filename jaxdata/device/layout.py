@@ -31,7 +31,7 @@ class Layout:
         if mesh.empty:
             mesh = _default_mesh([entry for _, entry in entries])
         self._shardings = {_keys(path): _resolve(entry, mesh) for path, entry in entries}
-        self._lenient = lenient
+        self.lenient = lenient
         self._rows: dict[int, Indices] = {}
         self.first = next(iter(self._shardings.values()))
         self.mesh: Any = self.first.mesh if isinstance(self.first, NamedSharding) else None
@@ -51,7 +51,7 @@ class Layout:
         for length in range(len(keys) + 1):
             if keys[:length] in self._shardings:
                 return _for_rank(self._shardings[keys[:length]], rank)
-        if lenient or self._lenient:
+        if lenient or self.lenient:
             return _for_rank(self.first, min(rank, 1))
         given = ["/".join(keys) for keys in self._shardings]
         raise ValueError(

@@ -1,6 +1,5 @@
 """Moves this host's rows onto its devices. Nothing here communicates, so any thread may call it."""
 
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -10,18 +9,14 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jaxdata.core.batches import Batch, column_name
+from jaxdata.device.host_columns import MASK
 from jaxdata.device.layout import Layout, check_divisible
 from jaxdata.device.narrowing import device_dtype, narrow, stays_on_host
 from jaxdata.errors import DataError
 from jaxdata.indices import Array, Indices
-from jaxdata.runtime.jax_compat import enable_x64
+from jaxdata.runtime.jax_compat import enable_x64, put_quickly
 
 _MOST_TARGETS = 4096
-
-
-def x64_enabled() -> bool:
-    """Ask on the caller's thread: a `jax.enable_x64` context holds on no other."""
-    return bool(jax.config.jax_enable_x64)  # type: ignore[attr-defined]
 
 
 def _unguarded() -> Any:
@@ -68,18 +63,11 @@ class Target:
     def put_unguarded(self, local: Array) -> list[jax.Array]:
         pieces = [local[place] for place in self._places]
         if self._quick:
-            try:
-                return self._put_quickly(pieces)
-            except (LookupError, AttributeError, TypeError, ValueError):
-                self._quick = False
+            arrays = zip(*pieces, strict=True)
+            if placed := put_quickly(self._type, self.spec.sharding, arrays, self._devices):
+                return placed
+            self._quick = False
         return [self._assemble([piece[n, ...] for piece in pieces]) for n in range(len(local))]
-
-    def _put_quickly(self, pieces: Sequence[Array]) -> list[jax.Array]:
-        """The call that device_put ends in is three times quicker, but may go or change."""
-        put = sys.modules["jaxlib.xla_client"].batched_device_put
-        kind, sharding, devices = self._type, self.spec.sharding, self._devices
-        groups = zip(*pieces, strict=True)
-        return [put(kind, sharding, group, devices, enable_x64=True) for group in groups]
 
     def _assemble(self, pieces: Sequence[Array]) -> jax.Array:
         spec = self.spec
@@ -110,6 +98,7 @@ class Placer:
         self._x64 = x64
         self._stack = stack
         self._targets: dict[Any, Target] = {}
+        self._has_checked_names = False
 
     @property
     def moves_no_data(self) -> bool:
@@ -159,6 +148,10 @@ class Placer:
 
         Those whose first axis has `height` rows are split as rows are.
         """
+        if self.layout is not None and not (self._has_checked_names or self.layout.lenient):
+            # The array that a misspelt entry was meant for would be replicated without a word.
+            self.layout.check_entries([batch, {MASK: 0}])
+            self._has_checked_names = True
 
         def place(path: Any, array: Array) -> Any:
             if self.layout is None or stays_on_host(array.dtype):

@@ -112,8 +112,8 @@ def _joined(outputs: list[tuple[int, Any]]) -> Any:
     def join(*stacks: jax.Array) -> jax.Array:
         if len({stack.shape[1:] for stack in stacks}) > 1:
             raise ValueError(
-                "scan cannot stack the outputs, because the short last batch gives another shape. "
-                'Use remainder="pad" or "drop".'
+                "scan cannot stack outputs whose shapes differ from step to step. Return sums or "
+                'means, or for a short last batch use remainder="pad" or "drop".'
             )
         real = [s if len(s) == n else s[:n] for n, s in zip(counts, stacks, strict=True)]
         return jnp.concatenate(real)

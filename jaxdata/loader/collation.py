@@ -36,11 +36,10 @@ class Collation:
         with self._turns.over(len(examples)):
             results = list(self._results(examples, size))
         structure: Any = jax.tree.structure(results[0])
-        other: Any
         if not structure.num_leaves:
             raise ValueError(f"The collate function returned {results[0]!r}, which holds no value.")
-        for other in map(jax.tree.structure, results):
-            if other != structure:
+        for result in results[1:]:
+            if structure != (other := jax.tree.structure(result)):
                 raise ValueError(
                     f"The collate function returned {structure} for one group and {other} for "
                     "another. The groups are stacked, so give all the same keys."

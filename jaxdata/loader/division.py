@@ -83,10 +83,9 @@ class Division:
             whole, real = reader.request(step, count)
             places = np.flatnonzero(runs_at(self.borders, whole.indices) == share)
             request, real = whole.take(places), real[places]
-            request.outer, request.salt = (
-                None,
-                whole.salt and partial(np.take, whole.salt(), places),
-            )
+            # As a request of its own, it reports stand-ins by their places in the share.
+            request.outer = None
+            request.salt = whole.salt and partial(np.take, whole.salt(), places)
         if reader.plan.shuffle["kind"] != "sequential":
             request.streaming &= self.groups == 1
         return (request, places, real) if len(places) else None

@@ -1,108 +1,34 @@
 """Keeps a loader's background work going, from loop to loop, at the step that the loader wants."""
 
-import logging
 import math
 import time
-from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from itertools import chain, pairwise
-from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import numpy as np
 
-from jaxdata.core.batches import Batch, host_bytes
+from jaxdata.core.batches import Batch
 from jaxdata.core.source import ENDLESS
 from jaxdata.device.placement import Placer
 from jaxdata.device.scan import Scanner
-from jaxdata.errors import DataError
 from jaxdata.loader.autotuner import Autotuner
 from jaxdata.loader.checks import check_hosts_agree, check_not_forked
-from jaxdata.loader.chunk import PART_BYTES, Chunk
+from jaxdata.loader.chunk import PART_BYTES
 from jaxdata.loader.delivery import Delivery
 from jaxdata.loader.dispatch import Dispatch
 from jaxdata.loader.lookahead import Lookahead
-from jaxdata.loader.pipeline import Pipeline, Work
+from jaxdata.loader.pipeline import Pipeline
 from jaxdata.loader.plan import Plan
 from jaxdata.loader.reader import Reader, StepRows
 from jaxdata.loader.stats import Meter
+from jaxdata.loader.steps import Placing, Steps
 from jaxdata.runtime.limits import usable_cores
 from jaxdata.runtime.report import Report
 from jaxdata.workers.base import Workers
 
-_log = logging.getLogger("jaxdata")
 _LONGEST_STACK = 256
 _MOST_JOINING_THREADS = 8
-
-
-class Placing(NamedTuple):
-    """How rows reach the devices: `Delivery.prepare` and `Delivery.place`, or the like."""
-
-    prepare: Callable[[StepRows], list[tuple[StepRows, int]]]
-    place: Callable[[StepRows, list[Any]], None]
-
-
-class _Steps(Work):
-    """Reads steps, here or through workers, and places them."""
-
-    def __init__(self, reader: Reader, placing: Placing, ahead: Lookahead | Dispatch) -> None:
-        self._reader = reader
-        self._placing = placing
-        self._ahead = ahead
-
-    def read(self, chunk: Chunk) -> None:
-        if isinstance(self._ahead, Dispatch):
-            found = self._ahead.read(chunk.step)
-        else:
-            self._ahead.before_reading(chunk.step, chunk.count)
-            if by_bucket := self._reader.read_by_bucket(chunk.step, chunk.count):
-                return self._add_by_bucket(chunk, by_bucket)
-            found = self._reader.read(chunk.step, chunk.count, chunk.threads)
-        for rows in found:
-            for run, device_bytes in self._prepared(chunk, rows):
-                chunk.add(run, device_bytes)
-        return None
-
-    def _prepared(self, chunk: Chunk, rows: StepRows) -> list[tuple[StepRows, int]]:
-        chunk.nbytes += host_bytes(rows.batch)
-        chunk.report.add(rows.report)
-        return self._placing.prepare(rows)
-
-    def _add_by_bucket(self, chunk: Chunk, found: list[StepRows]) -> None:
-        """Each entry is a list of runs, which together have some consecutive steps."""
-        runs, sizes = zip(
-            *(run for rows in found for run in self._prepared(chunk, rows)), strict=True
-        )
-        entries = min(-(-sum(sizes) // PART_BYTES), chunk.count)
-        for steps in pairwise(chunk.step + chunk.count * n // entries for n in range(entries + 1)):
-            places = [[bisect_left(run.steps, step) for step in steps] for run in runs]
-            entry = [run.run(a, b) for run, (a, b) in zip(runs, places, strict=True) if a < b]
-            chunk.add(entry, sum(sizes) // entries)
-
-    def place(self, entry: StepRows | list[StepRows], items: list[Any]) -> None:
-        if not isinstance(entry, list):
-            return self._placing.place(entry, items)
-        placed: list[Any] = []
-        try:
-            for run in entry:
-                self._placing.place(run, placed)
-        except DataError:  # It is raised again, after the steps before its own.
-            singles = chain.from_iterable(run.split(1) for run in entry)
-            for single in sorted(singles, key=attrgetter("step")):
-                self._placing.place(single, items)
-        else:
-            steps = np.concatenate([run.steps for run in entry])
-            items += [placed[number] for number in steps.argsort().tolist()]
-        return None
-
-    def stalled(self, step: int, seconds: float) -> None:
-        _log.warning("Waited %.0f s for step %d%s.", seconds, step, self._reader.files_of(step))
-
-    def close(self) -> None:
-        if isinstance(self._ahead, Dispatch):
-            self._ahead.close()
 
 
 class Feed:
@@ -110,7 +36,6 @@ class Feed:
         self,
         plan: Plan,
         delivery: Delivery,
-        *,
         prefetch: int | None,
         threads: int | None,
         workers: Workers | None,
@@ -129,12 +54,7 @@ class Feed:
 
     def twin(self) -> "Feed":
         """One with the same settings and compiled transform, and background work of its own."""
-        speed: Any = {
-            "prefetch": self._prefetch,
-            "threads": self._threads,
-            "workers": self._workers,
-        }
-        return Feed(self.plan, self.delivery, **speed)
+        return Feed(self.plan, self.delivery, self._prefetch, self._threads, self._workers)
 
     def use(self, plan: Plan) -> None:
         """Switches to a plan."""
@@ -200,7 +120,7 @@ class Feed:
             if count is not None:
                 tuner = Autotuner(self._threads, self._prefetch, (count, count))
         self._ahead.loop_end = self._loop_end
-        work = _Steps(reader, placing, self._ahead)
+        work = Steps(reader, placing, self._ahead)
         self._pipeline = Pipeline(work, step, stop, tuner, self.meter)
         return self._pipeline
 

@@ -28,6 +28,7 @@ class LoaderIterator(grain.DatasetIterator):  # type: ignore[misc]
         super().__init__()
         self.loader = loader
         self._loop: Iterator[Batch] | None = None
+        self._first_step, self._was_just_moved = loader.step, loader._just_moved
 
     def __next__(self) -> Batch:
         self._assert_not_closed()
@@ -40,6 +41,9 @@ class LoaderIterator(grain.DatasetIterator):  # type: ignore[misc]
     def set_state(self, state: dict[str, Any]) -> None:
         self.loader.set_state(state)
         self._loop = None
+        if self.loader.step == self._first_step:
+            # The loader would take the start of a later loop for the end of the one before.
+            self.loader._just_moved = self._was_just_moved
 
     # grain's own would write a file for each host, which no other number of hosts can read.
 

@@ -5,14 +5,12 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, NoReturn, Self
 
 import jax
-import numpy as np
 
 from jaxdata.core.batches import Batch
 from jaxdata.core.blame import Location
 from jaxdata.core.nested_reads import serving
 from jaxdata.core.source import ENDLESS, Source, source_of
 from jaxdata.device.layout import Layout, layout_of
-from jaxdata.device.placement import x64_enabled
 from jaxdata.device.resident import Resident
 from jaxdata.errors import one_of, whole_number
 from jaxdata.formats.arrays.source import from_arrays
@@ -24,23 +22,20 @@ from jaxdata.loader.collation import Collation
 from jaxdata.loader.delivery import Delivery
 from jaxdata.loader.feed import Feed
 from jaxdata.loader.pipeline import Pipeline
-from jaxdata.loader.plan import Plan
+from jaxdata.loader.plan import Plan, scheduled
 from jaxdata.loader.stats import Stats
 from jaxdata.order.bucket_schedule import BucketSchedule
-from jaxdata.order.decision import Decision, decide
 from jaxdata.order.schedule import REMAINDERS, Schedule
-from jaxdata.order.shuffles import Choices, Shuffle, choices_of
+from jaxdata.order.shuffles import Shuffle, choices_of
 from jaxdata.progress import progress_bar
 from jaxdata.rendering import html_facts
-from jaxdata.views.buckets.source import bucketing_of
+from jaxdata.runtime.jax_compat import x64_enabled
 from jaxdata.views.dataset import Dataset
 from jaxdata.views.summary import facts_of
 from jaxdata.workers import workers_of
 from jaxdata.workers.base import Workers
 
 _ENDED = -1
-# Lanes are dealt to the rows of each bucket, so their number need divide no batch size.
-_LANES_OF_BUCKETS = 256
 _HOW_TO_END = "Set epochs=, and give a mix a length=."
 
 
@@ -80,6 +75,24 @@ class Loader:
         workers: `jd.Ray(n)`, to read on a cluster.
         resident: Whether to keep the dataset on the devices and gather batches there.
         progress: Whether each loop shows a progress bar.
+
+    Examples:
+        >>> data = {"x": np.arange(100)}
+        >>> loader = jd.Loader(data, 16, shuffle=True, seed=0)
+        >>> next(iter(loader))["x"].shape
+        (16,)
+
+        Another loader goes on from its state, on any devices:
+
+        >>> resumed = jd.Loader(data, 16, shuffle=True, seed=0, sharding="host")
+        >>> resumed.set_state(loader.get_state())
+        >>> resumed.step, len(resumed)
+        (1, 6)
+
+        An evaluation that counts each example once:
+
+        >>> sum(int(batch["row_mask"].sum()) for batch in jd.Loader(data, 16, remainder="pad"))
+        100
     """
 
     def __init__(
@@ -124,7 +137,7 @@ class Loader:
         if remainder is None:
             remainder = "short" if in_order and self._epochs is not None else "wrap"
         one_of("remainder", remainder, *REMAINDERS)
-        order, schedule = _scheduled(source, self._choices, batch_size, remainder, repeats)
+        order, schedule = scheduled(source, self._choices, batch_size, remainder, repeats)
         if collate is None and groups is not None:
             raise ValueError(f"groups={groups} cuts a batch for collate, so pass collate= too.")
         collation = None if collate is None else Collation(collate, groups)
@@ -184,7 +197,7 @@ class Loader:
 
     @property
     def specs(self) -> list[Any]:
-        """The `spec` of each kind of batch: of each bucket in turn, and of short last batches."""
+        """The `spec` of each bucket that has examples, in turn, and of short last batches."""
         return list(map(self._feed.spec, self._schedule.steps_of_each_shape()))
 
     @property
@@ -228,8 +241,14 @@ class Loader:
     def scan(self, fn: Callable[[Any, Any], tuple[Any, Any]], carry: Any) -> tuple[Any, Any]:
         """Runs the coming loop on the devices, as `jax.lax.scan(fn, carry, batches)` would.
 
-        Returns the last carry and the stacked outputs, which are `None` if the loop is empty.
         Columns that stay on the host are left out. If `fn` or a read fails, the position stays.
+
+        Args:
+            fn: `fn(carry, batch)`, which returns the next carry and an output.
+            carry: The first carry.
+
+        Returns:
+            The last carry and the stacked outputs, which are `None` if the loop is empty.
         """
         if self._epochs is None:
             raise ValueError(f"scan runs a whole loop, and this one is endless. {_HOW_TO_END}")
@@ -251,15 +270,15 @@ class Loader:
         return step
 
     def batch_at(self, step: int) -> Batch:
-        """The batch of any step. The position does not move."""
+        """The batch of any `step`. The position does not move."""
         return self._feed.batch_at(self._checked_step(step))
 
     def indices_at(self, step: int) -> Indices:
-        """The dataset's index behind each row of a step's global batch."""
+        """The dataset's index behind each row of `step`'s global batch."""
         return self._feed.plan.indices_at(self._checked_step(step))
 
     def locate(self, step: int) -> list[list[Location]]:
-        """For each row of a step's global batch, its records. A packed row has several."""
+        """For each row of `step`'s global batch, its records. A packed row has several."""
         plan = self._feed.plan
         return plan.source.locations(plan.whole_request(self._checked_step(step)))
 
@@ -274,17 +293,17 @@ class Loader:
         return states.save(self._feed.plan, self._step)
 
     def set_state(self, state: dict[str, Any]) -> None:
-        """Goes on from a state that any topology saved. Refuses other data or settings."""
+        """Goes on from a `state` that any topology saved. Refuses other data or settings."""
         plan, step = states.restore(state, self._feed.plan, self._choices)
         self._feed.use(plan)
         self.seek(step)
 
     async def save(self, directory: Any) -> Awaitable[None]:
-        """For Orbax's `save_checkpointables`, which then stores the present state."""
+        """For Orbax's `save_checkpointables`, which stores the present state in `directory`."""
         return checkpoints.save(directory, self.get_state())
 
     async def load(self, directory: Any) -> Awaitable[None]:
-        """For Orbax's `load_checkpointables`, which then sets the stored state."""
+        """For Orbax's `load_checkpointables`, which sets the state stored in `directory`."""
         return checkpoints.load(directory, self.set_state)
 
     def __copy__(self) -> Self:
@@ -381,33 +400,6 @@ class _LoopWithBar(_Loop):
         batch = super().__next__()
         self._bar.update()
         return batch
-
-
-def _scheduled(
-    source: Source, choices: Choices, batch_size: Any, remainder: str, repeats: int
-) -> tuple[Decision, Schedule]:
-    repeats = whole_number("repeats", repeats, 1)
-    if not (bucketing := bucketing_of(source)):
-        if np.ndim(batch_size):
-            raise TypeError(f"batch_size={batch_size} is a list, which only jd.buckets can take.")
-        batch_size = whole_number("batch_size", batch_size, 1)
-        order = decide(choices, source, -(-batch_size // repeats))
-        lanes = order.get("parallelism", 1)
-        return order, Schedule(source.size, batch_size, remainder, lanes, repeats)
-    counts = bucketing.counts
-    sizes = list(batch_size) if np.ndim(batch_size) else [batch_size] * len(counts)
-    if len(sizes) != len(counts):
-        raise ValueError(
-            f"batch_size has {len(sizes)} sizes for {len(counts)} buckets. Give one for each, or "
-            "one number for all."
-        )
-    parts = tuple(
-        Schedule(count, whole_number("batch_size", size, 1), remainder, repeats=repeats)
-        for count, size in zip(counts, sizes, strict=True)
-    )
-    largest = max(part.batch_size for part in parts)
-    schedule = BucketSchedule(source.size, largest, remainder, repeats=repeats, buckets=parts)
-    return decide(choices, source, _LANES_OF_BUCKETS), schedule
 
 
 def _resident(source: Source, layout: Layout | None, x64: bool) -> Resident:

@@ -9,17 +9,58 @@ import numpy as np
 
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
+from jaxdata.errors import whole_number
 from jaxdata.indices import Array, Indices
 from jaxdata.loader.identity import Identity
 from jaxdata.order.bucket_order import BucketOrder
 from jaxdata.order.bucket_schedule import BucketSchedule
-from jaxdata.order.decision import Decision, OrderTree
+from jaxdata.order.decision import Decision, OrderTree, decide
 from jaxdata.order.schedule import Schedule
+from jaxdata.order.shuffles import Choices
 from jaxdata.runtime.lazy import cached_property
 from jaxdata.views.buckets.source import Bucketing, bucketing_of
 
 # A mix's lanes move by a few rows from batch to batch, so a host shares those at its borders.
 _LEAST_SEATS = 16
+# Lanes are dealt to the rows of each bucket, so their number need divide no batch size.
+_LANES_OF_BUCKETS = 256
+
+
+def scheduled(
+    source: Source, choices: Choices, batch_size: Any, remainder: str, repeats: int
+) -> tuple[Decision, Schedule]:
+    """The order and the schedule that a loader's settings stand for."""
+    repeats = whole_number("repeats", repeats, 1)
+    if not (bucketing := bucketing_of(source)):
+        if np.ndim(batch_size):
+            raise TypeError(f"batch_size={batch_size} is a list, which only jd.buckets can take.")
+        batch_size = _checked_size(batch_size, repeats)
+        order = decide(choices, source, batch_size // repeats)
+        lanes = order.get("parallelism", 1)
+        return order, Schedule(source.size, batch_size, remainder, lanes, repeats)
+    counts = bucketing.counts
+    sizes = list(batch_size) if np.ndim(batch_size) else [batch_size] * len(counts)
+    if len(sizes) != len(counts):
+        raise ValueError(
+            f"batch_size has {len(sizes)} sizes for {len(counts)} buckets. Give one for each, or "
+            "one number for all."
+        )
+    parts = tuple(
+        Schedule(count, _checked_size(size, repeats), remainder, repeats=repeats)
+        for count, size in zip(counts, sizes, strict=True)
+    )
+    largest = max(part.batch_size for part in parts)
+    schedule = BucketSchedule(source.size, largest, remainder, repeats=repeats, buckets=parts)
+    return decide(choices, source, _LANES_OF_BUCKETS), schedule
+
+
+def _checked_size(batch_size: Any, repeats: int) -> int:
+    if (rows := whole_number("batch_size", batch_size, 1)) < repeats:
+        raise ValueError(
+            f"batch_size={rows} has no room for repeats={repeats}, since it counts rows. "
+            f"For {rows} examples in a batch, use {rows * repeats}."
+        )
+    return rows
 
 
 @dataclass(frozen=True, eq=False)

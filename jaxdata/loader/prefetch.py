@@ -12,7 +12,7 @@ from jaxdata.core.batches import Batch, adopted, host_bytes, plain
 from jaxdata.core.source import ENDLESS
 from jaxdata.device.hosts import has_company
 from jaxdata.device.layout import Layout, layout_of
-from jaxdata.device.placement import Placer, x64_enabled
+from jaxdata.device.placement import Placer
 from jaxdata.errors import whole_number
 from jaxdata.loader.autotuner import Autotuner
 from jaxdata.loader.checks import check_not_forked
@@ -20,6 +20,7 @@ from jaxdata.loader.chunk import Chunk
 from jaxdata.loader.pipeline import Pipeline, Work
 from jaxdata.loader.stats import Meter, Stats
 from jaxdata.loader.supply import RAN_DRY, Supply
+from jaxdata.runtime.jax_compat import x64_enabled
 from jaxdata.runtime.locks import Lock
 
 _log = logging.getLogger("jaxdata")
@@ -31,6 +32,9 @@ def host_shard(sharding: Any = None) -> tuple[int, int]:
     """The (index, count) by which this host should shard its data for `prefetch`.
 
     Hosts that hold the same rows, as under a model axis, get the same index.
+
+    Args:
+        sharding: The one that `prefetch` will get.
     """
     layout = layout_of(sharding)
     return (0, 1) if layout is None else layout.host_shard()
@@ -45,9 +49,19 @@ def prefetch(
         batches: Pytrees of arrays that hold this host's rows, as `host_shard` divides them.
             On one host, the arrays may have any axes. If their first ones differ, each is
             replicated unless a pytree of shardings names it.
-        sharding: As for `Loader`.
+        sharding: A `Sharding`, `PartitionSpec` or `Device`, a pytree of them, or "host" for numpy
+            arrays. `None` splits the rows over every device.
         steps: How many batches to take. Without it, hosts agree a few steps ahead on whether data
             is left, and all raise if only some ran dry.
+
+    Returns:
+        An iterator with `stats` and `close()`, and `get_state()` and `set_state(state)` if the
+        iterator of `batches` has those.
+
+    Examples:
+        >>> batches = ({"x": np.full((8, 3), step)} for step in range(2))
+        >>> [(isinstance(b["x"], jax.Array), b["x"].shape) for b in jd.prefetch(batches)]
+        [(True, (8, 3)), (True, (8, 3))]
     """
     limit = None if steps is None else whole_number("steps", steps)
     return Prefetcher(iter(batches), layout_of(sharding), limit)

@@ -12,6 +12,7 @@ from jaxdata.hashing import digest
 from jaxdata.loader.identity import Identity
 from jaxdata.loader.plan import Plan
 from jaxdata.loader.state_1 import migrated
+from jaxdata.order.bucket_schedule import BucketSchedule
 from jaxdata.order.decision import Decision, blocks_of, described, of_mix
 from jaxdata.order.schedule import REMAINDERS, Schedule
 from jaxdata.order.shuffles import Choices, ShardShuffle
@@ -59,21 +60,26 @@ def restore(state: Any, plan: Plan, choices: Choices) -> tuple[Plan, int]:
         epoch = (now if plan.bucketing else saved).epoch_of(step)
         advice = _advice(plan, consumed, epoch, "parts" in state["data"])
         raise ValueError(f"The state was saved for other data: {difference}. {advice}") from None
-    if has_joined and now.remainder == "wrap":
+    if not has_joined:
+        schedule = _continued(saved, now, step, lanes=shuffle.get("parallelism", 1))
+    elif now.remainder == "wrap":
         # The mix has other epochs and no lanes, so only the position carries over.
-        return replace(plan, schedule=now.after(saved, step), shuffle=shuffle), step
-    if has_joined:
+        schedule = now.after(saved, step)
+    else:
         raise ValueError('To resume a dataset\'s state in a mix, use remainder="wrap".')
+    return replace(plan, schedule=schedule, shuffle=shuffle), step
+
+
+def _continued(saved: Schedule, now: Schedule, step: int, lanes: int) -> Schedule:
+    """The schedule that goes on from the same example of the same data."""
     _require_same("remainder", saved.remainder, now.remainder)
-    if plan.bucketing:
-        return replace(plan, shuffle=shuffle), step
+    if isinstance(now, BucketSchedule):
+        return now
     if now.remainder != "wrap":
         advice = ' Only remainder="wrap" can resume with another.'
         _require_same("batch_size", saved.batch_size, now.batch_size, advice)
-    saved = replace(saved, lanes=shuffle.get("parallelism", 1))
-    return replace(
-        plan, schedule=saved.with_batch_size(now.batch_size, step), shuffle=shuffle
-    ), step
+    schedule = saved if saved.batch_size == now.batch_size else now.after(saved, step)
+    return replace(schedule, lanes=lanes)
 
 
 def _check_buckets(then: Any, now: dict[str, Any] | None) -> None:

@@ -30,7 +30,7 @@ class Stats:
 
     Attributes:
         batches: Batches handed over.
-        examples: Their examples, on all hosts, without padding.
+        examples: Their rows, on all hosts, without padding.
         seconds: Time spent inside loops, from each loop's first batch to its last.
         wait_seconds: The part of `seconds` that the caller spent waiting for a batch.
         startup_seconds: Time spent waiting for first batches, which is in neither of those.

@@ -23,7 +23,12 @@ _BUFFERS_A_WINDOW = 2
 
 
 class _Stretch(NamedTuple):
-    """Consecutive positions of an epoch above their indices, sorted by bucket."""
+    """Consecutive positions of an epoch, sorted by bucket.
+
+    Attributes:
+        members: A line of the positions, and a line of their indices.
+        starts: Where each bucket begins in those.
+    """
 
     members: Indices
     starts: Indices

@@ -53,7 +53,7 @@ class BucketSchedule(Schedule):
         return self.epoch_of(max(step - 1, 0))
 
     def examples_before(self, step: int) -> int:
-        """To the start of its epoch. The buckets have each come their own way into that."""
+        """Counts whole epochs only, since each bucket has a position of its own."""
         return self.epoch_of(step) * self.size
 
     def bucket(self, step: int) -> int:
@@ -79,12 +79,11 @@ class BucketSchedule(Schedule):
 
     def by_bucket(self, step: int, count: int) -> Iterator[list[int]]:
         """Sorts `count` steps into lists of one bucket and one height, which are read at once."""
-        found: list[Array] = []
-        while (first := step + sum(map(len, found))) < step + count:
+        found, first, end = [], step, step + count
+        while first < end:
             epoch = self._epoch_at(first)
-            found.append(
-                epoch.buckets[first - epoch.steps.start : step + count - epoch.steps.start]
-            )
+            found.append(epoch.buckets[first - epoch.steps.start : end - epoch.steps.start])
+            first = epoch.steps.stop
         for bucket, places in group_rows(np.concatenate(found)):
             steps = (places + step).tolist()
             while steps:
@@ -117,6 +116,7 @@ class BucketSchedule(Schedule):
         for epoch in (recent := self._recent[:]):
             if step in epoch.steps:
                 return epoch
+        # An epoch has at least half the steps that the largest batch size would give it.
         beyond = (step + 1) * self.batch_size * 2 // self.size + 2
         epoch = self._spread(bisect_right(range(beyond), step, key=self.epoch_start) - 1)
         self._recent[:] = [epoch, *recent[: _EPOCHS_KEPT - 1]]

@@ -70,14 +70,8 @@ class Schedule:
             return (self.first_example - self.earlier_batch_size) // self.size
         return self.epoch_of(step - 1)
 
-    def with_batch_size(self, batch_size: int, step: int) -> Self:
-        """The schedule that goes on from the same example at `step`, under "wrap"."""
-        if batch_size == self.batch_size:
-            return self
-        return replace(self, batch_size=batch_size).after(self, step)
-
     def after(self, other: Self, step: int) -> Self:
-        """This schedule, taking over from another at `step`."""
+        """This schedule, taking over from the example that another has reached at `step`."""
         earlier = other.earlier_batch_size if step == other.first_step else other.examples
         first = other.examples_before(step)
         return replace(self, first_step=step, first_example=first, earlier_batch_size=earlier)

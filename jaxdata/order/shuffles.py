@@ -8,7 +8,10 @@ from jaxdata.errors import whole_number
 
 @dataclass(frozen=True)
 class GlobalShuffle:
-    """An exact permutation of the whole dataset, new each epoch."""
+    """An exact permutation of the whole dataset, new each epoch, for a loader's `shuffle`.
+
+    It reads rows at random, in constant memory. It is the default for data of up to 1 GiB.
+    """
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,7 @@ class StreamShuffle:
 
     Every record comes once an epoch. It is the default for data of more than 1 GiB.
 
-    Attributes:
+    Args:
         buffer_size: How many records are shuffled together, over all lanes. By default, as many as
             fill 64 MiB.
         parallelism: The number of lanes that the files are dealt to. A host reads only the lanes
@@ -38,7 +41,7 @@ class ShardShuffle:
 
     It mixes sorted files better than `StreamShuffle`, but needs their indexes before it can start.
 
-    Attributes:
+    Args:
         buffer_size: How many records are shuffled together, over all lanes. By default, as many as
             fill 64 MiB.
         parallelism: The number of lanes that the files are dealt to. A host reads only the lanes

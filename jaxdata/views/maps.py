@@ -306,6 +306,9 @@ def _over_examples(view: Source, done: dict[int, Source]) -> Source:
 class _Loosened(View):
     """A child's rows as examples, to lie beside those of children that are not collated."""
 
+    # So that a loader's repeats are made beneath it. A copy of a ragged row would lose its mark.
+    may_draw = True
+
     def key(self) -> tuple[Any, ...]:
         return ("loosened-1",)
 

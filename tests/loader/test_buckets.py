@@ -183,8 +183,10 @@ def test_views_that_keep_rows_may_follow(tmp_path):
 
 def test_buckets_of_a_mix_hold_its_rows():
     mixed = jd.mix([sentences(50), sentences(70, 1)], [1, 3], length=80)
-    found = ids_of(on_host(jd.buckets(mixed, 3), 8, shuffle=True, remainder="short"))
+    found = ids_of(on_host(jd.buckets(mixed[:], 3), 8, shuffle=True, remainder="short"))
     assert sorted(found) == sorted(mixed.to_numpy()["id"])
+    whole = jd.mix([sentences(50), sentences(70, 1)], [1, 3], length=200)
+    assert sum(jd.buckets(whole, 3).counts) == 200
 
 
 def test_token_files_give_their_lengths(tmp_path):
@@ -269,6 +271,13 @@ def bucketed():
         (lambda: jd.Loader(jd.concat([bucketed()] * 2), 8), "concat cannot follow"),
         (lambda: jd.Loader(bucketed().cache(), 8), "cache cannot follow"),
         (lambda: jd.Loader(jd.mix([bucketed()] * 2, [1, 1]), 8), "mix cannot follow"),
+        (lambda: jd.buckets(jd.mix([sentences()], [1], length=300), 2), "first 300 of dataset 0"),
+        (lambda: jd.buckets(jd.sample(sentences(), np.ones(301)), 2), "Sample each"),
+        (lambda: jd.Loader(jd.sample(bucketed(), np.ones(301)), 8), "Sample each"),
+        (lambda: jd.Loader(bucketed().map(dict, on_error="substitute"), 8), "on_error.* cannot"),
+        (lambda: jd.Loader(bucketed(), [8, 8, 2], repeats=4), "no room for repeats=4"),
+        (lambda: jd.buckets({"tokens": [[1], [2, 3]]}, 2), "jd.from_arrays"),
+        (lambda: jd.buckets([sentences()], 2), "leave lengths out"),
     ],
 )
 def test_bad_settings_are_refused_at_once(make, message):

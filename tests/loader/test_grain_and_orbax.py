@@ -34,6 +34,16 @@ def test_each_iterator_gives_the_coming_loop(shuffle):
     assert loader.step == 1
 
 
+def test_a_state_from_the_start_of_a_later_loop_loses_none_of_it():
+    list(loader := make())
+    iterator = iter(jd.as_grain(loader))
+    start, expected, end = iterator.get_state(), list(iterator), iterator.get_state()
+    iterator.set_state(start)
+    assert_same(list(iterator), expected)
+    iterator.set_state(end)
+    assert (len(expected), list(iterator)) == (10, [])
+
+
 def test_a_copy_of_an_evaluation_starts_over_as_it_would():
     next(iter(loader := make(shuffle=False, epochs=1)))
     assert (copy.copy(loader).step, len(list(copy.copy(loader)))) == (0, 5)

@@ -71,6 +71,12 @@ def test_ragged_repeats_share_no_memory():
     assert [row.tolist() for row in batch["tokens"]] == [[9], [1], [2, 3], [2, 3]]
 
 
+def test_a_ragged_column_stays_ragged_where_repeats_pass_from_map_to_map():
+    plain = jd.from_arrays({"tokens": [[1, 2], [3, 4], [5]]})
+    dataset = jd.concat([plain, plain.map(dict)]).map(dict)
+    assert on_host(dataset, 4, repeats=2).batch_at(0)["tokens"].shape == (4,)
+
+
 def test_repeats_resume_with_another_batch_size_but_not_another_count():
     loader = on_host(prompts(), 16, repeats=2, shuffle=True)
     ids = np.concatenate([batch["id"] for batch in loader])
@@ -183,6 +189,14 @@ def test_prefetch_places_a_batch_with_any_axes():
     assert (placed["x"].sharding.spec, placed["scale"]) == (P("data"), 2)
 
 
+def test_a_sharding_for_no_array_of_such_a_batch_is_refused():
+    misspelt = {"node": P("data")}
+    with pytest.raises(ValueError, match="entry for 'node'"):
+        next(jd.prefetch([{"nodes": np.ones(16), "n_node": np.ones(3)}], misspelt))
+    with pytest.raises(ValueError, match="entry for 'node'"):
+        jd.Loader(graphs(), 8, collate=joined, sharding=misspelt).batch_at(0)
+
+
 def test_groups_of_unequal_shapes_are_an_error_that_names_the_step():
     loader = jd.Loader(graphs(), 8, collate=jraph.batch_np, groups=8)
     with pytest.raises(ValueError, match=r"(?s)'nodes' as float32\[1, 3\] .* fixed size.*step 0"):
@@ -193,6 +207,7 @@ def test_groups_of_unequal_shapes_are_an_error_that_names_the_step():
     ("batch_size", "settings", "message"),
     [
         (16, {"repeats": 3}, "repeats=3. Use 24"),
+        (2, {"repeats": 4}, "For 2 examples in a batch, use 8"),
         (16, {"repeats": 0}, "at least 1"),
         (16, {"groups": 8}, "pass collate="),
         (16, {"collate": 3}, "must be a function"),

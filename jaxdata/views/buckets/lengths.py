@@ -16,11 +16,9 @@ def best_borders(lengths: Array, count: int) -> Indices:
     longest = max(int(lengths.max()), 1)
     width = -(-longest // _MOST_BINS)
     bins = -(-longest // width) + 1
-    histogram = sum(
-        (np.bincount((lengths[rows].astype(np.int64) + width - 1) // width, minlength=bins))
-        for rows in _runs(len(lengths))
-    )
-    assert isinstance(histogram, np.ndarray)
+    histogram = np.zeros(bins, np.int64)
+    for rows in _runs(len(lengths)):
+        histogram += np.bincount(-(-lengths[rows].astype(np.int64) // width), minlength=bins)
     histogram[:2] = 0, histogram[:2].sum()  # No array is padded to nothing.
     up_to, ends = histogram.cumsum(), np.flatnonzero(histogram)
     if len(ends) > _MOST_CANDIDATES:
@@ -76,6 +74,7 @@ def longest_in(buckets: Array, lengths: Array, count: int) -> Indices:
 
 
 def counts_in(buckets_at: Callable[[Indices], Array], size: int, count: int) -> list[int]:
+    """How many of `size` examples each of `count` buckets has."""
     runs = (np.arange(*rows.indices(size)) for rows in _runs(size))
     found = [np.bincount(buckets_at(indices), minlength=count) for indices in runs]
     return list(map(int, np.sum(found, axis=0)))

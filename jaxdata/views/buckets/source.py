@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxdata.core.batches import Batch
 from jaxdata.core.request import Request
-from jaxdata.core.source import Source, source_of, tree_of
+from jaxdata.core.source import ENDLESS, Source, source_of, tree_of
 from jaxdata.core.stored import Stored
 from jaxdata.core.view import View, gather
 from jaxdata.errors import whole_number
@@ -22,11 +22,13 @@ from jaxdata.views.concat import Concat
 from jaxdata.views.dataset import Dataset, SourceDataset
 from jaxdata.views.lengths import lengths_of, sequence_columns
 from jaxdata.views.pad import Padded
-from jaxdata.views.subset import Subset
+from jaxdata.views.subset import Subset, draws_rows
+from jaxdata.views.substitute import Substituting
 from jaxdata.workers import workers_of
 from jaxdata.workers.base import Workers
 
 _MOST_BUCKETS = 255
+_TO_SAMPLE = "Sample each shape's dataset, as in buckets([sample(short, ...), sample(long, ...)])."
 
 
 def buckets(
@@ -38,6 +40,9 @@ def buckets(
 ) -> "BucketedDataset":
     """Examples in buckets of one shape each. A loader takes each batch from one bucket.
 
+    The loader's `batch_size` may then be a list with a size for each bucket. Maps, `select`,
+    `filter` and subsets may follow.
+
     Args:
         ds: A dataset whose ragged columns are to be padded, as by `pad`. Or a list of datasets
             that have the same columns in different shapes, each of which is a bucket.
@@ -45,14 +50,32 @@ def buckets(
             goes to the first that fits it. A number chooses that many, for the least padding.
         processes: How many worker processes measure lengths that the format does not know.
         workers: `jd.Ray(n)`, to do that on a cluster.
+
+    Returns:
+        A dataset whose `lengths` and `counts` list each bucket's length and number of examples.
+
+    Examples:
+        >>> ds = jd.from_arrays({"tokens": [[1], [2, 3], [4, 5, 6, 7], [8, 9, 10]]})
+        >>> bucketed = jd.buckets(ds, 2)
+        >>> bucketed.lengths, bucketed.counts
+        ([2, 4], [2, 2])
+        >>> [batch["tokens"].tolist() for batch in jd.Loader(bucketed, [2, 1], sharding="host")]
+        [[[4, 5, 6, 7]], [[1, 0], [2, 3]], [[8, 9, 10, 0]]]
     """
-    if not isinstance(ds, Dataset):
-        if lengths is not None:
-            raise TypeError("With a list of datasets, each is a bucket, so leave lengths out.")
-        return BucketedDataset(_of_datasets(list(map(source_of, ds))))
     if lengths is None:
-        raise TypeError("buckets needs lengths, as in buckets(ds, [128, 512]) or buckets(ds, 8).")
+        if isinstance(ds, Dataset):
+            raise TypeError(
+                "buckets needs lengths, as in buckets(ds, [128, 512]) or buckets(ds, 8)."
+            )
+        return BucketedDataset(_of_datasets(list(map(source_of, ds))))
+    if isinstance(ds, list | tuple) and any(isinstance(each, Dataset) for each in ds):
+        raise TypeError("With a list of datasets, each is a bucket, so leave lengths out.")
     source = source_of(ds)
+    _check_mix(source)
+    if draws_rows(source):
+        raise ValueError(
+            f"The rows of a sample change each epoch, as do their lengths. {_TO_SAMPLE}"
+        )
     if not source.size:
         raise ValueError("The dataset is empty. Check its files, and any slice or filter.")
     names = list(lengths) if isinstance(lengths, Mapping) else sequence_columns(source)
@@ -99,6 +122,22 @@ def _checked_count(count: int) -> int:
     return count
 
 
+def _check_mix(source: Source) -> None:
+    """A loader takes a mix further in each epoch, but buckets hold the rows of its first."""
+    if source.size == ENDLESS:
+        raise ValueError("buckets cannot take an endless dataset. Give mix a length=.")
+    if not (mix := source.mixture):
+        return
+    drawn, shares = mix.schedule.drawn(mix.size), mix.schedule.largest_shares
+    for label, child, rows, share in zip(mix.labels, mix.children, drawn, shares, strict=True):
+        if share and rows < child.size:
+            raise ValueError(
+                f"Buckets hold the same rows of a mix in every epoch, and length={mix.size} has "
+                f"only the first {rows:,} of dataset {label!r}. Raise the length until it reaches "
+                "every row. To use just these rows, pass mixed[:]."
+            )
+
+
 def _refuse_overlong(source: Source, names: list[str], known: Array, borders: Array) -> None:
     for name, lengths, last in zip(names, known, borders[:, -1].tolist(), strict=True):
         if (longest := int(lengths.max())) > last:
@@ -114,6 +153,8 @@ def _refuse_overlong(source: Source, names: list[str], known: Array, borders: Ar
 
 def _of_datasets(children: list[Source]) -> "OfDatasets":
     _checked_count(len(children))
+    for child in children:
+        _check_mix(child)
     if any(map(_has_buckets, children)):
         raise ValueError("A bucket cannot have buckets of its own. List each shape's dataset.")
     whole = OfDatasets(with_alike_lists(children))
@@ -239,14 +280,27 @@ def bucketing_of(source: Source) -> Bucketing | None:
             return None
         if isinstance(source, Subset):
             subsets.append(source)
-        elif isinstance(source, Stored) or not (isinstance(source, View) and source.is_rowwise):
-            step = source.key()[0].rpartition("-")[0] if source.is_built_in else source.describe()
-            raise ValueError(
-                f"{step} cannot follow jd.buckets, since it does not keep the buckets apart. "
-                "Apply it first. Maps, select, filter and subsets may follow."
-            )
+        elif not _keeps_buckets(source):
+            raise _taken_apart(source)
         source = next(filter(_has_buckets, source.children))
     return Bucketing(source, subsets)
+
+
+def _keeps_buckets(source: Source) -> bool:
+    """A cache stores rows by itself, and a stand-in may have the shape of another bucket."""
+    is_rowwise = isinstance(source, View) and source.is_rowwise
+    return is_rowwise and not isinstance(source, Stored | Substituting)
+
+
+def _taken_apart(view: Source) -> ValueError:
+    call = view.key()[0].rpartition("-")[0] if view.is_built_in else view.describe()
+    if isinstance(view, Substituting):
+        call = 'on_error="substitute"'
+    advice = _TO_SAMPLE if call == "sample" else "Apply it first."
+    return ValueError(
+        f"{call} cannot follow jd.buckets, since it does not keep the buckets apart. {advice} "
+        "Maps, select, filter and subsets may follow."
+    )
 
 
 def _has_buckets(source: Source) -> bool:
