@@ -1,6 +1,8 @@
 """Workers on a Ray cluster."""
 
+import logging
 import os
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,16 +18,20 @@ from jaxdata.workers.base import WITHOUT_ACCELERATORS, Died, Reply, Runner, Task
 
 # A team restarts its own workers, and needs their replies in order.
 _OUR_OPTIONS = ("max_restarts", "max_task_retries", "max_concurrency", "name", "lifetime")
+_SECONDS_BEFORE_COMPLAINING = 15.0
+_NEEDS = ("num_cpus", "num_gpus", "memory", "resources", "accelerator_type", "label_selector")
+
+_log = logging.getLogger("jaxdata")
 
 
 class Ray(Workers):
-    """Workers for `Loader`, `cache`, `filter` and `pack`, on the cluster that `ray.init` finds.
+    """Workers on the cluster that `ray.init` finds, to pass as any call's `workers=`.
 
-    They change the speed and nothing else.
+    They change the speed and nothing else. They need the `ray` extra.
 
     Args:
         count: How many. Each reads on one core, and each host of a job has as many of its own.
-        options: Those of Ray's actors, such as `num_cpus`, `resources` or `runtime_env`.
+        **options: Those of Ray's actors, such as `num_cpus`, `resources` or `runtime_env`.
     """
 
     def __init__(self, count: int, **options: Any) -> None:
@@ -45,7 +51,7 @@ class Ray(Workers):
         kind = ray.remote(_Actor).options(**self._options)
         cores = self.options.get("num_cpus") or 1
         chosen = budget.chosen_environment(self.count)
-        return partial(_Handle, kind, ray.put(job), chosen, cores)
+        return partial(_Handle, kind, _Complaints(self.options), ray.put(job), chosen, cores)
 
     def __repr__(self) -> str:
         options = "".join(f", {name}=..." for name in self.options)
@@ -60,9 +66,33 @@ class _Actor(Runner):
         return self.load(job)
 
 
+class _Complaints:
+    """Says why workers may not have started. It is no error, since an autoscaler may add nodes."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._needs = {name: options[name] for name in _NEEDS if name in options}
+        self._next = 0.0
+
+    def wait_for(self, start: Any) -> None:
+        import ray
+
+        began = time.monotonic()
+        while not ray.wait([start], timeout=_SECONDS_BEFORE_COMPLAINING)[0]:
+            if (now := time.monotonic()) >= self._next:  # Every worker has a thread that waits.
+                self._next = now + _SECONDS_BEFORE_COMPLAINING
+                _log.warning(
+                    "Waited %.0f s for a Ray worker to start. It needs a node with %s, and the "
+                    "whole cluster has %s free. Add a node, or ask jd.Ray for less.",
+                    now - began,
+                    self._needs or "a CPU",
+                    ray.available_resources(),
+                )
+
+
 class _Handle(Worker):
-    def __init__(self, kind: Any, *start: Any) -> None:
+    def __init__(self, kind: Any, complaints: _Complaints, *start: Any) -> None:
         self._actor = kind.remote()
+        self._complaints: _Complaints | None = complaints
         self._coming = deque([self._actor.start.remote(*start)])
 
     def send(self, task: Task) -> None:
@@ -72,6 +102,9 @@ class _Handle(Worker):
         import ray
         from ray import exceptions
 
+        if self._complaints:
+            self._complaints.wait_for(self._coming[0])
+            self._complaints = None
         lost = exceptions.RayActorError, exceptions.ObjectLostError, exceptions.OutOfMemoryError
         try:
             return cast(Reply, ray.get(self._coming.popleft()))

@@ -5,12 +5,16 @@ With the arguments of `run_hosts`, it is one host of a JAX job that uses that cl
 
 import itertools
 import json
+import logging.handlers
 import os
 import pickle
+import queue
 import signal
 import sys
 import traceback
+from contextlib import closing
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -22,6 +26,7 @@ from ray.cluster_utils import Cluster
 import jaxdata as jd
 from jaxdata import features as F
 from jaxdata.cli import main
+from jaxdata.workers.team import Team
 
 SETTINGS = {"shuffle": jd.StreamShuffle(), "epochs": 2, "sharding": "host"}
 SCENARIOS = []
@@ -86,6 +91,17 @@ def an_error(cluster, folder):
     except ZeroDivisionError as error:
         return loader.step, error.__notes__
     return None
+
+
+@scenario
+@mock.patch("jaxdata.workers.ray_actors._SECONDS_BEFORE_COMPLAINING", 0.1)
+def too_much_asked(cluster, folder):
+    handler = logging.handlers.QueueHandler(messages := queue.Queue())
+    with (
+        mock.patch.object(logging.getLogger("jaxdata"), "handlers", [handler]),
+        closing(Team(jd.Ray(2, resources={"none": 1}), print)),
+    ):
+        return messages.get(timeout=30).getMessage()
 
 
 @scenario

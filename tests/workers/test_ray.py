@@ -56,6 +56,10 @@ def test_an_error_comes_at_its_own_step_with_its_record(results):
     assert "x-1, record 700" in note
 
 
+def test_a_request_that_no_node_meets_is_logged(results):
+    assert "needs a node with {'resources': {'none': 1}}" in results["too_much_asked"]
+
+
 def test_the_commands_index_and_tokenize_a_bucket(results):
     statuses, has_manifest, rows, expected = results["text_to_tokens_in_a_bucket"]
     assert (statuses, has_manifest) == ((0, 0), True)
