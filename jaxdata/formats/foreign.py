@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.core.batches import Batch, adopt, loaded_class, unshared
+from jaxdata.core.batches import Batch, adopt, loaded_class, objects, unshared
 from jaxdata.core.collate import ROWS_AT_ONCE, collate
-from jaxdata.core.examples import Loose, detached
+from jaxdata.core.examples import Loose, Unstacked, detached
 from jaxdata.core.nested_reads import serve
 from jaxdata.core.request import Request
 from jaxdata.core.source import ENDLESS, Source
@@ -24,6 +24,7 @@ from jaxdata.views.wrapper import Wrapper
 Collate = Callable[[list[Any]], Any]
 
 _CONTAINERS = (list, tuple, range, dict, np.ndarray)
+_TEXT_WITH_NULLS = ({str, type(None)}, {bytes, type(None)})
 # Their own indexing goes by label, or decodes a whole chunk for each row.
 _HOLDERS_OF_COLUMNS = [
     *(("pandas", "DataFrame"), ("pandas", "Series"), ("xarray", "Dataset")),
@@ -43,6 +44,11 @@ def from_source(obj: Any, collate: Collate | None = None, *, thread_safe: bool =
         collate: Turns a list of examples into a batch. A loader calls it with this host's rows of
             one batch. Without it, examples are stacked leaf by leaf.
         thread_safe: Whether several threads may call `obj` at once. If not, they take turns.
+
+    Examples:
+        >>> ds = jd.from_source([{"text": "good", "label": 1}, {"text": "bad", "label": 0}])
+        >>> ds.get_batch([1, 0])["label"].tolist()
+        [0, 1]
     """
     if isinstance(obj, Source):
         whole_number(f"{obj.describe()}.size", getattr(obj, "size", None))
@@ -182,7 +188,24 @@ class Foreign(Wrapper):
         with self._turns.over(len(request)):
             parts = (indices[at : at + ROWS_AT_ONCE] for at in range(0, len(indices), ROWS_AT_ONCE))
             rows = chain.from_iterable(self._examples(part) for part in parts)
-            return collate(rows, request) if self._collates else Loose.of(rows)
+            if not self._collates:
+                return Loose.of(rows, self._null_text)
+            return collate(rows, request, self._as_text if self._null_text else None)
+
+    @cached_property
+    def _null_text(self) -> Unstacked | None:
+        """The columns of a list of dicts that hold text and `None`s. A few rows could not tell."""
+        rows = self.obj
+        if type(rows) not in (list, tuple) or set(map(type, rows)) != {dict}:
+            return None
+        if type(None) not in map(type, chain.from_iterable(map(dict.values, rows))):
+            return None
+        kinds = {name: {type(row.get(name)) for row in rows} for name in rows[0]}
+        nulls = {name: objects([None]) for name in kinds if kinds[name] in _TEXT_WITH_NULLS}
+        return Unstacked(nulls) if nulls else None
+
+    def _as_text(self, path: Any, values: list[Any]) -> Batch:
+        return objects(values) if self._null_text and path in self._null_text.with_nulls else None
 
     def describe(self) -> str:
         return f"from_source({type(self.obj).__name__})"

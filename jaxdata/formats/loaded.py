@@ -2,6 +2,7 @@
 
 import os
 
+from jaxdata.formats.foreign import from_source
 from jaxdata.storage.file import StorageOptions
 from jaxdata.storage.folder import Folder
 from jaxdata.views.cache.catalog import Catalog, catalogs_in, is_index
@@ -18,10 +19,15 @@ def load(path: str | os.PathLike[str], *, storage_options: StorageOptions = None
         path: The cache's folder, or the `path` that `cache` was given if that holds no other.
             Where a folder holds the caches of several datasets, the index file of one.
         storage_options: Settings for the file system behind a URL.
+
+    Examples:
+        >>> _ = jd.from_arrays({"x": np.arange(3)}).cache("caches", key="v1")
+        >>> jd.load("caches/v1").to_numpy()["x"].tolist()
+        [0, 1, 2]
     """
     place = Folder.at(path, storage_options)
     if is_index(place.name) and (file := place.parent.file(place.name)):
-        return SourceDataset(Loaded(PartStore(place.parent, Catalog.read(file))))
+        return _opened(place.parent, Catalog.read(file))
     own = catalogs_in(place)
     folders = [place] if own else [place / name for name in place.folders()]
     found = {(folder, each.name): each for folder in folders for each in own or catalogs_in(folder)}
@@ -34,7 +40,11 @@ def load(path: str | os.PathLike[str], *, storage_options: StorageOptions = None
         raise ValueError(f"{place} holds {len(latest)} caches. Pass one of them: {choices}.")
     if not latest:
         raise FileNotFoundError(_why_none(place, [place, *folders]))
-    return SourceDataset(Loaded(PartStore(latest[0][0], found[latest[0]])))
+    return _opened(latest[0][0], found[latest[0]])
+
+
+def _opened(folder: Folder, catalog: Catalog) -> Dataset:
+    return SourceDataset(Loaded(PartStore(folder, catalog))) if catalog.names else from_source([])
 
 
 def _why_none(place: Folder, folders: list[Folder]) -> str:

@@ -45,6 +45,8 @@ def cached(
     check_fixed(source, "cache")
     _check_place(path, key)
     if not source.size:
+        if path is not None:
+            _write_empty(Folder.at(path, options) / (key or digest("empty")))
         return source
     if path is None:
         sample = sample_of(source)
@@ -77,6 +79,28 @@ def _check_place(path: Any, key: Any) -> None:
             f'key must be a plain name for a folder, such as "gpt2-v1", not {key!r}. Use up to 100 '
             "letters, digits and the signs _.,=+@-, and put any folders above it in path."
         )
+
+
+def _write_empty(folder: Folder) -> None:
+    """Without it `load` would find no cache, or that of the rows which the dataset once had."""
+    if stored := [catalog for catalog in catalogs_in(folder) if catalog.names]:
+        raise _refusal(folder, f"it has {stored[0].rows.sum()} rows, and the dataset has 0")
+    if not folder.file(index := PREFIX + digest("empty")):
+        _check_is_cache(folder)
+        with folder.writing(_turn()) as ready:
+            ready.write(index, Catalog.empty().encoded())
+
+
+def _refusal(folder: Folder, difference: str) -> ValueError:
+    return ValueError(
+        f"The cache {folder} is of other data: {difference}. "
+        "Give this dataset another key, or delete that folder to build it again."
+    )
+
+
+def _check_is_cache(folder: Folder) -> None:
+    if folder.folders() or not all(n.startswith((PART, PREFIX, INPUTS)) for n in folder.files()):
+        raise ValueError(f"{folder} is there already, and is no cache. Choose another key.")
 
 
 def _named(source: Source, parent: Folder, workers: Workers | None) -> tuple[Store, Batch]:
@@ -115,14 +139,8 @@ def _named(source: Source, parent: Folder, workers: Workers | None) -> tuple[Sto
 def _keyed(source: Source, folder: Folder, workers: Workers | None) -> tuple[Store, Batch]:
     assembly = Assembly(source, sample := sample_of(source), walk := DataWalk(), workers, None)
 
-    def refusal(difference: str | None) -> ValueError:
-        return ValueError(
-            f"The cache {folder} is of other data: {difference}. "
-            "Give this dataset another key, or delete that folder to build it again."
-        )
-
     def finished() -> Catalog | None:
-        for stored in catalogs_in(folder):
+        for stored in (each for each in catalogs_in(folder) if each.names):
             if not (difference := keyed.difference(walk.files, assembly.data, stored.data)):
                 return stored
             if not assembly.extends(stored):
@@ -132,18 +150,17 @@ def _keyed(source: Source, folder: Folder, workers: Workers | None) -> tuple[Sto
     differences: list[str] = []
     if folder.local and any(folder.local.glob("*.values")):
         if difference := keyed.difference_in_rows(source, sample, old := FolderStore(folder.local)):
-            raise refusal(difference)
+            raise _refusal(folder, difference)
         return old, sample
     if catalog := finished():
         return PartStore(folder, catalog), sample
     if differences:
-        raise refusal(differences[0])
-    if folder.folders() or not all(n.startswith((PART, PREFIX, INPUTS)) for n in folder.files()):
-        raise ValueError(f"{folder} is there already, and is no cache. Choose another key.")
+        raise _refusal(folder, differences[0])
+    _check_is_cache(folder)
     with folder.writing(_turn()) as ready:
         if not (catalog := finished()):
             if differences or not assembly.agrees_with(ready):
-                raise refusal([*differences, "it holds other rows than the dataset gives"][0])
+                raise _refusal(folder, [*differences, "it holds other rows than the dataset gives"][0])
             index = PREFIX + digest(assembly.data)
             catalog = assembly.finish(
                 ready, index, lambda: {"contents": keyed.contents_of(walk.files)}

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import jax
@@ -31,7 +31,7 @@ class Catalog:
     Attributes:
         numbers: A pytree like an example, with the number of each column.
         counts: Each column's number of values.
-        shapes: For each column, the shape of all its rows there, or -1s if it has a table.
+        shapes: For each column, the shape of all its rows there, or 0s if it has a table.
         tabled: Whether each column has a table there.
         data: Digests of the data that it was made from.
         inputs: The state of each file and variable that the functions read.
@@ -77,11 +77,17 @@ class Catalog:
             {},
         )
 
+    @classmethod
+    def empty(cls) -> Self:
+        """That of a dataset with no rows, whose columns nobody knows."""
+        none, table = np.zeros(0, np.int64), np.zeros((0, 0), np.int64)
+        return cls([], {}, None, [], none, none, none, table, table, [], none, {}, {})
+
     def encoded(self) -> bytes:
         own = {
             "numbers": _as_json(self.numbers),
             "layouts": list(map(asdict, self.layouts)),
-            "shapes": np.concatenate(self.shapes, axis=1),
+            "shapes": np.concatenate(self.shapes or [self.counts], axis=1),
         }
         return encode({"version": VERSION}, vars(self) | own)
 
@@ -93,12 +99,14 @@ class Catalog:
             if type(version := label["version"]) is int and version > VERSION:
                 problem = f"This cache has version {version}. Upgrade jaxdata."
                 raise DataError(problem, file=file.path)
+            name = file.path.rpartition("/")[2]
+            if not found["names"] and content == cls.empty().encoded():
+                return replace(cls.empty(), name=name)
             layouts = [ColumnType(**each) for each in found["layouts"]]
             shapes = np.split(found["shapes"], np.cumsum([each.rank for each in layouts])[:-1], 1)
             own: dict[str, Any]
             own = {"numbers": _from_json(found["numbers"]), "layouts": layouts, "shapes": shapes}
-            own["name"] = file.path.rpartition("/")[2]
-            (catalog := cls(**found | own))._check()
+            (catalog := cls(**found | own | {"name": name}))._check()
         except DataError:
             raise
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:

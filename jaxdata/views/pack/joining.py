@@ -1,5 +1,6 @@
 """The base of views whose rows are segments of examples, laid end to end."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,6 +28,8 @@ from jaxdata.views.pack.sequences import example_lengths, flatten, misplanned, s
 from jaxdata.views.ragged import blank_of
 from jaxdata.workers.base import Workers
 
+_log = logging.getLogger("jaxdata")
+
 
 class Planned(View):
     """Its rows are as `plan` says."""
@@ -38,6 +41,7 @@ class Planned(View):
     census: Census
     # Lengths from anywhere but the format are checked against the examples as those are read.
     _lengths_are_sure: bool
+    _has_warned = False
 
     def route(self, indices: Indices) -> list[Route]:
         return [_route(self.plan.segments(indices))]
@@ -70,7 +74,19 @@ class Planned(View):
         # A stream needs all of its group until it has done with it.
         fits = request.streams * self._group_bytes <= budget.limit() // 2
         inner.streaming = request.streaming and fits
+        if request.streaming and not (fits or self._has_warned) and self.child.lookahead:
+            self._warn_of_budget(request.streams)
         return inner
+
+    def _warn_of_budget(self, streams: int) -> None:
+        self._has_warned = True
+        if self.child.pieces.blocks.nbytes > budget.limit():
+            _log.warning(
+                "%s: the shuffle has %d runs of rows open at once, which memory does not hold, so "
+                "reading from a bucket will be slow. Raise JAXDATA_READ_CACHE_MIB from %d to %d.",
+                *(self.call, streams, budget.limit() >> 20),
+                (2 * streams * self._group_bytes >> 20) + 1,
+            )
 
     def prefetch(self, request: Request) -> None:
         inner = self._inner(request, segments := self.plan.segments(request.indices))
