@@ -19,12 +19,14 @@ class Pieces:
         scanned: For each file, whether its rows are found by reading it from its start.
         rows: The row at each place, unless that is the row of the same number.
         span_bytes: What a stream must keep at hand, if a piece's rows draw on all of it at once.
+        episode_bytes: The mean size of an episode, whose rows are alike and should be mixed.
     """
 
     blocks: Blocks
     scanned: Array
     rows: Indices | None = None
     span_bytes: int = 0
+    episode_bytes: int = 0
 
     @classmethod
     def of(cls, blocks: Blocks, scanned: bool = False) -> Self:
@@ -41,7 +43,8 @@ class Pieces:
                     rows[at : at + len(part.rows)] = part.rows + at
         blocks = Blocks.join([part.blocks for part in parts])
         scanned = np.concatenate([part.scanned for part in parts])
-        return cls(blocks, scanned, rows, max(part.span_bytes for part in parts))
+        span_bytes = max(part.span_bytes for part in parts)
+        return cls(blocks, scanned, rows, span_bytes, max(part.episode_bytes for part in parts))
 
     def renumbered(self, rows_before: Callable[[Indices], Indices]) -> Self:
         """The pieces of a view that keeps source order."""

@@ -23,6 +23,7 @@ from jaxdata.runtime.lazy import cached_property
 Decision: TypeAlias = dict[str, Any]
 
 _BUFFER_BYTES = 64 << 20
+_MOST_EPISODE_BUFFER_BYTES = 512 << 20
 _MOST_DEFAULT_BUFFER = 1 << 17
 _MOST_SHARD_LANES = 64
 _LEAST_SHARD_BUFFER_A_LANE = 16
@@ -80,8 +81,8 @@ def _shuffled_sources(source: Source) -> Iterator[Source]:
         yield source
 
 
-def _default_buffer(blocks: Blocks) -> int:
-    fitting = _BUFFER_BYTES * int(blocks.starts[-1]) // max(blocks.nbytes, 1)
+def _default_buffer(blocks: Blocks, least_bytes: int = 0) -> int:
+    fitting = max(_BUFFER_BYTES, least_bytes) * int(blocks.starts[-1]) // max(blocks.nbytes, 1)
     return min(fitting, _MOST_DEFAULT_BUFFER) if blocks.nbytes else _MOST_DEFAULT_BUFFER
 
 
@@ -121,7 +122,10 @@ def _stream_shuffle(
         streams = max(streams // lanes, 1) * lanes
     run = 1 if blocks.sequential else _PIECE_BYTES * count // max(blocks.nbytes, 1)
     run = max(min(run, count // (streams * _LEAST_PIECES_A_STREAM)), count // _MOST_PIECES, 1)
-    buffer = max(int(_default_buffer(blocks) * share), _LEAST_BUFFER_A_STREAM * streams)
+    # With less than an episode a stream, all would go through theirs from start to end, in step.
+    episodes = min(streams * pieces.episode_bytes / (share or 1), _MOST_EPISODE_BUFFER_BYTES)
+    buffer = int(_default_buffer(blocks, int(episodes)) * share)
+    buffer = max(buffer, _LEAST_BUFFER_A_STREAM * streams)
     return {
         "kind": "stream",
         "parallelism": lanes,

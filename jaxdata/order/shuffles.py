@@ -22,7 +22,7 @@ class StreamShuffle:
 
     Args:
         buffer_size: How many records are shuffled together, over all lanes. By default, as many as
-            fill 64 MiB.
+            fill 64 MiB, or for steps and windows an episode of each stream, up to 512 MiB.
         parallelism: The number of lanes that the files are dealt to. A host reads only the lanes
             behind its rows, so make it a multiple of the host count that divides the batch size.
             The default is gcd(batch size, 256), or less if the files are fewer.

@@ -245,6 +245,31 @@ def test_steps_that_are_too_large_to_keep_are_streamed():
     assert [each["kind"] for each in kinds] == ["global", "stream"]
 
 
+@pytest.mark.parametrize("kind", ["steps", "table", "mix"])
+def test_a_batch_of_large_data_has_steps_from_all_through_the_episodes(kind):
+    frames = np.broadcast_to(np.uint8(1), (1024, 64, 20_000))
+    steps = jd.from_arrays({"x": frames}).unnest("x", "id")
+    if kind == "table":
+        steps = jd.windows(Frames(), [0], within="id")
+    large = jd.mix([steps, steps], [3, 1]) if kind == "mix" else steps
+    loader = jd.Loader(large, 256, shuffle=True, sharding="host")
+    decided = loader.get_state()["shuffle"]
+    for part in decided.get("parts", [decided]):
+        assert part["buffer_size"] >= 63 * part["streams"]
+    if kind != "mix":
+        assert len(set(loader.indices_at(0) % 64)) > 55
+
+
+class Frames(jd.Dataset):
+    blocks = jd.Blocks.of_files([64] * 1024, [64 * 20_000] * 1024)
+
+    def __len__(self):
+        return 1024 * 64
+
+    def get_batch(self, indices):
+        return {"id": np.asarray(indices) // 64}
+
+
 def test_bad_settings(episodes):
     with pytest.raises(KeyError, match="no column 'step'"):
         episodes.unnest("step")

@@ -172,7 +172,8 @@ class Unnested(View):
         kept = self.store.cache.nbytes
         blocks = replace(beneath.blocks, nbytes=max(beneath.blocks.nbytes, kept))
         span = max(beneath.span_bytes, kept // self.child.size)
-        return replace(beneath, blocks=blocks, span_bytes=span)
+        episode_bytes = blocks.nbytes // self.child.size
+        return replace(beneath, blocks=blocks, span_bytes=span, episode_bytes=episode_bytes)
 
     def select_columns(self, columns: Sequence[str]) -> Source:
         twin, names = self.copied(), selected_names(self.columns, columns)

@@ -123,6 +123,8 @@ class Windows(View):
         beneath = self.pieces_beneath()
         span = max(self.reach) - min(self.reach)
         blocks, rows = beneath.blocks, self.child.size
+        if (episodes := len(self.borders) - 1) > 1:
+            beneath = replace(beneath, episode_bytes=blocks.nbytes // episodes)
         if beneath.rows is not None or not blocks.nbytes:
             return beneath
         cuts, sides = blocks.starts, (min(self.reach) < 0) + (max(self.reach) > 0)
