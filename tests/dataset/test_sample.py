@@ -9,6 +9,7 @@ from web_server import WebServer
 
 import jaxdata as jd
 from jaxdata.order import decision
+from jaxdata.runtime import budget
 
 ROWS = jd.from_arrays({"x": np.arange(60), "y": -np.arange(60)})
 WEIGHTS = np.random.default_rng(0).exponential(size=60) * (np.arange(60) % 7 > 0)
@@ -192,6 +193,9 @@ def open_files(place, ending):
 @pytest.mark.parametrize("ending", ["bin", "parquet"])
 @pytest.mark.parametrize(("is_large", "shuffle"), [(False, True), (True, False), (True, True)])
 def test_an_epoch_fetches_little_more_than_the_data(files, monkeypatch, ending, is_large, shuffle):
+    with budget.lock:  # The caches of earlier tests claim the budget until a whole round passes.
+        budget._end_round()
+        budget._end_round()
     if is_large:
         monkeypatch.setenv("JAXDATA_READ_CACHE_MIB", "12")
         monkeypatch.setattr(decision, "RANDOM_ACCESS_BYTES", 1 << 20)
