@@ -57,3 +57,17 @@ def test_a_token_that_is_too_large_is_named(tmp_path):
     np.save(tmp_path / "x.npy", np.array([1, 2, 1 << 31, 3, 4, 5], np.uint32))
     with pytest.raises(jd.DataError, match="2147483648 does not fit"):
         jd.tokens(tmp_path / "x.npy", 4)[0]
+
+
+def test_a_mapped_row_is_a_copy_from_an_unchanged_file(tmp_path):
+    columns = {"x": np.arange(12.0).reshape(4, 3), "y": np.arange(4, dtype=np.int8)}
+    for name, column in columns.items():
+        np.save(tmp_path / name, column)
+    ds = jd.from_arrays({name: np.load(tmp_path / f"{name}.npy", "r") for name in columns})
+    for name, value in ds[2].items():
+        assert type(value) is type(columns[name][2])
+        np.testing.assert_array_equal(value, columns[name][2], strict=True)
+    assert ds[2]["x"].flags.owndata
+    os.truncate(tmp_path / "x.npy", 0)
+    with pytest.raises(jd.DataError, match="changed"):
+        ds[2]

@@ -74,6 +74,11 @@ class Mapped:
         self.file.check(is_open=True)  # again, for a write during the read
         return rows
 
+    def row(self, index: int) -> Any:
+        row = self.array()[index].copy()
+        self.file.check(is_open=True)
+        return row
+
 
 class Chunked:
     """An array that its library decodes a chunk at a time."""

@@ -156,10 +156,17 @@ class Arrays(ReadsRuns):
         return self._flat[1].unflatten(flats) if flats else None
 
     def example(self, index: int) -> Any:
-        if not self._all_plain:
-            return super().example(index)
         columns, structure = self._flat
+        if not self._all_plain:
+            if not self._all_mapped:
+                return super().example(index)
+            return structure.unflatten([column.row(index) for column in columns])
         return structure.unflatten([c[index].copy() if c.ndim > 1 else c[index] for c in columns])
+
+    @cached_property
+    def _all_mapped(self) -> bool:
+        are_mapped = (isinstance(each, Mapped) and is_plain(each.array()) for each in self._flat[0])
+        return all(are_mapped) and not has_lists(self.tree)
 
     @cached_property
     def spec(self) -> Any:
