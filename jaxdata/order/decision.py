@@ -37,6 +37,7 @@ _PIECE_BYTES = 4 << 20
 _LEAST_PIECES_A_STREAM = 4
 _MOST_PIECES = 1 << 18
 _SPANS_BYTES = 256 << 20
+_SPANS_A_PIECE = 4
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -120,7 +121,9 @@ def _stream_shuffle(
         lanes = asked or math.gcd(batch_size, 1 << wanted.bit_length() - 1)
         streams = min(wanted, _SPANS_BYTES // max(pieces.span_bytes, 1))
         streams = max(streams // lanes, 1) * lanes
-    run = 1 if blocks.sequential else _PIECE_BYTES * count // max(blocks.nbytes, 1)
+    # A piece of packed rows ends inside a block, which the next piece must read again.
+    piece_bytes = _SPANS_A_PIECE * pieces.span_bytes if blocks.sequential else _PIECE_BYTES
+    run = piece_bytes * count // max(blocks.nbytes, 1)
     run = max(min(run, count // (streams * _LEAST_PIECES_A_STREAM)), count // _MOST_PIECES, 1)
     # With less than an episode a stream, all would go through theirs from start to end, in step.
     episodes = min(streams * pieces.episode_bytes / (share or 1), _MOST_EPISODE_BUFFER_BYTES)

@@ -11,6 +11,7 @@ from web_server import S3, WebServer
 import jaxdata as jd
 from jaxdata.core.source import source_of
 from jaxdata.hashing import digest, scramble
+from jaxdata.order import decision
 from jaxdata.views.pack import planning, rules
 
 LENGTH = {"a": 16, ("b", "mask"): 8}
@@ -228,6 +229,27 @@ def test_an_epoch_fetches_a_bucket_once(tmp_path, kind, monkeypatch):
         assert sorted(ids[ids > 0] - 1) == filled(columns)
         assert server.bytes_sent < 1.5 * size
         check_dataset(packed[:20])
+
+
+def test_streams_seldom_fetch_a_row_group_twice(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(decision, "_STREAMS", 2)
+    values = np.arange(12_000 * 512, dtype=np.int32)
+    column = pa.ListArray.from_arrays(np.arange(0, len(values) + 1, 512), values)
+    plain = {"use_dictionary": False, "compression": "none"}
+    pq.write_table(pa.table({"a": column}), path := tmp_path / "a.parquet", 400, **plain)
+
+    def loader(server):
+        packed = jd.pack(jd.parquet(f"{server.url}/a.parquet"), 512, lengths=np.full(12_000, 512))
+        return jd.Loader(packed, 32, shuffle=jd.StreamShuffle(64), sharding="host")
+
+    with WebServer(tmp_path) as server:
+        monkeypatch.setenv("JAXDATA_READ_CACHE_MIB", "20")
+        assert sum(len(batch["a"]) for batch in loader(server)) == 12_000
+        assert server.bytes_sent < 1.5 * path.stat().st_size
+        assert "JAXDATA_READ_CACHE_MIB" not in caplog.text
+        monkeypatch.setenv("JAXDATA_READ_CACHE_MIB", "2")
+        loader(server).batch_at(0)
+        assert "Raise JAXDATA_READ_CACHE_MIB from 2 to 5" in caplog.text
 
 
 def first_fit_rows(sizes, lengths, most, bins):
