@@ -2,14 +2,16 @@
 
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
 from jaxdata.rendering import in_notebook, printable
+
+Result = TypeVar("Result")
 
 _DELAY_SECONDS = 2.0
 _REDRAW_SECONDS = 0.1
@@ -49,6 +51,16 @@ def progress_bar(label: str, total: int | None, unit: str, *, requested: bool = 
         file=sys.stdout if in_notebook() else sys.stderr,  # a notebook paints stderr red
         disable=other_host or not (watched or requested or _in_logs_too.get()),
     )
+
+
+def with_progress(
+    results: Iterable[Result], label: str, sizes: Sequence[int], unit: str
+) -> Iterator[Result]:
+    """The results of some tasks, each of which moves a bar on by its size."""
+    with progress_bar(label, sum(sizes), unit) as bar:
+        for result, size in zip(results, sizes, strict=True):
+            bar.update(size)
+            yield result
 
 
 @functools.cache

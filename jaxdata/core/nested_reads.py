@@ -3,11 +3,16 @@
 Such a read has only indices. It gets its seed and epochs from the request that the code is serving,
 and hands its bad-row marks back. That needs the row which each index is for. A read whose indices
 do not show it is *blind*. If that proves to matter, the code is run again for one row at a time.
+
+A read on another thread cannot find its request. If it draws, it is a *stray*, and is refused.
 """
 
 import functools
+import threading
+from collections import deque
 from collections.abc import Callable
 from contextvars import ContextVar
+from itertools import count
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,11 +20,14 @@ import numpy as np
 from jaxdata.core import blame
 from jaxdata.core.batches import Batch
 from jaxdata.core.collate import scatter
-from jaxdata.core.request import Request
+from jaxdata.core.request import ALL, Request
 from jaxdata.hashing import scramble
 from jaxdata.indices import Array, Indices
+from jaxdata.runtime.report import Report
 
 Result = TypeVar("Result")
+
+_STRAYS_KEPT = 1 << 12
 
 
 class Serving:
@@ -82,6 +90,28 @@ class Serving:
 serving: ContextVar[Serving | None] = ContextVar("serving", default=None)
 
 
+class _Strays:
+    """The latest reads of random datasets that served no request. They may be anybody's."""
+
+    def __init__(self) -> None:
+        self.latest = 0
+        self._numbers = count(1)
+        self._reads = deque[tuple[int, int]](maxlen=_STRAYS_KEPT)
+
+    def note(self, source: Any, indices: Indices) -> None:
+        # A notebook or a training loop may look at a dataset while a loader reads ahead.
+        if threading.current_thread() is not threading.main_thread() and source.random_steps:
+            number = next(self._numbers)
+            self._reads.append((number, hash((id(source), indices.tobytes()))))
+            self.latest = number
+
+    def since(self, latest: int) -> set[int]:
+        return {read for number, read in self._reads.copy() if number > latest}
+
+
+strays = _Strays()
+
+
 def serve(
     owner: Any, work: Callable[[Request], Result], request: Request, *, retry: bool = True
 ) -> list[Result]:
@@ -91,7 +121,10 @@ def serve(
     """
     if len(request) == 1 or not owner._draws_blindly:
         state, marks = Serving(request), len(request.report.substituted)
+        latest = strays.latest
         result = state.run(work)
+        if strays.latest != latest and retry and (request.from_loader or request.kept_by):
+            _refuse_own_strays(owner, work, request, strays.since(latest))
         if not state.reads:
             return [result]
         blind = state.blind_reads()
@@ -104,6 +137,26 @@ def serve(
         del request.report.substituted[marks:]
     rows = (request.take(slice(row, row + 1)) for row in range(len(request) * retry))
     return [serve(owner, work, row)[0] for row in rows]
+
+
+def _refuse_own_strays(
+    owner: Any, work: Callable[[Request], Any], request: Request, suspects: set[int]
+) -> None:
+    """Strays are the code's own if the same ones come each time that it runs."""
+    if owner._makes_no_strays:
+        return
+    for _ in range(2):
+        latest = strays.latest
+        Serving(request.take(ALL, Report())).run(work)
+        suspects &= strays.since(latest)
+        if not suspects:
+            owner._makes_no_strays = True
+            return
+    raise ValueError(
+        f"{owner.describe()} reads a dataset with a random step on a thread of its own, where each "
+        "epoch would get the same draws. Read it on the thread that called, as the loader has "
+        "threads already, or put the random step after this dataset."
+    )
 
 
 def joined(batches: list[Batch], request: Request) -> Batch:

@@ -14,7 +14,7 @@ from jaxdata.core.batches import Batch, adopt, spec_of, spread_rows
 from jaxdata.core.blame import BadRow, Location
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.examples import examples_in
-from jaxdata.core.nested_reads import joined, serve, serving
+from jaxdata.core.nested_reads import joined, serve, serving, strays
 from jaxdata.core.pieces import Pieces
 from jaxdata.core.request import Request
 from jaxdata.errors import DataError
@@ -151,7 +151,8 @@ class Source(ABC):
     # Such code may read other datasets, and may fail on a row without saying which.
     runs_user_code = False
     is_built_in = True
-    _draws_blindly = False
+    # What `serve` has found out about that code.
+    _draws_blindly = _makes_no_strays = False
 
     def __init_subclass__(cls) -> None:
         if not cls.__module__.startswith("jaxdata."):
@@ -195,8 +196,11 @@ class Source(ABC):
 
     def get_directly(self, indices: Indices) -> Batch:
         """`get` for a user, whose code may itself be making rows for a loader."""
-        outer = serving.get()
-        return self.get(outer.request_for(self, indices) if outer else Request.direct(indices))
+        if outer := serving.get():
+            return self.get(outer.request_for(self, indices))
+        if self.may_draw:
+            strays.note(self, indices)
+        return self.get(Request.direct(indices))
 
     def _get_distinct(self, request: Request) -> Batch:
         """Reads each example once, however often a loader repeats it."""
@@ -257,6 +261,16 @@ def tree_of(source: Source) -> Iterator[Source]:
     yield source
     for child in source.children:
         yield from tree_of(child)
+
+
+def first_location(source: Source, index: int) -> Location:
+    """The first of the records that a row is made from."""
+    return source.locations(Request.direct([index]))[0][0]
+
+
+def overrides(source: Source, base: type, *methods: str) -> bool:
+    """Whether the source's class writes any of these methods of `base` anew."""
+    return any(getattr(type(source), name) is not getattr(base, name) for name in methods)
 
 
 def known_spec(source: Source) -> Any:

@@ -13,7 +13,7 @@ from jaxdata.core.collate import scatter
 from jaxdata.core.pieces import Pieces
 from jaxdata.core.request import ALL, Request
 from jaxdata.core.selection import Selection, selected_names
-from jaxdata.core.source import ENDLESS, Origin, Source, source_of
+from jaxdata.core.source import ENDLESS, Origin, Source, first_location, overrides, source_of
 from jaxdata.errors import whole_number
 from jaxdata.hashing import scramble
 from jaxdata.indices import Array, Indices, ranges, starts_of
@@ -80,19 +80,16 @@ class View(Source):
     def child(self) -> Source:
         return self.children[0]
 
-    def _writes(self, *methods: str) -> bool:
-        return any(getattr(type(self), name) is not getattr(View, name) for name in methods)
-
     @cached_property
     def is_rowwise(self) -> bool:
         """Whether its row i comes from row i of its children, all of whose rows it has."""
         is_whole = all(child.size == self.size for child in self.children)
-        return is_whole and not self._writes("route", "parts")
+        return is_whole and not overrides(self, View, "route", "parts")
 
     @cached_property
     def passes_rows(self) -> bool:
         """Whether its rows are the children's, unchanged."""
-        return not self._writes("combine", "read")
+        return not overrides(self, View, "combine", "read")
 
     def parts(self, request: Request) -> Iterable[tuple[Source, Request]]:
         """A child and the request to it, for each route."""
@@ -163,7 +160,7 @@ class View(Source):
         return found
 
     def locate(self, index: int) -> Location:
-        return self.locations(Request.direct([index]))[0][0]
+        return first_location(self, index)
 
     @cached_property
     def mixture(self) -> Any:
@@ -259,7 +256,7 @@ class View(Source):
 
     def pieces_beneath(self) -> Pieces:
         """The children's pieces, in its own rows. `super().pieces` would be cached as its own."""
-        if self._writes("blocks") or not self.size:
+        if overrides(self, View, "blocks") or not self.size:
             return Pieces.of(self.blocks)
         if self.is_rowwise:
             return max((each.pieces for each in self.children), key=lambda p: p.blocks.nbytes)

@@ -12,7 +12,7 @@ from jaxdata.core.blame import Location
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.ranges import RowRanges
 from jaxdata.core.request import Request
-from jaxdata.core.source import Source
+from jaxdata.core.source import Source, overrides
 from jaxdata.errors import whole_number
 from jaxdata.indices import Indices, place_of, runs_at, starts_of
 from jaxdata.rendering import counted
@@ -62,7 +62,7 @@ class ShardedFiles(Source):
         self.size = int(self.file_starts[-1])
         self.compressions = list(compressions or [None] * len(self.files))
         self.sizes = list(sizes or (file.size for file in self.files))
-        self._reads_ranges = self._overrides("byte_ranges") or self._overrides("_ranges")
+        self._reads_ranges = overrides(self, ShardedFiles, "byte_ranges", "_ranges")
         if self._reads_ranges:
             self.reader = self._reader_class(self.files, self.compressions, self.sizes)
             self.lookahead = self.reader.lookahead(self.size)
@@ -81,9 +81,6 @@ class ShardedFiles(Source):
 
     # What follows.
 
-    def _overrides(self, method: str) -> bool:
-        return getattr(type(self), method) is not getattr(ShardedFiles, method)
-
     def _ranges(self, indices: Indices) -> Sequence[Indices]:
         """The file numbers, the offsets and the lengths of these rows."""
         numbers = runs_at(self.file_starts, indices)
@@ -100,7 +97,7 @@ class ShardedFiles(Source):
 
     def read(self, request: Request) -> Batch:
         records = self.records(request)
-        if not self._overrides("decode"):
+        if not overrides(self, ShardedFiles, "decode"):
             return self.decode(records, request)
         with request.report.stage("decode"):
             return self.decode(records, request)
@@ -111,7 +108,7 @@ class ShardedFiles(Source):
 
     @cached_property
     def spec(self) -> Any:
-        return super().spec if self._overrides("decode") or self._overrides("read") else OBJECT_ROW
+        return super().spec if overrides(self, ShardedFiles, "decode", "read") else OBJECT_ROW
 
     @cached_property
     def blocks(self) -> Blocks:

@@ -20,6 +20,14 @@ def zip(columns: Mapping[str, Any]) -> Dataset:
     """Equally long datasets or arrays, side by side: row i is a dict of their rows i.
 
     It has the `classes` of the column "label", or else of the first dataset that has any.
+
+    Args:
+        columns: A dataset, an array or a list for each name.
+
+    Examples:
+        >>> pairs = jd.zip({"text": jd.from_source(["no", "yes"]), "label": np.arange(2)})
+        >>> pairs[1]["text"], int(pairs[1]["label"])
+        ('yes', 1)
     """
     if not (isinstance(columns, Mapping) and columns):
         raise TypeError(

@@ -39,6 +39,12 @@ def tokenize(
             of tokenizers, transformers, tiktoken or SentencePiece.
         column: The column that holds the text. No other is read.
         eod: The id of a token to put after each text.
+
+    Examples:
+        >>> from tokenizers import Tokenizer, models
+        >>> words = Tokenizer(models.WordPiece({"[UNK]": 0, "cat": 1, "##s": 2}))
+        >>> jd.tokenize(jd.from_source(["cats"]), words, eod=0)[0]["tokens"].tolist()
+        [1, 2, 0]
     """
     source = source_of(ds)
     if source.size and isinstance(source.spec, dict):

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jaxdata.progress import progress_bar
+from jaxdata.progress import with_progress
 from jaxdata.rendering import counted
 from jaxdata.storage import manifest
 from jaxdata.storage.atomic import atomic_write
@@ -285,17 +285,12 @@ def _for_each(
 ) -> list[_T]:
     if not files:
         return []
-    results = []
     done = (
         map_on(workers, work, zip(files), len(files))
         if workers
         else manifest.map_files(work, files)
     )
-    with progress_bar("Indexing", sum(file.size for file in files), "B") as bar:
-        for file, result in zip(files, done, strict=True):
-            results.append(result)
-            bar.update(file.size)
-    return results
+    return list(with_progress(done, "Indexing", [file.size for file in files], "B"))
 
 
 def _advise(doing: str, files: Sequence[File]) -> None:

@@ -16,7 +16,7 @@ from jaxdata.core.blocks import Blocks
 from jaxdata.core.examples import examples_in
 from jaxdata.core.nested_reads import serving
 from jaxdata.core.request import Request
-from jaxdata.core.source import ENDLESS, Source, source_of
+from jaxdata.core.source import ENDLESS, Source, first_location, source_of
 from jaxdata.core.view import Select
 from jaxdata.errors import whole_number
 from jaxdata.hashing import derive, permutation
@@ -46,8 +46,15 @@ _ROWS_PER_READ = 64
 class Dataset(ABC):
     """Examples that can be read by index. Immutable and picklable.
 
+    `ds[i]` is an example, `ds[a:b]` is a lazy view, and a `for` loop gives each example in turn.
+
     A subclass writes `__len__` and `get_batch`, which several threads may call at once. It may
     also set `classes` and `blocks`, and override `locate`. `Source` and `View` offer more.
+
+    Examples:
+        >>> ds = jd.from_arrays({"x": np.arange(10)})
+        >>> len(ds[2:5]), int(ds[-1]["x"])
+        (3, 9)
     """
 
     #: The names of the labels, if they have any.
@@ -58,7 +65,11 @@ class Dataset(ABC):
 
     @abstractmethod
     def get_batch(self, indices: Any) -> Batch:
-        """A pytree of numpy arrays with one row for each index."""
+        """Some rows, stacked: a pytree of numpy arrays with one row for each index.
+
+        Args:
+            indices: A flat list or array of integers, in any order. They may repeat.
+        """
 
     @cached_property
     def spec(self) -> Any:
@@ -71,10 +82,15 @@ class Dataset(ABC):
         return Blocks.even(len(self))
 
     def locate(self, index: int) -> Location:
-        """The file and the record behind a row."""
-        request, own = Request.direct([_checked_index(index, len(self))]), _Subclass(self)
-        source, first = own.traced(request)[0]
-        return Location(None, first) if source is own else source.locate(first)
+        """The file and the record behind a row, or the first of those that it is made from.
+
+        Args:
+            index: The row.
+        """
+        source = self._as_source()
+        if isinstance(source, _Subclass) and source.obj is self:  # An override may call this.
+            source.locates_by_reading = True
+        return first_location(source, _checked_index(index, source.size))
 
     def _as_source(self) -> Source:
         return _Subclass(self)
@@ -124,7 +140,11 @@ class Dataset(ABC):
         return _read(source_of(self), np.arange(len(self)))
 
     def subset(self, indices: ArrayLike) -> "Dataset":
-        """The rows at `indices`, in that order."""
+        """Some of the rows, as a lazy view.
+
+        Args:
+            indices: The rows, in the order wanted. They may repeat.
+        """
         source = source_of(self)
         return SourceDataset(Subset(source, _checked_indices(indices, source.size)))
 
@@ -133,8 +153,15 @@ class Dataset(ABC):
     ) -> list["Dataset"]:
         """Random parts that share no row, each in source order.
 
-        `fractions` add up to 1, or are row counts that add up to the length. With `stratify`, the
-        name of a column, which is read now, each part has each of its values in proportion.
+        Args:
+            fractions: The parts' shares, which add up to 1, or their row counts.
+            seed: Decides which rows go where.
+            stratify: A column, which is read now. Each part has each of its values in proportion.
+
+        Examples:
+            >>> train, valid = jd.from_arrays(np.arange(100)).split([0.9, 0.1])
+            >>> len(train), len(valid)
+            (90, 10)
         """
         if draws_rows(source_of(self)):
             raise ValueError(
@@ -157,60 +184,107 @@ class Dataset(ABC):
         return [self.subset(np.sort(part)) for part in parts]
 
     def select(self, *columns: str) -> "Dataset":
-        """Only these columns, or nested ones such as "steps/action". No others are decoded."""
+        """Only some columns. A format decodes no others.
+
+        Args:
+            *columns: Their names. A nested one goes by its full name, such as "steps/action".
+        """
         if not columns or not all(isinstance(name, str) for name in columns):
             raise TypeError(f'select takes names, as in select("image", "label"), not {columns}.')
         return SourceDataset(Select(source_of(self), columns))
 
     def with_classes(self, classes: Sequence[str] | None) -> "Dataset":
-        """The same rows, with these names for the labels. No label changes."""
+        """The same rows, with other names for the labels. No label changes.
+
+        Args:
+            classes: The name of each label, or `None` to drop the names.
+        """
         return SourceDataset(Named(source_of(self), classes))
 
     def encode(self, column: str, classes: Iterable[Any] | None = None) -> "Dataset":
-        """The names in `column` as int32 labels, which are places in the result's `classes`.
+        """A column of names as int32 labels, which are places in the result's `classes`.
 
-        By default those are the column's distinct values, sorted, and it is read now to find them.
+        Args:
+            column: The column of names.
+            classes: The names in the order of their labels. By default the column is read now,
+                and they are its distinct values, sorted.
+
+        Examples:
+            >>> pets = jd.from_arrays({"label": ["dog", "cat", "dog"]}).encode("label")
+            >>> pets.classes, pets.to_numpy()["label"].tolist()
+            (('cat', 'dog'), [1, 0, 1])
         """
         return SourceDataset(encoded(source_of(self), column, classes))
 
     def unnest(self, column: str, id_column: str | None = None) -> "Dataset":
-        """Each element of the sequences in `column` as a row, such as the steps of an episode.
+        """Each element of a column's sequences as a row, such as the steps of an episode.
 
-        `id_column` names a new column, which holds the number of the row that each came from.
+        Args:
+            column: The column of sequences.
+            id_column: Names a new column, which holds the number of the row that each came from.
         """
         return SourceDataset(unnested(source_of(self), column, id_column))
 
     def map(self, fn: Callable[[Any], Any], *, on_error: OnError = "raise") -> "Dataset":
-        """Applies `fn` to each example as it is read.
+        """Applies a function to each example as it is read.
 
-        With `on_error="substitute"`, the first good row stands in for each on which `fn` fails.
-        Trouble with the network, the disk or memory raises all the same.
+        Args:
+            fn: Takes an example, which it may change, and returns the new one.
+            on_error: With "substitute", the first good row stands in for each on which `fn` fails.
+                Trouble with the network, the disk or memory raises all the same.
+
+        Examples:
+            >>> jd.from_source(["1.5", "2"]).map(float).to_numpy().tolist()
+            [1.5, 2.0]
         """
         return SourceDataset(with_map_policy(Map(source_of(self), fn), on_error))
 
     def map_batch(self, fn: Callable[[Any], Any]) -> "Dataset":
-        """Applies `fn` to several rows at a time, as they are read.
+        """Applies a function to several rows at a time, as they are read.
 
         They are not a batch, and may be more or fewer. So each row of the result must depend on
         that row alone, which is spot-checked. Work across rows belongs in the loader's `transform`.
+
+        Args:
+            fn: Takes a pytree of arrays, and returns one with as many rows.
+
+        Examples:
+            >>> jd.from_arrays(np.arange(3)).map_batch(np.square).to_numpy().tolist()
+            [0, 1, 4]
         """
         return SourceDataset(MapBatch(source_of(self), fn))
 
     def random_map(
         self, fn: Callable[[Any, np.random.Generator], Any], *, on_error: OnError = "raise"
     ) -> "Dataset":
-        """Applies `fn(example, rng)`, where `rng` depends on the seed, the epoch and the index.
+        """Applies a function to each example and a random generator of its own.
 
-        `on_error` is as for `map`.
+        Args:
+            fn: Takes an example and a numpy `Generator`, which follows the loader's seed, the
+                epoch and the index. Outside a loader, seed and epoch are 0.
+            on_error: With "substitute", the first good row stands in for each on which `fn` fails.
+                Trouble with the network, the disk or memory raises all the same.
+
+        Examples:
+            >>> noisy = jd.from_arrays(np.zeros(4)).random_map(lambda x, rng: x + rng.normal())
+            >>> bool(noisy[0] == noisy[0] != noisy[1])
+            True
         """
         return SourceDataset(with_map_policy(RandomMap(source_of(self), fn), on_error))
 
     def filter(
         self, predicate: Callable[[Any], Any], *, processes: int = 0, workers: Workers | None = None
     ) -> "Dataset":
-        """The examples that `predicate` accepts, in order. It runs now, once for each example.
+        """The examples that a function accepts, in order. It runs now, so the length is exact.
 
-        `processes` and `workers` are as for a `Loader`.
+        Args:
+            predicate: Takes an example, and returns whether to keep it.
+            processes: How many worker processes do the work. With 0, this process's threads do.
+            workers: Workers on other machines, such as `jd.Ray(8)`, in place of `processes`.
+
+        Examples:
+            >>> jd.from_arrays(np.arange(6)).filter(lambda x: x % 2).to_numpy().tolist()
+            [1, 3, 5]
         """
         return SourceDataset(filtered(source_of(self), predicate, workers_of(processes, workers)))
 
@@ -223,11 +297,22 @@ class Dataset(ABC):
         workers: Workers | None = None,
         storage_options: StorageOptions = None,
     ) -> "Dataset":
-        """The same rows, computed now and kept: in memory, or in the folder or bucket `path`.
+        """The same rows, computed now and kept.
 
-        What is there is used again by any process that has the same data and functions. With
-        `key`, the cache is the folder `path/key`, and only the data is checked. `processes` and
-        `workers` are as for a `Loader`.
+        A cache at a path is used again by any process that has the same data and functions.
+
+        Args:
+            path: A folder, on a disk or in a bucket. Without it the rows are kept in memory.
+            key: Makes the cache the folder `path/key`. Only the data is then checked, so change
+                the key when you change a function.
+            processes: How many worker processes do the work. With 0, this process's threads do.
+            workers: Workers on other machines, such as `jd.Ray(8)`, in place of `processes`.
+            storage_options: Settings for the file system behind a URL.
+
+        Examples:
+            >>> sizes = jd.from_source(["one", "three"]).map(len).cache("caches", key="sizes-v1")
+            >>> sizes.to_numpy().tolist()
+            [3, 5]
         """
         helpers = workers_of(processes, workers)
         return SourceDataset(cached(source_of(self), path, key, helpers, storage_options))
@@ -262,13 +347,18 @@ class SourceDataset(Dataset):
     def blocks(self) -> Blocks:
         return self.source.blocks
 
-    def locate(self, index: int) -> Location:
-        request = Request.direct([_checked_index(index, self.source.size)])
-        return self.source.locations(request)[0][0]
-
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
-    """The rows of each dataset, one dataset after another. All must have the same columns."""
+    """The rows of each dataset, one dataset after another.
+
+    Args:
+        datasets: They have the same columns, and give no label two names.
+
+    Examples:
+        >>> ds = jd.from_arrays(np.arange(4))
+        >>> jd.concat([ds[2:], ds[:2]]).to_numpy().tolist()
+        [2, 3, 0, 1]
+    """
     if isinstance(datasets, Dataset):
         raise TypeError("concat takes a list of datasets, as in concat([first, second]).")
     whole = Concat(with_alike_lists([source_of(dataset) for dataset in datasets]))

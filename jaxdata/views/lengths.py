@@ -112,6 +112,22 @@ def row_lengths(name: str, column: Array) -> Indices:
     return np.fromiter(map(len, column.tolist()), np.int64, len(column))
 
 
+def sequence_lengths(source: Source, request: Request, batch: Batch) -> Indices:
+    """The length of each example in `batch`, which all its columns must agree on."""
+    (first_path, first), *others = (
+        (path, row_lengths(column_name(path), column))
+        for path, column in jax.tree.leaves_with_path(batch)
+    )
+    for path, lengths in others:
+        for row in np.flatnonzero(lengths != first)[:1]:
+            problem = (
+                f"It is {lengths[row]} long, and {column_name(first_path)!r} is {first[row]}. "
+                "pack keeps columns aligned, so an example's columns must be equally long."
+            )
+            raise source.error_at(request, row, problem, column_name(path))
+    return first
+
+
 def knows_lengths(source: Source) -> bool:
     """Of a concat or a mix, only some datasets may know theirs."""
     if isinstance(source, View) and source.derives_lengths:
@@ -161,7 +177,7 @@ def _told(teller: Source | None) -> Array | None:
 def _measured(source: Source, columns: Sequence[str], workers: Workers | None, call: str) -> Array:
     pruned = source if substitutes(source) else Select(source, columns)
     check_fixed(pruned, call)
-    return measured(_Measuring(pruned, columns), workers, call).T
+    return measured(Measuring(pruned, [[name] for name in columns]), workers, call).T
 
 
 def measured(lengths: Source, workers: Workers | None, call: str, shares: bool = False) -> Array:
@@ -175,14 +191,17 @@ def measured(lengths: Source, workers: Workers | None, call: str, shares: bool =
     return np.asarray(found["lengths"])
 
 
-class _Measuring(View):
-    def __init__(self, child: Source, columns: Sequence[str]) -> None:
+class Measuring(View):
+    """Each row's length in each group of columns. Those of a group must be equally long."""
+
+    def __init__(self, child: Source, groups: Sequence[Sequence[str]]) -> None:
         super().__init__([child])
-        self.columns = list(columns)
+        self.groups = list(map(list, groups))
 
     def key(self) -> tuple[Any, ...]:
-        return "lengths-1", self.columns
+        return "lengths-1", self.groups
 
     def combine(self, batches: list[Batch], request: Request) -> Batch:
         found = columns_of(batches[0])
-        return np.stack([row_lengths(name, found[name]) for name in self.columns], axis=1)
+        groups = ({name: found[name] for name in names} for names in self.groups)
+        return np.stack([sequence_lengths(self.child, request, each) for each in groups], axis=1)

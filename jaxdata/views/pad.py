@@ -25,7 +25,15 @@ def pad(ds: Dataset, length: int | Mapping[str, int]) -> Dataset:
     A longer example raises a `DataError` when it is read. Other columns pass through.
 
     Args:
+        ds: Examples that are dicts, or bare arrays, which come out as "tokens".
         length: One length for all ragged columns of numbers, or one for some columns by name.
+            A list or a map does not say which columns are ragged, so 32 of its rows decide.
+            Name a column whose rows may all be equally long there.
+
+    Examples:
+        >>> batch = jd.pad(jd.from_source([{"ids": [7, 8]}, {"ids": [9]}]), 3).to_numpy()
+        >>> batch["ids"].tolist(), batch["ids_length"].tolist()
+        ([[7, 8, 0], [9, 0, 0]], [2, 1])
     """
     source = source_of(ds)
     if isinstance(length, Mapping):

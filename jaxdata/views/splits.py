@@ -61,12 +61,15 @@ class Splits(Mapping[str, Dataset]):
 
     @property
     def train(self) -> Dataset:
+        """The split "train"."""
         return self["train"]
 
     @property
     def valid(self) -> Dataset:
+        """The split "valid", "validation", "val" or "dev"."""
         return self["valid"]
 
     @property
     def test(self) -> Dataset:
+        """The split "test"."""
         return self["test"]

@@ -24,9 +24,9 @@ class Wrapper(Source):
         if not self.locates_by_reading:
             return super().origins(request)
         rows = (request.take(slice(row, row + 1), Report()) for row in range(len(request)))
-        return list(map(self.traced, rows))
+        return list(map(self._traced, rows))
 
-    def traced(self, row: Request) -> list[Origin]:
+    def _traced(self, row: Request) -> list[Origin]:
         state = Serving(row, is_traced=True)
         with suppress(Exception):  # A bad row has a location too.
             state.run(self.read)
@@ -41,4 +41,4 @@ class Wrapper(Source):
         if not (self.size and any(hasattr(type(each), "_as_source") for each in held)):
             return None
         rows = np.unique(np.arange(_ROWS_SAMPLED) * (self.size // _ROWS_SAMPLED or 1) % self.size)
-        return digest([[index for _, index in self.traced(Request.direct([row]))] for row in rows])
+        return digest([[index for _, index in self._traced(Request.direct([row]))] for row in rows])

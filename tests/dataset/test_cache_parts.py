@@ -336,3 +336,15 @@ def test_every_format_keeps_its_parts_when_a_file_is_added(tmp_path, read):
             dataset = read(data if read is jd.parquet else data / "*")
             assert_same(dataset.cache(tmp_path / "caches").to_numpy(), dataset.to_numpy())
             assert len(list(tmp_path.glob("caches/*/part-*"))) == number + 1
+
+
+@pytest.mark.parametrize("place", ["{}", "memory://{}"])
+def test_an_empty_dataset_has_a_cache_that_may_grow(tmp_path, place):
+    path, numbers = place.format(tmp_path / "caches"), jd.from_arrays({"x": np.arange(5)})
+    for folder, key in ((f"{path}/named", None), (path, "v1")):
+        assert len(numbers[:0].cache(folder, key=key)) == 0
+    assert len(jd.load(f"{path}/named")) == len(jd.load(f"{path}/v1")) == 0
+    numbers.cache(path, key="v1")
+    assert_same(jd.load(f"{path}/v1").to_numpy(), numbers.to_numpy())
+    with pytest.raises(ValueError, match="it has 5 rows, and the dataset has 0"):
+        numbers[:0].cache(path, key="v1")

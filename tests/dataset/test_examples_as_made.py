@@ -227,6 +227,13 @@ def test_map_batch_tells_a_list_of_rows_from_a_list_of_columns(rows):
     assert jd.pack(uneven, 36).to_numpy()["x"].sum() == 84
 
 
+def test_a_list_may_have_null_text():
+    rows = [{"n": n, "note": None if n < 5 else "a"} for n in range(8)]
+    for notes in (jd.from_source(rows), jd.from_source(rows).map(same)):
+        assert check_dataset(notes)["note"].tolist() == [row["note"] for row in rows]
+        assert notes.get_batch([0, 1])["note"].tolist() == [None, None]
+
+
 def test_null_text_passes_through_maps(tmp_path):
     rows = [{"n": n, "note": None if n < 5 else "a"} for n in range(8)]
     notes = table(tmp_path, rows).map(same).map(lambda row: row | {"unused": None})

@@ -6,6 +6,7 @@ import multiprocessing
 import threading
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -417,3 +418,35 @@ def test_class_names_are_compared_through_datasets_that_have_none():
 
     with pytest.raises(ValueError, match="Label 0"):
         jd.concat([jd.concat([masks("cat", "dog"), masks()]), masks("dog", "cat")])
+
+
+class Pooled(jd.Dataset):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __len__(self):
+        return len(self.inner)
+
+    def get_batch(self, indices):
+        with ThreadPoolExecutor(2) as pool:
+            return {"x": np.array([row["x"] for row in pool.map(self.inner.__getitem__, indices)])}
+
+
+def test_random_steps_are_not_read_on_a_thread_of_ones_own():
+    assert load(Pooled(numbers())).batch_at(1)["x"].tolist() == list(range(8, 16))
+    pooled = Pooled(numbers().random_map(draw))
+    for call in (lambda: next(iter(load(pooled))), pooled.cache):
+        with pytest.raises(ValueError, match=r"Pooled reads .* on a thread of its own"):
+            call()
+
+
+def test_another_thread_may_read_a_random_dataset_meanwhile():
+    noisy, rows = numbers().random_map(draw), itertools.count()
+
+    def while_another_reads(batch):
+        (other := threading.Thread(target=noisy.__getitem__, args=[next(rows) % 64])).start()
+        other.join()
+        return batch
+
+    expected = load(noisy, seed=1).batch_at(1)
+    assert_same(load(noisy.map_batch(while_another_reads), seed=1).batch_at(1), expected)

@@ -160,7 +160,9 @@ def _keyed(source: Source, folder: Folder, workers: Workers | None) -> tuple[Sto
     with folder.writing(_turn()) as ready:
         if not (catalog := finished()):
             if differences or not assembly.agrees_with(ready):
-                raise _refusal(folder, [*differences, "it holds other rows than the dataset gives"][0])
+                raise _refusal(
+                    folder, [*differences, "it holds other rows than the dataset gives"][0]
+                )
             index = PREFIX + digest(assembly.data)
             catalog = assembly.finish(
                 ready, index, lambda: {"contents": keyed.contents_of(walk.files)}

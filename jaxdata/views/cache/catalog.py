@@ -106,7 +106,8 @@ class Catalog:
             shapes = np.split(found["shapes"], np.cumsum([each.rank for each in layouts])[:-1], 1)
             own: dict[str, Any]
             own = {"numbers": _from_json(found["numbers"]), "layouts": layouts, "shapes": shapes}
-            (catalog := cls(**found | own | {"name": name}))._check()
+            own["name"] = name
+            (catalog := cls(**found | own))._check()
         except DataError:
             raise
         except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:

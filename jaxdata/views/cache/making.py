@@ -14,7 +14,7 @@ from jaxdata.core.nested_reads import serving
 from jaxdata.core.one_pass import MOST_THREADS, Runs, runs_in, tasks_of
 from jaxdata.core.source import Source
 from jaxdata.hashing import digest
-from jaxdata.progress import progress_bar
+from jaxdata.progress import progress_bar, with_progress
 from jaxdata.runtime.limits import usable_cores
 from jaxdata.runtime.locks import Lock
 from jaxdata.runtime.threads import ordered_map
@@ -154,8 +154,8 @@ class Making:
         left, changed_at = -1, began
         while not is_finished():
             missing = self._missing(self._tasks)
-            if left != (left := sum(map(len, missing))):
-                changed_at = time.monotonic()
+            if (count := sum(map(len, missing))) != left:
+                left, changed_at = count, time.monotonic()
             is_late = time.monotonic() - changed_at > patience
             if not left and (is_late or not number):
                 return
@@ -167,18 +167,16 @@ class Making:
 
     def _make(self, tasks: list[dict[str, range]]) -> None:
         rows = [sum(map(len, task.values())) for task in tasks]
-        with progress_bar("Caching", sum(rows), " rows") as bar:
-            if not self._workers:
-                return self._on_threads(tasks, bar)
-            inputs = self._maker.inputs
-            done = map_on(self._workers, self._maker, zip(tasks), len(tasks))
-            with closing(done):
-                for count, (footers, states) in zip(rows, done, strict=False):
-                    if inputs:
-                        inputs.check_same(states)
-                    self.footers |= footers
-                    bar.update(count)
-        return None
+        if not self._workers:
+            with progress_bar("Caching", sum(rows), " rows") as bar:
+                self._on_threads(tasks, bar)
+            return
+        done = map_on(self._workers, self._maker, zip(tasks), len(tasks))
+        with closing(done):
+            for footers, states in with_progress(done, "Caching", rows, " rows"):
+                if self._maker.inputs:
+                    self._maker.inputs.check_same(states)
+                self.footers |= footers
 
     def _on_threads(self, tasks: list[dict[str, range]], bar: Any) -> None:
         stop, inner = threading.Event(), -(-self._helpers // max(len(tasks), 1))

@@ -20,11 +20,11 @@ from jaxdata.core.view import Route, View
 from jaxdata.indices import Array, Indices
 from jaxdata.runtime import budget
 from jaxdata.runtime.lazy import cached_property
-from jaxdata.views.lengths import as_dict
+from jaxdata.views.lengths import as_dict, sequence_lengths
 from jaxdata.views.pack.plan import Plan, Segments
 from jaxdata.views.pack.planning import Census, make_plan
 from jaxdata.views.pack.rules import ROWS_A_GROUP, Rule
-from jaxdata.views.pack.sequences import example_lengths, flatten, misplanned, sequence_lengths
+from jaxdata.views.pack.sequences import example_lengths, flatten, misplanned
 from jaxdata.views.ragged import blank_of
 from jaxdata.workers.base import Workers
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxdata.core.source import Source
 from jaxdata.indices import Indices, runs_at, starts_of
-from jaxdata.progress import progress_bar
+from jaxdata.progress import with_progress
 from jaxdata.runtime.limits import usable_cores
 from jaxdata.runtime.threads import ordered_map
 from jaxdata.views.kept import Home
@@ -32,7 +32,7 @@ class Census(NamedTuple):
     longest: int
     overlong: int
     first_overlong: int
-    # Of any row, once they are planned. Outlines of format 1 may lack it.
+    # Of any row, once they are planned.
     most_segments: int = 0
 
 
@@ -102,12 +102,7 @@ def _outlined(
             if workers
             else ordered_map(lambda task: work(*task), tasks, usable_cores() + WAITING_THREADS)
         )
-        results = []
-        with progress_bar(label, len(tasks), " runs") as bar:
-            for result in done:
-                results.append(result)
-                bar.update(1)
-        return results
+        return list(with_progress(done, label, [1] * len(tasks), " runs"))
 
     spans = list(pairwise([*range(0, size, _EXAMPLES_A_TASK), size]))
     counts, sums = zip(*run("Counting tokens", _count, spans), strict=True)

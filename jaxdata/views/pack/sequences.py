@@ -3,16 +3,15 @@
 from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxdata.core.batches import Batch, column_name
+from jaxdata.core.batches import Batch
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.core.view import View
 from jaxdata.indices import Array, Indices
-from jaxdata.views.lengths import compact, knows_lengths, measured, row_lengths
+from jaxdata.views.lengths import compact, knows_lengths, measured, sequence_lengths
 from jaxdata.views.pack.plan import Lengths
 from jaxdata.views.ragged import end_to_end
 from jaxdata.workers.base import Workers
@@ -67,22 +66,6 @@ class _Measured(View):
 
     def combine(self, batches: list[Batch], request: Request) -> Batch:
         return sequence_lengths(self.child, request, batches[0])
-
-
-def sequence_lengths(source: Source, request: Request, batch: Batch) -> Indices:
-    """The length of each example in `batch`, which all its columns must agree on."""
-    (first_path, first), *others = (
-        (path, row_lengths(column_name(path), column))
-        for path, column in jax.tree.leaves_with_path(batch)
-    )
-    for path, lengths in others:
-        for row in np.flatnonzero(lengths != first)[:1]:
-            problem = (
-                f"It is {lengths[row]} long, and {column_name(first_path)!r} is {first[row]}. "
-                "pack keeps columns aligned, so an example's columns must be equally long."
-            )
-            raise source.error_at(request, row, problem, column_name(path))
-    return first
 
 
 def flatten(column: Array, skips: Indices, counts: Indices, lengths: Indices, like: Array) -> Array:

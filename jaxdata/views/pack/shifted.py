@@ -11,8 +11,7 @@ from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.core.view import View
 from jaxdata.indices import Array, Indices
-from jaxdata.views.lengths import as_dict
-from jaxdata.views.pack.sequences import sequence_lengths
+from jaxdata.views.lengths import as_dict, sequence_lengths
 
 
 class Shifted(View):

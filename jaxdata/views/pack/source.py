@@ -11,7 +11,7 @@ import numpy as np
 from jaxdata.core.batches import Batch
 from jaxdata.core.one_pass import check_fixed
 from jaxdata.core.request import Request
-from jaxdata.core.source import Source, source_of
+from jaxdata.core.source import Source, first_location, source_of
 from jaxdata.errors import one_of, whole_number
 from jaxdata.indices import Array
 from jaxdata.runtime.buffers import empty
@@ -51,6 +51,7 @@ def pack(
     """Whole examples packed into rows, plus `segment_ids` (0 on padding) and `positions`.
 
     Args:
+        ds: Dicts of sequences of numbers, or bare sequences, which come out as "tokens".
         length: The length of a row, for sequences that are equally long within an example. Or a
             length for each column by name, which gets `<column>_segment_ids` and
             `<column>_positions`. Columns that are named together, in a tuple, share the first's.
@@ -64,7 +65,17 @@ def pack(
             over data that does not know its lengths.
         shift: Whether "tokens" becomes "inputs" and "targets", which are a token shorter.
         share_plan: Whether to store a large plan, and measured lengths, beside the data's files.
-        processes, workers: As for a `Loader`. They measure the lengths and make the plan.
+        processes: How many worker processes measure the lengths and make the plan.
+        workers: Workers on other machines, such as `jd.Ray(8)`, in place of `processes`.
+
+    Returns:
+        A dataset that also has `fill`, the share of places that are not padding; `overlong`, the
+        count of longer examples; and `tokens_lost` to truncating or dropping those.
+
+    Examples:
+        >>> row = jd.pack(jd.from_source([[1, 2, 3], [4, 5]]), 6)[0]
+        >>> row["tokens"].tolist(), row["segment_ids"].tolist()
+        ([1, 2, 3, 4, 5, 0], [1, 1, 1, 2, 2, 0])
     """
     source = source_of(ds)
     one_of("overlong", overlong, "error", "split", "truncate", "drop")
@@ -130,7 +141,7 @@ def _check_named(length: Mapping[Any, int], overlong: Overlong, shift: bool) -> 
 
 def _check(source: Source, length: RowLength, overlong: Overlong, census: Census) -> None:
     if census.overlong and overlong == "error":
-        file, record = source.locate(census.first_overlong)
+        file, record = first_location(source, census.first_overlong)
         first = f"example {census.first_overlong}" + f" ({file}, record {record})" * bool(file)
         split = '"split", ' * isinstance(length, int)
         raise ValueError(

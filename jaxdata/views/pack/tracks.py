@@ -11,12 +11,13 @@ from jaxdata.core.batches import TEXT_OR_OBJECT_KINDS, Batch
 from jaxdata.core.blame import BadRow
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
-from jaxdata.core.view import Select, View
+from jaxdata.core.view import Select
 from jaxdata.errors import whole_number
 from jaxdata.indices import Array, Indices, ranges, starts_of
 from jaxdata.runtime.buffers import empty
 from jaxdata.runtime.lazy import cached_property
 from jaxdata.views.lengths import (
+    Measuring,
     columns_of,
     knows_lengths,
     measured,
@@ -28,12 +29,7 @@ from jaxdata.views.pack.pads import pads_of
 from jaxdata.views.pack.plan import Lengths, Segments
 from jaxdata.views.pack.planning import Census, make_plan
 from jaxdata.views.pack.rules import TrackPacking
-from jaxdata.views.pack.sequences import (
-    example_lengths,
-    listed_lengths,
-    misplanned,
-    sequence_lengths,
-)
+from jaxdata.views.pack.sequences import example_lengths, listed_lengths, misplanned
 from jaxdata.views.ragged import blanks_of, end_to_end, padded, places_of, put, read_joined
 from jaxdata.workers.base import Workers
 
@@ -130,7 +126,7 @@ class PackedTracks(Planned):
         lengths, self._lengths_are_sure = _lengths(child, tracks, declared, workers, shares_plan)
         planners = workers if self._lengths_are_sure else None
         self.plan, self.census = make_plan(
-            _Measured(child, tracks), lengths, rule, check, planners, declared is None, shares_plan
+            _measuring(child, tracks), lengths, rule, check, planners, declared is None, shares_plan
         )
         self.most_segments = rule.max_segments or self.census.most_segments
         super().__init__([child], self.plan.group_rows[-1])
@@ -239,7 +235,7 @@ def _lengths(
     """What tells the examples' lengths in each track, and whether that is the format."""
     parts = [Select(source, track.columns) for track in tracks]
     if declared is None and not all(map(knows_lengths, parts)):
-        found = measured(_Measured(source, tracks), workers, "pack", shares)
+        found = measured(_measuring(source, tracks), workers, "pack", shares)
         return partial(listed_lengths, found), False
     given = [declared] * len(tracks)
     if declared is not None and tracks[0].is_named:
@@ -256,20 +252,10 @@ def _side_by_side(tracks: Sequence[Lengths], indices: Indices) -> Indices:
     return np.stack([lengths(indices) for lengths in tracks], axis=1)
 
 
-class _Measured(View):
+def _measuring(source: Source, tracks: Sequence[Track]) -> Source:
     """The examples' lengths in each track."""
-
-    def __init__(self, child: Source, tracks: Sequence[Track]) -> None:
-        self.tracks = [track.columns for track in tracks]
-        names = [name for columns in self.tracks for name in columns]
-        # Scalars cost little, and what the child itself has read may serve the first epoch.
-        has_more = any(leaf.shape for n, leaf in columns_of(child.spec).items() if n not in names)
-        super().__init__([Select(child, names) if has_more and not substitutes(child) else child])
-
-    def key(self) -> tuple[Any, ...]:
-        return "track_lengths-1", self.tracks
-
-    def combine(self, batches: list[Batch], request: Request) -> Batch:
-        found = columns_of(batches[0])
-        tracks = ({name: found[name] for name in columns} for columns in self.tracks)
-        return np.stack([sequence_lengths(self.child, request, each) for each in tracks], axis=1)
+    names = [name for track in tracks for name in track.columns]
+    # Scalars cost little, and what the source itself has read may serve the first epoch.
+    has_more = any(leaf.shape for n, leaf in columns_of(source.spec).items() if n not in names)
+    narrow = Select(source, names) if has_more and not substitutes(source) else source
+    return Measuring(narrow, [track.columns for track in tracks])
