@@ -13,7 +13,12 @@ _NOTE = "jaxdata was reading "
 
 
 class Location(NamedTuple):
-    """Where a row comes from: a file, or `None` for data in memory, and the record's number."""
+    """Where a row comes from.
+
+    Attributes:
+        file: The file's path, or `None` for data in memory.
+        record: The record's number there, from 0.
+    """
 
     file: str | None
     record: int

@@ -33,7 +33,12 @@ class Blocks:
 
     @classmethod
     def of_files(cls, counts: Sequence[int] | Indices, sizes: Sequence[int] | Indices) -> Self:
-        """Cuts files of `counts` rows and `sizes` bytes into blocks of about 256 KiB."""
+        """Cuts files into blocks of about 256 KiB.
+
+        Args:
+            counts: The rows in each file.
+            sizes: The bytes of each file.
+        """
         if len(counts) != len(sizes):
             raise ValueError(f"There are {len(counts)} counts, but {len(sizes)} sizes.")
         file_starts = starts_of(counts)
@@ -45,13 +50,21 @@ class Blocks:
 
     @classmethod
     def even(cls, rows: int) -> Self:
-        """Stands in for the blocks of a dataset that declares none."""
+        """Stands in for the blocks of a dataset that declares none.
+
+        Args:
+            rows: Its number of rows.
+        """
         starts = np.arange(0, rows, max(256, rows // _MOST_EVEN_BLOCKS))
         return cls(np.append(starts, rows), np.array([0, rows]))
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
-        """The blocks of datasets that follow one another."""
+        """The blocks of datasets that follow one another.
+
+        Args:
+            parts: Those of each dataset.
+        """
         offsets = starts_of([part.starts[-1] for part in parts])
         placed = list(zip(parts, offsets[:-1], strict=True))
         return cls(

@@ -34,10 +34,23 @@ Origin: TypeAlias = tuple["Source", int]
 class Source(ABC):
     """Rows that can be read by index. Immutable, picklable and safe to read from many threads.
 
-    A subclass sets `size`, and writes `read` and `key`. The other members of the first two groups
-    are optional. `jd.from_source` makes a `Dataset` of it.
+    A subclass sets `size`, and writes `read` and `key`. All else is optional. `jd.from_source`
+    makes a `Dataset` of it.
+
+    Examples:
+        >>> class Epochs(jd.Source):
+        ...     size = 4
+        ...
+        ...     def key(self):
+        ...         return ("epochs-1",)
+        ...
+        ...     def read(self, request):
+        ...         return {"index": request.indices, "epoch": request.epochs}
+        >>> jd.from_source(Epochs()).get_batch([3, 1])["index"].tolist()
+        [3, 1]
     """
 
+    #: The number of rows.
     size: int
 
     @abstractmethod
@@ -46,6 +59,9 @@ class Source(ABC):
 
         It raises `BadRow` for a bad record. A built-in source hands its arrays over, so no column,
         batch or dataset may share their memory. Those of a user's source are copied.
+
+        Args:
+            request: The rows, with their epochs and the seed.
         """
 
     @abstractmethod
@@ -57,7 +73,9 @@ class Source(ABC):
 
     # Optional.
 
+    #: The names of the labels, if they have any.
     classes: tuple[str, ...] | None = None
+    #: The files that it reads, by which caches and saved states know its data.
     files: Sequence[File] = ()
     #: How many rows ahead of `read` a loader should call `prefetch`.
     lookahead = 0
@@ -65,7 +83,11 @@ class Source(ABC):
     random = False
 
     def prefetch(self, request: Request) -> None:  # noqa: B027
-        """Says that these rows will be read soon. Never waits for them, and never fails on them."""
+        """Says that some rows will be read soon. Never waits for them, and never fails on them.
+
+        Args:
+            request: Those rows.
+        """
 
     @cached_property
     def blocks(self) -> Blocks:
@@ -73,11 +95,19 @@ class Source(ABC):
         return Blocks.even(self.size)
 
     def locate(self, index: int) -> Location:
-        """The file and the record behind a row."""
+        """The file and the record behind a row.
+
+        Args:
+            index: The row.
+        """
         return Location(None, index)
 
     def select_columns(self, columns: Sequence[str]) -> "Source":
-        """The same rows, free to leave out every top-level column but these."""
+        """The same rows, free to leave out columns that nobody needs.
+
+        Args:
+            columns: The top-level columns that must stay.
+        """
         return self
 
     @cached_property
@@ -174,7 +204,11 @@ class Source(ABC):
         return self.random or self.runs_user_code
 
     def generators(self, request: Request) -> Iterator[np.random.Generator]:
-        """A numpy generator for each row, which follows the seed, the epoch and the row."""
+        """A numpy generator for each row, which follows the seed, the epoch and the row.
+
+        Args:
+            request: The request that `read` was given.
+        """
         if not self.random:
             raise TypeError(f"{self.describe()} draws random numbers, so set random = True on it.")
         return request.generators(self.ordinal)

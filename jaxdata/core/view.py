@@ -46,6 +46,16 @@ class View(Source):
     Args:
         children: The datasets that it reads.
         size: Its number of rows. By default, the first child's.
+
+    Examples:
+        >>> class Twice(jd.View):
+        ...     def key(self):
+        ...         return ("twice-1",)
+        ...
+        ...     def route(self, indices):
+        ...         return [jd.Route(indices // 2)]
+        >>> jd.from_source(Twice([jd.from_arrays(np.arange(2))], size=4)).to_numpy().tolist()
+        [0, 0, 1, 1]
     """
 
     #: Whether a child's row may serve several times. Each use then gets draws of its own.
@@ -63,15 +73,28 @@ class View(Source):
         self.ordinal = max(each.random_steps for each in self.children)
 
     def route(self, indices: Indices) -> Iterable[Route]:
-        """What these rows are made from. By default row i comes from row i of each child."""
+        """What some rows are made from. By default row i comes from row i of each child.
+
+        Args:
+            indices: The view's own rows.
+        """
         return [Route(indices, ALL, number) for number in range(len(self.children))]
 
     def combine(self, batches: list[Batch], request: Request) -> Batch:
-        """The rows, from a batch for each route. Without this, the children's rows pass through."""
+        """Makes the view's rows from the children's. Without it, those pass through.
+
+        Args:
+            batches: The rows of each route that has any.
+            request: The request for the view's own rows.
+        """
         raise NotImplementedError
 
     def needed_columns(self, columns: Sequence[str]) -> Sequence[str] | None:
-        """The children's columns from which these are made, or `None` for all."""
+        """The children's columns from which some of the view's are made, or `None` for all.
+
+        Args:
+            columns: The view's top-level columns that `select` has kept.
+        """
         return columns if self.passes_rows else None
 
     # What follows.

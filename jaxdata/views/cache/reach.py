@@ -27,6 +27,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata.core.batches import loaded_class
 from jaxdata.core.source import Source, source_of
 from jaxdata.views.cache.bytecode import (
     LOOKUP,
@@ -126,7 +127,9 @@ class Walk(DataWalk):
     def _object(self, value: Any) -> Tree:
         kind = type(value)
         # A JSON scanner repeats the settings of the decoder that holds it.
-        if isinstance(value, (*_INERT, _loaded("tqdm", "tqdm"), _loaded("_json", "make_scanner"))):
+        if isinstance(
+            value, (*_INERT, loaded_class("tqdm", "tqdm"), loaded_class("_json", "make_scanner"))
+        ):
             return "inert"
         if any(value is each for each in _DYNAMIC):
             return undigestable(value, f"{value.__name__}(), which can run any code")
@@ -241,21 +244,26 @@ class Walk(DataWalk):
             return self._file(name, kind) if value.closed or value.readable() else "an output"
         if value is sys.stdout or value is sys.stderr:
             return "an output"
-        if isinstance(value, _loaded("absl.flags", "FlagValues")):
+        if isinstance(value, loaded_class("absl.flags", "FlagValues")):
             return value.flag_values_dict()
-        if isinstance(value, _loaded("torch", "Tensor")):
+        if isinstance(value, loaded_class("torch", "Tensor")):
             flat = value.detach().cpu().contiguous().reshape(-1).view(sys.modules["torch"].uint8)
             return str(value.dtype), tuple(value.shape), flat.numpy()
         if isinstance(value, np.lib.npyio.NpzFile) and value.zip:
             return value.zip.fp
-        if isinstance(value, _loaded("h5py", "HLObject")) and os.path.isfile(value.file.filename):
+        if isinstance(value, loaded_class("h5py", "HLObject")) and os.path.isfile(
+            value.file.filename
+        ):
             return self._file(value.file.filename, value.name)
-        if isinstance(value, (_loaded("zarr", "Array"), _loaded("zarr", "Group"))):
+        if isinstance(value, (loaded_class("zarr", "Array"), loaded_class("zarr", "Group"))):
             if hasattr(value.store, "root"):
                 self.stores.add(str(Path(value.store.root, value.path)))
             elif hasattr(value.store, "fs") or hasattr(value.store, "store"):
                 raise TypeError("its chunks are not on a disk")
-        if isinstance(value, _loaded("tensorstore", "TensorStore")) and value.kvstore is not None:
+        if (
+            isinstance(value, loaded_class("tensorstore", "TensorStore"))
+            and value.kvstore is not None
+        ):
             if value.kvstore.spec().to_json()["driver"] != "file":
                 raise TypeError("its chunks are not on a disk")
             self.stores.add(value.kvstore.path)
@@ -332,8 +340,3 @@ def _is_exported(value: Any) -> bool:
     module = sys.modules.get(getattr(value, "__module__", None) or owner)
     found = getattr(module, getattr(value, "__name__", ""), None)
     return module is not None and is_library(module) and found is value
-
-
-def _loaded(module: str, name: str) -> Any:
-    """Another library's class. It has no instances before its import, so `()` then stands in."""
-    return getattr(sys.modules.get(module), name, ())

@@ -7,19 +7,19 @@ from jaxdata.runtime.jit import kernel
 
 
 @kernel
-def best_fit(sizes: Indices, run_starts: Indices, length: int, rows: Indices) -> None:
-    """Gives each piece a row, longest piece first, each to the fullest row that has room.
+def best_fit(sizes: Indices, group_starts: Indices, length: int, rows: Indices) -> None:
+    """Gives each segment a row, longest segment first, each to the fullest row that has room.
 
-    Only pieces of one run share rows. Rows are numbered in the order of their first pieces.
+    Only segments of one group share rows. Rows are numbered in the order of their first segments.
     """
-    longest_run = np.max(run_starts[1:] - run_starts[:-1])
-    # The run's rows, by rising room.
-    rooms = np.empty(longest_run, np.int64)
-    names = np.empty(longest_run, np.int64)
-    numbers = np.empty(longest_run, np.int64)
+    largest_group = np.max(group_starts[1:] - group_starts[:-1])
+    # The group's rows, by rising room.
+    rooms = np.empty(largest_group, np.int64)
+    names = np.empty(largest_group, np.int64)
+    numbers = np.empty(largest_group, np.int64)
     total = 0
-    for run in range(len(run_starts) - 1):
-        start, stop = run_starts[run], run_starts[run + 1]
+    for group in range(len(group_starts) - 1):
+        start, stop = group_starts[group], group_starts[group + 1]
         count = 0
         for offset in np.argsort(-sizes[start:stop], kind="mergesort"):
             size = sizes[start + offset]
@@ -34,11 +34,11 @@ def best_fit(sizes: Indices, run_starts: Indices, length: int, rows: Indices) ->
             rooms[place], names[place] = room, name
             rows[start + offset] = name
         numbers[:count] = -1
-        for piece in range(start, stop):
-            if numbers[rows[piece]] < 0:
-                numbers[rows[piece]] = total
+        for segment in range(start, stop):
+            if numbers[rows[segment]] < 0:
+                numbers[rows[segment]] = total
                 total += 1
-            rows[piece] = numbers[rows[piece]]
+            rows[segment] = numbers[rows[segment]]
 
 
 @kernel
@@ -54,18 +54,18 @@ def lay_out(flat: Array, fills: Indices, pad: Array, out: Array) -> None:
 
 
 @kernel
-def number_segments(pieces: Indices, sizes: Indices, segment_ids: Array, positions: Array) -> None:
-    """Numbers the `pieces[row]` pieces of each row from 1, and the places in each from 0."""
-    piece = 0
-    for row in range(len(pieces)):
+def number_segments(counts: Indices, sizes: Indices, segment_ids: Array, positions: Array) -> None:
+    """Numbers the `counts[row]` segments of each row from 1, and the places in each from 0."""
+    segment = 0
+    for row in range(len(counts)):
         start = 0
-        for segment in range(1, pieces[row] + 1):
-            stop = start + sizes[piece]
-            segment_ids[row, start:stop] = segment
+        for number in range(1, counts[row] + 1):
+            stop = start + sizes[segment]
+            segment_ids[row, start:stop] = number
             places = positions[row, start:stop]
             for place in range(len(places)):
                 places[place] = place
             start = stop
-            piece += 1
+            segment += 1
         segment_ids[row, start:] = 0
         positions[row, start:] = 0

@@ -55,8 +55,8 @@ def pack(
         length: The length of a row, for sequences that are equally long within an example. Or a
             length for each column by name, which gets `<column>_segment_ids` and
             `<column>_positions`. Columns that are named together, in a tuple, share the first's.
-        max_segments: The most examples in a row. With it, or with a length for each column, an
-            example's other numbers become one value a segment.
+        max_segments: The most examples in a row. With it, with `seed`, or with a length for each
+            column, an example's other numbers become one value a segment.
         seed: Shuffles which of the examples that lie near each other share a row.
         overlong: What becomes of a longer example: "error", "split", "truncate" or "drop".
         pad: What fills the rest of a row: one number, or a number for some columns by name.
