@@ -219,9 +219,18 @@ class Dataset(ABC):
     def unnest(self, column: str, id_column: str | None = None) -> "Dataset":
         """Each element of a column's sequences as a row, such as the steps of an episode.
 
+        Columns keep their names and lose their first axis. All other columns are repeated.
+
         Args:
-            column: The column of sequences.
+            column: A column of sequences, or a dict of such that are equally long in each row.
             id_column: Names a new column, which holds the number of the row that each came from.
+                `jd.windows` takes it as `within`.
+
+        Examples:
+            >>> episodes = jd.from_arrays({"reward": [[1, 2], [3]], "task": [7, 8]})
+            >>> steps = episodes.unnest("reward", id_column="episode").to_numpy()
+            >>> [steps[name].tolist() for name in ("reward", "task", "episode")]
+            [[1, 2, 3], [7, 7, 8], [0, 0, 1]]
         """
         return SourceDataset(unnested(source_of(self), column, id_column))
 

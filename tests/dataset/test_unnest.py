@@ -63,9 +63,9 @@ def work(monkeypatch):
     counts = {"parsed": 0, "steps/image": 0, "steps/depth": 0}
     parse, from_bytes = Parser.parse, FeatureColumn.from_bytes
 
-    def counted_parse(self, records):
+    def counted_parse(self, records, *more):
         counts["parsed"] += len(records.starts)
-        return parse(self, records)
+        return parse(self, records, *more)
 
     def counted_decode(self, values):
         counts[self.key] += len(values)
@@ -247,11 +247,12 @@ def test_steps_that_are_too_large_to_keep_are_streamed():
 
 @pytest.mark.parametrize("kind", ["steps", "table", "mix"])
 def test_a_batch_of_large_data_has_steps_from_all_through_the_episodes(kind):
-    frames = np.broadcast_to(np.uint8(1), (1024, 64, 20_000))
-    steps = jd.from_arrays({"x": frames}).unnest("x", "id")
+    frames = np.broadcast_to(np.uint8(1), (4, 64, 20_000))
+    large = jd.concat([jd.from_arrays({"x": frames}).unnest("x")] * 256)
     if kind == "table":
-        steps = jd.windows(Frames(), [0], within="id")
-    large = jd.mix([steps, steps], [3, 1]) if kind == "mix" else steps
+        large = jd.windows(Frames(), [0], within="id")
+    if kind == "mix":
+        large = jd.mix([large, large], [3, 1])
     loader = jd.Loader(large, 256, shuffle=True, sharding="host")
     decided = loader.get_state()["shuffle"]
     for part in decided.get("parts", [decided]):
@@ -270,6 +271,19 @@ class Frames(jd.Dataset):
         return {"id": np.asarray(indices) // 64}
 
 
+def test_no_window_crosses_from_one_dataset_of_a_concat_to_the_next():
+    parts = [[[1, 2]], [[3, 4], [5, 6]]]
+    steps = [jd.from_arrays({"x": np.array(x, int)}).unnest("x", "id") for x in parts]
+    windows = jd.windows(jd.concat([steps[0], steps[1][:0], steps[1]]), [0, 1], within="id")
+    assert windows.to_numpy()["x"].tolist() == [[1, 2], [3, 4], [5, 6]]
+
+
+def test_a_repeated_column_may_vary_in_shape():
+    episodes = jd.from_source([{"x": np.ones(n), "goal": np.arange(n)} for n in (1, 2)])
+    goals = episodes.unnest("x").to_numpy()["goal"]
+    assert [goal.tolist() for goal in goals] == [[0], [0, 1], [0, 1]]
+
+
 def test_bad_settings(episodes):
     with pytest.raises(KeyError, match="no column 'step'"):
         episodes.unnest("step")
@@ -283,6 +297,8 @@ def test_bad_settings(episodes):
         episodes.unnest("steps", "goal")
     with pytest.raises(ValueError, match="random step after unnest"):
         episodes.random_map(lambda row, rng: row).unnest("steps")
+    with pytest.raises(ValueError, match="padding would count as steps"):
+        jd.pad(jd.from_arrays({"x": [[1], [2, 3]]}), 2).unnest("x")
     assert len(episodes.subset([1, 5]).unnest("steps")) == 0
 
 

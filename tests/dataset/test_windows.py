@@ -244,6 +244,7 @@ def test_a_state_refuses_other_windows():
         ([], {}, "one or more integers"),
         ({}, {}, "must name columns"),
         ([0.5], {}, "must be an integer, not 0.5"),
+        ([2**63 - 1], {"edge": "repeat"}, "must be at most"),
         ({"x": [0]}, {}, "no column 'x'"),
         ([0], {"within": "steps"}, "'steps' is several columns"),
         ([0], {"within": "run"}, "no column 'run'"),
@@ -257,8 +258,15 @@ def test_bad_settings(offsets, settings, message):
 
 
 def test_datasets_that_have_no_windows():
-    with pytest.raises(ValueError, match="before you mix"):
-        jd.windows(jd.mix([table(), table()], [1, 1]), [0, 1])
+    mix, sample = jd.mix([table(), table()], [1, 1]), jd.sample(table(), np.ones(40))
+    for drawn in (mix, mix[:9].map(dict), sample, jd.concat([table(), sample])):
+        with pytest.raises(ValueError, match="before you mix or sample"):
+            jd.windows(drawn, [0, 1], within="episode")
+    for changing, within in ((table().random_map(noisy), "noise"), (Hiding(sample), "episode")):
+        with pytest.raises(ValueError, match="changes from epoch to epoch"):
+            jd.windows(changing, [0], within=within)
+    with pytest.raises(TypeError, match="'x' is ragged"):
+        jd.windows(jd.from_arrays({"x": [[1], [1, 2]]}), [0], within="x")
     with pytest.raises(TypeError, match="examples that are dicts"):
         jd.windows(jd.from_arrays(np.arange(4)), [0, 1], edge="repeat")
     with pytest.raises(ValueError, match="adds 'x_mask'"):

@@ -280,3 +280,20 @@ def test_what_cannot_be_inferred():
             dataset(records, "infer")
     with pytest.raises(TypeError, match="Leave out features="):
         infer_features(dataset([example({"x": 1})], "infer"))
+
+
+@pytest.mark.parametrize("key", ["token_id", "token_idss", "Token/IDs", "tokne_ids", "tokenids"])
+@pytest.mark.parametrize("feature", [F.VarLen("int32"), F.Fixed(2, "int32", default=0)])
+def test_a_misspelt_key_that_may_be_absent_is_an_error(key, feature):
+    records = [example({"token_ids": [1, 2]})] * 3
+    with pytest.raises(ValueError, match="pass key='token_ids'"):
+        dataset(records, {key: feature})[1]
+    assert dataset(records, {key: feature, "token_ids": feature}).select(key)[1][key].sum() == 0
+
+
+def test_an_absent_list_is_empty_and_warns_if_no_record_has_it(caplog):
+    records = [example({"image_0": [1], "xmin": [1]}), example({"rare": [2]})]
+    assert dataset(records, {"rare": F.VarLen("int32")})[0]["rare"].size == 0 and not caplog.text
+    rows = dataset(records, dict.fromkeys(["image_1", "image_01", "ymin"], F.VarLen("int32")))
+    assert not any(column.size for row in (rows[0], rows[1]) for column in row.values())
+    assert caplog.text.count("so its rows are empty") == 3

@@ -1,5 +1,6 @@
 """Says why a record does not fit a feature, and which feature it would fit."""
 
+import re
 from dataclasses import replace
 
 from jaxdata import features as F
@@ -57,3 +58,15 @@ def _count_advice(column: FeatureColumn, count: int) -> str:
     element = column.element
     any_length = F.VarLen(element.dtype if isinstance(element, F.Fixed) else "bytes")
     return f"which does not fit {feature}. Use {any_length} if lengths vary."
+
+
+def is_misspelling(key: str, stored: str) -> bool:
+    """Whether they differ by case, punctuation, or a letter more or less, or two that are swapped.
+
+    One letter or digit for another does not count: "xmin" and "image_1" have such siblings.
+    """
+    short, long = sorted((re.sub(r"[\W_]", "", each).casefold() for each in (key, stored)), key=len)
+    letters = [at for at, letter in enumerate(long) if letter.isalpha()]
+    dropped = [long[:at] + long[at + 1 :] for at in letters]
+    swapped = [long[:at] + long[at : at + 2][::-1] + long[at + 2 :] for at in letters]
+    return short in (long, *dropped, *swapped)

@@ -67,12 +67,8 @@ class FeatureColumn:
         """This column's part of a `codes.COLUMN`."""
         low, high = _INT64.min, _INT64.max
         if self.kind == INTS and self.dtype.itemsize < 8:
-            limits = (
-                (0, 1)
-                if self.dtype == bool
-                else (np.iinfo(self.dtype).min, np.iinfo(self.dtype).max)
-            )
-            low, high = limits
+            low = 0 if self.dtype == bool else np.iinfo(self.dtype).min
+            high = 1 if self.dtype == bool else np.iinfo(self.dtype).max
         least = most = kept = int(self.group > 0)
         if self.repeated:
             shape, dtype = F.row_type(self.element)

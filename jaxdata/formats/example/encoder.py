@@ -9,25 +9,25 @@ from jaxdata.formats.example.codes import ABSENT, BYTES, FLOATS, INTS
 from jaxdata.indices import Array, Indices, starts_of
 
 
-class Pieces(NamedTuple):
+class ByteStrings(NamedTuple):
     """Strings of bytes, back to back: piece i is `data[bounds[i]:bounds[i + 1]]`."""
 
     data: Array
     bounds: Indices
 
 
-def pieces_of(values: Sequence[Any] | Array) -> Pieces:
+def pieces_of(values: Sequence[Any] | Array) -> ByteStrings:
     """Bytes as they are, and text as UTF-8."""
     encoded = [value.encode() if isinstance(value, str) else value for value in values]
     joined = np.frombuffer(bytearray().join(encoded), np.uint8)
-    return Pieces(joined, starts_of([len(value) for value in encoded]))
+    return ByteStrings(joined, starts_of([len(value) for value in encoded]))
 
 
 def are_strings(values: Array) -> bool:
     return values.dtype == object and all(isinstance(value, bytes | str) for value in values.flat)
 
 
-def encode(columns: dict[str, Array], raw: Container[str]) -> tuple[Pieces, dict[str, int]]:
+def encode(columns: dict[str, Array], raw: Container[str]) -> tuple[ByteStrings, dict[str, int]]:
     """An Example for each row, and the kind of list that each column became."""
     from jaxdata.formats.example.encoder_kernels import interleave
 
@@ -45,17 +45,17 @@ def encode(columns: dict[str, Array], raw: Container[str]) -> tuple[Pieces, dict
     features, cursors = np.empty(bounds[-1], np.uint8), bounds[:-1].copy()
     for entry in entries:
         interleave(*entry, features, cursors)
-    return _field(1, Pieces(features, bounds)), kinds
+    return _field(1, ByteStrings(features, bounds)), kinds
 
 
-def _field(number: int, pieces: Pieces, after: bytes = b"") -> Pieces:
+def _field(number: int, pieces: ByteStrings, after: bytes = b"") -> ByteStrings:
     """Each piece as the value of a length-delimited field."""
     from jaxdata.formats.example.encoder_kernels import delimit
 
-    return Pieces(*delimit(np.array([*after, number << 3 | 2], np.uint8), *pieces))
+    return ByteStrings(*delimit(np.array([*after, number << 3 | 2], np.uint8), *pieces))
 
 
-def _lists(column: Array, raw: bool) -> tuple[int, Pieces]:
+def _lists(column: Array, raw: bool) -> tuple[int, ByteStrings]:
     """The kind of list, and each row as the content of such a list."""
     from jaxdata.formats.example.encoder_kernels import varints
 
@@ -64,21 +64,21 @@ def _lists(column: Array, raw: bool) -> tuple[int, Pieces]:
         if not are_strings(values):
             raise TypeError("an Example holds lists of numbers or strings, and no other objects.")
         data, value_bounds = _field(1, pieces_of(values))
-        return BYTES, Pieces(data, value_bounds[bounds])
+        return BYTES, ByteStrings(data, value_bounds[bounds])
     has_axes = column.ndim > 1 or column.dtype == object
     if raw or (values.dtype == np.uint8 and has_axes):
-        return BYTES, _field(1, Pieces(values.view(np.uint8), bounds * values.itemsize))
+        return BYTES, _field(1, ByteStrings(values.view(np.uint8), bounds * values.itemsize))
     if not len(values) and values.dtype == float:  # numpy's guess for an empty Python list
-        return ABSENT, Pieces(np.empty(0, np.uint8), bounds)
+        return ABSENT, ByteStrings(np.empty(0, np.uint8), bounds)
     if values.dtype.kind in "biu":
-        return INTS, _field(1, Pieces(*varints(values.astype(np.int64), bounds)))
+        return INTS, _field(1, ByteStrings(*varints(values.astype(np.int64), bounds)))
     if not np.can_cast(values.dtype, np.float64, "same_kind"):
         raise TypeError(f"an Example has no lists of {values.dtype}. Name the column in raw=.")
     with np.errstate(over="ignore"):
         floats = values.astype(np.float32, copy=False)
     if values.itemsize > 4 and np.any(np.isinf(floats) & np.isfinite(values)):
         raise ValueError("a value is too large for float32. Name the column in raw=.")
-    return FLOATS, _field(1, Pieces(floats.view(np.uint8), bounds * 4))
+    return FLOATS, _field(1, ByteStrings(floats.view(np.uint8), bounds * 4))
 
 
 def _flattened(column: Array) -> tuple[Array, Indices]:

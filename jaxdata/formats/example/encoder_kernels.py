@@ -1,4 +1,4 @@
-"""The compiled loops that write protobuf. Each takes and gives `encoder.Pieces`."""
+"""The compiled loops that write protobuf. Each takes and gives `encoder.ByteStrings`."""
 
 from typing import Any
 

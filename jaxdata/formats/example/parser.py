@@ -1,6 +1,6 @@
 """Turns a run of serialized Examples into columns."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -76,8 +76,10 @@ class Parser:
             self.keys[number] = section, start, len(names)
         self.key_names = np.frombuffer(names + bytes(8), np.uint8).copy()
 
-    def parse(self, records: Records) -> list[Parts]:
-        """Each column's arrays. Raises `BadRow`."""
+    def parse(
+        self, records: Records, on_absent: Callable[[FeatureColumn], None] | None = None
+    ) -> list[Parts]:
+        """Each column's arrays, or `BadRow`. `on_absent` gets each that all the records lack."""
         rows = len(records.starts)
         stored: list[Any] = [
             None if c.ragged else empty((rows, *c.row_shape), c.dtype) for c in self.columns
@@ -98,6 +100,8 @@ class Parser:
             for column, values, count, absent in zip(
                 self.columns, stored, counts, absences, strict=True
             ):
+                if on_absent and absent == rows:
+                    on_absent(column)
                 if column.repeated:
                     results.append(
                         self._lists(column, column.repeated, values, count, records.data)

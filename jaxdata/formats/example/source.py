@@ -1,6 +1,8 @@
 """The source that reads record files as Examples."""
 
+import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal, TypeAlias
 
 import jax
@@ -13,6 +15,7 @@ from jaxdata.core.request import Request
 from jaxdata.core.selection import is_selected
 from jaxdata.core.source import Source, source_of
 from jaxdata.errors import DataError
+from jaxdata.formats.example.advice import is_misspelling
 from jaxdata.formats.example.columns import FeatureColumn
 from jaxdata.formats.example.inference import Survey
 from jaxdata.formats.example.parser import Mismatch, Parser
@@ -20,12 +23,13 @@ from jaxdata.formats.sharded import ShardedFiles
 from jaxdata.runtime.lazy import cached_property
 from jaxdata.storage.range_reader import Records
 from jaxdata.views.dataset import Dataset
-from jaxdata.views.unnest.deferred import Decoder, DecodesSequences
+from jaxdata.views.unnest.deferred import Decoder, DecodesSequences, Path
 
 FeaturesSetting: TypeAlias = F.Features | Literal["infer"] | None
-Path: TypeAlias = tuple[str, ...]
 
 _MOST_KEYS_SHOWN = 30
+
+_log = logging.getLogger("jaxdata")
 
 
 def parsed(files: ShardedFiles, features: FeaturesSetting) -> Source:
@@ -39,7 +43,16 @@ def parsed(files: ShardedFiles, features: FeaturesSetting) -> Source:
 
 
 def infer_features(dataset: Dataset) -> dict[str, F.Feature]:
-    """The features that `features="infer"` stands for, from a dataset of unparsed records."""
+    """The tightest features that fit the first 1,000 records, as `features="infer"` takes them.
+
+    Args:
+        dataset: Rows of serialized `tf.train.Example`s, as `jd.tfrecord` gives without `features`.
+
+    Examples:
+        >>> files = jd.write_tfrecord(jd.from_arrays({"label": [3, 4]}), "labels.tfrecord")
+        >>> jd.infer_features(jd.tfrecord(files))
+        {'label': F.Fixed((), "int64")}
+    """
     return _survey(source_of(dataset)).features()
 
 
@@ -74,18 +87,8 @@ class Examples(DecodesSequences):
             for path, feature in _leaves(features, ())
         }
         self.declared = [(column.section, column.key) for column in self.columns.values()]
-        made = {
-            (*path[:-1], path[-1] + end)
-            for path, c in self.columns.items()
-            for end in _row_types(c.feature)
-            if end
-        }
-        for path in self.columns:
-            for clash in made.intersection(path[: n + 1] for n in range(len(path))):
-                raise ValueError(
-                    f"The name {'/'.join(clash)!r} is taken by the lengths of a padded column. "
-                    f"Give the feature another name, and key={self.columns[path].key!r}."
-                )
+        self._checked_keys: set[str] = set()
+        _check_names(self.columns)
 
     def key(self) -> tuple[Any, ...]:
         features = [(path, F.settings_of(column.feature)) for path, column in self.columns.items()]
@@ -102,9 +105,31 @@ class Examples(DecodesSequences):
         records = self.child.records(request)
         with request.report.stage("decode"):
             try:
-                return self._tree(self._parser.parse(records))
+                return self._tree(self._parser.parse(records, self._check_key))
             except Mismatch as bad:
                 raise BadRow(bad.row, self._problem(bad, records), bad.column) from None
+
+    @cached_property
+    def _first_keys(self) -> set[str] | None:
+        with suppress(DataError):  # which the read of such a record reports
+            return {key for _, key in (self.survey or Survey.of_first_records(self.child)).keys}
+        return None
+
+    def _check_key(self, column: FeatureColumn) -> None:
+        """A feature that may be absent would hide a wrong key for good."""
+        if column.key in self._checked_keys:
+            return
+        if (stored := self._first_keys) is not None and column.key not in stored:
+            unread = sorted(stored - {key for _, key in self.declared})
+            absent = f"None of the first records has the feature {column.key!r}"
+            for meant in (key for key in unread if is_misspelling(column.key, key)):
+                raise ValueError(
+                    f"{absent}, but they have {meant!r}. To read that, pass key={meant!r}. If the "
+                    "two are different features, declare both, and leave one out with select."
+                )
+            if column.repeated and unread:
+                _log.warning("%s, so its rows are empty. They have %s.", absent, _shown(unread))
+        self._checked_keys.add(column.key)
 
     def _problem(self, bad: BadRow, records: Records) -> str:
         content = records.data[records.starts[bad.row] : records.ends[bad.row]]
@@ -119,8 +144,7 @@ class Examples(DecodesSequences):
         names = sorted(name for _, name in record.keys)
         if any(c.key in names for path, c in self.columns.items() if "/".join(path) == bad.column):
             return bad.problem
-        more = " and more" if len(names) > _MOST_KEYS_SHOWN else ""
-        return f"{bad.problem} The record's features are {names[:_MOST_KEYS_SHOWN]}{more}."
+        return f"{bad.problem} The record's features are {_shown(names)}."
 
     def _tree(self, results: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         made = zip(self.columns, results, strict=True)
@@ -136,10 +160,7 @@ class Examples(DecodesSequences):
         narrow.columns = {
             path: column
             for path, column in self.columns.items()
-            if any(
-                is_selected((*path[:-1], path[-1] + ending), columns)
-                for ending in _row_types(column.feature)
-            )
+            if any(is_selected(each, columns) for each in _paths_of(path, column))
         }
         return narrow
 
@@ -155,6 +176,10 @@ class Examples(DecodesSequences):
                 decode = FeatureColumn(column.key, element).from_bytes
                 decoders[path] = Decoder(element, decode)
         return twin, decoders
+
+
+def _shown(keys: list[str]) -> str:
+    return f"{keys[:_MOST_KEYS_SHOWN]}{' and more' if len(keys) > _MOST_KEYS_SHOWN else ''}"
 
 
 def _leaves(features: Any, path: Path) -> Iterator[tuple[Path, F.Feature]]:
@@ -173,6 +198,21 @@ def _leaves(features: Any, path: Path) -> Iterator[tuple[Path, F.Feature]]:
             'features must be None, "infer", or a dict such as {"label": F.Fixed((), "int32")}, '
             f"not {features!r}."
         )
+
+
+def _check_names(columns: Mapping[Path, FeatureColumn]) -> None:
+    added = {each for path, column in columns.items() for each in _paths_of(path, column)[1:]}
+    for path, column in columns.items():
+        for clash in added.intersection(path[: n + 1] for n in range(len(path))):
+            raise ValueError(
+                f"The name {'/'.join(clash)!r} is taken by the lengths of a padded column. "
+                f"Give the feature another name, and key={column.key!r}."
+            )
+
+
+def _paths_of(path: Path, column: FeatureColumn) -> list[Path]:
+    """The column's own path, and then those of its lengths."""
+    return [(*path[:-1], path[-1] + ending) for ending in _row_types(column.feature)]
 
 
 def _row_types(feature: F.Feature) -> dict[str, jax.ShapeDtypeStruct]:

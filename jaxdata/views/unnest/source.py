@@ -1,6 +1,6 @@
 """The view whose rows are steps."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -45,6 +45,7 @@ def unnested(source: Source, column: str, id_column: str | None) -> Source:
     check_fixed(source, "unnest")
     [path] = Selection([column], source.spec).paths
     sequences = _sequences_in(source.spec, path)
+    _check_not_padded(source.spec, sequences)
     episodes, decoders = deferred(source, list(sequences.values()))
     starts = starts_of(lengths_of(episodes, list(sequences), call="unnest").max(axis=0))
     if not starts[-1]:
@@ -84,6 +85,18 @@ def _sequences_in(spec: Any, path: Path) -> dict[str, Path]:
             f"The columns are {list(columns_of(spec))}."
         )
     return found
+
+
+def _check_not_padded(spec: Any, sequences: Iterable[str]) -> None:
+    columns = columns_of(spec)
+    for name in sequences:
+        length = columns.get(f"{name}_length")
+        if columns[name].shape and length is not None and not length.shape:
+            raise ValueError(
+                f"Column {name!r} is padded, as '{name}_length' shows, and its padding would count "
+                "as steps. Unnest it without max_len= or pad. To keep the padding, leave "
+                f"'{name}_length' out with select."
+            )
 
 
 def _without_list(node: Any, path: Path) -> Any:

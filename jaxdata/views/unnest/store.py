@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxdata.core.batches import from_list, objects, owned
 from jaxdata.core.blame import BadRow
+from jaxdata.core.collate import collate
 from jaxdata.core.request import Request
 from jaxdata.core.row_cache import RowCache
 from jaxdata.core.source import Source
@@ -57,8 +58,7 @@ class StepColumn:
             kept[starts_of(counts)[:-1]] = objects(column)
             return kept
         if not self.is_sequence:
-            column = column[:, None]
-            return self._joined(column, np.ones_like(counts)).repeat(counts)
+            return self._joined(column[:, None], np.ones_like(counts)).repeat(counts)
         return self._joined(column, counts)
 
     def _joined(self, column: Array, counts: Indices) -> Array:
@@ -138,7 +138,7 @@ class StepStore:
             request.mark_substituted(np.flatnonzero(np.isin(episodes, list(self._stand_ins))))
         for number in once:
             if self.columns[number].shape:
-                found[number] = np.stack(found[number].tolist())
+                found[number] = collate(found[number].tolist(), request)
         return [owned(found[n]) if found[n].dtype.hasobject else found[n] for n in numbers]
 
     def prefetch(self, request: Request) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any, TypeAlias
 
 import jax
@@ -20,18 +21,18 @@ from jaxdata.views.windows.frames import Frames, Places
 
 Offsets: TypeAlias = tuple[int, ...]
 # The offsets of all columns, or those of each by its full name. `None` adds no axis.
-Layout: TypeAlias = Offsets | dict[str, Offsets | None]
+ColumnOffsets: TypeAlias = Offsets | dict[str, Offsets | None]
 
 _MOST_FRAMES_AHEAD = 1 << 22
 # A piece is this many times as long as what it needs of its neighbours. Saved states depend on it.
 _PIECE_TO_OVERLAP = 4
 
 
-def reach_of(layout: Layout) -> Offsets:
+def _reach_of(offsets: ColumnOffsets) -> Offsets:
     """The offsets of the frames that a window holds in any column."""
-    if isinstance(layout, tuple):
-        return layout
-    return tuple(sorted({offset for each in layout.values() for offset in each or (0,)}))
+    if isinstance(offsets, tuple):
+        return offsets
+    return tuple(sorted({offset for each in offsets.values() for offset in each or (0,)}))
 
 
 class Windows(View):
@@ -45,17 +46,14 @@ class Windows(View):
     def __init__(
         self,
         child: Source,
-        layout: Layout,
+        offsets: ColumnOffsets,
         borders: Indices,
         stride: int,
         masks: dict[tuple[Any, ...], Offsets] | None,
     ) -> None:
-        self.layout, self.borders, self.stride = layout, borders, stride
-        self.reach, self.masks, self.repeats_edges = (
-            reach_of(layout),
-            masks or {},
-            masks is not None,
-        )
+        self.offsets, self.borders, self.stride = offsets, borders, stride
+        self.masks, self.repeats_edges = masks or {}, masks is not None
+        self.reach = _reach_of(offsets)
         # How many rows of an episode come before its first anchor, and must follow its last.
         self.margins = (0, 0) if self.repeats_edges else (-min(0, *self.reach), max(0, *self.reach))
         self.starts = borders  # each episode's first window
@@ -67,14 +65,13 @@ class Windows(View):
         super().__init__([child], self.starts[-1])
 
     def key(self) -> tuple[Any, ...]:
-        return "windows-1", self.layout, list(self.masks.items()), self.row_key()
+        return "windows-1", self.offsets, list(self.masks.items()), self.row_key()
 
     def row_key(self) -> Any:
         return [self.borders, self.margins, self.stride]
 
     def _places(self, indices: Indices) -> Places:
-        is_one = len(self.borders) == 2 and not self.repeats_edges
-        if is_one:
+        if len(self.borders) == 2 and not self.repeats_edges:
             return Places(indices * self.stride + self.margins[0])
         episodes = runs_at(self.starts, indices)
         firsts = self.borders[episodes]
@@ -88,10 +85,10 @@ class Windows(View):
 
     @cached_property
     def _groups(self) -> list[Frames]:
-        if isinstance(self.layout, tuple):
-            return [Frames(self.child, self.layout)]
+        if isinstance(self.offsets, tuple):
+            return [Frames(self.child, self.offsets)]
         names: dict[Offsets | None, list[str]] = {}
-        for name, offsets in self.layout.items():
+        for name, offsets in self.offsets.items():
             names.setdefault(offsets, []).append(name)
         with sharing_episodes():
             return [Frames(Select(self.child, each), offsets) for offsets, each in names.items()]
@@ -102,10 +99,7 @@ class Windows(View):
         return self._joined([group.read(request, places) for group in self._groups], masks)
 
     def _joined(self, groups: list[Any], masks: list[Any]) -> Any:
-        tree, *others = [*groups, nested(self.masks, masks)] if masks else groups
-        for other in others:
-            tree = _merged(tree, other)
-        return tree
+        return reduce(_merged, [*groups, nested(self.masks, masks)] if masks else groups)
 
     def prefetch(self, request: Request) -> None:
         places = self._places(request.indices)
@@ -128,6 +122,7 @@ class Windows(View):
         if beneath.rows is not None or not blocks.nbytes:
             return beneath
         cuts, sides = blocks.starts, (min(self.reach) < 0) + (max(self.reach) > 0)
+        # In windows, how far a piece reads into its neighbours: the span, and a block on each side.
         overlap = -(-span * self.size // rows) + sides * self.size // (len(cuts) - 1)
         is_kept = np.diff(cuts // max(_PIECE_TO_OVERLAP * overlap, 1), prepend=-1) > 0
         is_kept |= self.starts[self.starts.searchsorted(cuts)] == cuts  # between episodes
@@ -153,10 +148,10 @@ class Windows(View):
         return self._joined(list(map(of_group, self._groups)), masks)
 
     def select_columns(self, columns: Sequence[str]) -> Source:
-        names, layout = selected_names(self.child.spec, columns), self.layout
+        names, offsets = selected_names(self.child.spec, columns), self.offsets
         twin = self.with_children([Select(self.child, names)] if names else self.children)
-        twin.layout = {
-            name: layout if isinstance(layout, tuple) else layout[name] for name in names
+        twin.offsets = {
+            name: offsets if isinstance(offsets, tuple) else offsets[name] for name in names
         }
         twin.masks = {path: each for path, each in self.masks.items() if is_selected(path, columns)}
         return twin
