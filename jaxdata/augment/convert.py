@@ -8,11 +8,17 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxdata.augment.checks import floating, image_batch, known, one_a_channel, share, unguarded
+from jaxdata.augment.meshes import on_any_mesh
 from jaxdata.errors import whole_number
 
 
 class Zca(NamedTuple):
-    """A whitening, as `fit_zca` finds it, over images flattened to one axis."""
+    """A whitening, as `fit_zca` finds it, over images flattened to one axis.
+
+    Attributes:
+        mean: The mean image.
+        matrix: The symmetric inverse square root of the regularised covariance.
+    """
 
     mean: ArrayLike
     matrix: ArrayLike
@@ -27,9 +33,20 @@ def full_scale(dtype: Any) -> int:
 def normalize(
     images: ArrayLike, mean: Any = 0.0, std: Any = 1.0, *, dtype: DTypeLike = jnp.float32
 ) -> jax.Array:
-    """`(images / 255 - mean) / std`, with one mean and deviation or one for each channel.
+    """`(images / 255 - mean) / std`, as floats.
 
     uint16 images are divided by 65535 instead, and those of any other type by nothing.
+
+    Args:
+        images: (batch, height, width, channels), or clips, which have frames as a second axis.
+        mean: One value, or one for each channel, on the scale from 0 to 1.
+        std: The deviation, given in the same way.
+        dtype: The float type of the result.
+
+    Examples:
+        >>> images = np.uint8([0, 255]).reshape(1, 1, 2, 1)
+        >>> jd.augment.normalize(images, 0.5, 0.5).ravel().tolist()
+        [-1.0, 1.0]
     """
     pixels = image_batch(images)
     top = full_scale(pixels.dtype)
@@ -58,7 +75,15 @@ def rescale(
     mean: Any = 0.0,
     dtype: DTypeLike = jnp.float32,
 ) -> jax.Array:
-    """Subtracts `mean`, in the pixels' own units, and maps the `source` range onto `target`."""
+    """Subtracts `mean`, and maps one range of values linearly onto another.
+
+    Args:
+        images: (batch, height, width, channels), or clips, which have frames as a second axis.
+        source: The range that the pixels have.
+        target: What its ends become.
+        mean: One value, or one for each channel, in the pixels' own units.
+        dtype: The float type of the result.
+    """
     if source[0] == source[1]:
         raise ValueError(f"source must be a range with two different ends, not {source!r}.")
     pixels = image_batch(images)
@@ -78,13 +103,21 @@ def _along_row(name: str, values: Any, pixels: jax.Array) -> jax.Array:
 
 @unguarded
 def channels_first(images: ArrayLike) -> jax.Array:
-    """Puts the channels before height and width. The other functions go before this one."""
+    """Puts the channels before height and width. The other functions go before this one.
+
+    Args:
+        images: (batch, height, width, channels), or clips, which have frames as a second axis.
+    """
     return jnp.moveaxis(image_batch(images), -1, -3)
 
 
 @unguarded
 def reverse_channels(images: ArrayLike) -> jax.Array:
-    """RGB as BGR, or the other way round."""
+    """RGB as BGR, or the other way round.
+
+    Args:
+        images: (batch, height, width, channels), or clips, which have frames as a second axis.
+    """
     return image_batch(images)[..., ::-1]
 
 
@@ -92,17 +125,34 @@ def reverse_channels(images: ArrayLike) -> jax.Array:
 def one_hot(
     labels: ArrayLike, classes: int, *, smoothing: float = 0.0, dtype: DTypeLike = jnp.float32
 ) -> jax.Array:
-    """A row of `classes` numbers for each label. `smoothing` is spread evenly over all of them."""
+    """A row of `classes` numbers for each label.
+
+    Args:
+        labels: Integers. One that is out of range is hot nowhere.
+        classes: The number of classes.
+        smoothing: The share that is spread evenly over all classes.
+        dtype: The float type of the result.
+
+    Examples:
+        >>> jd.augment.one_hot(np.array([1]), 2, smoothing=0.5).tolist()
+        [[0.25, 0.75]]
+    """
     hot = jax.nn.one_hot(labels, whole_number("classes", classes, 1))
     smoothed: jax.Array = hot * (1 - share("smoothing", smoothing)) + smoothing / classes
     return smoothed.astype(floating(dtype))
 
 
-@unguarded
+@on_any_mesh
 def contrast_normalize(
     images: ArrayLike, norm: float = 55.0, *, dtype: DTypeLike = jnp.float32
 ) -> jax.Array:
-    """Subtracts each image's own mean, and scales it to an L2 norm of `norm`."""
+    """Subtracts each image's own mean, and scales it to one length. A flat image becomes zeros.
+
+    Args:
+        images: (batch, height, width, channels), or clips, which have frames as a second axis.
+        norm: The L2 norm of each result.
+        dtype: The float type of the result.
+    """
     pixels = image_batch(images)
     rows = _rows(pixels)
     # The mean of equal floats can miss them, and the division would blow that up.
@@ -113,9 +163,15 @@ def contrast_normalize(
     return result.astype(floating(dtype)).reshape(pixels.shape)
 
 
-@unguarded
+@on_any_mesh
 def whiten(images: ArrayLike, zca: Zca, *, dtype: DTypeLike = jnp.float32) -> jax.Array:
-    """Applies ZCA whitening to images that are prepared as those given to `fit_zca` were."""
+    """Applies ZCA whitening to images that are prepared as those given to `fit_zca` were.
+
+    Args:
+        images: (batch, height, width, channels), or clips, which have frames as a second axis.
+        zca: What `fit_zca` returned.
+        dtype: The float type of the result.
+    """
     pixels = image_batch(images)
     flat = jax.lax.collapse(pixels, -3).astype(jnp.float32)
     if np.shape(zca.mean) != flat.shape[-1:]:

@@ -36,10 +36,16 @@ def color_jitter(
     hue: Jitter = 0.0,
     probability: float = 1.0,
 ) -> Array:
-    """Changes these four in each uint8 image, in a random order, as torchvision does.
+    """Changes the colours of each image in four ways, in a random order, as torchvision does.
 
-    Each is a range, or how far one reaches to either side. The first three are factors around 1,
-    and `hue` is a share of the colour circle around 0.
+    Args:
+        images: uint8 (batch, height, width, 1 or 3), or clips, which have frames as a second axis.
+        key: A JAX random key, from which each example gets its own draw.
+        brightness: The range (low, high) of a factor, or how far that reaches to each side of 1.
+        contrast: The same, for the distance from the image's mean level.
+        saturation: The same, for the distance from gray.
+        hue: The range of a share of the colour circle, or how far that reaches to each side of 0.
+        probability: The chance that an example is changed.
     """
     pixels = color_batch(images, "color_jitter")
     ranges = {}
@@ -82,7 +88,13 @@ def _jitter(pixels: Array, key: Array, probability: float, ranges: tuple[Any, ..
 
 @on_any_mesh
 def random_grayscale(images: ArrayLike, key: Array, *, probability: float = 0.1) -> Array:
-    """Gives all the channels of a uint8 image its luma, with that probability."""
+    """Turns a random share of the images gray, with the luma in every channel.
+
+    Args:
+        images: uint8 (batch, height, width, 1 or 3), or clips, which have frames as a second axis.
+        key: A JAX random key, from which each example gets its own draw.
+        probability: The chance that an example is changed.
+    """
     pixels = color_batch(images, "random_grayscale")
     return _grayscale(pixels, chosen(key, "grayscale", pixels, probability).ravel())  # type: ignore[no-any-return]
 
@@ -99,7 +111,14 @@ def _grayscale(pixels: Array, picked: Array) -> Any:
 def random_solarize(
     images: ArrayLike, key: Array, *, threshold: float = 128, probability: float = 0.5
 ) -> Array:
-    """Inverts the levels of a uint8 image from `threshold` up, with that probability."""
+    """Inverts the bright levels in a random share of the images.
+
+    Args:
+        images: uint8 (batch, height, width, 1 or 3), or clips, which have frames as a second axis.
+        key: A JAX random key, from which each example gets its own draw.
+        threshold: The lowest level, out of 255, that is inverted.
+        probability: The chance that an example is changed.
+    """
     pixels = color_batch(images, "random_solarize")
     if 0 < (level := known(threshold)).sum() < 1:
         raise ValueError(f"threshold={level} is a level out of 255, not a share. Half is 128.")
@@ -111,9 +130,14 @@ def random_solarize(
 def random_blur(
     images: ArrayLike, key: Array, *, sigma: Jitter = (0.1, 2.0), probability: float = 0.5
 ) -> Array:
-    """Blurs each image with that probability, by a Gaussian whose deviation is drawn from `sigma`.
+    """Blurs a random share of the images with a Gaussian. Their edges are mirrored.
 
-    The kernel reaches three times the largest deviation, and the edges are mirrored.
+    Args:
+        images: (batch, height, width, channels), or clips, which have frames as a second axis.
+        key: A JAX random key, from which each example gets its own draw.
+        sigma: The deviation in pixels, or a range to draw it from. The kernel reaches three times
+            the largest.
+        probability: The chance that an example is changed.
     """
     pixels = image_batch(images)
     ends = span("sigma", (sigma, sigma) if np.ndim(sigma) == 0 else sigma, 0)
@@ -127,7 +151,7 @@ def _blur(pixels: Array, key: Array, probability: float, ends: tuple[float, floa
     sigmas = jnp.maximum(between(draws[:, :1], ends), 1e-3)
     kernels = jax.nn.softmax(-0.5 * (jnp.arange(-radius, radius + 1) / sigmas) ** 2)
 
-    def blur(example: Array, kernel: Array) -> Array:
+    def blur(example: Array, kernel: Array) -> Any:
         *frames, height, width, channels = example.shape
         edges = [(0, 0)] * len(frames) + [(radius, radius)] * 2 + [(0, 0)]
 

@@ -115,17 +115,26 @@ def rand_augment(
     mask: Any = None,
     mask_fill: float = 0,
 ) -> Any:
-    """Applies `num_ops` random operations to each uint8 image, one after the other.
+    """Applies `num_ops` random operations to each image, one after the other.
 
     Args:
+        images: uint8 (batch, height, width, 1 or 3), or clips, which have frames as a second axis.
+        key: A JAX random key, from which each example gets its own draw.
+        num_ops: How many operations an image draws.
         magnitude: Their strength: out of 30 for torchvision's policy, and out of 10 for timm's.
         magnitude_std: The deviation of normal noise on the magnitude of each operation.
-        policy: Whose operations and strengths to use. DeiT was trained with timm's.
-        ops: The names of the operations to draw from, by default all of the policy's.
-        interpolation: How images are sampled when they move. A mask takes the nearest value.
+        policy: Whose operations and strengths to use: "torchvision", or "timm" as DeiT does.
+        ops: The names of the operations to draw from, such as "rotate". By default, all.
+        interpolation: "nearest", "bilinear" or "bicubic", for images that move.
         fill: The level, or the colour, of what a move uncovers.
-        mask: What moves with the images. With it, the result is (images, mask).
-        mask_fill: What a move uncovers in the mask.
+        mask: An array, or a dict or tuple of them, whose shape starts as that of the images without
+            channels. It moves with them, and the result is then (images, mask).
+        mask_fill: What a move uncovers in the mask, such as the label that a loss ignores.
+
+    Examples:
+        >>> images, key = np.ones((2, 8, 8, 3), np.uint8), jax.random.key(0)
+        >>> jd.augment.rand_augment(images, key, ops=["rotate", "solarize"]).shape
+        (2, 8, 8, 3)
     """
     one_of("policy", policy, *get_args(PolicyName))
     pixels = color_batch(images, "rand_augment")
@@ -148,9 +157,17 @@ def trivial_augment(
     mask: Any = None,
     mask_fill: float = 0,
 ) -> Any:
-    """Applies one random operation of a random strength to each uint8 image.
+    """Applies one random operation of a random strength, as torchvision's `TrivialAugmentWide`.
 
-    It is torchvision's `TrivialAugmentWide`. The settings are those of `rand_augment`.
+    Args:
+        images: uint8 (batch, height, width, 1 or 3), or clips, which have frames as a second axis.
+        key: A JAX random key, from which each example gets its own draw.
+        ops: The names of the operations to draw from, such as "rotate". By default, all.
+        interpolation: "nearest", "bilinear" or "bicubic", for images that move.
+        fill: The level, or the colour, of what a move uncovers.
+        mask: An array, or a dict or tuple of them, whose shape starts as that of the images without
+            channels. It moves with them, and the result is then (images, mask).
+        mask_fill: What a move uncovers in the mask, such as the label that a loss ignores.
     """
     plan = _Plan("trivial", _names("trivial", ops), 1, interpolation, mask_fill)
     return _run(color_batch(images, "trivial_augment"), mask, key, fill, None, plan)

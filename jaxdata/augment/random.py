@@ -38,10 +38,22 @@ def random_crop(
     mask: Any = None,
     mask_fill: float = 0,
 ) -> Any:
-    """Pads each side, and cuts a window of `size`, by default the images' own, at a random place.
+    """Pads each side of each image, and cuts out a window at a random place.
 
-    `mode` is "constant" for zeros, "reflect" or "edge". With a `mask`, whose constant is
-    `mask_fill`, it returns (images, mask).
+    Args:
+        images: (batch, height, width, channels), or clips, which have frames as a second axis.
+        key: A JAX random key, from which each example gets its own draw.
+        size: The window's side, or its (height, width). By default, that of the images.
+        padding: The pixels added on each side.
+        mode: What they hold: "constant" for zeros, "reflect" or "edge".
+        mask: An array, or a dict or tuple of them, whose shape starts as that of the images without
+            channels. It moves with them, and the result is then (images, mask).
+        mask_fill: The mask's constant padding, such as the label that a loss ignores.
+
+    Examples:
+        >>> images, key = np.ones((2, 8, 8, 3), np.uint8), jax.random.key(0)
+        >>> jd.augment.random_crop(images, key, 6, padding=2).shape
+        (2, 6, 6, 3)
     """
     one_of("mode", mode, *get_args(PadMode))
     pixels = image_batch(images)
@@ -105,9 +117,20 @@ def random_flip(
     vertical: bool = False,
     mask: Any = None,
 ) -> Any:
-    """Mirrors each image left to right, or if `vertical` top to bottom, with that probability.
+    """Mirrors a random share of the images from left to right.
 
-    With a `mask`, it returns (images, mask).
+    Args:
+        images: (batch, height, width, channels), or clips, which have frames as a second axis.
+        key: A JAX random key, from which each example gets its own draw.
+        probability: The chance that an example is changed.
+        vertical: Whether to mirror from top to bottom instead.
+        mask: An array, or a dict or tuple of them, whose shape starts as that of the images without
+            channels. It moves with them, and the result is then (images, mask).
+
+    Examples:
+        >>> images = np.uint8([1, 2, 3]).reshape(1, 1, 3, 1)
+        >>> jd.augment.random_flip(images, jax.random.key(0), probability=1).ravel().tolist()
+        [3, 2, 1]
     """
     pixels = image_batch(images)
     side = 1 if vertical else 2
@@ -128,7 +151,15 @@ def cutout(
     fill: Any = 0,
     probability: float = 1.0,
 ) -> jax.Array:
-    """Sets a box of `size` to `fill`. It is centred on any pixel, so an edge may cut it."""
+    """Fills a box in each image. It is centred on any pixel, so an edge may cut it.
+
+    Args:
+        images: (batch, height, width, channels), or clips, which have frames as a second axis.
+        key: A JAX random key, from which each example gets its own draw.
+        size: The box's side, or its (height, width).
+        fill: A value, or one for each channel.
+        probability: The chance that an example is changed.
+    """
     pixels = image_batch(images)
     draws = uniform(key, "cutout", len(pixels), 3)
     picked = draws[:, 2] < share("probability", probability)
@@ -149,6 +180,9 @@ def random_erasing(
     """Fills a box of random shape that lies wholly inside the image, as torchvision does.
 
     Args:
+        images: (batch, height, width, channels), or clips, which have frames as a second axis.
+        key: A JAX random key, from which each example gets its own draw.
+        probability: The chance that an example is changed.
         area: The range of the box's share of the image.
         ratio: The range of its height over its width.
         fill: A value, one for each channel, or "noise" for standard normal values.
@@ -217,9 +251,13 @@ def _centered_boxes(draws: jax.Array, sides: list[jax.Array], pixels: jax.Array)
 def mixup(
     images: ArrayLike, labels: ArrayLike, key: jax.Array, *, alpha: float = 0.2
 ) -> tuple[jax.Array, jax.Array]:
-    """Blends each row of any float array, and its one-hot label, with a random row of the batch.
+    """Blends each row, and its label, with a random row of the batch. Returns (images, labels).
 
-    An example's own weight is drawn from Beta(alpha, alpha).
+    Args:
+        images: Any float array with a row for each example, such as images, sounds or features.
+        labels: A row of floats for each example, as `one_hot` makes.
+        key: A JAX random key, from which each example gets its own draw.
+        alpha: An example's own weight is drawn from Beta(alpha, alpha).
     """
     rows = array_of(
         images, range(1, 64), "an array with a row for each example", "Pass one column."
@@ -235,9 +273,13 @@ def mixup(
 def cutmix(
     images: ArrayLike, labels: ArrayLike, key: jax.Array, *, alpha: float = 1.0
 ) -> tuple[jax.Array, jax.Array]:
-    """Pastes into each image a box of a random partner, and mixes the one-hot labels by area.
+    """Pastes into each image a box of another, and mixes labels by area. Returns (images, labels).
 
-    The box's share of the area is drawn from Beta(alpha, alpha), before the edges cut it.
+    Args:
+        images: (batch, height, width, channels), or clips, which have frames as a second axis.
+        labels: A row of floats for each example, as `one_hot` makes.
+        key: A JAX random key, from which each example gets its own draw.
+        alpha: The box's share of the area is drawn from Beta(alpha, alpha), before edges cut it.
     """
     pixels = image_batch(images)
     count, (height, width, _) = len(pixels), pixels.shape[-3:]

@@ -27,15 +27,21 @@ def log_mel(
     hop: int = 160,
     dtype: DTypeLike = jnp.float32,
 ) -> Any:
-    """Whisper's features, of shape (batch, samples // hop, mels), from floats of (batch, samples).
+    """Whisper's log-mel spectrogram, of shape (batch, samples // hop, mels).
 
     Args:
+        audio: Mono sound, as floats from -1 to 1 of shape (batch, samples).
         lengths: The samples in each row. What follows them counts as silence, and the result is
             (features, lengths in frames).
         rate: The samples in a second. The bands reach from 0 to half of it.
         mels: The number of bands.
         window: The samples that a frame is computed from.
         hop: The samples between one frame and the next.
+        dtype: The float type of the result.
+
+    Examples:
+        >>> jd.augment.log_mel(np.zeros((2, 1600), np.float32)).shape
+        (2, 10, 80)
     """
     advice = "Give decode_audio seconds=, or pad the sounds with jd.pad or jd.buckets."
     samples = array_of(audio, (2,), "mono sound of shape (batch, samples)", advice)
@@ -49,11 +55,9 @@ def log_mel(
         raise ValueError(f"A row of {samples.shape[1]} samples holds no frame of hop={hop}.")
     counts = _lengths(lengths, samples)
     features = _log_mel(samples, counts, *sizes).astype(floating(dtype))
-    return (
-        features
-        if lengths is None
-        else (features, jnp.minimum(-(-counts // hop), features.shape[1]))
-    )
+    if lengths is None:
+        return features
+    return features, jnp.minimum(-(-counts // hop), features.shape[1])
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
@@ -104,15 +108,18 @@ def spec_augment(
     frequency_width: int = 27,
     fill: float = 0.0,
 ) -> Array:
-    """Sets random stretches of frames, and of bands, of (batch, frames, bands) to `fill`.
+    """SpecAugment: hides random stretches of frames and of bands. It does not warp time.
 
     Args:
+        features: (batch, frames, bands), as `log_mel` makes.
+        key: A JAX random key, from which each example gets its own draw.
         lengths: The frames in each row. Masks lie within them, and the padding stays as it is.
         time_masks: The number of stretches of frames, which may overlap.
         time_width: The most frames in one. Each width from 0 up is as likely.
         time_share: The most frames in one, as a share of the row's length.
         frequency_masks: The number of stretches of bands.
         frequency_width: The most bands in one.
+        fill: What the stretches are set to.
     """
     rows = array_of(features, (3,), "features of shape (batch, frames, bands)", "Call log_mel.")
     counts = (

@@ -21,7 +21,18 @@ _LEAST_ROW_BYTES = 1 << 14
 
 
 def channel_stats(dataset: Dataset, column: str = "image") -> tuple[Array, Array]:
-    """Each channel's mean and standard deviation over all pixels, ready for `normalize`."""
+    """Each channel's mean and standard deviation over all pixels, ready for `normalize`.
+
+    Args:
+        dataset: Decoded images, which may differ in size. It is read once, now.
+        column: The images' column. Join the names of nested columns with "/".
+
+    Examples:
+        >>> images = np.uint8([0, 255]).reshape(2, 1, 1, 1)
+        >>> mean, std = jd.augment.channel_stats(jd.from_arrays({"image": images}))
+        >>> mean.tolist(), std.tolist()
+        ([0.5], [0.5])
+    """
     moments = _Moments(lambda rows: np.einsum("ij,ij->j", rows, rows))
     for images in _runs(dataset, column, "Channel statistics"):
         for part in images if images.dtype == object else [images]:

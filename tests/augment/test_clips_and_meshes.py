@@ -94,6 +94,16 @@ def test_every_mesh_gives_the_same_and_no_device_fetches_rows():
         assert not re.search(r"\[16,\d+,\d+\S* all-gather", program.as_text())
 
 
+def test_whitening_takes_images_whose_pixels_are_split():
+    def steps(images):
+        return A.whiten(A.contrast_normalize(images), A.Zca(np.zeros(144), np.eye(144)))
+
+    kinds = (jax.sharding.AxisType.Explicit,) * 2
+    mesh = jax.make_mesh((4, 2), ("data", "space"), axis_types=kinds)
+    images = jax.device_put(IMAGES, jax.NamedSharding(mesh, jax.P("data", None, "space")))
+    np.testing.assert_allclose(jax.jit(steps)(images), jax.jit(steps)(IMAGES), atol=1e-4)
+
+
 def test_steps_run_in_a_shard_map_with_a_key_for_each_device():
     def steps(images):
         key = jax.random.fold_in(KEY, jax.lax.axis_index("data"))
