@@ -293,6 +293,24 @@ def test_boxes_from_a_map_can_be_padded(scenes):
     assert_same(check_dataset(jd.pad(jd.decode_images(made, **settings), 3)), expected.to_numpy())
 
 
+@pytest.mark.parametrize("setting", [{"boxes": "boxes"}, {"masks": "stack"}])
+def test_a_map_does_not_hide_that_a_column_is_ragged(scenes, setting):
+    made = scenes[1:].map(
+        lambda row: row | {"boxes": row["boxes"].ravel(), "stack": row["stack"].copy()}
+    )
+    [name] = setting.values()
+    ours, expected = (jd.decode_images(each, 8, **setting) for each in (made, scenes[1:]))
+    assert_same(ours.select(name).to_numpy(), expected.select(name).to_numpy())
+    with pytest.raises(ValueError, match=f"{name!r} is ragged"):
+        jd.decode_images(made, views=VIEWS, **setting)
+
+
+def test_ragged_boxes_of_each_frame_keep_their_frames():
+    boxes = [np.tile(np.float32([1, 2, 3, 4]), (2, count, 1)) for count in (3, 1)]
+    rows = table(image=[[png(COLOURS)] * 2] * 2, boxes=boxes)
+    assert_same([row["boxes"] for row in jd.decode_images(rows, boxes="boxes")], boxes)
+
+
 def test_annotations_change_no_pixel_and_keep_the_contract(scenes):
     both = jd.decode_images(scenes, masks=["mask", "stack"], boxes="boxes", **TRAIN)
     rows = check_dataset(both)
@@ -409,6 +427,19 @@ def test_a_bad_annotation_is_named_or_substituted(name, value, problem):
         jd.decode_images(table(**columns), **settings).to_numpy()
     patched = jd.decode_images(table(**columns), on_error="substitute", **settings)
     assert_same(patched[1], patched[0])
+
+
+@pytest.mark.parametrize("odd", [png(COLOURS), png(CLASSES[1:] * np.uint16(300)), [png(CLASSES)]])
+def test_an_odd_first_mask_does_not_make_the_others_bad(odd):
+    rows = table(image=[encode(photo(30, 43))] * 3, mask=[odd, png(CLASSES), png(7 * CLASSES)])
+    patched = jd.decode_images(rows, masks="mask", on_error="substitute")
+    assert_same(patched[1:].to_numpy()["mask"], STACK)
+
+
+def test_empty_stacks_tell_their_dtype():
+    stacks = [np.zeros((0, 30, 43), np.float32)] * 16 + [np.float32(STACK / 3)]
+    rows = table(image=[encode(photo(30, 43))] * 17, mask=stacks)
+    assert_same(jd.decode_images(rows, masks="mask")[16]["mask"], stacks[16])
 
 
 def test_a_bad_mask_is_found_in_its_own_file(tmp_path):

@@ -1,6 +1,7 @@
 """Objects' boxes, which follow their image's crops, and come out as corners in the result."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, ClassVar, Literal, TypeAlias
@@ -11,7 +12,14 @@ from jaxdata.core.batches import Batch, column_name
 from jaxdata.core.blame import BadRow
 from jaxdata.formats.images.annotations import Annotation, path_of
 from jaxdata.formats.images.cache import PixelCache
-from jaxdata.formats.images.columns import as_numbers, column_at, is_ragged, naming, paths_by_name
+from jaxdata.formats.images.columns import (
+    Rows,
+    as_numbers,
+    column_at,
+    is_ragged,
+    naming,
+    paths_by_name,
+)
 from jaxdata.formats.images.crops import Cut
 from jaxdata.formats.images.cutter import Geometry
 from jaxdata.formats.images.orientation import MIRRORED, TRANSPOSED, UPSIDE_DOWN
@@ -75,7 +83,7 @@ class Boxes(Annotation):
                 )
                 if not is_flat and boxes.shape[-1:] != (4,):
                     raise ValueError(f"A box is four numbers, and these have shape {boxes.shape}.")
-                rows.append(boxes.reshape(-1, 4) if is_flat or self.is_ragged else boxes)
+                rows.append(boxes.reshape(-1, 4) if is_flat else boxes)
         return rows
 
     def corners(self, given: list[Array]) -> tuple[Array, Indices]:
@@ -124,9 +132,7 @@ def _moved(corners: Array, cuts: Sequence[Cut], owners: Indices) -> Array:
     return moved.astype(np.float32)
 
 
-def boxes_in(
-    spec: Any, name: str, format: BoxFormat, rows: Iterable[tuple[int, Batch]], is_turned: bool
-) -> Boxes:
+def boxes_in(spec: Any, name: str, format: BoxFormat, rows: Rows, is_turned: bool) -> Boxes:
     """Finds a column of boxes, or one for each side, and tries `format` on the first `rows`."""
     known = paths_by_name(spec)
     if name not in known and all(f"{name}/{side}" in known for side in _SIDES):
@@ -135,7 +141,12 @@ def boxes_in(
     else:
         paths = (path_of(spec, name, "boxes"),)
         stem = column_name(paths[0][-1:])
-    boxes = Boxes(name, paths, stem, is_turned, is_ragged(column_at(spec, paths[0])), format)
+    rows, shapes = list(rows), set()
+    for _, batch in rows:  # After a map, the spec tells only of the first row.
+        with suppress(ValueError):
+            shapes.add(as_numbers(column_at(batch, paths[0])[0]).shape)
+    differ = is_ragged(column_at(spec, paths[0])) or len(shapes) > 1
+    boxes = Boxes(name, paths, stem, is_turned, differ, format)
     problems, largest = [], []
     for row, batch in rows:
         try:

@@ -1,7 +1,7 @@
 """Finds the columns that hold images or describe them, and puts others in their place."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
 from typing import Any, TypeAlias
@@ -18,12 +18,14 @@ from jaxdata.errors import DataError
 from jaxdata.indices import Array
 
 Path: TypeAlias = tuple[Any, ...]
+# Batches of one row, each with that row's index.
+Rows: TypeAlias = Iterable[tuple[int, Batch]]
 
 _ROWS_TRIED = 16
 
 
-def first_rows(source: Source) -> Iterator[tuple[int, Batch]]:
-    """Those of the first few rows that can be read, each as a batch, with its index."""
+def first_rows(source: Source) -> Rows:
+    """Those of the first few rows that can be read."""
     for row in range(min(source.size, _ROWS_TRIED)):
         try:
             yield row, source.get(Request.direct([row]))
@@ -90,19 +92,25 @@ def with_node(tree: Any, path: Path, new: Any) -> Any:
     )
 
 
-def with_columns(tree: Any, paths: Sequence[Path], columns: Mapping[str, Any]) -> Any:
+def with_columns(
+    tree: Any, paths: Sequence[Path], columns: Mapping[str, Any], keeps_lists: bool = True
+) -> Any:
     """`tree` with named columns in place of those at `paths`, which lie in one dict.
 
-    A tree that is one array becomes such a dict.
+    A tree that is one array becomes such a dict. Without `keeps_lists`, a list of dicts stays
+    as columns in an example too, which it must if the new ones have another first axis.
     """
     if not paths[0]:
         return dict(columns)
     old = node_at(tree, paths[0][:-1])
-    new = copy.copy(old)
+    new = (
+        copy.copy(old) if keeps_lists or not depth_of(old) else {str(k): v for k, v in old.items()}
+    )
     for path in paths:
         if path[-1].key not in columns:
             del new[path[-1].key]
-    new.update({list_key(name, depth_of(old)): column for name, column in columns.items()})
+    depth = depth_of(old) if keeps_lists else 0
+    new.update({list_key(name, depth): column for name, column in columns.items()})
     return with_node(tree, paths[0][:-1], new)
 
 

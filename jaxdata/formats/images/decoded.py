@@ -118,8 +118,9 @@ class Decoded(View):
                 followed = each.follow(batch, images, self.outputs, self._cache)
                 named = zip(each.names(self.outputs), followed, strict=True)
                 changes.append((each.paths, {n: each.column(rows, request) for n, rows in named}))
+            has_counts = any(output.count for output in self.outputs)
             for paths, columns in changes:
-                batch = with_columns(batch, paths, columns)
+                batch = with_columns(batch, paths, columns, keeps_lists=not has_counts)
             return batch
 
     def _decode(self, images: Array, request: Request) -> tuple[dict[str, Batch], list[Geometry]]:
@@ -259,7 +260,8 @@ class Decoded(View):
             kept or len(unseen) < len(self.names) or is_wanted(self.path, *self.extents.values())
         )
         if isinstance(spec, Mapping):
-            inputs = [self.path, *(path for each in kept for path in each.paths)] * bool(is_needed)
+            inputs = [self.path] if is_needed else []
+            inputs += [path for each in kept for path in each.paths]
             names = [*selected_names(spec, columns), *map(selectable, inputs)]
             child = child.select_columns(Selection(names, spec))
         if not is_needed:

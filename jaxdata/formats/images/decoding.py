@@ -2,14 +2,12 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import tee
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, get_args
 
 import numpy as np
 
-from jaxdata.core.batches import Batch, column_name
-from jaxdata.core.lists import depth_of
+from jaxdata.core.batches import column_name
 from jaxdata.core.source import source_of
 from jaxdata.errors import one_of
 from jaxdata.formats.images.annotations import Annotation
@@ -17,6 +15,7 @@ from jaxdata.formats.images.boxes import BoxFormat, boxes_in
 from jaxdata.formats.images.cache import pixel_cache
 from jaxdata.formats.images.columns import (
     Path,
+    Rows,
     column_at,
     find_images,
     first_image,
@@ -28,7 +27,7 @@ from jaxdata.formats.images.crops import PaddedCrop
 from jaxdata.formats.images.cutter import cache_settings
 from jaxdata.formats.images.decoded import Decoded
 from jaxdata.formats.images.masks import fits, masks_in
-from jaxdata.formats.images.outputs import RATIO, SCALE, outputs_of
+from jaxdata.formats.images.outputs import RATIO, SCALE, Output, outputs_of
 from jaxdata.formats.images.pixels import CHANNELS, Lossy, Mode, open_image
 from jaxdata.views.dataset import Dataset, SourceDataset
 from jaxdata.views.substitute import OnError, with_error_policy
@@ -85,6 +84,15 @@ def decode_images(
         ratio: The least and the most width over height of a random crop.
         pad: The level or colour around a padded image, or a dict of values for it and its masks.
         on_error: "substitute" puts a good row in place of one whose image, masks or boxes are bad.
+
+    Examples:
+        >>> from PIL import Image
+        >>> Image.new("RGB", (200, 100), "red").save("photo.jpg")
+        >>> scenes = jd.zip({"image": jd.files("photo.jpg"), "box": np.array([[0, 0, 100, 50]])})
+        >>> jd.decode_images(scenes, 64, crop="random", flip=True)[0]["image"].shape
+        (64, 64, 3)
+        >>> jd.decode_images(scenes, 64, crop="pad", boxes="box")[0]["box"].tolist()
+        [0.0, 16.0, 32.0, 32.0]
     """
     one_of("mode", mode, None, "RGB", "L", "RGBA", "stored")
     one_of("box_format", box_format, *get_args(BoxFormat))
@@ -102,8 +110,8 @@ def decode_images(
     parent = source_of(dataset)
     spec, is_turned = parent.spec, annotated == "stored"
     path = find_images(spec, column)
-    samples = iter(tee(first_rows(parent), 1 + len(masks) + len(boxes)))
-    holds_lists, settled = _judged(next(samples), path, column, mode)
+    rows = list(first_rows(parent)) if masks or boxes else first_rows(parent)
+    holds_lists, settled = _lists_and_mode(rows, path, column, mode)
     shared: dict[str, Any] = {"size": size, "crop": crop, "flip": flip, "antialias": antialias}
     shared |= {"fraction": fraction, "scale": scale, "ratio": ratio}
     outputs = outputs_of(views, shared, settled, _colour(pads.get(column, 0), settled))
@@ -111,9 +119,10 @@ def decode_images(
     if any(map(np.any, pads.values())) and not any(isinstance(c, PaddedCrop) for c in crops):
         raise ValueError(f'pad={pad!r} needs crop="pad".')
     annotations: tuple[Annotation, ...] = (
-        *(masks_in(spec, n, path, next(samples), is_turned, pads.get(n, 0)) for n in masks),
-        *(boxes_in(spec, name, box_format, next(samples), is_turned) for name in boxes),
+        *(masks_in(spec, n, path, rows, is_turned, pads.get(n, 0)) for n in masks),
+        *(boxes_in(spec, name, box_format, rows, is_turned) for name in boxes),
     )
+    _check_counts(outputs, annotations, column, holds_lists)
     kept = pixel_cache(cache or False, cache_settings(crops, settled), settled)
     source = Decoded(parent, column, holds_lists, settled, outputs, annotations, kept)
     _check_new_columns(source)
@@ -142,9 +151,7 @@ def _colour(pad: Any, mode: Mode) -> tuple[int, ...]:
     return tuple(map(int, levels))
 
 
-def _judged(
-    rows: Iterable[tuple[int, Batch]], path: Path, column: str, mode: Mode | None
-) -> tuple[bool, Mode]:
+def _lists_and_mode(rows: Rows, path: Path, column: str, mode: Mode | None) -> tuple[bool, Mode]:
     """Whether rows hold lists, and the mode, going by the first image that opens.
 
     An odd image among photographs must not end a job. In any other column, it may be data.
@@ -163,16 +170,34 @@ def _judged(
     return holds_lists, mode or "checked"
 
 
+def _check_counts(
+    outputs: Sequence[Output], annotations: Sequence[Annotation], column: str, holds_lists: bool
+) -> None:
+    """A count's axis comes first, which is the only place where a row's length may vary."""
+    if not any(output.count for output in outputs):
+        return
+    if holds_lists:
+        raise ValueError(
+            f"A view's count does not go with the lists of images in column {column!r}. Give each "
+            "crop a view of its own."
+        )
+    for name in (each.name for each in annotations if each.is_ragged):
+        raise ValueError(
+            f"A view's count needs as many masks or boxes in each row, and column {name!r} is "
+            "ragged. Give each crop a view of its own, or pad the boxes first, as in "
+            "decode_images(jd.pad(dataset, 100), ...)."
+        )
+
+
 def _check_new_columns(source: Decoded) -> None:
-    """Each needs a dict to lie in, a name that is free there, and room for a count's axis."""
+    """Each needs a dict to lie in, and a name that is free there."""
     outputs, spec = source.outputs, source.child.spec
-    changes = [(a.paths, a.names(outputs), a.is_ragged) for a in source.annotations]
+    changes = [(a.paths, a.names(outputs)) for a in source.annotations]
     if source.path and (changes or outputs[0].view or source.extents):
         names = [*source.names, *source.extents.values()]
-        changes.append(((source.path,), names, False))
-    has_lists = source.holds_lists
+        changes.append(((source.path,), names))
     taken: dict[Path, list[Any]] = {}
-    for paths, names, is_ragged in changes:
+    for paths, names in changes:
         if not isinstance(home := node_at(spec, paths[0][:-1]), dict):
             raise TypeError(
                 f"masks, boxes and views need named columns, and {column_name(paths[0])!r} lies "
@@ -182,15 +207,9 @@ def _check_new_columns(source: Decoded) -> None:
         for path in paths:
             keys.remove(path[-1].key)
         keys += names
-        has_lists |= is_ragged or bool(depth_of(home))
     for keys in taken.values():
         for name in (name for name, uses in Counter(keys).items() if uses > 1):
             raise ValueError(
                 f"decode_images would make a second column named {name!r}. Rename the view, or "
                 "leave the other column out with select."
             )
-    if has_lists and any(output.count for output in outputs):
-        raise ValueError(
-            "A view's count puts an axis first, where lists of images and ragged masks or boxes "
-            "have their own. Give each crop a view of its own, or pad the boxes first."
-        )

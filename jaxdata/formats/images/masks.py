@@ -1,6 +1,8 @@
 """Masks, which follow their image's crops and keep their exact values."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +14,7 @@ from jaxdata.formats.images.annotations import Annotation, path_of
 from jaxdata.formats.images.cache import PixelCache
 from jaxdata.formats.images.columns import (
     Path,
+    Rows,
     as_bytes,
     as_numbers,
     column_at,
@@ -29,7 +32,7 @@ from jaxdata.indices import Array
 
 @dataclass(frozen=True)
 class Masks(Annotation):
-    """A mask or a stack of them in each row. The first one settles `dtype` and `channels`."""
+    """A mask or a stack of them in each row, all of one `dtype` and number of `channels`."""
 
     is_stack: bool
     dtype: str
@@ -89,22 +92,20 @@ class Masks(Annotation):
             if not np.array_equal(given, values, equal_nan=True):
                 raise ValueError(
                     f"This mask has {given.dtype} values that do not fit the {self.dtype} of the "
-                    "first mask. Give all masks one dtype, in a map."
+                    "first masks. Give all masks one dtype, in a map."
                 )
         return as_upright(values, turn) if turn > 1 else values
 
     def _mismatch(self, shape: tuple[int, ...], expected: tuple[int, ...], image: Geometry) -> str:
-        advice = "A mask needs its image's height and width, and the channels of the first mask."
+        advice = "A mask needs its image's height and width, and the channels of the others."
         if shape == (expected[1], expected[0], expected[2]) and image.orientation > 1:
             other = "upright" if self.is_turned else "stored"
             advice = f'EXIF turns the image. If masks show it {other}, pass annotated="{other}".'
         return f"The mask has shape {shape}, where {expected} was due. {advice}"
 
 
-def masks_in(
-    spec: Any, name: str, images: Path, rows: Iterable[tuple[int, Batch]], is_turned: bool, pad: Any
-) -> Masks:
-    """Learns from the first `rows` what a column of masks holds."""
+def masks_in(spec: Any, name: str, images: Path, rows: Rows, is_turned: bool, pad: Any) -> Masks:
+    """Learns what a column of masks holds from most of the first `rows`, as one may be bad."""
     path = path_of(spec, name, "masks")
     leaf = column_at(spec, path)
     if leaf.dtype != object and len(leaf.shape) < 2 and leaf.shape != (0,):
@@ -112,22 +113,39 @@ def masks_in(
             f"Column {name!r} is {leaf.dtype}{list(leaf.shape)}, and masks are encoded images, "
             "arrays with a height and a width, or stacks of either."
         )
-    is_stack, first = False, np.empty((0, 0, 1), np.uint8)
+    kinds: Counter[tuple[bool, str, int]] = Counter()
+    counts = set()
     for _, batch in rows:
         with suppress(ValueError):
             masks = _parsed(column_at(batch, path)[0])
-            is_stack = _is_stack(masks, column_at(batch, images)[0])
-            for mask in masks[:1] if is_stack else [masks]:
-                first = np.atleast_3d(_values(mask) if isinstance(mask, bytes) else mask)
-            if first.size:
-                break
-    dtype = np.dtype(first.dtype.name)
-    if not fits(pad, dtype):
+            if is_stack := _is_stack(masks, column_at(batch, images)[0]):
+                counts.add(len(masks))
+            if kind := _kind_of(masks, is_stack):
+                kinds[is_stack, *kind] += 1
+    is_stack, dtype, channels = max(
+        kinds, key=kinds.__getitem__, default=(bool(counts), "uint8", 1)
+    )
+    if not fits(pad, np.dtype(dtype)):
         raise ValueError(f"pad={pad!r} does not fit column {name!r}, whose masks are {dtype}.")
     return Masks(
-        *(name, (path,), column_name(path[-1:]), is_turned, is_stack and is_ragged(leaf)),
-        *(is_stack, dtype.name, first.shape[2], np.array(pad, dtype).item()),
+        name=name,
+        paths=(path,),
+        stem=column_name(path[-1:]),
+        is_turned=is_turned,
+        is_ragged=is_stack and (is_ragged(leaf) or len(counts) > 1),
+        is_stack=is_stack,
+        dtype=dtype,
+        channels=channels,
+        pad=np.array(pad, dtype).item(),
     )
+
+
+def _kind_of(masks: bytes | list[bytes] | Array, is_stack: bool) -> tuple[str, int] | None:
+    """The dtype and the channels of a row's first mask. An empty list tells neither."""
+    if isinstance(masks, list):
+        return _kind_of(masks[0], False) if masks else None
+    values = _values(masks) if isinstance(masks, bytes) else masks
+    return values.dtype.name, math.prod(values.shape[2 + is_stack :])
 
 
 def fits(number: Any, dtype: np.dtype[Any]) -> bool:

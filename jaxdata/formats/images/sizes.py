@@ -30,9 +30,17 @@ def image_sizes(
     """The upright (height, width) of each row's encoded image, as int32. It reads them all now.
 
     Args:
-        column: As for `decode_images`. Of a list of images, the first counts.
+        dataset: Any dataset that holds an encoded image a row. Of a list, the first counts.
+        column: The column's name. Join the names of nested columns with "/".
         on_error: "substitute" gives a bad image the size of a good one.
-        processes, workers: As for a `Loader`.
+        processes: The number of worker processes that read, or 0 for threads.
+        workers: Workers to read on instead, as for a `Loader`.
+
+    Examples:
+        >>> from PIL import Image
+        >>> Image.new("RGB", (200, 100)).save("photo.jpg")
+        >>> jd.image_sizes(jd.files("photo.jpg")).tolist()
+        [[100, 200]]
     """
     source = source_of(dataset)
     check_fixed(source, "image_sizes")
