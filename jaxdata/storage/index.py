@@ -230,8 +230,11 @@ class Indexer:
                 self.keep(file, index)
             return index
         _log.warning(
-            "Ignoring %s, which is damaged or older than its file. `jaxdata index` renews it.",
+            "Ignoring %s, which is %s. `jaxdata index` renews it.",
             file.path + SIDECAR_SUFFIX,
+            "damaged or older than its file"
+            if label.get("kind", self.kind) == self.kind
+            else "for other settings or from another release",
         )
         return None
 

@@ -8,6 +8,7 @@ import lzma
 import os
 import pickle
 import random
+import re
 import shutil
 import sys
 import tracemalloc
@@ -171,6 +172,7 @@ def test_odd_tables_read_as_the_clean_one(content, settings):
         ("a;b\n1;2\n3;4,5\n", "Column 'b'.*decimal=\",\""),
         ('a,b\n1,"1,234"\n', 'thousands=","'),
         ("1,2.5\n3,4\n", "without a header, pass names="),
+        ("5.1, rose\n4.9, iris\n4.7, rose\n", "'rose' comes again.*pass names="),
         ("a,b,a\n1,2,3\n", "'a' more than once.*names="),
         (TABLE.encode("cp1252"), "Line 5: .*encoding="),
         (TABLE.encode("utf-16"), "UTF-16"),
@@ -192,9 +194,11 @@ def test_a_column_of_csv_gets_the_type_that_pyarrow_gives_it():
     name = written("".join(",".join(line) + "\n" for line in lines))
     options = pa.csv.ConvertOptions(null_values=["", " ", "NA", " NA"], true_values=[])
     theirs = pa.csv.read_csv(name, convert_options=options).schema
-    # Hexadecimal numbers stay text, as in pandas.
+    stays_text = re.compile(r".*x| *[-+]?0\d").match
     decimal = [
-        field for field, *texts in zip(theirs, *fields, strict=True) if "x" not in str(texts)
+        field
+        for field, *texts in zip(theirs, *fields, strict=True)
+        if not any(map(stays_text, texts))
     ]
     numeric = [field for field in decimal if field.type in (pa.int64(), pa.float64())]
     ours = jd.core.source.source_of(jd.csv(name, thousands=" ")).indexes[0]["kinds"]
@@ -211,12 +215,30 @@ def test_a_column_of_csv_gets_the_type_that_pyarrow_gives_it():
         ("Hi, you\t1\n", {"names": ["a", "b"]}, {"a": ["Hi, you"], "b": [1]}),
         ("a (m, s);b\n1,5;2\n", {"decimal": ","}, {"a (m, s)": [1.5], "b": [2]}),
         ("a\n1\n0\nTRUE\n", {"types": {"a": bool}}, {"a": [True, False, True]}),
-        ("a\n007\n", {"types": {"a": object}}, {"a": ["007"]}),
+        ("a\n7\n", {"types": {"a": object}}, {"a": ["7"]}),
+        ("a,b\n07,01.5\n", {"types": {"a": int, "b": float}}, {"a": [7], "b": [1.5]}),
+        ("a,b,c\n0,-0.05,1e-05\n", {}, {"a": [0], "b": [-0.05], "c": [1e-5]}),
+        ("a\n00\n5\n", {"gaps": ["00"], "fill": -1}, {"a": [-1, 5]}),
+        ("a-b\n-07\n", {"separator": "-", "fill": 0}, {"a": [0], "b": ["07"]}),
+        ("land,2020\nPeru,2020\n", {}, {"land": ["Peru"], "2020": [2020]}),
         ('a,b\n"1,000",1\n', {"types": {"a": int}, "thousands": ","}, {"a": [1000], "b": [1]}),
     ],
 )
 def test_fields_are_not_taken_for_what_they_only_resemble(content, settings, expected):
     assert columns(jd.csv(written(content), **settings)) == expected
+
+
+@pytest.mark.parametrize("separator", ", ")
+@pytest.mark.parametrize("early", ["12", "1.5", "NA", '"12"'])
+def test_a_leading_zero_anywhere_makes_its_column_text(early, separator):
+    ids = ["007", '"007"', "-01", "+0044", "003.1", "\t00"]
+    header = separator.join(["n", *"abcdef"]) + "\n"
+    usual, last = (separator.join(["0", *row]) + "\n" for row in ([early] * 6, ids))
+    for parts in ([usual + last], [usual * 99 + last], [usual, last]):
+        names = [written(header + part, str(n)) for n, part in enumerate(parts)]
+        data = jd.csv(names, separator=separator)
+        assert [*plain(data[0]).values()] == [*[early.strip('"')] * 6, 0]
+        assert [*plain(data[-1]).values()] == [*(each.strip('"') for each in ids), 0]
 
 
 def test_gaps_and_chosen_types():
@@ -226,7 +248,7 @@ def test_gaps_and_chosen_types():
     )
     expected = {"n": [1, -1], "x": [1.5, 0], "word": ["NA", None], "zip": ["007", "1,234"]}
     assert (columns(data), data.spec["x"].dtype) == (expected | {"none": [9, 9]}, np.float32)
-    assert columns(jd.csv(name, ["zip"], thousands=",")) == {"zip": [7, 1234]}
+    assert columns(jd.csv(name, ["zip"], thousands=",")) == {"zip": expected["zip"]}
     with pytest.raises(jd.DataError, match=r"column 'n': Line 3: .*fill="):
         jd.csv(name, ["n"])[1]
     with pytest.raises(jd.DataError, match=r"Line 2: .*1.5"):
@@ -409,10 +431,12 @@ def test_copies_of_zstd_files_give_way_or_are_done_without(monkeypatch, caplog):
     assert (data[1100]["n"], list(copies)) == (1100, [1])
 
 
-def test_stored_indexes_open(monkeypatch):
-    shutil.copytree(
-        Path(__file__).parents[1] / "fixtures" / "text-index-1", ".", dirs_exist_ok=True
-    )
+def test_stored_indexes_open(monkeypatch, caplog):
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    shutil.copytree(fixtures / "text-index-1", ".", dirs_exist_ok=True)
+    # The first indexes of CSV do not tell of leading zeros.
+    assert columns(jd.csv("table.csv")) == ROWS and "from another release" in caplog.text
+    shutil.copytree(fixtures / "text-index-2", ".", dirs_exist_ok=True)
     monkeypatch.setattr(scan, "_Cutter", None)
     for data in (jd.csv("table.csv"), jd.jsonl("table.jsonl")):
         assert columns(data) == ROWS

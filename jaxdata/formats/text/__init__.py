@@ -37,6 +37,12 @@ def jsonl(
         shapes: For a column of lists, the shape of its rows, or `None` to keep it ragged.
         on_error: `"substitute"` puts a good row in place of each bad one.
         storage_options: What fsspec needs to reach a bucket.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> _ = Path("chats.jsonl").write_text('{"ids": [4, 5]}\\n{"ids": [6, 7]}')
+        >>> jd.jsonl("chats.jsonl").to_numpy()["ids"].tolist()
+        [[4, 5], [6, 7]]
     """
     import_extra("pyarrow", "text")
     from jaxdata.formats.text.json_syntax import Json
@@ -65,14 +71,15 @@ def csv(
 ) -> Dataset:
     """The rows of CSV or TSV files, as dicts.
 
-    Each column has the narrowest of bool, int64, float64 and text that holds all its values.
+    Each column has the narrowest of bool, int64, float64 and text that holds all its values. One
+    with a leading zero anywhere, as in `007`, is text.
 
     Args:
         files: A path, URL or glob, or a list of these. They may be compressed with gzip or zstd.
         columns: The columns to read.
         fill: What stands in for a gap: a number for every numeric column that can hold it, or a
             value for each named column. Without it, a gap among integers is a bad record.
-        types: The dtype, or `str`, of some columns, as in `{"zip": str}` to keep leading zeros.
+        types: The dtype, or `str`, of some columns, as in `{"month": int}` to read `07` as 7.
         gaps: More spellings of a missing value, such as `["?"]`.
         separator: The character between fields. By default, the header's `,`, `;`, tab or `|`.
         quote: The character around fields that hold others, or `None` if there is none.
@@ -83,6 +90,13 @@ def csv(
         encoding: The files' encoding, such as `"cp1252"`.
         on_error: `"substitute"` puts a good row in place of each bad one.
         storage_options: What fsspec needs to reach a bucket.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> _ = Path("homes.csv").write_text("zip,rooms\\n02134,3\\n94110,\\n")
+        >>> homes = jd.csv("homes.csv", fill=0).to_numpy()
+        >>> homes["zip"].tolist(), homes["rooms"].tolist()
+        (['02134', '94110'], [3, 0])
     """
     import_extra("pyarrow", "text")
     from jaxdata.formats.text.csv_syntax import Csv
@@ -111,6 +125,12 @@ def text(
         encoding: The files' encoding, such as `"cp1252"`.
         on_error: `"substitute"` puts a good row in place of each bad one.
         storage_options: What fsspec needs to reach a bucket.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> _ = Path("poem.txt").write_text("one\\ntwo\\n")
+        >>> jd.text("poem.txt")[1]
+        {'text': 'two'}
     """
     import_extra("pyarrow", "text")
     from jaxdata.formats.text.source import WholeFiles, open_rows

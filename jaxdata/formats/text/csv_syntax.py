@@ -34,9 +34,11 @@ _BOOLS = {
     for word in ("true", "false")
 }
 _INTEGER = r"^\s*[-+]?\d+\s*$"
+_PADDED = r"^\s*[-+]?0\d"
 _NUMBER = r"^ *[-+]?(\d+|\d{1,3}([., '’\xa0 ]\d{3})+)([.,]\d+)?([eE][-+]?\d+)? *$"  # noqa: RUF001
 _is_number = re.compile(_NUMBER).match
 _PLAIN = [None, "int64", "float64"]
+_COMPARED_ROWS = 256
 _UNNAMED = "Unnamed: "
 _SKIP_ADVICE = "If lines come before the header, count them in skip_rows=."
 
@@ -55,6 +57,7 @@ class Csv(Syntax):
     types: Mapping[str, Any] = field(default_factory=dict)
     gaps: Sequence[str] = ()
     name = "csv"
+    index_version = 2  # The first took 007 for a number.
 
     def __post_init__(self) -> None:
         self.encoding = checked_encoding(self.encoding)
@@ -102,8 +105,29 @@ class Csv(Syntax):
         line = as_utf8(head[start:][first:end], self.encoding) + b"\n"
         names = [name.strip() for name in self._read(line, header).schema.names]
         _check_names(names)
+        if any(map(_is_number, names)):
+            self._check_is_no_row(names, head[start:], rows[1:_COMPARED_ROWS], header)
         names = [name or f"{_UNNAMED}{place}" for place, name in enumerate(names)]
         return header | {"names": names}, start + end
+
+    def _check_is_no_row(
+        self, names: list[str], data: bytes, rows: Indices, header: Header
+    ) -> None:
+        """Years may be names, but not beside a word that is also a value of its own column."""
+        lines = [data[start:end] for start, end, flaw in rows.tolist() if not flaw]
+        places = [*map(str, range(len(names)))]
+        try:
+            text, types = as_utf8(self.join(lines), self.encoding), dict.fromkeys(places, "string")
+            batch = self._read(text, header | {"names": places}, column_types=types)
+        except ValueError:  # The scan says which row is bad.
+            return
+        for name, array in zip(names, batch.columns, strict=True):
+            is_word = name and not _is_number(name)
+            if is_word and pc.equal(pc.utf8_trim_whitespace(array), name).true_count:
+                raise ValueError(
+                    f"It has numbers, and {name!r} comes again below it, so it may be a row. For a "
+                    "file without a header, pass names=. If it is a header, add skip_rows=1."
+                )
 
     def check_columns(self, names: Sequence[str], headers: Mapping[File, Header]) -> None:
         for file, header in headers.items():
@@ -161,45 +185,64 @@ class Csv(Syntax):
         )
 
     def survey(self, data: bytes, header: Header) -> Survey:
-        from jaxdata.formats.text.kernels import OTHER, csv_numbers
+        from jaxdata.formats.text.kernels import EMPTY, OTHER, PADDED, csv_numbers
 
         data, names = as_utf8(data, self.encoding), header["names"]
         is_usual = header["separator"] in _SEPARATORS and not any(map(_is_number, self.gaps))
-        holds = np.full(len(names), 0 if is_usual else OTHER, np.int64)
+        hides_fields = header["separator"] in "-.e0123456789"  # The kernel takes it into numbers.
+        least = EMPTY if is_usual else PADDED if hides_fields else OTHER
+        holds = np.full(len(names), least, np.int64)
         count = csv_numbers(np.frombuffer(data, np.uint8), *self._marks(header), holds)
-        kinds = {n: _PLAIN[held] for n, held in zip(names, holds, strict=True) if held != OTHER}
+        kinds = {n: _PLAIN[held] for n, held in zip(names, holds, strict=True) if held < OTHER}
+        padded = {name for name, held in zip(names, holds, strict=True) if held == PADDED}
         kinds |= dict.fromkeys(header.get("texts", set()).copy(), "text")
         # The first rows settle most other columns.
         if len(kinds) < len(names) and len(head := self.split(data[:4096], header, False)):
             with suppress(ValueError):
-                first = self._kinds(data[: head[-1, 1]], header, kinds)[1]
+                first = self._kinds(data[: head[-1, 1]], header, kinds, padded)[1]
                 kinds |= {name: kind for name, kind in first.items() if kind == "text"}
         if len(kinds) < len(names):
-            count, others = self._kinds(data, header, kinds)
+            count, others = self._kinds(data, header, kinds, padded)
             kinds |= others
         return Survey(count, kinds, {})
 
-    def _kinds(self, data: bytes, header: Header, known: Container[str]) -> tuple[int, Any]:
-        """The count of rows, and the kinds that pyarrow finds for the columns not `known`."""
+    def _kinds(
+        self, data: bytes, header: Header, known: Container[str], padded: Container[str]
+    ) -> tuple[int, dict[str, Kind]]:
+        """The count of rows, and the kinds of the columns not `known`.
+
+        A column stays text if pyarrow's numbers would lose something of it. Only those in `padded`
+        may have leading zeros.
+        """
         names = [name for name in header["names"] if name not in known]
         batch = self._read(data, header, strings_can_be_null=True, include_columns=names)
-        kinds, doubtful = {}, []
+        kinds, huge = {}, set()
         # pyarrow takes 0xFFFFFFFFFFFFFFFF for -1, where pandas sees text.
         may_be_hexadecimal = b"0x" in data or b"0X" in data
         for name, array in zip(names, batch.columns, strict=True):
             try:
                 kinds[name] = WRITTEN if _all_match(array, _NUMBER) else kind_of(array)
-                doubtful += [name] * (may_be_hexadecimal and kinds[name] == "int64")
             except OverflowError:
                 kinds[name] = "float64"
-                doubtful.append(name)
+                huge.add(name)
+        doubtful = [
+            name
+            for name, kind in kinds.items()
+            if name in huge
+            or (name in padded and kind != "text")
+            or (may_be_hexadecimal and kind == "int64")
+        ]
         if doubtful:
             types = dict.fromkeys(doubtful, pa.string())
             as_text = {"column_types": types, "include_columns": doubtful}
             texts = self._read(data, header, strings_can_be_null=True, **as_text)
             for name, array in zip(doubtful, texts.columns, strict=True):
-                # Such floats are integers over 64 bits, and such integers are not decimal.
-                if _all_match(array, _INTEGER) == (kinds[name] == "float64"):
+                are_integers = _all_match(array, _INTEGER)
+                if (
+                    (name in huge and are_integers)
+                    or (kinds[name] == "int64" and not are_integers)
+                    or pc.match_substring_regex(array, _PADDED).true_count
+                ):
                     kinds[name] = "text"
         return batch.num_rows, kinds
 

@@ -15,9 +15,9 @@ from jaxdata.runtime.jit import inlined, kernel, uncounted
 # A CSV row that has the wrong number of fields has that number as its flaw.
 TOO_DEEP, NO_OBJECT, OPEN_QUOTE, STRAY_QUOTE = -1, -2, -3, -4
 _LF, _CR, _SPACE, _QUOTE, _COMMA, _BACKSLASH, _BRACKET_END, _BRACE, _BRACE_END = b'\n\r ",\\]{}'
-_MINUS, _POINT, _ZERO, _E = b"-.0e"
-# What a CSV column holds, each of which includes those before it.
-EMPTY, INTEGERS, DECIMALS, OTHER = range(4)
+_MINUS, _PLUS, _POINT, _ZERO, _E, _TAB = b"-+.0e\t"
+# What a CSV column holds, each of which includes those before it. PADDED starts as 007 does.
+EMPTY, INTEGERS, DECIMALS, OTHER, PADDED = range(5)
 _SAFE_DIGITS = 18
 _STRIDE = 64
 # Setting this bit turns brackets into braces.
@@ -175,6 +175,17 @@ def _is_at(data: Array, at: int, byte: int) -> bool:
     return bool(at < len(data) and byte_at(data, at) == byte)
 
 
+@inlined
+def _is_padded(data: Array, at: int, separator: int, quote: int) -> bool:
+    """Whether a field's first digit is a zero before another, past any quote, space and sign."""
+    while at < len(data):
+        byte = byte_at(data, at)
+        if byte == separator or byte not in (quote, _SPACE, _TAB, _MINUS, _PLUS):
+            break
+        at += 1
+    return _is_at(data, at, _ZERO) and _digits_end(data, at) > at + 1
+
+
 @uncounted
 @kernel
 def csv_numbers(data: Array, separator: int, quote: int, holds: Array) -> Any:
@@ -203,6 +214,7 @@ def csv_numbers(data: Array, separator: int, quote: int, holds: Array) -> Any:
             quoted ^= opens and byte == quote
             kind, at = OTHER, at + 1
         if column < len(holds):
+            kind = PADDED if _is_padded(data, start, separator, quote) else kind
             holds[column] = max(holds[column], kind)
         rows += not column and (at > start or byte == separator)
         column = column + 1 if byte == separator else 0

@@ -42,7 +42,7 @@ def indexer_of(syntax: Syntax) -> Indexer:
     A piece is "flawed" if it has a row that no parser may see. "bad" has the number, the line and
     the problem of the first bad row, and "problem" says why the scan stopped early, if it did.
     """
-    kind = f"{syntax.name}-1-{digest(syntax.settings())[:8]}"
+    kind = f"{syntax.name}-{syntax.index_version}-{digest(syntax.settings())[:8]}"
     return Indexer(kind, partial(_scan, syntax), _is_sound, is_sound_summary=_is_sound)
 
 

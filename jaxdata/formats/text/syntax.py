@@ -33,6 +33,8 @@ class Syntax(ABC):
     """A format with its settings. Its methods raise a `ValueError` that says what is wrong."""
 
     name: ClassVar[str]
+    # It rises whenever a scan would find something else than a stored index says.
+    index_version: ClassVar[int] = 1
     # Those that even an empty file has.
     columns: ClassVar[dict[str, Kind]] = {}
     # How many rows `survey` may be given.
