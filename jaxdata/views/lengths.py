@@ -13,6 +13,7 @@ from jaxdata.core.selection import Selection
 from jaxdata.core.source import ENDLESS, Source
 from jaxdata.core.stored import Stored
 from jaxdata.core.view import Select, View
+from jaxdata.errors import DataError
 from jaxdata.indices import Array, Indices
 from jaxdata.runtime.limits import usable_cores
 from jaxdata.runtime.threads import ordered_map
@@ -132,7 +133,10 @@ def knows_lengths(source: Source) -> bool:
     """Of a concat or a mix, only some datasets may know theirs."""
     if isinstance(source, View) and source.derives_lengths:
         return all(knows_lengths(child) for child in source.children if child.size)
-    return source.lengths(np.zeros(1, np.int64)) is not None
+    try:
+        return source.lengths(np.zeros(1, np.int64)) is not None
+    except DataError:  # It went to the row's header, and a subset may leave that row out.
+        return True
 
 
 def teller_of(source: Source, name: str) -> Source | None:
