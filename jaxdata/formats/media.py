@@ -80,12 +80,13 @@ def _path_to_files(spec: Any, column: str, call: str) -> Path:
     paths = {name if path else column: path for name, path in paths_by_name(spec).items()}
     leaves = {name: column_at(spec, path) for name, path in paths.items()}
     if column not in leaves:
-        names = [name for name, leaf in leaves.items() if leaf.dtype == object]
+        names = [name for name, leaf in leaves.items() if leaf is not None and leaf.dtype == object]
         raise KeyError(
             f"There is no column {column!r}. Tell {call} which one holds the files with column=; "
             f"those with bytes or text are {names}."
         )
-    leaf = leaves[column]
+    if (leaf := leaves[column]) is None:
+        raise TypeError(f"Column {column!r} has paths and no bytes. Read the files with jd.files.")
     if leaf.dtype != object or leaf.shape:
         raise TypeError(
             f"{call} needs the bytes of one file a row, but column {column!r} is "
@@ -97,7 +98,7 @@ def _path_to_files(spec: Any, column: str, call: str) -> Path:
 def _content(value: Any) -> bytes:
     is_array = isinstance(value, np.ndarray) and (value.dtype, value.ndim) == (np.uint8, 1)
     if not (is_array or isinstance(value, bytes | bytearray | memoryview)):
-        advice = " To read files by name, use jd.files." if isinstance(value, str) else ""
+        advice = " To read files by name, use jd.files." if isinstance(value, str | None) else ""
         raise BadMedia(f"Expected the bytes of one file, not {type(value).__name__}.{advice}")
     if not len(value):
         raise BadMedia("The file is empty.")

@@ -238,13 +238,47 @@ def patched(content, at, new):
     return content[:at] + new + content[at + len(new) :]
 
 
-def ogg_claiming(content, samples):
-    """With a good checksum, which is zlib's with the bits the other way round."""
-    at = content.rindex(b"OggS")
-    page = patched(patched(content[at:], 6, samples.to_bytes(8, "little")), 22, bytes(4))
+def test_odd_headers_hide_no_sound(files):
+    wav, mp3 = files["piped wav"], files["bare mp3"]
+    sizes = (0x7FFFEFFF, 0x7FFFFFD3, 0x80000000, 0xFFFFFFDB)  # as sox, arecord and others put them
+    piped = [patched(wav, wav.index(b"data") + 4, size.to_bytes(4, "little")) for size in sizes]
+    wrapper = ffmpeg_sound(0.1, 24_000, "wav", "mp3", piped=True)
+    wrapped = wrapper[: wrapper.index(b"data") + 8] + mp3
+    opus = files["opus"]
+    for group in ([wav, *piped], [mp3, bytes(300) + mp3, wrapped], [opus, opus + b"TAG" * 42]):
+        plain, *others = jd.decode_audio(sounds(*group), 8000).to_numpy()["audio"]
+        for each in others:
+            assert_same(each, plain)
+
+
+def test_an_ogg_file_that_lacks_a_page_is_bad_whatever_the_part():
+    for content in (sound(9, 16_000, "OGG"), sound(9, 8000, "OGG", "OPUS")):
+        pages = content.split(b"OggS")
+        for lost in range(4, len(pages) - 1):
+            damaged = sounds(b"OggS".join(pages[:lost] + pages[lost + 1 :]))
+            with pytest.raises(jd.DataError, match="page is missing"):
+                jd.decode_audio(damaged, 8000, seconds=1)[0]
+
+
+def test_a_bad_file_that_a_subset_leaves_out_is_not_measured():
+    good = jd.decode_audio(sounds(b"bad", sound()), 8000)[1:]
+    assert lengths_of(source_of(good), ["audio"]).tolist() == [[2400]]
+
+
+def with_ogg_checksums(content):
+    """Mends each page's, which is zlib's with the bits the other way round."""
     mirror = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
-    crc = zlib.crc32(page.translate(mirror), 0xFFFFFFFF) ^ 0xFFFFFFFF
-    return content[:at] + patched(page, 22, crc.to_bytes(4).translate(mirror))
+    content, *rests = content.split(b"OggS")
+    for rest in rests:
+        page = patched(b"OggS" + rest, 22, bytes(4))
+        crc = zlib.crc32(page.translate(mirror), 0xFFFFFFFF) ^ 0xFFFFFFFF
+        content += patched(page, 22, crc.to_bytes(4).translate(mirror))
+    return content
+
+
+def ogg_claiming(content, samples):
+    at = content.rindex(b"OggS") + 6
+    return with_ogg_checksums(patched(content, at, samples.to_bytes(8, "little")))
 
 
 def test_bad_files_name_their_record_and_take_little_memory(files, tmp_path):
@@ -257,6 +291,8 @@ def test_bad_files_name_their_record_and_take_little_memory(files, tmp_path):
         f"#EXTM3U\n{tmp_path / '0'}\n".encode(),
         stream.getvalue(),
         files["vorbis"] + sound(format="OGG"),
+        files["vorbis"] * 2,
+        *(patched(files[name], len(files[name]) * 3 // 4, bytes(9)) for name in ("vorbis", "opus")),
         patched(wav, wav.index(b"data") + 4, (10**9).to_bytes(4, "little")),
         patched(wav, 24, (1).to_bytes(4, "little")),
         patched(flac, 22, (44_100 * 36_000).to_bytes(4)),
@@ -321,12 +357,19 @@ def test_bad_settings(settings, message):
         jd.decode_audio(dataset, **{"rate": 16_000} | settings)
 
 
+def test_paths_in_place_of_bytes_are_explained():
+    paths = jd.from_source([{"audio": {"bytes": None, "path": "a.wav"}}])
+    with pytest.raises(TypeError, match=r"jd\.files"):
+        jd.decode_audio(paths, 8000)
+
+
 def test_fuzz_audio(files, tmp_path):
     small = [sound(0.1, 8000, *kind) for kind in (["WAV"], ["WAV", "IMA_ADPCM"], ["FLAC"], ["MP3"])]
     small += [files[name] for name in ("piped flac", "bare mp3", "vorbis", "opus")]
 
     def attempt(rng):
-        path = rewrite(tmp_path / "sound", mutated(rng.choice(small), rng, range(80)))
+        content = mutated(rng.choice(small), rng, range(80))
+        path = rewrite(tmp_path / "sound", with_ogg_checksums(content))
         seconds = rng.choice([None, 0.05])
         dataset = jd.decode_audio(jd.files(path), 16_000, seconds=seconds)
         samples = dataset[0]["audio"]

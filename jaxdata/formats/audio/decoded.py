@@ -39,14 +39,26 @@ def decode_audio(
 ) -> Dataset:
     """The dataset with a column of WAV, FLAC, MP3 or Ogg files turned into mono float32 samples.
 
+    The samples are the mean of the channels, with full scale at 1. It needs the extra `audio`.
+
     Args:
         dataset: Any dataset that holds a file's bytes a row. Bare files become `{column: ...}`.
         rate: The samples a second of the result. By default, what Hugging Face's `Audio` declares.
         seconds: Cuts or pads each sound to this, and adds `<column>_length`, the count of samples
-            before the padding. Without it, the column is ragged.
-        crop: Which part of a longer sound is kept: "center", "start" or "random".
+            before the padding. Without it, the column is ragged, for `buckets` or `pad`.
+        crop: Which part of a longer sound is kept: "center", "start", or "random" for a new draw
+            each epoch. Each call draws for itself, so the random parts of two columns differ.
         column: The column's name. Join the names of nested columns with "/".
         on_error: "substitute" puts a good row in place of one whose sound cannot be decoded.
+
+    Examples:
+        >>> import soundfile
+        >>> soundfile.write("silence.flac", np.zeros((22_050, 2)), 44_100)
+        >>> jd.decode_audio(jd.files("*.flac"), 16_000)[0]["audio"].shape
+        (8000,)
+        >>> example = jd.decode_audio(jd.files("*.flac"), 16_000, seconds=1)[0]
+        >>> example["audio"].shape, int(example["audio_length"])
+        ((16000,), 8000)
     """
     one_of("crop", crop, "center", "start", "random")
     child = source_of(dataset)
@@ -60,9 +72,8 @@ def decode_audio(
     width = None if seconds is None else _samples_in(seconds, rate)
     for module in ("soundfile", "soxr"):
         import_extra(module, "audio")
-    return DecodedAudio(_without_cast(child, column), column, rate, width, crop).as_dataset(
-        on_error
-    )
+    decoded = DecodedAudio(_without_cast(child, column), column, rate, width, crop)
+    return decoded.as_dataset(on_error)
 
 
 def _samples_in(seconds: Any, rate: int) -> int:

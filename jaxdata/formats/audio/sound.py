@@ -8,12 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxdata.formats.audio.containers import (
-    checked,
-    flac_block_samples,
-    furthest_vorbis_seek,
-    with_flac_length,
-)
+from jaxdata.formats.audio.containers import checked, flac_block_samples, with_flac_length
 from jaxdata.formats.media import BadMedia
 from jaxdata.indices import Array
 
@@ -32,6 +27,8 @@ class Sound:
     """A file's sound at `rate`, for one read, in a context that turns errors into `BadMedia`.
 
     Args:
+        content: The file.
+        rate: The samples a second to which it is resampled.
         seconds: About how much of it will be read. Only speed depends on it.
 
     Attributes:
@@ -42,6 +39,10 @@ class Sound:
         self._stored = stored = checked(content)
         self._seconds = seconds
         content = stored if isinstance(stored, bytes) else stored.from_frame(0)
+        if content.startswith(b"OggS"):
+            from jaxdata.formats.audio.ogg import Ogg
+
+            self._ogg = Ogg(content)
         self.rate, self._file = rate, _opened(content, seconds)
         if self._file.frames == _UNKNOWN_LENGTH and self._file.format == "FLAC":
             with self:  # as an encoder leaves it that writes to a pipe
@@ -101,15 +102,16 @@ class Sound:
         period = own // math.gcd(own, rate)
         first = max(start * own // rate - lead, 0) // period * period
         stop = min(-(-(start + len(out)) * own // rate) + reach, self._own_length)
-        at = first * rate // own - start
         if own == rate and self._file.channels == 1 and self._file.subtype.startswith("PCM"):
             self._go_to(start)
             if self._file.buffer_read_into(out, "float32") < len(out):
                 raise self._too_short()
         else:
+            at = first * rate // own - start  # in `out`, before which the first samples fall
             for block in self._resampled(first, stop - first):
                 place = out[max(at, 0) : max(at + len(block), 0)]
-                place[:], at = block[max(-at, 0) :][: len(place)], at + len(block)
+                place[:] = block[max(-at, 0) :][: len(place)]
+                at += len(block)
         # Whether a truncated file is bad must not depend on the part that was drawn.
         if stop < self._own_length:
             self._check_end()
@@ -117,7 +119,7 @@ class Sound:
     def _go_to(self, sample: int) -> None:
         if sample:
             gap = sample - self._seek_before(sample)
-            if sum(map(len, self._blocks(gap))) < gap:
+            if gap < 0 or sum(map(len, self._blocks(gap))) < gap:
                 raise self._too_short()
         elif self._file.subtype == "OPUS":
             self._file.seek(0)  # or a stream that starts late would keep the encoder's delay
@@ -130,7 +132,7 @@ class Sound:
             self._file = _opened(stored.from_frame(frames), self._seconds)
             return frames * stored.frame_samples
         if self._file.subtype == "VORBIS":
-            sample = min(sample, furthest_vorbis_seek(stored, self._own_length))
+            sample = min(sample, self._ogg.furthest_vorbis_seek(self._own_length))
         return int(self._file.seek(sample)) if sample > 0 and self._file.can_seek else 0
 
     def _resampled(self, first: int, count: int) -> Iterator[Array]:
