@@ -162,16 +162,23 @@ def with_tf_data(files, seconds, batch_size):
     return lambda: on_devices(batches.as_numpy_iterator())
 
 
-def against_the_codec(name, contender, batch_size, work, least=0.85):
-    def work_for_a_while():
-        end = time.perf_counter() + 2
-        return sum(1 for _ in iter(lambda: time.perf_counter() < end and (work() or True), False))
+def against_the_codec(name, contender, batch_size, work):
+    """In turns, since a clip's cost follows its random start, and one short run is mostly luck."""
 
-    limit = rate_on_every_core(work_for_a_while)
+    def work_for_a_while():
+        count, end = 0, time.perf_counter() + 2
+        while time.perf_counter() < end:
+            work()
+            count += 1
+        return count
+
+    runs = [
+        (rate_on_every_core(work_for_a_while), batches_per_second(contender, 2) * batch_size)
+        for _ in range(3)
+    ]
+    limit, rate = np.mean(runs, axis=0)
     yield Figure(name, limit, "examples/s")
-    yield Figure(
-        "jaxdata / that", batches_per_second(contender, 2) * batch_size / limit, "x", least
-    )
+    yield Figure("jaxdata / that", rate / limit, "x", 0.85)
 
 
 def sound_race(title, files, seconds, batch_size=32):

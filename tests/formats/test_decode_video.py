@@ -117,15 +117,15 @@ def test_every_frame_is_exact(files, monkeypatch):
 def test_long_videos_are_sought_and_little_of_them_is_decoded(monkeypatch):
     long = video(600, shape=(16, 32), params="open-gop=1:keyint=22")
     hevc = video(530, "hevc", shape=(64, 64), params="open-gop=1:keyint=22:preset=ultrafast")
-    runs, plan = [], frames_module._runs
-    monkeypatch.setattr(frames_module, "_runs", lambda *a: runs.append(plan(*a)) or runs[-1])
+    runs, plan = [], frames_module._spans
+    monkeypatch.setattr(frames_module, "_spans", lambda *a: runs.append(plan(*a)) or runs[-1])
     monkeypatch.delattr(frames_module, "_from_the_start")
 
     def choices(count):
         return [[n, n + 1, n + 4] for n in (0, *range(60, count - 5, 37), count - 5)] + [[9, 500]]
 
     check_exact(remuxed(long, "matroska"), choices, "mkv")
-    monkeypatch.delattr(frames_module, "whole")
+    monkeypatch.delattr(frames_module, "all_packets")
     for name, content in [("h264", long), ("hevc", hevc)]:
         check_exact(content, choices, name)
         check_exact(remuxed(content, change=starting_later), choices, f"{name}, edited")

@@ -10,7 +10,7 @@ import av
 
 from jaxdata.formats.media import BadMedia
 
-# 8K.
+# Just above 8K.
 MOST_PIXELS = 1 << 25
 _CODECS = ("h264", "hevc", "vp9", "av1", "libdav1d", "libaom-av1")
 _OPTIONS = {

@@ -36,8 +36,8 @@ def decode_video(
 ) -> Dataset:
     """The dataset with a column of videos turned into clips: uint8 (frames, height, width, 3).
 
-    It takes H.264, HEVC, VP9 and AV1, in MP4, WebM or MKV. A video that is too short for the clip
-    repeats its last frame.
+    It takes H.264, HEVC, VP9 and AV1, in MP4, MOV, WebM or MKV, and needs the extra `video`. The
+    frames are upright RGB. A video that is too short for the clip repeats its last frame.
 
     Args:
         dataset: Any dataset that holds a file's bytes a row.
@@ -52,6 +52,17 @@ def decode_video(
         scale: The least and the most of the picture's area that a random box covers.
         ratio: The least and the most width over height of a random box.
         on_error: "substitute" puts a good row in place of one whose clip cannot be decoded.
+
+    Examples:
+        >>> import av
+        >>> with av.open("fade.mp4", "w") as file:
+        ...     stream = file.add_stream("libx264", 30, width=64, height=48)
+        ...     for level in range(20):
+        ...         frame = av.VideoFrame.from_ndarray(np.full((48, 64, 3), level, np.uint8))
+        ...         file.mux(stream.encode(frame))
+        ...     file.mux(stream.encode())
+        >>> jd.decode_video(jd.files("*.mp4"), 8, 32, stride=2, crop="random")[0].shape
+        (8, 32, 32, 3)
     """
     frames, stride = whole_number("frames", frames, 1), whole_number("stride", stride, 1)
     one_of("crop", crop, "center", "random", None)
@@ -87,9 +98,8 @@ class DecodedVideo(MediaView):
 
         def fill(row: int, content: bytes) -> None:
             painter = Painter(self.crop, draws[row], mirrored[row])
-            for places, frame, aspect in read_frames(
-                content, partial(self._numbers, keys.item(row))
-            ):
+            choose = partial(self._numbers, keys.item(row))
+            for places, frame, aspect in read_frames(content, choose):
                 painter.paint(frame, aspect, out[row, places[0]])
                 for place in places[1:]:
                     out[row, place] = out[row, places[0]]

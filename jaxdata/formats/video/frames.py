@@ -8,7 +8,13 @@ import av
 
 from jaxdata.formats.media import BadMedia
 from jaxdata.formats.video.containers import MOST_PIXELS, video_stream
-from jaxdata.formats.video.timeline import Choice, Timeline, has_long_index, sought, whole
+from jaxdata.formats.video.timeline import (
+    Choice,
+    Timeline,
+    all_packets,
+    has_long_index,
+    near_the_clip,
+)
 from jaxdata.indices import Indices
 
 # The places in the choice that a frame fills, the frame, and its pixels' width over their height.
@@ -23,17 +29,20 @@ _OPTIONS = {
 
 
 def read_frames(content: bytes, choose: Choice) -> Frames:
-    """The chosen frames. One may come twice, and then the second counts."""
+    """The chosen frames. One may come twice, and then the second counts.
+
+    Each way to find them is slower than the one before, and takes less on the container's word.
+    """
     with video_stream(content) as (stream, claimed):
-        found = (sought if has_long_index(stream) else whole)(stream, claimed, choose)
-        with suppress(_Misled, av.FFmpegError):
-            if found:
-                yield from _from_keyframes(stream, *found)
+        locate = near_the_clip if has_long_index(stream) else all_packets
+        if located := locate(stream, claimed, choose):
+            with suppress(_Misled, av.FFmpegError):
+                yield from _from_keyframes(stream, *located)
                 return
     with video_stream(content) as (stream, claimed):
-        timeline, numbers = whole(stream, claimed, choose)
-        with suppress(_Misled, av.FFmpegError):
-            if not found:
+        timeline, numbers = all_packets(stream, claimed, choose)
+        if not located:
+            with suppress(_Misled, av.FFmpegError):
                 yield from _from_keyframes(stream, timeline, numbers)
                 return
         yield from _from_the_start(stream, timeline, numbers)
@@ -77,38 +86,42 @@ def _from_keyframes(stream: Any, timeline: Timeline, numbers: list[int]) -> Fram
     # Times that only rise may hide reordering, which the next frames would then show.
     is_doubtful = decoder.name in ("h264", "hevc") and ranks == list(range(len(ranks)))
     may_skip, skips = _may_skip(decoder) and not is_doubtful, False
-    for run in _runs(timeline, chosen, 2 * is_doubtful):
-        latest, first = -1, ranks[run.start]
-        for packet, rank in [*zip(timeline.packets[run], ranks[run], strict=True), (None, 0)]:
+    for span in _spans(timeline, chosen, 2 if is_doubtful else 0):
+        latest, first = -1, ranks[span.start]
+        for packet, rank in [*zip(timeline.packets[span], ranks[span], strict=True), (None, 0)]:
             if packet is not None:
                 packet.pts = rank
                 if may_skip and skips == (rank in wanted):
                     skips = not skips
                     decoder.skip_frame = "NONREF" if skips else "DEFAULT"
             for frame in decoder.decode(packet):
-                if (shown := frame.pts) is None or shown <= latest:
+                shown = frame.pts
+                if shown is None or shown <= latest:
                     raise _Misled
-                # One that is shown before the run's keyframe may need frames from before it.
-                if (latest := shown) >= first and frame.is_corrupt:
+                latest = shown
+                if shown < first:  # It may need frames from before the span's keyframe.
+                    continue
+                if frame.is_corrupt:
                     raise _Misled
-                if shown in wanted and shown >= first:
-                    yield wanted.pop(shown), frame, (aspect := aspect or _aspect(stream))
+                if shown in wanted:
+                    aspect = aspect or _aspect(stream)
+                    yield wanted.pop(shown), frame, aspect
         decoder.flush_buffers()
     if wanted:
         raise _Misled
 
 
-def _runs(timeline: Timeline, places: Indices, extra: int) -> list[slice]:
-    """The stretches of packets to decode, each of which starts at a keyframe."""
-    runs: list[slice] = []
-    for start, place in sorted(
-        zip(timeline.keys_before(places).tolist(), places.tolist(), strict=True)
-    ):
+def _spans(timeline: Timeline, places: Indices, extra: int) -> list[slice]:
+    """The packets to decode: from a keyframe to each of `places`, and `extra` more."""
+    spans: list[slice] = []
+    keys = timeline.keys_before(places).tolist()
+    for start, place in sorted(zip(keys, places.tolist(), strict=True)):
         stop = min(place + 1 + extra, len(timeline.packets))
-        if runs and start <= runs[-1].stop:
-            start, stop = runs[-1].start, max(stop, runs.pop().stop)
-        runs.append(slice(start, stop))
-    return runs
+        if spans and start <= spans[-1].stop:
+            joined = spans.pop()
+            start, stop = joined.start, max(stop, joined.stop)
+        spans.append(slice(start, stop))
+    return spans
 
 
 def _may_skip(decoder: Any) -> bool:

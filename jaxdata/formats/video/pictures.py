@@ -21,7 +21,8 @@ _FORMAT = re.compile(r"(?:yuv[aj]?(?P<chroma>4[42][420])p|(?P<rgb>gbrp)|gray)(?:
 # How many times the chroma is halved, down and across.
 _HALVINGS = {"420": (1, 1), "422": (0, 1), "440": (1, 0)}
 # Red's and blue's shares of the luma, by FFmpeg's number for the matrix. All others are BT.601.
-_SHARES = {1: (0.2126, 0.0722), 4: (0.3, 0.11), 7: (0.212, 0.087), 9: (0.2627, 0.0593)}
+_SHARES = {1: (0.2126, 0.0722), 4: (0.3, 0.11), 7: (0.212, 0.087)}
+_SHARES[9] = _SHARES[10] = (0.2627, 0.0593)
 _FULL_RANGE = 2
 _BITS = 16
 
@@ -43,6 +44,7 @@ class Painter:
         planes = [
             np.ndarray((p.height, p.line_size // dtype.itemsize), dtype, p) for p in frame.planes
         ]
+        # A grey picture has one plane, which stands in for the chroma with weights of 0.
         _convert(*(planes * 3)[:3], *colours, *self._corner, self._pixels)
         pixels = self._pixels.view()  # which becomes read-only
         if self._upright is None:

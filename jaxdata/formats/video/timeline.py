@@ -66,11 +66,10 @@ def _packets(stream: Any) -> Iterator[Any]:
     return filter(attrgetter("size"), stream.container.demux(stream))
 
 
-def whole(stream: Any, claimed: float, choose: Choice) -> tuple[Timeline, list[int]]:
+def all_packets(stream: Any, claimed: float, choose: Choice) -> tuple[Timeline, list[int]]:
     """All packets, and the places in `shown` of the chosen frames.
 
-    Args:
-        claimed: The seconds that the file says it lasts.
+    `claimed` is the seconds that the file says it lasts.
     """
     timeline = Timeline.of(packets := list(_packets(stream)))
     if not len(timeline.shown):
@@ -96,14 +95,14 @@ def _check_duration(stream: Any, claimed: float, end: int) -> None:
         )
 
 
-def sought(stream: Any, claimed: float, choose: Choice) -> tuple[Timeline, list[int]] | None:
-    """As `whole`, but only the packets near the chosen frames, if an MP4's index leads to them.
+def near_the_clip(stream: Any, claimed: float, choose: Choice) -> tuple[Timeline, list[int]] | None:
+    """As `all_packets`, but only those near the chosen frames, if an MP4's index leads to them.
 
     The index says which frames are shown but not in which order. That is settled among neighbours.
     """
     entries = stream.index_entries
     flags = _each(entries, "flags", np.int64)
-    before = starts_of(flags & _DISCARD == 0)
+    before = starts_of(flags & _DISCARD == 0)  # how many frames are shown before each entry
     head = list(islice(_packets(stream), _MOST_REORDERED))
     if not before[-1] or len(Timeline.of(head).shown) != before[len(head)]:
         return None
@@ -112,13 +111,13 @@ def sought(stream: Any, claimed: float, choose: Choice) -> tuple[Timeline, list[
     _check_duration(stream, claimed, entries[-1].timestamp)
     numbers = choose(int(before[-1]))
     keys = np.flatnonzero(flags & _KEY)
-    early = keys[before[keys] <= numbers[0] - _MOST_REORDERED]
-    stream.container.seek(entries[int(early.max(initial=0))].timestamp, stream=stream)
+    key = int(keys[before[keys] <= numbers[0] - _MOST_REORDERED].max(initial=0))
+    stream.container.seek(entries[key].timestamp, stream=stream)
     packets = _packets(stream)
     if (first := next(packets, None)) is None or first.dts is None:
         return None
     start = entries.search_timestamp(first.dts, any_frame=True)
-    if not 0 <= start <= early.max(initial=0) or entries[start].pos != first.pos:
+    if not 0 <= start <= key or entries[start].pos != first.pos:
         return None
     stop = min(int(before.searchsorted(numbers[-1] + _MOST_REORDERED)), len(flags))
     timeline = Timeline.of([first, *islice(packets, stop - start - 1)], is_start=False)
