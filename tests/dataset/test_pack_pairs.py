@@ -243,10 +243,11 @@ def test_streams_seldom_fetch_a_row_group_twice(tmp_path, monkeypatch, caplog):
         return jd.Loader(packed, 32, shuffle=jd.StreamShuffle(64), sharding="host")
 
     with WebServer(tmp_path) as server:
-        monkeypatch.setenv("JAXDATA_READ_CACHE_MIB", "20")
+        monkeypatch.setenv("JAXDATA_READ_CACHE_MIB", "14")
         assert sum(len(batch["a"]) for batch in loader(server)) == 12_000
         assert server.bytes_sent < 1.5 * path.stat().st_size
         assert "JAXDATA_READ_CACHE_MIB" not in caplog.text
+        assert loader(server)._feed.plan.shuffle["run"] > 1
         monkeypatch.setenv("JAXDATA_READ_CACHE_MIB", "2")
         loader(server).batch_at(0)
         assert "Raise JAXDATA_READ_CACHE_MIB from 2 to 5" in caplog.text
