@@ -1,44 +1,67 @@
 """The loops behind `pack`."""
 
+from itertools import pairwise
+
 import numpy as np
 
 from jaxdata.indices import Array, Indices
-from jaxdata.runtime.jit import kernel
+from jaxdata.runtime.jit import kernel, uncounted
 
 
-@kernel
 def best_fit(sizes: Indices, group_starts: Indices, length: int, rows: Indices) -> None:
     """Gives each segment a row, longest segment first, each to the fullest row that has room.
 
     Only segments of one group share rows. Rows are numbered in the order of their first segments.
     """
-    largest_group = np.max(group_starts[1:] - group_starts[:-1])
-    # The group's rows, by rising room.
-    rooms = np.empty(largest_group, np.int64)
-    names = np.empty(largest_group, np.int64)
-    numbers = np.empty(largest_group, np.int64)
-    total = 0
-    for group in range(len(group_starts) - 1):
-        start, stop = group_starts[group], group_starts[group + 1]
-        count = 0
-        for offset in np.argsort(-sizes[start:stop], kind="mergesort"):
-            size = sizes[start + offset]
-            place = np.searchsorted(rooms[:count], size)
-            if place == count:
-                rooms[count], names[count] = length, count
-                count += 1
-            room, name = rooms[place] - size, names[place]
-            while place and rooms[place - 1] > room:
-                rooms[place], names[place] = rooms[place - 1], names[place - 1]
-                place -= 1
-            rooms[place], names[place] = room, name
-            rows[start + offset] = name
-        numbers[:count] = -1
-        for segment in range(start, stop):
-            if numbers[rows[segment]] < 0:
-                numbers[rows[segment]] = total
-                total += 1
-            rows[segment] = numbers[rows[segment]]
+    # Numba's own sort would take a second to compile. A narrow type gets numpy's radix sort.
+    longest, total = sizes.max(initial=0), 0
+    shortfalls = (longest - sizes).astype(np.min_scalar_type(longest))
+    tables = np.empty((3, np.diff(group_starts).max()), np.int64)
+    for start, stop in pairwise(group_starts.tolist()):
+        order = shortfalls[start:stop].argsort(kind="stable")
+        total = _fit_group(sizes[start:stop], order, length, total, *tables, rows[start:stop])
+
+
+@uncounted
+@kernel
+def _fit_group(
+    sizes: Indices,
+    order: Indices,
+    length: int,
+    total: int,
+    rooms: Indices,
+    names: Indices,
+    numbers: Indices,
+    rows: Indices,
+) -> int:
+    """Numbers its rows from `total` on, and returns the new total. `rooms` is kept rising."""
+    count = 0
+    for segment in order:
+        size, place, high = sizes[segment], 0, count
+        while place < high:
+            middle = (place + high) >> 1
+            if rooms[middle] < size:
+                place = middle + 1
+            else:
+                high = middle
+        if place == count:
+            rooms[count], names[count] = length, count
+            count += 1
+        room, name = rooms[place] - size, names[place]
+        at, one = np.uint64(place), np.uint64(1)  # unsigned, so that no sign is checked
+        while at and rooms[at - one] > room:
+            rooms[at], names[at] = rooms[at - one], names[at - one]
+            at -= one
+        rooms[at], names[at] = room, name
+        rows[segment] = name
+    for name in range(count):
+        numbers[name] = -1
+    for segment in range(len(sizes)):
+        if numbers[rows[segment]] < 0:
+            numbers[rows[segment]] = total
+            total += 1
+        rows[segment] = numbers[rows[segment]]
+    return total
 
 
 @kernel
