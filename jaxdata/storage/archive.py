@@ -58,7 +58,7 @@ def _outermost(path: str, options: StorageOptions) -> tuple["Archive", str] | No
     if path.startswith("zip://") and options and list(options) == ["fo"]:  # as fsspec spells it
         path, options = f"{path}::{options['fo']}", None
     if chained := _CHAINED.fullmatch(path):
-        return Archive(expand([chained[2]], options)[0]), chained[1].strip("/")
+        return _one_archive(chained[2], options), chained[1].strip("/")
     path = os.path.expanduser(path.removeprefix("file://"))
     if is_url(path):
         start, query = split_query(path)
@@ -77,8 +77,20 @@ def _outermost(path: str, options: StorageOptions) -> tuple["Archive", str] | No
     return (Archive(file), path[len(outer) + 1 :]) if is_zip else None
 
 
+def _one_archive(pattern: str, options: StorageOptions) -> "Archive":
+    file, *others = expand([pattern], options)
+    if others:
+        raise ValueError(
+            f"{shown(pattern)!r} matches {len(others) + 1:,} archives, but a dataset reads one. "
+            "Open each by itself, and join them with jd.concat."
+        )
+    return Archive(file)
+
+
 def expand_or_unpack(files: Files, options: StorageOptions) -> list[File]:
     """`expand`, but a path into an archive gives copies, for formats that read parts of files."""
+    if isinstance(files, list | tuple) and any(".zip" in str(each).lower() for each in files):
+        return [file for each in files for file in expand_or_unpack(each, options)]
     path = os.fspath(files) if isinstance(files, str | os.PathLike) else ""
     # By its name, since a spreadsheet is a zip too.
     if not (inside := ".zip" in path.lower() and archive_at(path, options)):
@@ -189,7 +201,9 @@ class Archive:
     def unpacked(self, number: int) -> File:
         """A member's copy in the cache folder."""
         file, name = self.file, self.names[number]
-        folder = cache_folder() / "unzipped" / digest([file.path, file.size, file.version, number])
+        checksum = int(self._facts[number, 2])  # A rewritten archive may keep its size and time.
+        identity = [file.path, file.size, file.version, number, checksum]
+        folder = cache_folder() / "unzipped" / digest(identity)
         # Only the name's end, so that no member can choose where it is written.
         if not (copy := folder / posixpath.basename(name)).is_file():
             record = file.read(int(self.offsets[number]), int(self.lengths[number]))

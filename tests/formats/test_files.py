@@ -1,3 +1,4 @@
+import os
 import struct
 import tracemalloc
 import unicodedata
@@ -173,6 +174,10 @@ def test_a_table_is_unpacked_once_and_only_into_the_cache(tmp_path, monkeypatch)
     assert sorted(each.name for each in tmp_path.iterdir()) == ["cache", "x.zip"]
     write_zip(path, {"a.csv": "n\n30\n"})
     assert jd.csv(path).to_numpy()["n"].tolist() == [30]
+    before = path.stat()
+    write_zip(path, {"a.csv": "n\n40\n"})
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert list(jd.csv(path)) == [{"n": 40}]
 
 
 def test_fuzz_zip(tmp_path):
@@ -212,6 +217,10 @@ def test_an_archive_of_several_tables_is_not_read_as_one(tmp_path):
     with pytest.raises(ValueError, match=r"holds 2 files.*train\.csv"):
         jd.csv(path)
     assert len(jd.csv(path / "*.csv")) == 2
+    assert list(jd.csv([path / "train.csv", path / "test.csv"])) == [{"id": 1}, {"id": 2}]
+    write_zip(tmp_path / "y.zip", {"train.csv": "id\n3\n"})
+    with pytest.raises(ValueError, match="matches 2 archives"):
+        jd.csv(f"zip://train.csv::{tmp_path}/*.zip")
 
 
 def test_a_missing_name_is_shown_its_nearest(tmp_path):

@@ -35,8 +35,8 @@ def jsonl(
         fill: What stands in for a null: a number for every numeric column that can hold it, or a
             value for each named column. Without it, a null among integers is a bad record.
         shapes: For a column of lists, the shape of its rows, or `None` to keep it ragged.
-        on_error: `"substitute"` puts a good row in place of each bad one.
-        storage_options: What fsspec needs to reach a bucket.
+        on_error: `"raise"`, or `"substitute"` to put a good row in place of each bad one.
+        storage_options: Settings for the fsspec client of a URL, such as credentials.
 
     Examples:
         >>> from pathlib import Path
@@ -88,8 +88,8 @@ def csv(
         decimal: The decimal mark. Numbers with commas need this or `thousands`.
         thousands: The mark between groups of digits.
         encoding: The files' encoding, such as `"cp1252"`.
-        on_error: `"substitute"` puts a good row in place of each bad one.
-        storage_options: What fsspec needs to reach a bucket.
+        on_error: `"raise"`, or `"substitute"` to put a good row in place of each bad one.
+        storage_options: Settings for the fsspec client of a URL, such as credentials.
 
     Examples:
         >>> from pathlib import Path
@@ -123,8 +123,8 @@ def text(
         files: A path, URL or glob, or a list of these. They may be compressed with gzip or zstd.
         separator: What ends a row, and is no part of it. With `None`, each file is a row.
         encoding: The files' encoding, such as `"cp1252"`.
-        on_error: `"substitute"` puts a good row in place of each bad one.
-        storage_options: What fsspec needs to reach a bucket.
+        on_error: `"raise"`, or `"substitute"` to put a good row in place of each bad one.
+        storage_options: Settings for the fsspec client of a URL, such as credentials.
 
     Examples:
         >>> from pathlib import Path

@@ -27,7 +27,9 @@ def tfrecord(
     on_error: OnError = "raise",
     storage_options: StorageOptions = None,
 ) -> Dataset:
-    """The records of TFRecord files.
+    """The records of TFRecord files, plain or compressed, with a length and random access.
+
+    Without `counts` or a manifest, each file is scanned once, and its index is cached.
 
     Args:
         files: A path, URL, glob, comma-separated globs, `name@128`, a `{000..127}` range, or a
@@ -40,6 +42,12 @@ def tfrecord(
             read, and not scanned first.
         on_error: "raise", or "substitute" to put a good row in the place of each bad record.
         storage_options: Settings for the fsspec client of a URL, such as credentials.
+
+    Examples:
+        >>> _ = jd.write_tfrecord(jd.from_arrays({"label": np.arange(6)}), "train", shards=2)
+        >>> train = jd.tfrecord("train@2", {"label": jd.features.Fixed((), "int32")})
+        >>> len(train), int(train[4]["label"])
+        (6, 4)
     """
     one_of("on_error", on_error, "raise", "substitute")
     spelt = compression.upper() if isinstance(compression, str) else compression

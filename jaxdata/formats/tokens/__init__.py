@@ -24,14 +24,24 @@ def tokens(
 ) -> Dataset:
     """Rows of `int32` `"inputs"` and `"targets"`, cut from tokens that are laid end to end.
 
+    The files are nanoGPT's or llm.c's `.bin`, `.npy`, or Megatron's `.bin` with its `.idx`. A row
+    may run on from one file into the next. Its targets are its inputs, one token later.
+
     Args:
         files: A path, URL, glob or list. A Megatron corpus is named by its .bin, its .idx or both.
             Or a dataset of documents: bare sequences, or those in its column "tokens".
         length: The tokens in a row. Without it, a Megatron corpus gives its documents as "tokens".
         dtype: The type of the tokens in a file that has no header, such as "uint16" for nanoGPT.
         eod: The token that ends a document. With it, rows also have `segment_ids` and `positions`.
-        tail: "pad" keeps the last tokens in a row of their own, with `segment_ids` 0 after them.
-        storage_options: Settings for the file system behind a URL.
+        tail: What becomes of the last tokens, if they are too few for a row. "drop" leaves them
+            out, and "pad" keeps them in a row of their own, with `segment_ids` 0 after them.
+        storage_options: Settings for the fsspec client of a URL, such as credentials.
+
+    Examples:
+        >>> np.arange(10, dtype=np.uint16).tofile("train.bin")
+        >>> row = jd.tokens("train.bin", 4, dtype="uint16")[1]
+        >>> row["inputs"].tolist(), row["targets"].tolist()
+        ([4, 5, 6, 7], [5, 6, 7, 8])
     """
     one_of("tail", tail, "drop", "pad")
     if length is None:

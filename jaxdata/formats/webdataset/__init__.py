@@ -19,8 +19,9 @@ def webdataset(
     on_error: OnError = "raise",
     storage_options: StorageOptions = None,
 ) -> Dataset:
-    """The samples of tar archives, plain or gzipped.
+    """The samples of tar archives, plain or gzipped, as dicts.
 
+    Consecutive files with one key make a sample: `12.jpg` and `12.cls` are its fields.
     `cls` is read as int32, and `txt`, `json` and `npy` as their names say. All else stays `bytes`:
     images until `decode_images`, and pickles for good.
 
@@ -34,8 +35,18 @@ def webdataset(
         fill: For a column, the value of the samples that lack its field.
         counts: Each file's number of samples, or one number for all. Files are then indexed as they
             are read, and the defaults of `fields` and `shapes` follow the first 100 samples.
-        on_error: `"substitute"` puts a good row in place of each bad one.
-        storage_options: What fsspec needs to reach a bucket.
+        on_error: `"raise"`, or `"substitute"` to put a good row in place of each bad one.
+        storage_options: Settings for the fsspec client of a URL, such as credentials.
+
+    Examples:
+        >>> import pathlib, tarfile
+        >>> with tarfile.open("shard-0.tar", "w") as archive:
+        ...     for name, content in {"12.cls": "3", "12.txt": "a cat"}.items():
+        ...         _ = pathlib.Path(name).write_text(content)
+        ...         archive.add(name)
+        >>> sample = jd.webdataset("shard-*.tar")[0]
+        >>> int(sample["label"]), sample["txt"]
+        (3, 'a cat')
     """
     from jaxdata.formats.webdataset.source import Samples
 
