@@ -1,8 +1,7 @@
 """Rows that are whole files: in a folder, in a bucket, or in a zip archive."""
 
 import os
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 from urllib.parse import quote
 
@@ -16,17 +15,14 @@ from jaxdata.core.source import Source
 from jaxdata.formats.sharded import OBJECT_ROW, ShardedFiles
 from jaxdata.indices import Indices
 from jaxdata.runtime.lazy import cached_property
-from jaxdata.storage.archive import Archive, archive_at
+from jaxdata.storage.archive import Archive, archive_at, shared_archive
 from jaxdata.storage.file import File, StorageOptions
-from jaxdata.storage.files import Files, expand
+from jaxdata.storage.files import Files, entries_of, expand
 from jaxdata.storage.range_reader import Records
-from jaxdata.storage.urls import is_url, split_query
+from jaxdata.storage.urls import is_url, is_web, split_query
 from jaxdata.views.dataset import Dataset, SourceDataset
 from jaxdata.views.subset import Subset
 from jaxdata.views.substitute import OnError, with_error_policy
-
-# The start of a name that leads into one archive. In a web address, a query may follow the rest.
-_ARCHIVE = re.compile(r"(?i)(?!https?://)[^*?\[{]*?\.zip/(?=.)")
 
 
 def files(
@@ -43,11 +39,17 @@ def files(
         root: What the names start from: a folder, a URL, a zip archive, or a folder inside one.
         on_error: "substitute" puts a good file in place of one that is damaged in its archive.
         storage_options: Settings for the file system of a URL.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> for name in ("a", "b"):
+        ...     _ = Path(f"{name}.txt").write_text(name * 3)
+        >>> list(jd.files(["b.txt", "a.txt"], root="."))
+        [b'bbb', b'aaa']
     """
     names = _names(files)
-    first = _ARCHIVE.match(names[0])
-    if root is None and names[1:] and first and all(name.startswith(first[0]) for name in names):
-        root, names = first[0], [name[first.end() :] for name in names]
+    if root is None and names[1:] and (shared := shared_archive(names)):
+        root, names = shared, [name.removeprefix(shared) for name in names]
     start = names[0] if root is None else os.fspath(root)
     inside = archive_at(start, storage_options) if root is not None or len(names) == 1 else None
     if inside and (root is not None or inside[1]):
@@ -61,26 +63,20 @@ def files(
 
 
 def _names(files: Any) -> list[str]:
-    is_one = isinstance(files, str | bytes | os.PathLike) or not isinstance(files, Iterable)
-    names = []
-    for row, name in enumerate([files] if is_one else files):
+    for row, name in enumerate(entries := entries_of(files)):
         if not isinstance(name, str | bytes | os.PathLike):
             raise TypeError(
                 f"files must hold names, but entry {row} is a {type(name).__name__}. Make them "
                 'from a column as in [f"{number}.jpg" for number in table.to_numpy()["id"]].'
             )
-        names.append(os.fsdecode(name))
-    if not names:
-        raise ValueError("The list of files is empty.")
-    return sorted(names) if isinstance(files, set | frozenset) else names
+    return list(map(os.fsdecode, entries))
 
 
 def _joined(root: str, name: str) -> str:
     if not is_url(root):
         return os.path.join(root, name)
     start, query = split_query(root)
-    is_web = root.lower().startswith(("http://", "https://"))
-    name = quote(name, "/*[]{},@") if is_web else name
+    name = quote(name, "/*[]{},@") if is_web(root) else name
     return f"{start.rstrip('/')}/{name.removeprefix('./').lstrip('/')}{query}"
 
 

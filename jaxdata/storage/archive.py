@@ -20,8 +20,8 @@ from jaxdata.indices import Indices
 from jaxdata.storage.atomic import build_once
 from jaxdata.storage.cache_folder import cache_folder
 from jaxdata.storage.file import File, LocalFile, StorageOptions
-from jaxdata.storage.files import Files, expand, spelt_out
-from jaxdata.storage.urls import is_url, shown, split_query
+from jaxdata.storage.files import PATTERN_SIGN, Files, expand, spelt_out
+from jaxdata.storage.urls import is_url, is_web, shown, split_query
 
 ZIP_SIGNATURE = b"PK\x03\x04"
 MOST_FILE_BYTES = 1 << 30
@@ -36,7 +36,6 @@ _LONGEST_HEADER = _HEADER.size + 2 * 0xFFFF
 _CHAINED = re.compile(r"zip://(.*?)::(.+)")
 _IN_URL = re.compile(r"(?i)(.*?://.*?/.*?\.zip)(?:/(.*))?")
 _NESTED = re.compile(r"(?i)(.*?\.zip)(?:/(.*))?")
-_FROM_A_WILDCARD = re.compile(r"[*?\[].*", re.DOTALL)
 # What macOS and Windows leave in folders.
 LITTER = re.compile(r"(?i)(^|/)(__MACOSX(/|$)|(\.DS_Store|Thumbs\.db|desktop\.ini)$)")
 _UNPACK = "Unpack the archive, and read the folder."
@@ -52,6 +51,16 @@ def archive_at(path: str, options: StorageOptions) -> tuple["Archive", str] | No
         archive.check(np.array([number]))
         found = Archive(archive.unpacked(number)), nested[2] or ""
     return found
+
+
+def shared_archive(names: Sequence[str]) -> str | None:
+    """How these names start, as "pets.zip/", if all lead into one archive."""
+    first = _NESTED.fullmatch(names[0])
+    # In a web address, a query may follow the rest.
+    if not (first and first[2]) or PATTERN_SIGN.search(first[1]) or is_web(first[1]):
+        return None
+    start = f"{first[1]}/"
+    return start if all(name.startswith(start) for name in names) else None
 
 
 def _outermost(path: str, options: StorageOptions) -> tuple["Archive", str] | None:
@@ -160,7 +169,7 @@ class Archive:
 
         def matching(pattern: str) -> list[str]:
             # Only names that start alike are tried, since each row of a table may be a pattern.
-            start, parts = _FROM_A_WILDCARD.sub("", pattern), pattern.split("/")
+            start, parts = PATTERN_SIGN.split(pattern)[0], pattern.split("/")
             alike = names[bisect_left(names, start) : bisect_left(names, start + "\U0010ffff")]
             return [name for name in alike if _matches(name.split("/"), parts)]
 

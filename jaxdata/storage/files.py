@@ -21,7 +21,7 @@ _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _COMMA_OUTSIDE_BRACES = re.compile(r",\s*(?![^{}]*\})")
 _COMMA_BEFORE_URL = re.compile(rf",\s*(?={URL.pattern})(?![^{{}}]*\}})")
 _COMMA_BEFORE_ROOT = re.compile(r",\s*(?=/)(?![^{}]*\})")
-_SYNTAX = re.compile(r"[*?\[{]")
+PATTERN_SIGN = re.compile(r"[*?\[{]")
 # A name in a bucket, up to its first digit. A web server's pages of links give no sizes.
 _NUMBERED = re.compile(r"(?!(?i:https?)://)[\w+.-]+://[^?#]*/(?!\.)[^/\d?#]*(?=\d[^/?#]*$)")
 # A page of a listing has 1,000 names, and costs about as much as this many look-ups.
@@ -55,12 +55,8 @@ def expand(files: Files, options: StorageOptions = None, *, whole: bool = True) 
     commas. Entries keep their order, and a set and a glob's matches are sorted. The name of an
     existing file or folder is never taken for a pattern. With `whole`, a glob must lack no shard.
     """
-    entries = list(files) if _is_collection(files) else [files]  # type: ignore[arg-type]
-    if isinstance(files, set | frozenset):  # whose order differs from process to process
-        entries.sort(key=str)
-    if not entries:
-        raise ValueError("The list of files is empty.")
-    matches = _expand_all([text for entry in entries for text in _texts_of(entry)], options)
+    texts = [text for entry in entries_of(files) for text in _texts_of(entry)]
+    matches = _expand_all(texts, options)
     if whole:
         require_whole_sets(matches)
     return [file for file, _ in matches]
@@ -79,8 +75,15 @@ def is_remote_folder(url: str, storage_options: StorageOptions) -> bool:
     return _existing_folder(_place_of(url, storage_options), f"{url}/") == url
 
 
-def _is_collection(files: object) -> bool:
-    return isinstance(files, Iterable) and not isinstance(files, str | bytes | os.PathLike)
+def entries_of(files: object) -> list[Any]:
+    """What a `files` argument holds, be that one entry or a collection of them."""
+    if not isinstance(files, Iterable) or isinstance(files, str | bytes | os.PathLike):
+        return [files]
+    # A set's order differs from process to process.
+    entries = sorted(files, key=str) if isinstance(files, set | frozenset) else list(files)
+    if not entries:
+        raise ValueError("The list of files is empty.")
+    return entries
 
 
 def _texts_of(entry: Any) -> list[str]:
@@ -188,7 +191,7 @@ def _matches(place: Place, name: str) -> list[File]:
 def _existing_folder(place: Place, pattern: str) -> str:
     """The folders at a pattern's start that are meant as they stand."""
     folder = os.path.dirname(split_query(pattern)[0])
-    while _SYNTAX.search(folder) and not place.is_folder(folder):
+    while PATTERN_SIGN.search(folder) and not place.is_folder(folder):
         folder = os.path.dirname(folder)
     return folder
 

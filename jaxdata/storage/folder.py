@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING, Self
 
 from jaxdata.storage.atomic import atomic_write, lock_of, staging
 from jaxdata.storage.file import File, LocalFile, StorageOptions
-from jaxdata.storage.urls import is_url, shown, split_query
+from jaxdata.storage.urls import is_url, is_web, shown, split_query
 
 if TYPE_CHECKING:
     from jaxdata.storage.remote import Remote
@@ -161,7 +161,7 @@ class _Bucket(Folder):
         return list(map(self._place.file_of_any_version, urls, sizes))
 
     def writing(self, turn: str) -> AbstractContextManager[Self]:
-        if self.address.lower().startswith(("http://", "https://")):
+        if is_web(self.address):
             raise ValueError(f"{self} is on a web server. Write to a disk or a bucket.")
         return nullcontext(self)
 

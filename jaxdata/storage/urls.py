@@ -33,6 +33,10 @@ def is_url(path: str | os.PathLike[str]) -> bool:
     return bool(URL.match(os.fspath(path)))
 
 
+def is_web(path: str) -> bool:
+    return path.lower().startswith(("http://", "https://"))
+
+
 def split_query(url: str) -> tuple[str, str]:
     """A URL or a path up to its query, and the rest."""
     start, query = _QUERY.findall(url)[0] if "?" in url or "#" in url else (url, "")
