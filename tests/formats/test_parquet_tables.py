@@ -54,6 +54,32 @@ def test_a_folder_is_read_as_pyarrow_reads_it(table):
     assert len(jd.parquet(table / "_temporary")) == 12
 
 
+@pytest.mark.parametrize(
+    ("kind", "log", "folder"),
+    [
+        ("Delta", "_delta_log/00000000000000000001.json", "."),
+        ("Delta", "_delta_log/00000000000000000010.checkpoint.parquet", "year=1"),
+        ("Iceberg", "metadata/00001-a.metadata.json", "data/year=1"),
+        ("Hudi", ".hoodie/hoodie.properties", "asia/india"),
+    ],
+)
+def test_a_table_with_a_log_is_read_only_by_a_list_of_files(tmp_path, kind, log, folder):
+    shard = tmp_path / folder / "0-6f1c2a9e-1b7d-4c3a-9e52-0d8f7a6b5c4e.parquet"
+    bucket, url = fsspec.filesystem("memory"), f"memory://{tmp_path.name}"
+    for path in (shard, tmp_path / log):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        pq.write_table(pa.table({"x": [1, 2]}), path)
+        bucket.pipe(f"{url}/{path.relative_to(tmp_path)}", path.read_bytes())
+    inner = [shard.parent, f"{shard.parent}/*.parquet"] if kind != "Hudi" else []
+    for files in (tmp_path, f"{tmp_path}/**/*.parquet", url, *inner):
+        with pytest.raises(ValueError, match=f"{kind} table.*live files"):
+            jd.parquet(files)
+    assert len(jd.parquet([shard])) == 2
+    (plain := tmp_path / "export").mkdir()
+    assert len(jd.parquet(shards(plain, {"x": [1]}))) == 1
+    bucket.rm(url, recursive=True)
+
+
 def test_a_folder_in_a_bucket(table, tmp_path):
     bucket, url = fsspec.filesystem("memory"), f"memory://{tmp_path.name}/a=b"
     for path in filter(Path.is_file, table.rglob("*")):

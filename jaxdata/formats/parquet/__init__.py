@@ -26,7 +26,8 @@ def parquet(
 
     Args:
         files: A table's folder, a path, URL or glob, or a list of these. Folders such as
-            `year=2024` beneath it become columns, and the types of its files are unified.
+            `year=2024` beneath it become columns, and the types of its files are unified. A Delta,
+            Iceberg or Hudi table is read only by a list of its live files.
         columns: The columns to read. The others are never fetched.
         fill: What stands in for a null: a number for every numeric column that can hold it, or a
             value for each named column. Without it, a null float is NaN, and a null among other
@@ -34,6 +35,12 @@ def parquet(
         shapes: For a column of lists, the shape of its rows, or `None` to keep it ragged.
         on_error: `"substitute"` puts a good row in place of each bad one.
         storage_options: What fsspec needs to reach a bucket.
+
+    Examples:
+        >>> import pyarrow as pa, pyarrow.parquet as pq
+        >>> pq.write_table(pa.table({"age": [31, None], "name": ["Ada", "Bo"]}), "users.parquet")
+        >>> jd.parquet("users.parquet", ["age"], fill=-1).to_numpy()["age"].tolist()
+        [31, -1]
     """
     import_extra("pyarrow.parquet", "parquet")
     from jaxdata.formats.parquet.source import open_rows

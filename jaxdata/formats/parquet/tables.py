@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 from urllib.parse import unquote
 
@@ -11,12 +11,13 @@ import pyarrow as pa
 from jaxdata.errors import DataError
 from jaxdata.formats.arrow.columns import columns_of
 from jaxdata.formats.arrow.rows import class_names
+from jaxdata.formats.parquet.logs import refuse_logged_tables
 from jaxdata.storage.file import File, StorageOptions
-from jaxdata.storage.files import Files, expand
+from jaxdata.storage.files import Files, entries_of, expand
 from jaxdata.storage.shard_sets import require_whole_sets
 from jaxdata.storage.urls import is_url, shown, split_query
 
-# What Spark, Dask, Delta and others keep beside the data.
+# What Spark, Dask and others keep beside the data.
 _BOOKKEEPING = re.compile(r"[._][^=]*(?<!\.parquet)")
 # A folder's other files all count as data, so that a damaged shard is never passed over.
 _NOTES = re.compile(r"(README|LICENSE).*|.*\.(json|txt|md|ya?ml|py|log|crc)")
@@ -30,10 +31,7 @@ def table_files(files: Files, options: StorageOptions) -> tuple[list[File], dict
     A name that was spelt out is never bookkeeping. A folder that every entry spells out lies above
     the table, and is no column.
     """
-    is_one = isinstance(files, str | bytes | os.PathLike) or not isinstance(files, Iterable)
-    entries: list[Any] = [files] if is_one else list(files)  # type: ignore[arg-type]
-    if isinstance(files, set | frozenset):
-        entries.sort(key=str)
+    entries = entries_of(files)
     found = _expanded(entries, options)
     spelt = [set(_parts(_located(os.fsdecode(entry)))) for entry in entries]
     named, above = set().union(*spelt), set.intersection(*spelt)
@@ -44,6 +42,7 @@ def table_files(files: Files, options: StorageOptions) -> tuple[list[File], dict
     ]
     if not shards:
         raise FileNotFoundError(f"{shown(os.fsdecode(entries[0]))!r} holds no Parquet data files.")
+    refuse_logged_tables(shards, named, options)
     folders = [
         dict(part.split("=", 1) for part in _parts(file.plain_path)[:-1] if _is_key(part, above))
         for file in shards
