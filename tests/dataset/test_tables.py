@@ -1,6 +1,8 @@
 """pandas, xarray, zarr groups, structured arrays and .npz files, against their own readers."""
 
+import copy
 import decimal
+import pickle
 from pathlib import Path
 
 import h5py
@@ -207,3 +209,36 @@ def test_an_arrow_table_is_not_taken_for_a_list_of_its_columns():
 def test_ragged_lists_share_a_dtype_and_keep_their_bytes():
     rows = jd.from_arrays({"ids": [[1], []], "raw": [[b"a\0"], [b"b", b"c"]]})
     assert rows[1]["ids"].dtype == np.int64 and rows[0]["raw"] == [b"a\0"]
+
+
+@pytest.mark.parametrize("count", [2, 3, 50])
+@pytest.mark.parametrize("make", [np.asarray, jax.device_put])
+def test_a_list_of_arrays_is_a_column_of_rows(count, make):
+    rows = [np.full(1 + n % 3, n, np.int16) for n in range(count)]
+    even = [np.full(7, n, np.float32) for n in range(count)]
+    data = jd.from_arrays({"tokens": list(map(make, rows)), "even": even, "n": np.arange(count)})
+    found = check_dataset(data)
+    assert_same(list(found["tokens"]), rows)
+    assert_same(found["even"], np.stack(even))
+    assert len(jd.from_arrays({"tokens": rows, "even": even})) == count
+
+
+def test_a_list_of_arrays_as_long_as_the_other_columns_is_a_list_of_columns():
+    for tree in ({"views": [N, N]}, {"views": [N] * 6, "n": N}):
+        assert jd.from_arrays(tree)[3]["views"] == [3] * len(tree["views"])
+    assert len(jd.from_arrays({"rows": [N] * 100})) == 100
+    with pytest.raises(ValueError, match="equally long") as caught:
+        jd.from_arrays({f"column {n}": np.ones(n) for n in range(500)})
+    assert len(str(caught.value)) < 400
+
+
+def test_flat_reads_stay_inside_rows_that_were_changed_or_copied():
+    column = np.fromiter((np.arange(n, dtype=np.int32) for n in (900, 0, 5, 700)), object)
+    packed = jd.pack(jd.from_arrays({"tokens": column}), 1024, shift=True)
+    wanted = packed.to_numpy()
+    twins = [copy.deepcopy(packed), pickle.loads(pickle.dumps(packed))]
+    column[0] = column[0][:2].copy()
+    for each in (packed, *twins):
+        assert_same(each.to_numpy(), wanted)
+    with pytest.raises(jd.DataError):
+        pickle.loads(pickle.dumps(packed)).to_numpy()

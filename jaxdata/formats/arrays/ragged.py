@@ -15,7 +15,7 @@ class RaggedRows:
     """Flat arrays of one dtype. It holds on to them, so their addresses stay good."""
 
     def __init__(self, rows: list[Array]) -> None:
-        self._rows = rows
+        self._rows, self._dtype = rows, rows[0].dtype
         self.lengths = np.fromiter(map(len, rows), np.int64, len(rows))
 
     @classmethod
@@ -30,10 +30,15 @@ class RaggedRows:
     def _addresses(self) -> Indices:
         return np.fromiter(map(attrgetter("ctypes.data"), self._rows), np.int64, len(self._rows))
 
+    def holds(self, indices: Indices, skips: Indices, counts: Indices) -> bool:
+        """A plan may be older than the rows, if they were changed before a pickling."""
+        return bool((skips + counts <= self.lengths[indices]).all())
+
     def flat(self, indices: Indices, skips: Indices, counts: Indices) -> Array:
+        """Parts of rows that it `holds`, end to end."""
         from jaxdata.views.cache.kernels import gather
 
-        flat = empty((int(counts.sum()),), self._rows[0].dtype)
+        flat = empty((int(counts.sum()),), self._dtype)
         starts = self._addresses[indices] + skips * flat.itemsize
         gather(starts, counts * flat.itemsize, flat.ctypes.data)
         return flat

@@ -12,7 +12,6 @@ from jaxdata.core.batches import (
     Batch,
     column_name,
     fetched,
-    is_plain_list,
     loaded_class,
     objects,
     owned,
@@ -23,6 +22,7 @@ from jaxdata.core.blocks import Blocks
 from jaxdata.core.lists import has_lists
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
+from jaxdata.formats.arrays.lists import column_test, is_list_of_arrays, refuse_examples
 from jaxdata.formats.arrays.objects import from_cells, from_series, unwrapped
 from jaxdata.formats.arrays.on_disk import Chunked, Hdf5, Mapped, gather_rows, is_plain, on_disk
 from jaxdata.formats.arrays.ragged import RaggedRows, RaggedTables
@@ -36,7 +36,7 @@ from jaxdata.views.windows.frames import ReadsRuns
 
 # Joining copies the arrays.
 _MOST_JOINED_BYTES = 256 << 20
-_MOST_LISTED_COLUMNS = 4
+_MOST_SHOWN_COLUMNS = 10
 # Each of them costs the decoding of a chunk.
 _CHUNKED_ROWS_SAMPLED = 3
 _OPENERS = {
@@ -61,15 +61,19 @@ def from_arrays(tree: Any, *, classes: Sequence[str] | None = None) -> Dataset:
 
     The arrays are not copied, so they must not change afterwards. Memmaps, HDF5 datasets, and zarr
     and xarray arrays stay on disk. Groups of those, an opened .npz file, a DataFrame and a
-    structured array count as dicts.
+    structured array count as dicts. A list of rows of different lengths is a ragged column.
+
+    Args:
+        tree: An array, or a dict, tuple or other pytree of equally long arrays or lists.
+        classes: The names of the labels, which become `.classes`.
+
+    Examples:
+        >>> data = jd.from_arrays({"x": np.ones((3, 4)), "tokens": [[1, 2], [3], [4, 5, 6]]})
+        >>> len(data), data[2]["tokens"].tolist()
+        (3, [4, 5, 6])
     """
     refuse_path(tree)
-    listed = isinstance(tree, list) and not is_plain_list(tree)
-    if listed and (len(tree) > _MOST_LISTED_COLUMNS or isinstance(tree[0], dict | tuple)):
-        raise TypeError(
-            f"This list of {len(tree)} looks like examples, which go to jd.from_source. "
-            "If they are columns, pass them as a tuple."
-        )
+    refuse_examples(tree)
     return SourceDataset(Arrays(tree, classes))
 
 
@@ -91,7 +95,7 @@ class Arrays(ReadsRuns):
         self, tree: Any, classes: Sequence[str] | None = None, name: str = "from_arrays"
     ) -> None:
         self.name = name
-        given = jax.tree.map_with_path(_as_column, tree, is_leaf=is_plain_list)
+        given = jax.tree.map_with_path(_as_column, tree, is_leaf=column_test(tree))
         # Saved states know the columns by these, and a Series of arrays has one axis.
         self._shapes = jax.tree.map(lambda column: np.array(column.shape), given)
         self.tree = jax.tree.map_with_path(_as_numbers, given)
@@ -103,7 +107,7 @@ class Arrays(ReadsRuns):
             raise ValueError(f"from_arrays needs at least one array, and got {tree!r}.")
         if len(set(lengths.values())) > 1:
             raise ValueError(
-                f"The arrays must be equally long, but their lengths are {lengths}. "
+                f"The arrays must be equally long, but their lengths are {_a_few_of(lengths)}. "
                 "Pass only those of one split, as in {name: arrays[name] for name in names}."
             )
         self.size = next(iter(lengths.values()))
@@ -152,8 +156,10 @@ class Arrays(ReadsRuns):
         return found[0] if agree else None
 
     def read_flat(self, request: Request, skips: Indices, counts: Indices) -> Batch | None:
-        flats = [rows.flat(request.indices, skips, counts) for rows in self._ragged]
-        return self._flat[1].unflatten(flats) if flats else None
+        ragged, indices = self._ragged, request.indices
+        if not (ragged and all(rows.holds(indices, skips, counts) for rows in ragged)):
+            return None
+        return self._flat[1].unflatten([rows.flat(indices, skips, counts) for rows in ragged])
 
     def example(self, index: int) -> Any:
         columns, structure = self._flat
@@ -233,6 +239,14 @@ class Arrays(ReadsRuns):
         return self.name
 
 
+def _a_few_of(lengths: dict[str, int]) -> dict[str, int]:
+    """All, or if they are many, a column of each of some lengths."""
+    if len(lengths) <= _MOST_SHOWN_COLUMNS:
+        return lengths
+    names = {length: name for name, length in lengths.items()}
+    return {name: length for length, name in list(names.items())[:_MOST_SHOWN_COLUMNS]}
+
+
 def _as_column(path: Sequence[Any], leaf: Any) -> Any:
     if isinstance(leaf, (Mapped, Chunked, loaded_class("pandas", "Series"))):
         return leaf
@@ -242,6 +256,8 @@ def _as_column(path: Sequence[Any], leaf: Any) -> Any:
     if (members := _members(leaf)) is not None:
         return {k: _as_column((*path, jax.tree_util.DictKey(k)), v) for k, v in members}
     if isinstance(leaf, list):
+        if is_list_of_arrays(leaf):
+            leaf = [np.asarray(fetched(row)) for row in leaf]
         if len({np.shape(row) for row in leaf}) > 1:
             return from_cells(column_name(path), objects(leaf))
         has_text = any(isinstance(row, str | bytes) for row in leaf)
