@@ -44,6 +44,9 @@ def _check_example(example, row):
         assert isinstance(example, list) or type(example) is type(row)
         for item, value in zip(example, row, strict=True):
             _check_example(item, value)
+    elif type(example) in (int, float) and isinstance(row, np.number):  # in a list of dicts
+        assert isinstance(row.item(), type(example))
+        assert_same(np.array(example, row.dtype), row)
     else:
         assert_same(example, row)
 

@@ -19,7 +19,15 @@ from jaxdata.core.batches import (
     objects,
     unshared,
 )
-from jaxdata.core.lists import as_ragged, depth_of, innermost, list_key, member
+from jaxdata.core.lists import (
+    as_ragged,
+    depth_of,
+    innermost,
+    list_key,
+    member,
+    restored,
+    row_dtypes,
+)
 from jaxdata.core.request import Request
 from jaxdata.indices import Array, Indices
 from jaxdata.runtime.buffers import empty
@@ -189,11 +197,16 @@ def collate_lists(rows: list[Any], like: dict[str, Any], request: Request) -> Ba
         if isinstance(model, dict) and holds_dicts(values):
             columns[name] = collate_lists(values, model, request)
             continue
+        is_own = isinstance(model, np.ndarray)
         model = jax.tree.leaves(like if model is None else model)[0]
         if model.dtype == object:
-            empty_dtype = getattr(model[0], "dtype", object)
-            columns[name] = objects(as_ragged(row, empty_dtype) for row in values)
+            dtypes = row_dtypes(model)[: None if is_own else 1] or [model.dtype]
+            columns[name] = objects(as_ragged(row, dtypes, is_own) for row in values)
+        elif is_own and (numbers := restored(values, model.dtype)) is not None:
+            columns[name] = numbers
         else:
+            # Other rows may still fit the table's dtype.
+            request.report.batchwise |= is_own and model.dtype.kind in "iuf"
             columns[name] = _stack(values, request)
     return columns
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata.core.batches import Batch, objects
+from jaxdata.indices import Array
 
 
 class ListKey(str):
@@ -79,10 +80,15 @@ def _rows(node: Any, levels: int) -> Any:
 
 
 def _zipped(keys: Sequence[str], members: Sequence[Any], levels: int) -> list[Any]:
-    items = zip(*members, strict=True)
-    if levels == 1:
-        return [dict(zip(keys, values, strict=False)) for values in items]
-    return [_zipped(keys, values, levels - 1) for values in items]
+    if levels > 1:
+        return [_zipped(keys, values, levels - 1) for values in zip(*members, strict=True)]
+    # Chat templates and `json` take no numpy scalars. `restored` gives them their dtype back.
+    members = [each.tolist() if _is_scalars(each) else each for each in members]
+    return [dict(zip(keys, values, strict=False)) for values in zip(*members, strict=True)]
+
+
+def _is_scalars(values: Any) -> bool:
+    return type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind in "biuf"
 
 
 def innermost(values: Sequence[Any]) -> Iterator[Any]:
@@ -101,12 +107,32 @@ def member(value: Any, key: str) -> Any:
     return value.get(key) if isinstance(value, Mapping) else None
 
 
-def as_ragged(value: Any, dtype: Any) -> Any:
-    """Lists as a row of a ragged column, whose empty rows have this dtype."""
+def row_dtypes(column: Array) -> list[np.dtype[Any]]:
+    """The dtype of a ragged column's rows, then that of the rows inside those, and so on."""
+    dtypes, rows = [], column.tolist()
+    while rows and isinstance(rows[0], np.ndarray):
+        dtypes.append(rows[0].dtype)
+        rows = [item for row in rows if _is_objects(row) for item in row.tolist()]
+    return dtypes
+
+
+def restored(values: list[Any], dtype: np.dtype[Any]) -> Array | None:
+    """Even lists of Python's numbers in the dtype that their table has, if it holds them."""
+    if dtype.kind not in "iuf":
+        return None
+    if set(map(type, innermost(values))) <= {float if dtype.kind == "f" else int, dtype.type}:
+        with suppress(ArithmeticError, ValueError), np.errstate(over="raise"):
+            return np.array(values, dtype)
+    return None
+
+
+def as_ragged(value: Any, dtypes: Sequence[np.dtype[Any]], restores: bool = False) -> Any:
+    """Lists as a row of a ragged column with these `row_dtypes`, which empty lists always get."""
     if not isinstance(value, list):
         return value
     if value and isinstance(value[0], int | float | np.number | np.bool_):
-        return np.array(value)
+        row = restored(value, dtypes[0]) if restores else None
+        return np.array(value) if row is None else row
     if list in map(type, value):
-        return objects(as_ragged(item, dtype) for item in value)
-    return objects(value) if value else np.empty(0, dtype)
+        return objects(as_ragged(item, dtypes[1:] or dtypes, restores) for item in value)
+    return objects(value) if value else np.empty(0, dtypes[0])

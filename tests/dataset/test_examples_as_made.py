@@ -121,6 +121,22 @@ def test_equally_long_lists_of_numbers_still_reach_the_devices(tmp_path):
         jd.from_source([{"steps": []}, *rows]).to_numpy()
 
 
+@pytest.mark.parametrize("counts", [(1, 3, 0, 2), (2, 2, 2, 2)])
+def test_the_numbers_in_messages_are_pythons_and_keep_their_dtype(counts, tmp_path):
+    calls = pa.list_(pa.struct({"cost": pa.int16()}))
+    kind = pa.struct(
+        {"role": pa.string(), "weight": pa.float32(), "id": pa.uint64(), "calls": calls}
+    )
+    message = {"role": "user", "weight": 0.5, "id": 2**63 + 1, "calls": [{"cost": 3}]}
+    chats = [[message, *[message | {"id": 1, "calls": []}] * n][:n] for n in counts]
+    pq.write_table(pa.table({"chat": pa.array(chats, pa.list_(kind))}), tmp_path / "a.parquet")
+    data = jd.parquet(tmp_path / "a.parquet")
+    assert [json.loads(json.dumps(row["chat"])) for row in data] == chats
+    rewritten = data.map(lambda row: {"chat": json.loads(json.dumps(row["chat"]))})
+    for mapped in (data.map(lambda row: row), rewritten):
+        assert_same(check_dataset(mapped), data.to_numpy())
+
+
 def test_chats_from_python_are_one_column_and_lose_nothing():
     call = {"role": "tool", "content": None, "arguments": {"x": 1}}
     rows = [{"messages": [{"role": "user"}] * n + [call] * (n % 2)} for n in range(1, 9)]
