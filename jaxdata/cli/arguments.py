@@ -56,7 +56,7 @@ def parser() -> ArgumentParser:
     _add_workers(option)
 
     option = command(verify, "check every record, and list the bad ones")
-    option("--raw", action="store_true", help="do not decode images")
+    option("--raw", action="store_true", help="do not decode images, sound or video")
     option("--limit", type=_at_least(1), default=1000, help="problems to stop at (default: 1000)")
 
     option = command(bench, "measure how fast this machine loads the data, and what limits it")

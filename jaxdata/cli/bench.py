@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 
+from jaxdata.cli.media import IMAGE, media_columns
 from jaxdata.cli.report import Report, in_bytes, in_flags
-from jaxdata.cli.targets import Target, encoded_image_columns, split_names
+from jaxdata.cli.targets import Target, split_names
 from jaxdata.formats.images import decode_images
 from jaxdata.loader.loader import Loader
 from jaxdata.loader.stats import Stats
@@ -63,10 +64,11 @@ def _dataset(target: Target, arguments: Namespace) -> tuple[Dataset, list[str]]:
     if arguments.columns:
         dataset = dataset.select(*arguments.columns.split(","))
     if not arguments.raw and dataset and isinstance(dataset.spec, dict):
-        for column in filter(dataset.spec.__contains__, encoded_image_columns(dataset)):
-            side = arguments.image_size
-            dataset = decode_images(dataset, side, crop="random", column=column, mode="RGB")
-            work.append(f"decode {column} to {arguments.image_size} pixels square")
+        side = arguments.image_size
+        for column, medium in media_columns(dataset, in_lists=False).items():
+            if medium is IMAGE and column in dataset.spec:
+                dataset = decode_images(dataset, side, crop="random", column=column, mode="RGB")
+                work.append(f"decode {column} to {side} pixels square")
     return dataset, work
 
 

@@ -11,11 +11,9 @@ from typing import Any, Self
 
 from jaxdata import features as F
 from jaxdata.core.source import source_of, tree_of
-from jaxdata.display.columns import by_name
 from jaxdata.errors import DataError
 from jaxdata.formats.arrays.source import from_arrays
 from jaxdata.formats.example import infer_features
-from jaxdata.formats.images.headers import is_encoded_image
 from jaxdata.formats.registry import Format
 from jaxdata.storage.file import File, StorageOptions
 from jaxdata.storage.urls import shown
@@ -24,8 +22,6 @@ from jaxdata.views.splits import Splits
 from jaxdata.workers import workers_of
 from jaxdata.workers.base import Workers
 from jaxdata.workers.ray_actors import Ray
-
-_ROWS_TRIED = 16
 
 
 @dataclass(frozen=True)
@@ -100,12 +96,3 @@ def workers_in(arguments: Namespace) -> Workers | None:
 
 def files_of(dataset: Dataset) -> list[File]:
     return [file for source in tree_of(source_of(dataset)) for file in source.files]
-
-
-def encoded_image_columns(dataset: Dataset) -> list[str]:
-    names = set()
-    for index in range(min(len(dataset), _ROWS_TRIED)):
-        with suppress(DataError):  # It comes again when the row is read in earnest.
-            row = by_name(dataset.get_batch([index]))
-            names |= {name for name, [value] in row.items() if is_encoded_image(value)}
-    return sorted(names)

@@ -1,28 +1,27 @@
 """`jaxdata verify`."""
 
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 
 import numpy as np
 
 from jaxdata import features as F
+from jaxdata.cli.media import IMAGE, Medium, files_in, media_columns, medium_named, medium_of
 from jaxdata.cli.report import Report, attributes_of
-from jaxdata.cli.targets import Target, encoded_image_columns, split_names
-from jaxdata.core.batches import Batch
+from jaxdata.cli.targets import Target, split_names
+from jaxdata.core.batches import Batch, column_name
 from jaxdata.core.one_pass import one_pass
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source, source_of
 from jaxdata.core.view import View
 from jaxdata.display.columns import by_name
 from jaxdata.errors import DataError
-from jaxdata.formats.image_folder import IMAGE_NAME
-from jaxdata.formats.images import decode_rgb
-from jaxdata.formats.images.headers import is_encoded_image
-from jaxdata.formats.images.pixels import Unsupported
 from jaxdata.indices import Indices
 from jaxdata.progress import progress_bar
 from jaxdata.rendering import counted
+from jaxdata.runtime.limits import usable_cores
+from jaxdata.runtime.threads import ordered_map
 from jaxdata.storage.file import File
 from jaxdata.storage.inflate import BrokenStream, Inflater, compression_in
 from jaxdata.views.dataset import Dataset, SourceDataset
@@ -112,39 +111,74 @@ def _check(target: Target, split: str, raw: bool, findings: _Findings) -> int:
     dataset = _raising(target, split)
     if not raw and (features := target.example_features(dataset)):
         # The other features stay unread: records may differ in them, and be sound.
-        images = encoded_image_columns(_raising(target, split, features=features))
-        if loose := {name: F.Bytes(default=b"") for name in images}:
+        names = media_columns(_raising(target, split, features=features))
+        if loose := {name: _optional(features[name]) for name in names}:
             dataset = _raising(target, split, features=loose)
-    images = [] if raw else [*target.format.image_columns] or encoded_image_columns(dataset)
-    checked = 0
-    source = _Checked(source_of(dataset), images, findings, target.format.name == "files")
-    with closing(one_pass(source, "Verifying")) as reads:
-        while not findings.full and (read := next(reads, None)):
-            checked += len(read[0])
+    source, checked = source_of(dataset), 0
+    columns: Mapping[str, Medium | None] = {}
+    if not raw and target.format.name == "files":  # A table may lie among the pictures.
+        columns = {column_name(()): None}
+    elif not raw:
+        columns = dict.fromkeys(target.format.image_columns, IMAGE) or media_columns(dataset)
+
+    def decode(read: tuple[Request, Batch]) -> int:
+        request, runs = read
+        for rows, batch in runs if columns else ():
+            _decode(source, request.take(rows), batch, columns, findings)
+        return len(request)
+
+    # Decoding has threads of its own, since a compressed file is read by only one.
+    with (
+        closing(one_pass(_Checked(source, findings), "Verifying")) as reads,
+        closing(ordered_map(decode, reads, usable_cores() if columns else 1)) as counts,
+    ):
+        while not findings.full and (count := next(counts, 0)):
+            checked += count
     return checked
 
 
-class _Checked(View):
-    """Reads around bad rows, and notes them. A batch is a list of the good runs."""
+def _optional(feature: F.Feature) -> F.Feature:
+    return F.Bytes(default=b"") if isinstance(feature, F.Bytes) else feature
 
-    def __init__(
-        self, parent: Source, images: Sequence[str], findings: _Findings, are_files: bool
-    ) -> None:
-        super().__init__([parent])
-        self._images = images
+
+def _decode(
+    source: Source,
+    request: Request,
+    batch: Batch,
+    columns: Mapping[str, Medium | None],
+    findings: _Findings,
+) -> None:
+    """Notes the files that do not decode. One with a bad start is taken for its column's kind."""
+    values = by_name(batch)
+    for name, usual in columns.items():
+        for row, value in enumerate(values[name]):
+            for place, content in files_in(value):
+                medium = medium_of(content) or usual
+                medium = medium or medium_named(source.locate(request.indices.item(row)).file or "")
+                try:
+                    if medium and not findings.full:
+                        medium.decode(content or b"")
+                except ValueError as error:
+                    item = f"Item {', '.join(map(str, place))}: " if place else ""
+                    findings.add(source.error_at(request, row, f"{item}{error}", name))
+
+
+class _Checked(View):
+    """Reads around bad rows, and notes them. A batch lists the good runs, each with its places."""
+
+    def __init__(self, child: Source, findings: _Findings) -> None:
+        super().__init__([child])
         self._findings = findings
-        self._are_files = are_files
 
     def key(self) -> tuple[str]:
         return ("verify-1",)
 
     def read(self, request: Request) -> Batch:
-        batches = []
+        runs = []
 
         def check(rows: Indices) -> None:
             if not self._findings.full:
-                batches.append(batch := self.child.get(part := request.take(rows)))
-                self._decode(part, batch)
+                runs.append((rows, self.child.get(request.take(rows))))
 
         def spoils_one_file(rows: Indices, error: DataError) -> bool:
             ends = {self.locate(int(index)).file for index in request.indices[rows[[0, -1]]]}
@@ -152,17 +186,4 @@ class _Checked(View):
 
         for _, error in failing_rows(check, np.arange(len(request)), spoils_one_file):
             self._findings.add(error)
-        return batches
-
-    def _decode(self, request: Request, batch: Batch) -> None:
-        for name in self._images:
-            for row, encoded in enumerate(by_name(batch)[name]):
-                try:
-                    decode_rgb(encoded or b"")
-                except Unsupported:
-                    pass  # It is sound, and its user has another decoder.
-                except ValueError as error:
-                    bad = self.error_at(request, row, str(error), name)
-                    is_image = is_encoded_image(encoded) or IMAGE_NAME.search(bad.file or "")
-                    if is_image or not self._are_files:  # A table may lie among the pictures.
-                        self._findings.add(bad)
+        return runs

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from array_record.python.array_record_module import ArrayRecordWriter
+from media_files import sound, video
 from pictures import encode, photo, tiff_file
 from protos import example
 from small_datasets import idx, write_canned, write_cifar10, write_mnist
@@ -259,6 +260,32 @@ def test_verify_decodes_images(run, path):
     (path / "dog/torn.tif").write_bytes(colour[:-9])
     found = [bad["file"] for bad in run("verify", path, "--json", status=1)["bad"]]
     assert found == [str(path / "dog" / name) for name in ("3.png", "short.tif", "torn.tif")]
+
+
+def test_verify_decodes_lists_of_images(run, path):
+    lists = [[PNG, PNG], [], [PNG, PNG[:60], PNG], [PNG]]
+    pq.write_table(pa.table({"pages": [*lists, [None, PNG]]}), path)
+    (records := path.with_name("records")).write_bytes(
+        framed([example({"pages": v}) for v in lists if v])
+    )
+    for data, record in ((path, 2), (records, 1)):
+        [bad] = run("verify", data, "--json", status=1)["bad"]
+        assert (bad["record"], bad["column"], bad["problem"][:7]) == (record, "pages", "Item 1:")
+
+
+def test_verify_decodes_all_of_each_sound_and_video(run, path):
+    flac, clip = sound(1), video(20)
+    middle = len(flac) // 2
+    torn = clip[:2000] + bytes(len(clip) // 3) + clip[2000 + len(clip) // 3 :]
+    sounds = [flac, sound(format="WAV"), flipped(flac, middle, middle + 1), b"<html>"]
+    pixels = [b"\xff\xfb\xf0" * 99] * 4
+    pq.write_table(pa.table({"a": sounds, "v": [clip, torn, clip, clip], "raw": pixels}), path)
+    bad = run("verify", path, "--json", status=1)["bad"]
+    assert [(each["record"], each["column"]) for each in bad] == [(1, "v"), (2, "a"), (3, "a")]
+    members = {f"{n}.txt": "x" for n in range(20)} | {"y.flac": flac, "z.mp4": "<html>"}
+    archive = write_zip(path.with_name("x.zip"), members)
+    [bad] = run("verify", archive, "--json", status=1)["bad"]
+    assert bad["file"] == f"{archive}/z.mp4"
 
 
 def test_verify_takes_no_table_for_a_bad_picture(run, tmp_path):
