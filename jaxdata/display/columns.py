@@ -21,11 +21,12 @@ def by_name(batch: Batch) -> Columns:
     return {column_name(path): _on_this_host(leaf) for path, leaf in leaves}
 
 
+def as_batch(example: Any) -> Batch:
+    return jax.tree.map(lambda leaf: objects([fetched(leaf)]), example, is_leaf=is_plain_list)
+
+
 def first_rows(batch: Batch, count: int) -> Columns:
-    """The first `count` rows of a batch or of one example, less padding and scalars."""
-    leaves = jax.tree.leaves(batch, is_leaf=is_plain_list)
-    if any(isinstance(leaf, np.generic | bytes | str) for leaf in leaves):
-        batch = jax.tree.map(lambda leaf: objects([leaf]), batch, is_leaf=is_plain_list)
+    """The first `count` rows of a batch, less padding and scalars."""
     columns = {name: array for name, array in by_name(batch).items() if array.ndim}
     lengths = {name: len(column) for name, column in columns.items()}
     if len(set(lengths.values())) != 1:
@@ -34,7 +35,17 @@ def first_rows(batch: Batch, count: int) -> Columns:
             "To show one example, pass dataset[i : i + 1]."
         )
     real = columns.pop(MASK, np.ones(max(lengths.values()), bool))
-    return {name: column[np.flatnonzero(real)[:count]] for name, column in columns.items()}
+    firsts = {name: column[np.flatnonzero(real)[:count]] for name, column in columns.items()}
+    return {
+        name: objects(map(_stacked, c)) if c.dtype == object else c for name, c in firsts.items()
+    }
+
+
+def _stacked(row: Any) -> Any:
+    """A table gives a row's boxes, and other lists of lists, as an array of arrays."""
+    items = row.tolist() if isinstance(row, np.ndarray) and row.dtype == object else []
+    are_numbers = all(isinstance(item, np.ndarray) and item.dtype != object for item in items)
+    return np.stack(items) if are_numbers and len({item.shape for item in items}) == 1 else row
 
 
 def _on_this_host(column: Any) -> Array:

@@ -14,7 +14,7 @@ import numpy as np
 from jaxdata.core.batches import Batch
 from jaxdata.core.source import source_of, tree_of
 from jaxdata.display import roles
-from jaxdata.display.columns import Columns, cells, class_name, first_rows, label_column
+from jaxdata.display.columns import Columns, as_batch, cells, class_name, first_rows, label_column
 from jaxdata.display.grid import draw_grid
 from jaxdata.display.overlays import color_of
 from jaxdata.display.panels import Sheet
@@ -53,19 +53,29 @@ def show(
     Columns are found by their names and content, unless they are named here. `()` names none.
 
     Args:
-        data: A dataset, a batch, or a loader, whose next batch is shown without moving it.
+        data: A dataset, a batch, one example, or a loader, whose next batch is shown without
+            moving it.
         count: The most examples to show.
         classes: The names of the labels. A dataset or a loader brings its own.
         image: The columns of pictures or clips, which stand side by side.
         label: The column of captions.
         masks: The columns of masks, which are drawn over their pictures.
-        boxes: The same for boxes.
-        box_format: As for `decode_images`. By default, boxes are as they come out of that.
+        boxes: The columns of boxes, which are drawn over their pictures.
+        box_format: How boxes are written, as for `decode_images`. By default, "xyxy" in pixels.
         sound: The columns of samples or of spectrograms.
-        mean: What the pictures were normalised with, to undo it. By default that is guessed.
-        std: The same.
+        mean: The mean that the pictures were normalised with, to undo that. By default, a guess.
+        std: The deviation that they were normalised with.
         table: Whether to show a table even if there are pictures.
         path: A file to save the grid in, such as "batch.png", rather than show it.
+
+    Examples:
+        >>> pixels = np.zeros((2, 8, 8, 3), np.uint8)
+        >>> pets = jd.from_arrays({"image": pixels, "label": [1, 0]}, classes=["cat", "dog"])
+        >>> jd.show(pets, path="pets.png")
+        >>> jd.show(pets.select("label"))
+        label
+        1 (dog)
+        0 (cat)
     """
     batch, dataset = _batch_of(data, whole_number("count", count, 1))
     classes = getattr(dataset, "classes", None) if classes is None else list(classes)
@@ -119,7 +129,7 @@ def _add_boxes(
     for name in roles.box_columns(columns) if names is None else names:
         if names or format or f"{name}_visible" in columns:
             sheet.add_boxes(name, format or "xyxy", classes)
-        elif any(np.nanmax(boxes, initial=0) > 1 for boxes in columns[name]):
+        elif any(np.any(np.asarray(boxes) > 1) for boxes in columns[name]):
             with suppress(ValueError):  # They follow another convention, and would mislead.
                 sheet.add_boxes(name, "xyxy", classes)
 
@@ -138,7 +148,7 @@ def _batch_of(data: Any, count: int) -> tuple[Batch, Dataset | None]:
         return data.batch_at(data.step), data.dataset
     if isinstance(data, Dataset):
         return data[:count].to_numpy(), data
-    return data, None
+    return as_batch(data) if roles.is_one_example(data) else data, None
 
 
 def _show_table(columns: Columns, label: str | None, classes: Sequence[str] | None) -> None:

@@ -4,9 +4,11 @@ import re
 from collections.abc import Callable, Container
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdata.core.batches import column_name, is_plain_list
 from jaxdata.display.columns import Columns
 from jaxdata.formats.images.headers import is_encoded_image
 
@@ -39,6 +41,20 @@ def _having(columns: Columns, test: Callable[[str, Any], bool]) -> list[str]:
 
 def _is_numbers(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind not in "OSUT"
+
+
+def is_one_example(data: Any) -> bool:
+    """Whether it has a lone number or text, or a lone picture, where a batch has rows of them."""
+
+    def tells(name: str, leaf: Any) -> bool:
+        shape: tuple[int, ...] = getattr(leaf, "shape", ())
+        if len(shape) != 3 or words_in(name)[-1] in _DERIVED:
+            return isinstance(leaf, np.generic | bytes | str)
+        is_named = leaf is data or _IMAGE_NAME.search(name)
+        return bool(is_named) and shape[2] in CHANNELS and min(shape[:2]) >= _LEAST_SIDE
+
+    leaves = jax.tree.leaves_with_path(data, is_leaf=is_plain_list)
+    return any(tells(column_name(path), leaf) for path, leaf in leaves)
 
 
 def picture_columns(columns: Columns) -> list[str]:
@@ -111,9 +127,12 @@ def box_columns(columns: Columns) -> list[str]:
 def box_label_column(columns: Columns, boxes: str) -> str | None:
     """A column of classes that has one for each box, and lies beside the boxes if there are two."""
 
+    def count_of(row: Any) -> tuple[int, ...]:
+        return np.shape(row)[-2:-1] if np.size(row) else (0,)
+
     def fits(name: str) -> bool:
         pairs = zip(columns[name], columns[boxes], strict=True)
-        return all(np.shape(labels) == np.shape(each)[-2:-1] for labels, each in pairs)
+        return all(np.shape(labels) == count_of(each) for labels, each in pairs)
 
     named = [name for name in columns if _CLASSES.intersection(words_in(name)) and fits(name)]
     folder = boxes.rpartition("/")[0]

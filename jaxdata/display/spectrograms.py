@@ -11,6 +11,7 @@ _WINDOW = 512
 _FRAMES = 400
 _DECIBELS = 80
 _MOST_CHANNELS = 2
+_USUAL_BANDS = (40, 64, 80, 128)
 
 
 def spectrogram(value: Any, length: int | None, rate: int | None) -> tuple[Array, str]:
@@ -22,8 +23,7 @@ def spectrogram(value: Any, length: int | None, rate: int | None) -> tuple[Array
             f"jd.decode_audio. This is neither: {printable(brief(value))}"
         )
     values = np.nan_to_num(given.astype(np.float32))
-    # Whichever way round they lie, time is the longer axis.
-    values = values.T if values.ndim == 2 and len(values) < values.shape[1] else values
+    values = values.T if values.ndim == 2 and _has_time_last(*values.shape) else values
     length = len(values) if length is None else min(length, len(values))
     if values.ndim == 2 and values.shape[1] > _MOST_CHANNELS:
         times, real = np.arange(len(values)), values[: max(length, 1)]
@@ -33,6 +33,13 @@ def spectrogram(value: Any, length: int | None, rate: int | None) -> tuple[Array
         levels = _levels(values.mean(axis=1) if values.ndim == 2 else values, times)
         words = f"{length / rate:.2f} s, to {rate / 2000:g} kHz" if rate else f"{length:,} samples"
     return np.where(times[:, None] < length, levels.clip(0, 1), np.nan).T[::-1], words
+
+
+def _has_time_last(rows: int, columns: int) -> bool:
+    """Time is the longer axis, unless only that has a usual count of bands, as in a short sound."""
+    if min(rows, columns) > _MOST_CHANNELS and (rows in _USUAL_BANDS) != (columns in _USUAL_BANDS):
+        return rows in _USUAL_BANDS
+    return rows < columns
 
 
 def _levels(samples: Array, times: Array) -> Array:

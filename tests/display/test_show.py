@@ -5,6 +5,8 @@ import wave
 import jax.numpy as jnp
 import matplotlib
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from matplotlib import pyplot
 from matplotlib.figure import Figure
@@ -58,6 +60,20 @@ def test_one_example(drawn):
     captions, pictures = drawn(DATA[1], classes=CLASSES)
     assert captions == ["dog"]
     np.testing.assert_allclose(pictures, PIXELS[1:2] / 255)
+
+
+def test_one_example_of_arrays_alone(drawn):
+    for example in (PIXELS[0], {"image": jnp.asarray(PIXELS[0]), "mask": np.ones((6, 7), int)}):
+        np.testing.assert_allclose(drawn(example)[1], PIXELS[:1] / 255)
+
+
+def test_a_tables_lists_of_boxes_of_which_one_is_empty(drawn, tmp_path):
+    found = [[], [{"bbox": [1.0, 2.0, 4.0, 5.0], "category": 2}]]
+    images = [encode(photo(8, 8))] * 2
+    pq.write_table(pa.table({"image": images, "objects": found}), tmp_path / "a.parquet")
+    drawn(jd.parquet(tmp_path / "a.parquet"), classes=CLASSES)
+    assert list(map(outlines, tiles := drawn.figure.axes)) == [[], [[1, 2, 4, 5]]]
+    assert tiles[1].texts[0].get_text() == "owl"
 
 
 def test_an_endless_mix(drawn):
@@ -163,9 +179,10 @@ def test_sound_is_a_spectrogram_with_its_padding_marked(drawn):
     captions, [levels] = drawn(jd.decode_audio(files, 16000, seconds=0.5, column="take"))
     assert captions == ["beep"] and drawn.figure.axes[0].texts[0].get_text() == "0.25 s, to 8 kHz"
     assert levels[::-1, 100].argmax() == 64 and np.isnan(levels[0]).mean() == 0.5
-    features = np.arange(40.0) * np.ones((1, 90, 1))
-    for layout in (features, features.swapaxes(1, 2)):
-        np.testing.assert_allclose(drawn({"mel": layout})[1][0], features[0].T[::-1] / 39, 1e-6)
+    for frames, axes in ((90, (0, 1, 2)), (90, (0, 2, 1)), (25, (0, 1, 2))):
+        features = np.arange(40.0) * np.ones((1, frames, 1))
+        [levels] = drawn({"mel": features.transpose(axes)})[1]
+        np.testing.assert_allclose(levels, features[0].T[::-1] / 39, 1e-6)
 
 
 @pytest.mark.parametrize(
