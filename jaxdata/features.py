@@ -62,7 +62,19 @@ Features: TypeAlias = Mapping[str, "Feature | Features"]
 class Fixed(Feature):
     """A list of a known size: an int64 list for an integer or bool `dtype`, else a float list.
 
-    `default`, which broadcasts to `shape`, stands in where the feature is absent.
+    Args:
+        shape: The shape of one row, which is `()` for a single number.
+        dtype: The dtype of the column.
+        default: What stands in where the feature is absent. It broadcasts to `shape`.
+        key: The feature's name in the records, if that is not the column's.
+
+    Examples:
+        >>> from jaxdata import features as F
+        >>> _ = jd.write_tfrecord(jd.from_arrays({"label": [3, 5]}), "a.tfrecord")
+        >>> features = {"y": F.Fixed((), "int32", key="label"), "w": F.Fixed((), "float32", 1)}
+        >>> rows = jd.tfrecord("a.tfrecord*", features=features).to_numpy()
+        >>> rows["y"].tolist(), rows["w"].tolist()
+        ([3, 5], [1.0, 1.0])
     """
 
     shape: Any
@@ -84,8 +96,12 @@ class Fixed(Feature):
 class Raw(Feature):
     """One bytes value that holds an array, as `array.tobytes()` gives it.
 
-    One size in `shape` may be `None`, which makes the column ragged. `compression="zlib"` inflates
-    the value first.
+    Args:
+        shape: The array's shape. One size may be `None`, which makes the column ragged.
+        dtype: The dtype in which it was stored.
+        default: What stands in where the feature is absent. It broadcasts to `shape`.
+        compression: "zlib" inflates the value first.
+        key: The feature's name in the records, if that is not the column's.
     """
 
     shape: Any
@@ -107,7 +123,12 @@ class Raw(Feature):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Bytes(Feature):
-    """One bytes value, as `bytes`. `default` stands in where the feature is absent."""
+    """One bytes value, as `bytes`.
+
+    Args:
+        default: What stands in where the feature is absent.
+        key: The feature's name in the records, if that is not the column's.
+    """
 
     default: Any = None
 
@@ -123,8 +144,10 @@ class Bytes(Feature):
 class Image(Feature):
     """One encoded image of a known (height, width, channels), as pixels.
 
-    With one channel, a palette image gives its indices. `dtype` is "uint16" or "float32" for
-    images that hold those, such as depth maps.
+    Args:
+        shape: Its height, width and channels. With one channel, a palette image gives its indices.
+        dtype: "uint8", or else "uint16", "int32" or "float32" for images such as depth maps.
+        key: The feature's name in the records, if that is not the column's.
     """
 
     shape: Any
@@ -183,9 +206,20 @@ class Repeated(Feature):
 class VarLen(Repeated):
     """A list of any length. An absent feature is an empty list.
 
-    `dtype` is a dtype, "bytes", or the feature for one element, such as `Fixed((4,), "float32")`.
-    With `max_len`, rows are filled up with `pad`, and the column "<name>_length" holds their
-    lengths. A longer row is an error unless `overlong="truncate"`. Without it, rows are ragged.
+    Args:
+        dtype: A dtype, "bytes", or the feature for one element, such as `Fixed((4,), "float32")`.
+        max_len: Pads each row to this, and adds the column "<name>_length". Without it, rows are
+            ragged.
+        pad: What rows are filled up with.
+        overlong: Whether a row over `max_len` is an "error", or is cut with "truncate".
+        key: The feature's name in the records, if that is not the column's.
+
+    Examples:
+        >>> from jaxdata import features as F
+        >>> _ = jd.write_tfrecord(jd.from_arrays({"ids": [[1, 2], [3]]}), "a.tfrecord")
+        >>> rows = jd.tfrecord("a.tfrecord*", features={"ids": F.VarLen("int32", 3)}).to_numpy()
+        >>> rows["ids"].tolist(), rows["ids_length"].tolist()
+        ([[1, 2, 0], [3, 0, 0]], [2, 1])
     """
 
     def __post_init__(self) -> None:
@@ -200,7 +234,14 @@ class VarLen(Repeated):
 class Sequence(Repeated):
     """A feature list of a `SequenceExample`, with one element a step.
 
-    It takes the arguments of `VarLen`. The element may also be a `VarLen`, or have a default.
+    Args:
+        dtype: A dtype, "bytes", or the feature for one step, which may be a `VarLen` or have a
+            default.
+        max_len: Pads each row to this, and adds the column "<name>_length". Without it, rows are
+            ragged.
+        pad: What rows are filled up with.
+        overlong: Whether a row over `max_len` is an "error", or is cut with "truncate".
+        key: The feature's name in the records, if that is not the column's.
     """
 
     def __post_init__(self) -> None:
@@ -229,7 +270,11 @@ def settings_of(feature: Feature) -> tuple[str, dict[str, object]]:
 
 
 def as_source(features: Features) -> str:
-    """A features dict as Python source, ready to paste."""
+    """A features dict as Python source, ready to paste.
+
+    Args:
+        features: Features by name, such as those that `jd.infer_features` gives.
+    """
     lines = ["{"]
     for name, feature in features.items():
         text = as_source(feature) if isinstance(feature, Mapping) else repr(feature)

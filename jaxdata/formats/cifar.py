@@ -13,9 +13,10 @@ from jaxdata.formats import small_files
 from jaxdata.formats.array_pickle import load_dict, text
 from jaxdata.formats.arrays.source import Arrays
 from jaxdata.formats.class_names import checked_names, lines_of
-from jaxdata.formats.small_files import PathLike, damaged, existing, opened, read_up_to, type_of
+from jaxdata.formats.small_files import PathLike, damaged, existing, opened, read_up_to
 from jaxdata.formats.small_splits import splits_in, with_valid
 from jaxdata.indices import Array
+from jaxdata.rendering import type_of
 from jaxdata.storage.downloads import Download
 from jaxdata.views.dataset import Dataset, SourceDataset
 from jaxdata.views.splits import Splits
@@ -37,7 +38,12 @@ def cifar10(folder: PathLike | None = None, *, valid: float = 0) -> Splits:
 
 
 def cifar100(folder: PathLike | None = None, *, valid: float = 0) -> Splits:
-    """CIFAR-100, like `cifar10`. `"label"` has 100 classes, and `"coarse_label"` has 20."""
+    """CIFAR-100: `"image"` is uint8[32, 32, 3], `"label"` has 100 classes and `"coarse_label"` 20.
+
+    Args:
+        folder: Where the files lie, or their archive. Without it, they are downloaded.
+        valid: How many training examples to set aside as `.valid`, or what fraction of them.
+    """
     return _CIFAR100.splits(folder, valid)
 
 

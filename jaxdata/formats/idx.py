@@ -8,7 +8,11 @@ _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: "i2", 0x0C: "i4", 0x0D: "f4", 0x0E: "f8
 
 
 def read_idx(path: PathLike) -> Array:
-    """The array in an IDX file, gzipped or not, in this machine's byte order."""
+    """The array in an IDX file, gzipped or not, in this machine's byte order.
+
+    Args:
+        path: A local file, such as "train-images-idx3-ubyte.gz".
+    """
     file = existing(path)
     with opened(file) as stream:
         *zeros, code, rank = magic = read_header(stream, file, 4, "u1")

@@ -49,6 +49,16 @@ def image_folder(
         classes: The class names, in the order of their labels. By default they are the sorted
             names of the folders that hold images or are empty.
         storage_options: Settings for the file system of a URL.
+
+    Examples:
+        >>> import os
+        >>> from PIL import Image
+        >>> for name in ("cat", "dog"):
+        ...     os.makedirs(f"pets/{name}")
+        ...     Image.new("RGB", (40, 30)).save(f"pets/{name}/1.png")
+        >>> pets = jd.image_folder("pets")
+        >>> pets.classes, pets.to_numpy()["label"].tolist()
+        (('cat', 'dog'), [0, 1])
     """
     # A set's order differs from process to process.
     given = sorted(classes) if isinstance(classes, set | frozenset) else classes

@@ -12,9 +12,10 @@ from jaxdata.formats import small_files
 from jaxdata.formats.arrays.source import Arrays
 from jaxdata.formats.idx import read_idx
 from jaxdata.formats.npy import parse_npy
-from jaxdata.formats.small_files import PathLike, damaged, existing, opened, read_up_to, type_of
+from jaxdata.formats.small_files import PathLike, damaged, existing, opened, read_up_to
 from jaxdata.formats.small_splits import splits_in, with_valid
 from jaxdata.indices import Array
+from jaxdata.rendering import type_of
 from jaxdata.storage.downloads import Download
 from jaxdata.views.dataset import Dataset, SourceDataset
 from jaxdata.views.splits import Splits
@@ -38,12 +39,22 @@ def mnist(folder: PathLike | None = None, *, valid: float = 0) -> Splits:
 
 
 def fashion_mnist(folder: PathLike | None = None, *, valid: float = 0) -> Splits:
-    """Fashion-MNIST's pictures of clothes. The arguments and columns are those of `mnist`."""
+    """Fashion-MNIST's pictures of clothes: `"image"` is uint8[28, 28, 1] and `"label"` is int32.
+
+    Args:
+        folder: Where the files lie. Without it, they are downloaded.
+        valid: How many training examples to set aside as `.valid`, or what fraction of them.
+    """
     return _FASHION_MNIST.splits(folder, valid)
 
 
 def kmnist(folder: PathLike | None = None, *, valid: float = 0) -> Splits:
-    """KMNIST's cursive Japanese characters. The arguments and columns are those of `mnist`."""
+    """KMNIST's Japanese characters: `"image"` is uint8[28, 28, 1] and `"label"` is int32.
+
+    Args:
+        folder: Where the files lie. Without it, they are downloaded.
+        valid: How many training examples to set aside as `.valid`, or what fraction of them.
+    """
     return _KMNIST.splits(folder, valid)
 
 

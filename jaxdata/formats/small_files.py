@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxdata.errors import DataError
 from jaxdata.indices import Array
+from jaxdata.rendering import type_of
 from jaxdata.storage.urls import shown
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -105,7 +106,3 @@ def checked_labels(labels: Array, images: int, classes: int, file: Path | str) -
     else:
         return labels.astype(np.int32)
     raise DataError(problem, file=str(file), record=record)
-
-
-def type_of(array: Array) -> str:
-    return f"{array.dtype}{list(array.shape)}"
