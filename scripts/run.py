@@ -7,6 +7,7 @@
     python3 scripts/run.py fuzz [--help]
     python3 scripts/run.py lint
     python3 scripts/run.py docs
+    python3 scripts/run.py chart
     python3 scripts/run.py install
     python3 scripts/run.py bench [--help]
     python3 scripts/run.py compare [--help]
@@ -37,6 +38,7 @@ TASKS = {
         [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["-m", "mypy"]],
     ),
     "docs": ("docs", "", [["-m", "zensical", "build", "--clean", "--strict"]]),
+    "chart": ("test", "[all]", [[ROOT / "scripts" / "chart.py"]]),
     "install": ("test", "[all]", [[ROOT / "scripts" / "check_install.py"]]),
     "compare": ("peers", "[all]", [[ROOT / "scripts" / "bench" / "compare.py"]]),
     "bench": ("peers", "[all]", [[ROOT / "scripts" / "bench"]]),
