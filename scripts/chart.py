@@ -14,7 +14,7 @@ SECTIONS = {
 
 
 def ratios(section):
-    """The work and the ratio of each row of the section's first table that has a case of its own."""
+    """The work and the ratio of each row of the section that names a case."""
     page = (DOCS / "performance.md").read_text("utf-8")
     table = page.split(f"## {section}\n")[1].split("\n## ")[0]
     rows = re.findall(r"^\| `\S+` \| ([^|]+) \|.*\| ([\d.]+)x \|$", table, re.MULTILINE)

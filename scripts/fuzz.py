@@ -23,7 +23,7 @@ class Tally:
 
     def pytest_runtest_logreport(self, report):
         if report.when == "call" and report.capstdout:
-            counts = json.loads(report.capstdout)
+            counts = json.loads(report.capstdout.splitlines()[-1])
             name = report.nodeid.partition("::test_fuzz_")[2]
             self.rows.append((name, counts["inputs"], counts["refused"], report.duration))
 

@@ -8,6 +8,8 @@ import sys
 from contextlib import contextmanager
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import jaxdata as jd
@@ -95,3 +97,29 @@ def test_the_batch_after_a_failed_write_does_not_take_its_place(tmp_path, monkey
         writer.result()
     assert writer.result().tolist() == list(range(3000))
     assert len(os.listdir()) == 4
+
+
+@pytest.mark.parametrize("trouble", ["kill", "full disk", "damage"])
+def test_kept_lengths_are_whole_or_measured_again(tmp_path, monkeypatch, trouble):
+    def counts():
+        return jd.buckets(jd.parquet(tmp_path / "x.parquet"), [2, 8]).counts
+
+    pq.write_table(
+        pa.table({"tokens": [[1] * (n % 8) for n in range(800)]}), tmp_path / "x.parquet"
+    )
+    monkeypatch.setenv("JAXDATA_CACHE", str(tmp_path))
+    assert counts() == [300, 500]
+    [kept] = (tmp_path / "plans").iterdir()
+    whole = kept.read_bytes()
+    kept.unlink()
+    if trouble == "kill":
+        program = "jd.buckets(jd.parquet(pathlib.Path.cwd().parent / 'x.parquet'), 2)"
+        kill_before_naming(kept.name, program, kept.parent)
+    elif trouble == "full disk":
+        with files_of_at_most(len(whole) // 2):
+            assert counts() == [300, 500]
+        assert list(kept.parent.iterdir()) == []
+    else:
+        kept.write_bytes(whole[:-100] + bytes(100))
+    assert counts() == [300, 500]
+    assert kept.read_bytes() == whole
