@@ -25,6 +25,7 @@ from zip_files import write_zip
 import jaxdata as jd
 from jaxdata import features as F
 from jaxdata.core.source import source_of, tree_of
+from jaxdata.views.windows import has_unrelated_neighbours
 
 SHARDS = [range(10), range(10, 24)]
 IDS = range(24)
@@ -505,7 +506,8 @@ def test_random_compositions(seed, tmp_path):
             name = rng.choice(list(views))
             source = source_of(case.dataset)
             freezes = name in KEEPING_VIEWS and source.random_steps
-            if size(case) > 4 and not (freezes or (name == "windows" and source.mixture)):
+            is_refused = freezes or (name == "windows" and has_unrelated_neighbours(source))
+            if size(case) > 4 and not is_refused:
                 case = views[name](case)
         return case
 

@@ -9,6 +9,7 @@ from protos import png
 
 import jaxdata as jd
 from jaxdata.order import decision
+from jaxdata.runtime import budget
 
 
 def plain_loop(ids, offsets, edge, stride):
@@ -279,3 +280,13 @@ def test_lerobot(real_files):
     windows = jd.windows(rows, offsets, within="episode_index", edge="repeat")
     expected = expected_windows(columns, columns["episode_index"], offsets, "repeat", 1)
     assert_same(check_dataset(windows), expected)
+
+
+def test_the_caches_of_recent_frames_share_a_quarter_of_the_budget(monkeypatch):
+    monkeypatch.setenv("JAXDATA_READ_CACHE_MIB", "16")
+    cameras = [budget.Shelf(budget.Kind.DATA) for _ in range(3)]
+    for frame, shelf in itertools.product(range(100), cameras):
+        shelf.use()
+        shelf.put_latest(frame, None, 1 << 16)
+    assert sum(shelf.held for shelf in cameras) <= 4 << 20
+    assert all(99 in shelf.values for shelf in cameras)

@@ -56,7 +56,7 @@ def windows(
     if not isinstance(within, str | None):
         raise TypeError(f'within takes the name of a column, such as "episode", not {within!r}.')
     source = source_of(dataset)
-    if _is_mixed(source) or draws_rows(source):
+    if has_unrelated_neighbours(source):
         raise ValueError(
             "The neighbouring rows of a mix or a sample are unrelated. "
             "Apply windows to each dataset before you mix or sample it."
@@ -89,12 +89,12 @@ def windows(
     return SourceDataset(view)
 
 
-def _is_mixed(source: Source) -> bool:
-    """Whether its rows are those of a mix. The steps of mixed episodes are not."""
-    if source.mixture or source.size == ENDLESS:
+def has_unrelated_neighbours(source: Source) -> bool:
+    """Whether its rows are those of a mix or a sample. The steps of mixed episodes are not."""
+    if source.mixture or source.size == ENDLESS or draws_rows(source):
         return True
     keeps_rows = isinstance(source, View) and (source.passes_rows or source.is_rowwise)
-    return keeps_rows and any(map(_is_mixed, source.children))
+    return keeps_rows and any(map(has_unrelated_neighbours, source.children))
 
 
 def _checked(name: str, offsets: Any) -> Offsets:
