@@ -148,10 +148,14 @@ def test_the_lean_compiler_agrees_with_numbas_own(pair, caplog):
     assert lean.nopython_signatures == plain.nopython_signatures
 
 
-def test_what_the_lean_compiler_cannot_do_is_left_to_numba(caplog):
+def test_what_the_lean_compiler_cannot_do_is_left_to_numba(caplog, monkeypatch):
+    lean, slow = jit.called(lambda number: number + 1), jit.inlined(lambda n: min(n, 5, 3))
     with caplog.at_level(logging.DEBUG, "jaxdata"):
-        assert jit._compiled(lambda number: min(number, 5, 3))(4) == 3
-    assert "compiled the slow way" in caplog.text
+        assert jit._compiled(lambda number: max(lean(number), 0, 1))(4) == 5
+        assert jit._compiled(lambda number: slow(lean(number)))(4) == 3
+    assert caplog.text.count("compiled the slow way") == 2
+    monkeypatch.setattr("jaxdata.runtime.compiler.Compiler.__init__", lambda self: None)
+    assert jit._compiled(lambda number: number + 1)(4) == 5
 
 
 def test_the_collector_is_left_as_it_was():

@@ -118,8 +118,11 @@ def _compile_quickly(owner: Any, compile: Any, *signature: Any) -> Any:
         # Imported only now, since a kernel that is cached needs none of it.
         from jaxdata.runtime.compiler import Compiler
 
-        owner.pipeline_class = Compiler
-        return compile(*signature)
+        usual, owner.pipeline_class = owner.pipeline_class, Compiler
+        try:
+            return compile(*signature)
+        finally:  # If numba cannot even make ours, the next try must not meet it again.
+            owner.pipeline_class = usual
 
 
 def _template_without_literals(_: Any, template: Any, args: Any, named: Any) -> Any:

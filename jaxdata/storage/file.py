@@ -11,7 +11,6 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import repeat
 from typing import Any, ClassVar, Self, TypeAlias
 
 from jaxdata.errors import DataError
@@ -216,12 +215,8 @@ class LocalFile(File):
         except FileNotFoundError:
             raise self.changed() from None
         try:
-            if length <= MOST_PREAD_BYTES:
-                content = os.pread(descriptor, length, offset)
-            else:
-                steps = range(0, length, MOST_PREAD_BYTES)
-                sizes = [(min(length - done, MOST_PREAD_BYTES), offset + done) for done in steps]
-                content = b"".join(map(os.pread, repeat(descriptor), *zip(*sizes, strict=True)))
+            read = os.pread if length <= MOST_PREAD_BYTES else _pread_in_parts
+            content = read(descriptor, length, offset)
             # Checked afterwards, so that a write during the read is caught too.
             status = os.fstat(descriptor)
         finally:
@@ -239,3 +234,9 @@ class LocalFile(File):
     def write_beside(self, suffix: str, content: bytes, old: str = "") -> None:
         with atomic_write(self.path.removesuffix(old) + suffix) as stream:
             stream.write(content)
+
+
+def _pread_in_parts(descriptor: int, length: int, offset: int) -> bytes:
+    end = offset + length
+    starts = range(offset, end, MOST_PREAD_BYTES)
+    return b"".join([os.pread(descriptor, min(end - at, MOST_PREAD_BYTES), at) for at in starts])

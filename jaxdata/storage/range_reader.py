@@ -180,14 +180,8 @@ class RangeReader:
             if load_count:
                 with budget.lock:
                     owners = table.make_room(loads, together=fits)
-            work = (
-                numbers,
-                offsets,
-                found,
-                loads,
-                cold,
-                kernels.room_for_reads(load_count, len(numbers)),
-            )
+            reads = kernels.room_for_reads(load_count, len(numbers))
+            work = numbers, offsets, found, loads, cold, reads
             entries = table.chunks  # the table may move while the kernel runs
             disk_bytes, failed = kernels.gather(table.files, entries, *work, data)
         finally:

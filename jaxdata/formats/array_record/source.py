@@ -49,13 +49,15 @@ def array_record(
     on_error: OnError = "raise",
     storage_options: StorageOptions = None,
 ) -> Dataset:
-    """The records of ArrayRecord files.
+    """The records of ArrayRecord files, as grain and TFDS write them.
+
+    Opening reads only each file's footer.
 
     Args:
         files: A path, URL, glob, `name@128`, `{000..127}` range, or a list of these.
         features: How to read each record as an Example: a dict, or "infer". `None` gives bytes.
         on_error: "raise", or "substitute" to put a good row in place of each bad record.
-        storage_options: Passed to fsspec for a URL.
+        storage_options: Settings for the fsspec client of a URL, such as credentials.
     """
     records = ArrayRecords(expand(files, storage_options))
     return SourceDataset(with_error_policy(parsed(records, features), on_error))

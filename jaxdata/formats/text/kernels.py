@@ -183,7 +183,7 @@ def _is_padded(data: Array, at: int, separator: int, quote: int) -> bool:
         if byte == separator or byte not in (quote, _SPACE, _TAB, _MINUS, _PLUS):
             break
         at += 1
-    return _is_at(data, at, _ZERO) and _digits_end(data, at) > at + 1
+    return bool(_is_at(data, at, _ZERO) and _digits_end(data, at) > at + 1)
 
 
 @uncounted

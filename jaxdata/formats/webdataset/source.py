@@ -71,14 +71,24 @@ class Samples(IndexedFiles):
         if lost := {n: count for n, count in links.items() if n in read or fields is None}:
             problem = f"Some files are links, which hold no content: by field, {lost}. {_UNLINKING}"
             self._refuse(problem, f"{next(iter(lost))}/", lenient)
-        if rare := {n: count for n, count in counts.items() if n not in read and fields is None}:
+        if fields is None:
+            self._check_nothing_is_lost(counts, read, samples, lenient)
+        self._stack_arrays(shapes, sizes)
+        for column, value in fill.items():
+            self.fields[column].check_fill(column, value)
+
+    def _check_nothing_is_lost(
+        self, counts: Counter[str], read: set[str], samples: int, lenient: bool
+    ) -> None:
+        """The default columns leave out rare fields, and a sample's second image."""
+        if rare := {name: count for name, count in counts.items() if name not in read}:
             problem = (
                 f"Few of {samples:,} samples have these fields: {dict(islice(rare.items(), 6))}. "
                 "Give their columns a value in fill=, or name the others in fields=. If they are "
                 f"stray files, such as a README, remove them. {NAMING}"
             )
             self._refuse(problem, next(iter(rare)), lenient)
-        images = self.fields["image"].names if fields is None and "image" in self.fields else ()
+        images = self.fields["image"].names if "image" in self.fields else ()
         found = Counter({name: counts[name] for name in images if counts[name]})
         if len(found) > 1 and found.total() > samples:
             problem = (
@@ -86,6 +96,11 @@ class Samples(IndexedFiles):
                 "columns in fields=, and give the rare one a value in fill=."
             )
             self._refuse(problem, found.most_common()[-1][0], lenient)
+
+    def _stack_arrays(
+        self, shapes: Mapping[str, Sequence[int] | None], sizes: Mapping[str, set[int]]
+    ) -> None:
+        """Stacks the `.npy` columns that have a shape, or whose files have one size."""
         arrays = [column for column, field in self.fields.items() if field.kind == "array"]
         for column in shapes.keys() - arrays:
             raise KeyError(f"shapes names {column!r}, but the .npy columns are {arrays}.")
@@ -93,8 +108,6 @@ class Samples(IndexedFiles):
             is_even = len({size for name in self.fields[column].names for size in sizes[name]}) == 1
             if shapes.get(column, is_even or None) is not None:
                 self.fields[column] = self._stacking(column, shapes.get(column))
-        for column, value in fill.items():
-            self.fields[column].check_fill(column, value)
 
     def _refuse(self, problem: str, field: str, lenient: bool) -> None:
         having = (n for n, each in enumerate(self.summaries or ()) if field in each["fields"])
@@ -172,6 +185,7 @@ class Samples(IndexedFiles):
             return objects(_keys(samples))
         choices = [self._wanted[0].index(name) for name in field.names]
         contents = Records(samples.data, starts[choices[0]], ends[choices[0]])
+        # Mostly, every sample has the first choice. For few rows, `argmin` is quicker than `min`.
         if contents.starts.item(contents.starts.argmin()) >= 0 and ".gz" not in field.names[0]:
             return field.decode(contents)
         choice = (starts[choices] >= 0).argmax(axis=0)
