@@ -199,3 +199,10 @@ def test_a_build_on_another_machine_is_left_alone_while_it_writes(tmp_path):
     os.utime(folder / "lock", (1, 1))
     clear_abandoned(tmp_path)
     assert not folder.exists()
+
+
+def test_a_long_read_is_made_in_parts(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxdata.storage.file.MOST_PREAD_BYTES", 4)
+    (tmp_path / "x").write_bytes(content := bytes(range(20)))
+    [file] = expand(tmp_path / "x")
+    assert [file.read(3, length) for length in (8, 9, 99)] == [content[3:n] for n in (11, 12, 20)]

@@ -20,6 +20,7 @@ from web_server import S3, WebServer
 import jaxdata as jd
 from jaxdata.cli import main
 from jaxdata.storage import index, manifest
+from jaxdata.storage.file import Claim, LocalFile
 from jaxdata.storage.files import expand
 from jaxdata.storage.index_file import decode, encode
 
@@ -292,6 +293,14 @@ def test_a_manifest_of_format_1_opens(tmp_path, monkeypatch, caplog):
     ]
     assert (counts, caplog.messages) == ([3, 3, 3, 2], [])
     assert numbers_in(jd.parquet(folder / "*.parquet")) == [0, 1, 2]
+
+
+def test_a_file_that_is_listed_as_empty_is_opened(tmp_path):
+    ending, write, read = FORMATS["array_record"]
+    write(path := tmp_path / f"x{ending}", [0, 1, 2])
+    file = LocalFile.at(path)
+    manifest.write("array_record-1", {file: Claim(file.sample(), {"count": 0}, True)})
+    assert numbers_in(read(path)) == [0, 1, 2]
 
 
 @pytest.mark.parametrize("kind", FORMATS)

@@ -141,4 +141,10 @@ def _scan(file: File) -> Index:
     return {"count": (RemoteShard(file, read_footer(file)) if file.remote else Shard(file)).count}
 
 
-INDEXER = Indexer("array_record-1", _scan, has_sidecars=False)
+INDEXER = Indexer(
+    "array_record-1",
+    _scan,
+    # No read would ever open a file that is listed as empty, and find that it is not.
+    is_sound_summary=lambda file, summary: summary["count"] > 0,
+    has_sidecars=False,
+)
