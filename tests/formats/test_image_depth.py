@@ -3,6 +3,7 @@
 import io
 import struct
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -83,8 +84,9 @@ def test_fuzz_stored_values():
 
     def attempt(rng):
         data = mutated(rng.choice(originals), rng)
-        if (image := pixels.open_image(data)).height * image.width < 1 << 20:
-            assert pixels.decode_whole(data, rng.choice(["stored", "photos"])).ndim == 3
+        with suppress(pixels.Lossy, pixels.Unsupported):  # Both are clear refusals.
+            if (image := pixels.open_image(data)).height * image.width < 1 << 20:
+                assert pixels.decode_whole(data, rng.choice(["stored", "photos"])).ndim == 3
 
     assert fuzz(attempt, 20_000, "image|Pillow")
 
