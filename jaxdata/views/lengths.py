@@ -1,6 +1,7 @@
 """How long the rows of ragged columns are: as the format says, or measured once and kept."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -57,21 +58,44 @@ def sequence_columns(source: Source) -> list[str]:
     if not source.size:
         return []
     source = with_names(source)
-    rows = np.zeros(1, np.int64)
-    if source.may_draw:  # Users' code declares nothing, so only rows that differ show it.
-        rows = (
-            np.arange(min(source.size, _ROWS_SAMPLED)) if source.mixture else sampled_rows(source)
-        )
-    elif not any(leaf.dtype == object for leaf in jax.tree.leaves(source.spec)):
-        return []
+    if not source.may_draw:
+        if not any(leaf.dtype == object for leaf in jax.tree.leaves(source.spec)):
+            return []
+        first = _ragged_at(source, np.zeros(1, np.int64))
+        if not any(_is_nested(column[0]) for column in first.values()):
+            return [name for name, column in first.items() if _holds_numbers(column)]
+    # Users' code declares nothing, and nor do lists of lists, so only rows that differ show it.
+    rows = np.arange(min(source.size, _ROWS_SAMPLED)) if source.mixture else sampled_rows(source)
+    return [name for name, column in _ragged_at(source, rows).items() if _holds_numbers(column)]
+
+
+def _ragged_at(source: Source, rows: Indices) -> dict[str, Array]:
     sample = columns_of(source.get(Request.direct(rows)))
-    ragged = {name: column for name, column in sample.items() if column.dtype == object}
-    return [name for name, column in ragged.items() if all(map(_holds_numbers, column))]
+    return {name: column for name, column in sample.items() if column.dtype == object}
 
 
-def _holds_numbers(row: Any) -> bool:
-    is_array = isinstance(row, np.ndarray) and row.ndim > 0
-    return is_array and row.dtype.kind not in TEXT_OR_OBJECT_KINDS
+def _holds_numbers(column: Array) -> bool:
+    """Lists of lists count if the inner ones have one length, as boxes do and polygons do not."""
+    if not all(isinstance(row, np.ndarray) and row.ndim for row in column):
+        return False
+    rows = [dense(row) for row in column if len(row)] or list(column)
+    if any(map(_is_nested, column)) and len({row.shape[1:] for row in rows}) > 1:
+        return False
+    return not any(row.dtype.kind in TEXT_OR_OBJECT_KINDS for row in rows)
+
+
+def _is_nested(row: Any) -> bool:
+    """Whether it is, or may be if it is empty, a table's list of lists."""
+    is_objects = isinstance(row, np.ndarray) and row.dtype == object and row.ndim == 1
+    return is_objects and (not len(row) or isinstance(row[0], np.ndarray))
+
+
+def dense(row: Any) -> Array:
+    """A row as an array. Equally long lists in it become a further axis."""
+    if _is_nested(row) and len(row):
+        with suppress(ValueError):
+            return np.array(list(map(dense, row)))
+    return np.asarray(row)
 
 
 def columns_of(batch: Batch) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from jaxdata.core.source import Source
 from jaxdata.core.view import Select, View
 from jaxdata.indices import Array, Indices
 from jaxdata.runtime.buffers import empty
-from jaxdata.views.lengths import columns_of, row_lengths, teller_of
+from jaxdata.views.lengths import columns_of, dense, row_lengths, teller_of
 from jaxdata.views.subset import Subset
 
 # For some columns: the values of all rows end to end, and each row's length.
@@ -55,7 +55,7 @@ def blanks_of(source: Source, columns: Sequence[str]) -> dict[str, Array]:
 
 
 def blank_of(row: Any) -> Array:
-    values = np.asarray(row)
+    values = dense(row)
     return values[:0].astype(values.dtype.newbyteorder("="))
 
 
@@ -166,7 +166,7 @@ def end_to_end(rows: Array | list[Any], like: Array) -> Array:
         if like.ndim == 1 and set(map(attrgetter("dtype", "ndim"), rows)) == {(like.dtype, 1)}:
             return np.frombuffer(b"".join(rows), like.dtype)
     filled = []
-    for row, piece in enumerate(map(np.asarray, rows)):
+    for row, piece in enumerate(map(dense, rows)):
         if not len(piece):
             continue
         if piece.shape[1:] != like.shape[1:] or not np.can_cast(piece.dtype, like.dtype):

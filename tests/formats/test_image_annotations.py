@@ -311,6 +311,30 @@ def test_ragged_boxes_of_each_frame_keep_their_frames():
     assert_same([row["boxes"] for row in jd.decode_images(rows, boxes="boxes")], boxes)
 
 
+def test_a_tables_padded_objects_follow_each_crop_of_a_count(tmp_path):
+    things = [[{"box": [1.0, 2, 3, 4], "label": 7}] * count for count in (0, 2, 1)]
+    pq.write_table(pa.table({"image": [png(COLOURS)] * 3, "things": things}), tmp_path / "t")
+    views = {"a": {"size": (60, 43), "crop": None, "count": 2}}
+    padded = jd.pad(jd.parquet(tmp_path / "t"), 2)
+    rows = jd.decode_images(padded, views=views, boxes="things/box")
+    row = rows.select("things/a_box", "things/label")[2]["things"]
+    assert row["a_box"].tolist() == [[[1, 4, 3, 8], [0] * 4]] * 2
+    assert row["label"].tolist() == [7, 0]
+
+
+def test_pad_takes_lists_of_boxes_and_leaves_polygons(tmp_path):
+    boxes = [[[1.0, 2, 3, 4]] * count for count in (0, 2, 1)]
+    others = {"polygons": [[[1.0] * count] for count in (6, 8, 6)], "words": [[], [["a"]], []]}
+    pq.write_table(pa.table({"boxes": boxes, **others}), tmp_path / "t")
+    raw = jd.parquet(tmp_path / "t")
+    for rows in (raw, raw.map(lambda row: row)):
+        padded = check_dataset(jd.pad(rows, 2))
+        assert padded.keys() == {"boxes", "boxes_length", *others}
+        assert_same(padded["boxes"], np.tri(3, 2, -1)[[0, 2, 1], :, None] * [1, 2, 3, 4])
+    with pytest.raises(jd.DataError, match="record 1"):
+        jd.pad(raw, {"polygons": 2}).to_numpy()
+
+
 def test_annotations_change_no_pixel_and_keep_the_contract(scenes):
     both = jd.decode_images(scenes, masks=["mask", "stack"], boxes="boxes", **TRAIN)
     rows = check_dataset(both)
