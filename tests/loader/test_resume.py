@@ -8,6 +8,7 @@ import shutil
 import numpy as np
 import pytest
 import stored_loaders
+import stored_shapes
 import zarr
 from contract import assert_same
 from stored_loaders import FIXTURES, Huge, draw, numbers
@@ -54,6 +55,14 @@ def test_a_stored_stream_shuffle_goes_on_with_the_same_values(tmp_path):
         loader = stored_loaders.loader_for(*name.split(", "), tmp_path)
         loader.set_state(entry["state"])
         assert stored_loaders.coming_values(loader) == entry["values"]
+
+
+@pytest.mark.parametrize("name", stored_shapes.VIEWS)
+def test_stored_states_of_other_shapes_of_batch_go_on_with_the_same_values(name):
+    stored = json.loads((FIXTURES / "shapes-of-batch.json").read_text())
+    for label, loader in stored_shapes.loaders_of(name):
+        loader.set_state(stored[label]["state"])
+        assert stored_loaders.coming_values(loader) == stored[label]["values"], label
 
 
 def test_a_state_of_format_1_is_refused_for_other_data_and_can_join_a_mix():
