@@ -49,7 +49,7 @@ class BucketOrder:
         buckets_at: Callable[[Indices], Array],
     ) -> None:
         self._orders, self._buckets, self._buckets_at = orders, buckets, buckets_at
-        self._size = orders.source.size
+        self._size, self._stretch_length = orders.source.size, _STRETCH
         self._lanes = orders.decision.get("parallelism", 1)
         self._span = _BUFFERS_A_WINDOW * orders.decision.get("buffer_size", _STRETCH // 2)
         self._lock = Lock()
@@ -105,7 +105,9 @@ class BucketOrder:
         return np.concatenate(found, axis=1)
 
     def _in_stretch(self, epoch: int, number: int) -> tuple[Indices, Array]:
-        positions = np.arange(number * _STRETCH, min((number + 1) * _STRETCH, self._size))
+        positions = np.arange(
+            number * self._stretch_length, min((number + 1) * self._stretch_length, self._size)
+        )
         indices = self._orders.order.in_epoch(epoch, positions)
         return indices, self._buckets_at(indices)
 
@@ -113,4 +115,4 @@ class BucketOrder:
         indices, buckets = self._in_stretch(epoch, number)
         order = buckets.argsort(kind="stable")
         starts = starts_of(np.bincount(buckets, minlength=len(self._buckets)))
-        return _Stretch(np.stack([order + number * _STRETCH, indices[order]]), starts)
+        return _Stretch(np.stack([order + number * self._stretch_length, indices[order]]), starts)
