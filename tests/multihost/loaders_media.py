@@ -1,4 +1,4 @@
-"""Random parts of sounds and videos, whose files each process makes alike."""
+"""Random parts of sounds and videos."""
 
 from media_files import column_of, sound, video
 
@@ -12,7 +12,10 @@ def sounds(folder):
 
 
 def clips(folder):
-    files = column_of(*[video(12, shape=(16, 32))] * 48, name="video")
+    # The first job, of one process, writes it. An encoder need not give the same bytes twice.
+    if not (path := folder / "clip.mp4").exists():
+        path.write_bytes(video(12, shape=(16, 32)))
+    files = column_of(*[path.read_bytes()] * 48, name="video")
     return jd.Loader(jd.decode_video(files, 2, 4, crop="random"), 16, shuffle=True, seed=1)
 
 
