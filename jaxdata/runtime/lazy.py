@@ -1,13 +1,13 @@
-"""`functools.cached_property`, without the lock that it has in Python 3.11.
+"""`functools.cached_property` without a lock, where threads that race all get the first value.
 
-That lock is one for all instances. It can deadlock with ours, and a forked child finds it held.
+Python 3.11's lock is one for all instances. It can deadlock with ours, and a forked child finds it
+held. In later versions each thread gets a value of its own, and so would fill a cache of its own.
 """
 
 import functools
-import sys
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING or sys.version_info >= (3, 12):
+if TYPE_CHECKING:
     from functools import cached_property
 else:
 
