@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxdata.core.batches import TEXT_OR_OBJECT_KINDS, Batch, column_name
+from jaxdata.core.batches import TEXT_OR_OBJECT_KINDS, Batch, column_name, objects
+from jaxdata.core.blame import BadRow
 from jaxdata.core.one_pass import check_fixed, one_pass
 from jaxdata.core.request import Request
 from jaxdata.core.selection import Selection
@@ -65,8 +67,34 @@ def sequence_columns(source: Source) -> list[str]:
         if not any(_is_nested(column[0]) for column in first.values()):
             return [name for name, column in first.items() if _holds_numbers(column)]
     # Users' code declares nothing, and nor do lists of lists, so only rows that differ show it.
+    return [name for name, column in _ragged_sample(source).items() if _holds_numbers(column)]
+
+
+def framed_columns(source: Source) -> dict[str, tuple[int, ...]]:
+    """The columns in which each frame of a window is a sequence of numbers, and their frames."""
+    leaves = jax.tree.leaves(source.spec)
+    if not (source.may_draw or any(leaf.dtype == object and leaf.shape for leaf in leaves)):
+        return {}
+    return {
+        name: column.shape[1:]
+        for name, column in _ragged_sample(with_names(source)).items()
+        if column.ndim > 1 and _holds_numbers(column.ravel())
+    }
+
+
+def by_frame(column: Array, frames: tuple[int, ...]) -> Array:
+    """A column with a row for each frame. Parts of a concat may be stacked or not."""
+    for count in frames:
+        if column.ndim > 1:
+            column = column.reshape(len(column) * count, *column.shape[2:])
+        else:
+            column = objects(chain.from_iterable(column))
+    return column
+
+
+def _ragged_sample(source: Source) -> dict[str, Array]:
     rows = np.arange(min(source.size, _ROWS_SAMPLED)) if source.mixture else sampled_rows(source)
-    return [name for name, column in _ragged_at(source, rows).items() if _holds_numbers(column)]
+    return _ragged_at(source, rows)
 
 
 def _ragged_at(source: Source, rows: Indices) -> dict[str, Array]:
@@ -76,9 +104,12 @@ def _ragged_at(source: Source, rows: Indices) -> dict[str, Array]:
 
 def _holds_numbers(column: Array) -> bool:
     """Lists of lists count if the inner ones have one length, as boxes do and polygons do not."""
-    if not all(isinstance(row, np.ndarray) and row.ndim for row in column):
+    if not all(isinstance(row, np.ndarray | np.number) for row in column):
         return False
-    rows = [dense(row) for row in column if len(row)] or list(column)
+    # A lone number among sequences is a bad row, and is reported when it is read.
+    if not (sequences := [row for row in column if row.ndim]):
+        return False
+    rows = [dense(row) for row in sequences if len(row)] or sequences
     if any(map(_is_nested, column)) and len({row.shape[1:] for row in rows}) > 1:
         return False
     return not any(row.dtype.kind in TEXT_OR_OBJECT_KINDS for row in rows)
@@ -128,13 +159,30 @@ def row_lengths(name: str, column: Array) -> Indices:
     """How long each row of a column is on its first axis."""
     if column.ndim > 1:
         return np.full(len(column), column.shape[1])
-    if column.dtype != object or isinstance(column[0], str | bytes) or not np.ndim(column[0]):
+    if column.dtype == object and is_sequence(column[0]):
+        with suppress(TypeError):
+            return np.fromiter(map(len, column.tolist()), np.int64, len(column))
+    if not any(map(is_sequence, column)):
         raise TypeError(
             f"This needs sequences of numbers, but column {name!r} holds "
             f"{type(column[0]).__name__} values. Leave it out with select, or make it a sequence "
             "with jd.tokenize or a map."
         )
-    return np.fromiter(map(len, column.tolist()), np.int64, len(column))
+    raise no_sequence(column, name)
+
+
+def is_sequence(row: Any) -> bool:
+    return isinstance(row, list | tuple) or np.ndim(row) > 0
+
+
+def no_sequence(column: Array | list[Any], name: str | None = None) -> BadRow:
+    """The error for the first row that is a lone value, in a column of sequences."""
+    row = next(row for row, value in enumerate(column) if not is_sequence(value))
+    problem = (
+        f"It holds {np.asarray(column[row]).tolist()!r:.80}, where other examples hold a sequence. "
+        "Make it one with map, or drop the example with filter."
+    )
+    return BadRow(row, problem, name)
 
 
 def sequence_lengths(source: Source, request: Request, batch: Batch) -> Indices:

@@ -10,19 +10,30 @@ from jaxdata.core.batches import Batch
 from jaxdata.core.blame import BadRow
 from jaxdata.core.request import Request
 from jaxdata.core.selection import selected_names
-from jaxdata.core.source import Source, source_of
+from jaxdata.core.source import Source, source_of, tree_of
 from jaxdata.core.view import Select, View
 from jaxdata.errors import whole_number
 from jaxdata.runtime.lazy import cached_property
 from jaxdata.views.dataset import Dataset, SourceDataset
-from jaxdata.views.lengths import columns_of, sequence_columns, with_names
-from jaxdata.views.ragged import ColumnReader, blanks_of, padded, places_of, put
+from jaxdata.views.lengths import columns_of, framed_columns, sequence_columns, with_names
+from jaxdata.views.ragged import (
+    NO_FRAMES,
+    ColumnReader,
+    FrameAxes,
+    blanks_of,
+    padded,
+    places_of,
+    put,
+)
+from jaxdata.views.text_keys import TextKeys, names_without_text
+from jaxdata.views.windows.source import Windows
 
 
 def pad(ds: Dataset, length: int | Mapping[str, int]) -> Dataset:
     """Ragged columns padded with zeros on their first axis, each with `<column>_length`.
 
     A longer example raises a `DataError` when it is read. Other columns pass through.
+    After `windows`, each frame of a ragged column is padded, and has a length of its own.
 
     Args:
         ds: Examples that are dicts, or bare arrays, which come out as "tokens".
@@ -36,10 +47,13 @@ def pad(ds: Dataset, length: int | Mapping[str, int]) -> Dataset:
         ([[7, 8, 0], [9, 0, 0]], [2, 1])
     """
     source = source_of(ds)
+    has_windows = any(isinstance(node, Windows) for node in tree_of(source))
+    frames = framed_columns(source) if has_windows and source.size else {}
     if isinstance(length, Mapping):
-        lengths = dict(length)
+        lengths = {str(name): each for name, each in length.items()}
     else:
-        lengths = dict.fromkeys(sequence_columns(source), whole_number("length", length, 1))
+        ragged = [*sequence_columns(source), *frames]
+        lengths = dict.fromkeys(ragged, whole_number("length", length, 1))
     if not source.size:
         return ds
     if not lengths:
@@ -47,20 +61,27 @@ def pad(ds: Dataset, length: int | Mapping[str, int]) -> Dataset:
         raise ValueError(
             f"pad found no ragged column of numbers among {names}. Make one with jd.tokenize, "
             f"or name the columns to pad, as in pad(ds, {{{names[0]!r}: 128}})."
+            + " To pad the frames of windows, do so before any map of those."
+            * has_windows
         )
-    return SourceDataset(Padded(source, lengths))
+    if isinstance(source.spec, Mapping) and lengths.keys() & names_without_text(source.spec):
+        source = TextKeys([source])
+    return SourceDataset(Padded(source, lengths, frames))
 
 
 class Padded(View):
     """The child's rows, with the columns in `lengths`, by their full names, padded to those."""
 
-    def __init__(self, child: Source, lengths: Mapping[str, int]) -> None:
+    def __init__(
+        self, child: Source, lengths: Mapping[str, int], frames: FrameAxes = NO_FRAMES
+    ) -> None:
         super().__init__([with_names(child)])
         self.widths = {
             name: whole_number(f"The length of {name!r}", lengths[name], 1)
             for name in sorted(lengths)
         }
-        self.blanks = blanks_of(self.child, list(self.widths))
+        self.frames = frames
+        self.blanks = blanks_of(self.child, list(self.widths), frames)
         self._places = places_of(self.child, list(self.blanks), "pad", ["length"])
 
     def key(self) -> tuple[Any, ...]:
@@ -68,7 +89,7 @@ class Padded(View):
 
     @cached_property
     def _reader(self) -> ColumnReader:
-        return ColumnReader(self.child, self.blanks)
+        return ColumnReader(self.child, self.blanks, self.frames)
 
     def read(self, request: Request) -> Batch:
         batch, ragged = self._reader.read(request)
@@ -80,8 +101,11 @@ class Padded(View):
                         f"This example is {lengths[row]} long, and is to be padded to {width}. "
                         "Raise the length, or cut or drop long examples with map or filter."
                     )
-                    raise BadRow(row, problem, name)
+                    raise BadRow(row * len(request) // len(lengths), problem, name)
                 rows = padded(flat, lengths, width)
+                if name in self.frames:
+                    lengths = lengths.reshape(len(request), *self.frames[name])
+                    rows = rows.reshape(*lengths.shape, *rows.shape[1:])
                 put(batch, self._places[name], rows, length=lengths.astype(np.int32))
         return batch
 
@@ -89,8 +113,9 @@ class Padded(View):
     def spec(self) -> Any:
         spec = jax.tree.map(lambda leaf: leaf, self.child.spec)
         for name, blank in self.blanks.items():
-            values = jax.ShapeDtypeStruct((self.widths[name], *blank.shape[1:]), blank.dtype)
-            put(spec, self._places[name], values, length=jax.ShapeDtypeStruct((), np.int32))
+            axes = self.frames.get(name, ())
+            values = jax.ShapeDtypeStruct((*axes, self.widths[name], *blank.shape[1:]), blank.dtype)
+            put(spec, self._places[name], values, length=jax.ShapeDtypeStruct(axes, np.int32))
         return spec
 
     def select_columns(self, columns: Sequence[str]) -> Source:

@@ -18,16 +18,29 @@ from jaxdata.core.source import Source
 from jaxdata.core.view import Select, View
 from jaxdata.indices import Array, Indices
 from jaxdata.runtime.buffers import empty
-from jaxdata.views.lengths import columns_of, dense, row_lengths, teller_of
+from jaxdata.views.lengths import (
+    by_frame,
+    columns_of,
+    dense,
+    is_sequence,
+    no_sequence,
+    row_lengths,
+    teller_of,
+)
 from jaxdata.views.subset import Subset
 
 # For some columns: the values of all rows end to end, and each row's length.
 Joined: TypeAlias = dict[str, tuple[Array, Indices]]
+# The axes that `windows` has put before the sequences of some columns. Each frame is then a row.
+FrameAxes: TypeAlias = Mapping[str, tuple[int, ...]]
 
+NO_FRAMES: FrameAxes = {}
 _MOST_ROWS_SEARCHED = 1 << 12
 
 
-def blanks_of(source: Source, columns: Sequence[str]) -> dict[str, Array]:
+def blanks_of(
+    source: Source, columns: Sequence[str], frames: FrameAxes = NO_FRAMES
+) -> dict[str, Array]:
     """For each column, an array of no values that has its dtype and its further axes.
 
     An empty list comes as floats, whatever the other rows hold, so the first filled row decides.
@@ -39,12 +52,17 @@ def blanks_of(source: Source, columns: Sequence[str]) -> dict[str, Array]:
         for name in columns:
             if name not in found:
                 raise KeyError(f"There is no column {name!r}. The columns are {list(found)}.")
-            if not len(rows.get(name, ())):
-                rows[name] = found[name][np.argmax(row_lengths(name, found[name]) > 0)]
-        if all(map(len, rows.values())):
+            column = by_frame(found[name], frames.get(name, ()))
+            for row in filter(is_sequence, column):
+                if len(rows.get(name, ())):
+                    break
+                rows[name] = row
+            if name not in rows and (start or source.size == 1):
+                row_lengths(name, column)  # which refuses it: not just its first row is bad
+        if all(len(rows.get(name, ())) for name in columns):
             break
         start, stop = stop, 16 * stop
-    blanks = {name: blank_of(row) for name, row in rows.items()}
+    blanks = {name: blank_of(rows[name]) for name in columns if name in rows}
     for name, blank in blanks.items():
         if blank.dtype.kind in TEXT_OR_OBJECT_KINDS:
             raise TypeError(
@@ -88,8 +106,10 @@ def put(batch: Batch, place: Sequence[Any], column: Any, **added: Any) -> None:
 class ColumnReader:
     """Reads the columns that have `blanks` end to end, with no object for each row if it can."""
 
-    def __init__(self, source: Source, blanks: Mapping[str, Array]) -> None:
-        self._source, self._blanks = source, blanks
+    def __init__(
+        self, source: Source, blanks: Mapping[str, Array], frames: FrameAxes = NO_FRAMES
+    ) -> None:
+        self._source, self._blanks, self._frames = source, blanks, frames
         tellers = {name: teller_of(source, name) for name in blanks}
         self._tellers = {
             name: teller
@@ -115,7 +135,7 @@ class ColumnReader:
         """A batch with the other columns, and the values and the lengths of each of these."""
         if self._is_quick and (ragged := self._read_flat(request)):
             return self._others.get(request) if self._others else {}, ragged
-        return read_joined(self._source, request, self._blanks)
+        return read_joined(self._source, request, self._blanks, self._frames)
 
 
 class JoinsRows(Source):
@@ -127,7 +147,7 @@ class JoinsRows(Source):
 
 
 def read_joined(
-    source: Source, request: Request, blanks: Mapping[str, Array]
+    source: Source, request: Request, blanks: Mapping[str, Array], frames: FrameAxes = NO_FRAMES
 ) -> tuple[Batch, Joined]:
     """Reads once. The batch is good for the columns that have no `blanks`."""
     beneath, part = source, request
@@ -137,11 +157,15 @@ def read_joined(
         return found
     columns, ragged = columns_of(batch := source.get(request)), {}
     for name, blank in blanks.items():
+        column = by_frame(columns[name], frames.get(name, ()))
         try:
-            lengths = row_lengths(name, columns[name])
-            ragged[name] = end_to_end(columns[name], blank), lengths
+            if not is_sequence(column[0]):
+                raise no_sequence(column)
+            lengths = row_lengths(name, column)
+            ragged[name] = end_to_end(column, blank), lengths
         except BadRow as bad:
-            raise source.error_at(request, bad.row, bad.problem, name) from None
+            row = bad.row * len(request) // len(column)
+            raise source.error_at(request, row, bad.problem, name) from None
     return batch, ragged
 
 
@@ -167,6 +191,8 @@ def end_to_end(rows: Array | list[Any], like: Array) -> Array:
             return np.frombuffer(b"".join(rows), like.dtype)
     filled = []
     for row, piece in enumerate(map(dense, rows)):
+        if not piece.ndim:
+            raise no_sequence(rows)
         if not len(piece):
             continue
         if piece.shape[1:] != like.shape[1:] or not np.can_cast(piece.dtype, like.dtype):

@@ -104,3 +104,46 @@ def test_bad_settings_are_refused():
         jd.pad(ds.select("label"), 3)
     with pytest.raises(ValueError, match="adds the column 'a_length'"):
         jd.pad(jd.pad(ds, 8), {"a": 9})
+
+
+@pytest.mark.parametrize("kind", ["arrays", "parquet", "map"])
+def test_each_frame_of_a_window_is_padded(tmp_path, kind):
+    ds, offsets = SOURCES[kind](tmp_path), {"a": range(3), "a_length": range(3)}
+    expected = jd.windows(jd.pad(ds, 8), offsets).to_numpy()
+    windows = jd.windows(ds, {"a": range(3)})
+    assert_same(check_dataset(jd.pad(windows, 8)), expected)
+    assert_same(jd.pad(windows, {"a": 8}).select("a").to_numpy(), {"a": expected["a"]})
+    with pytest.raises(jd.DataError, match="is 8 long, and is to be padded to 7"):
+        jd.pad(windows, {"a": 7}).to_numpy()
+
+
+def test_frames_are_padded_whether_or_not_a_read_stacks_them():
+    ds = jd.from_source([{"x": [7] * n} for n in (1, 1, 2, 0, 0)])
+    windows = jd.windows(ds, range(2))
+    rows = check_dataset(jd.pad(jd.concat([windows, windows]), {"x": 2}))
+    assert rows["x_length"].tolist() == [[1, 1], [1, 2], [2, 0], [0, 0]] * 2
+    assert rows["x"][1].tolist() == [[7, 0], [7, 7]]
+    with pytest.raises(ValueError, match="before any map"):
+        jd.pad(windows.map(dict), 2)
+
+
+@pytest.mark.parametrize("place", [0, 1, 50, 99])
+def test_a_lone_number_among_lists_names_its_record(place):
+    ds = jd.from_source([{"x": 5 if row == place else [1] * (row % 3 + 1)} for row in range(100)])
+    padded = jd.pad(ds, 3)
+    for read in (padded.to_numpy, lambda: padded[place], lambda: jd.buckets(ds, [3])):
+        with pytest.raises(jd.DataError, match="It holds 5, where other examples") as caught:
+            read()
+        assert (caught.value.record, caught.value.column) == (place, "x")
+
+
+def test_text_among_lists_names_its_record():
+    with pytest.raises(jd.DataError, match="record 1, column 'x': It holds 'no', where"):
+        jd.pad(jd.from_source([{"x": [1]}, {"x": "no"}]), {"x": 3}).to_numpy()
+
+
+def test_columns_that_integers_name_come_out_as_text():
+    ds = jd.from_source([{0: [1], 1: 5}, {0: [2, 3], 1: 6}])
+    for length in (2, {0: 2}):
+        rows = check_dataset(jd.pad(ds, length))
+        assert_same(rows, jd.pad(ds.map(lambda row: {"0": row[0], "1": row[1]}), 2).to_numpy())

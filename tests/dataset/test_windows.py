@@ -290,3 +290,12 @@ def test_the_caches_of_recent_frames_share_a_quarter_of_the_budget(monkeypatch):
         shelf.put_latest(frame, None, 1 << 16)
     assert sum(shelf.held for shelf in cameras) <= 4 << 20
     assert all(99 in shelf.values for shelf in cameras)
+
+
+@pytest.mark.parametrize("offsets", [range(2), {0: range(2)}, {"0": range(2)}])
+def test_columns_that_integers_name_get_masks_under_names_of_text(offsets):
+    ds = jd.from_arrays({0: np.arange(3), 1: np.array([0, 0, 1])})
+    rows = check_dataset(jd.windows(ds, offsets, within="1", edge="repeat"))
+    assert rows["0"].tolist() == [[0, 1], [1, 1], [2, 2]]
+    assert rows["0_mask"].tolist() == [[True, True], [True, False], [True, False]]
+    assert list(jd.windows(ds, range(2))[0]) == [0, 1]

@@ -15,6 +15,7 @@ from jaxdata.core.view import View
 from jaxdata.errors import one_of, whole_number
 from jaxdata.views.dataset import Dataset, SourceDataset
 from jaxdata.views.subset import draws_rows
+from jaxdata.views.text_keys import TextKeys, names_without_text
 from jaxdata.views.windows.episodes import borders_of
 from jaxdata.views.windows.source import ColumnOffsets, Offsets, Windows
 
@@ -70,6 +71,12 @@ def windows(
             'within, edge="repeat" and offsets by column need examples that are dicts. '
             'Make some with jd.zip({"x": dataset}).'
         )
+    names_top_level = within is not None or edge == "repeat"
+    if (is_by_column and any(names_without_text(spec))) or (
+        names_top_level and not all(isinstance(name, str) for name in spec)
+    ):
+        source = TextKeys([source])
+        spec = source.spec
     by_column: ColumnOffsets
     if isinstance(offsets, Mapping):
         by_column, named = _by_column(spec, offsets)
@@ -113,8 +120,9 @@ def _by_column(
     spec: Any, offsets: Mapping[str, Any]
 ) -> tuple[ColumnOffsets, dict[tuple[Any, ...], Offsets]]:
     """The offsets of each column, and of each named path. The longest path counts."""
-    if not offsets or not all(isinstance(name, str) for name in offsets):
+    if not offsets or not all(isinstance(name, str) or str(name) in spec for name in offsets):
         raise TypeError(f'offsets must name columns, as {{"action": range(8)}}, not {offsets!r}.')
+    offsets = {str(name): each for name, each in offsets.items()}
     by_column: dict[str, Offsets | None] = dict.fromkeys(selected_names(spec, list(map(str, spec))))
     named = {}
     for name in sorted(offsets, key=len):
