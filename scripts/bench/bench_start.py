@@ -1,12 +1,16 @@
 """From a fresh process in which JAX is ready, to the first batch and to the end of an epoch.
 
 Every contender imports its library in that time, and finds no data in the page cache, no index and
-no converted copy. "First use" also finds none of jaxdata's kernels compiled.
+no converted copy. "First use" also finds none of jaxdata's kernels compiled. The cases
+`first-use` time that alone, with the data in the page cache, so that the disk plays no part.
 """
 
 import tempfile
+from functools import partial
 from pathlib import Path
 
+import bench_images
+import bench_text_files
 import numpy as np
 import record_shards
 from bench_examples import array_record_files, images
@@ -90,18 +94,20 @@ batches = bench_text.nanogpt(files[0], 1024, 256, reopen=False)
 """
 
 
-def seconds(program, files, steps, first_use=False):
-    """Until the first batch, and until the last."""
-
+def one_run(program, files, steps, first_use):
+    """The seconds until the first batch, and until the last."""
     setup, _, timed = program.rpartition("# The clock starts.")
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {"JAXDATA_CACHE": folder, "HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
+        if first_use:
+            settings["NUMBA_CACHE_DIR"] = folder
+        return printed_by(PROGRAM.format(setup, timed), steps, *files, **settings)
 
+
+def seconds(program, files, steps, first_use=False):
     def once():
         drop_from_page_cache(map(Path, files))
-        with tempfile.TemporaryDirectory() as folder:
-            settings = {"JAXDATA_CACHE": folder, "HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
-            if first_use:
-                settings["NUMBA_CACHE_DIR"] = folder
-            return printed_by(PROGRAM.format(setup, timed), steps, *files, **settings)
+        return one_run(program, files, steps, first_use)
 
     return np.median([once() for _ in range(1 if first_use else 3)], axis=0)
 
@@ -174,3 +180,46 @@ def many_parquet_files():
 def tokens():
     dataset = "jd.tokens(files, 1024, dtype='uint16')"
     yield from starts(token_shards(1), 100_000, dataset, {"nanoGPT loop": NANOGPT})
+
+
+def jpeg_folder():
+    def write(folder):
+        rng, photos = np.random.default_rng(0), bench_images.photographs()
+        for number in range(1024):
+            (place := folder / f"class-{number % 8}").mkdir(exist_ok=True)
+            (place / f"{number}.jpg").write_bytes(bench_images.imagenet_sized(rng, photos))
+
+    return [data_folder("jpeg-folder", write)]
+
+
+def plain_records():
+    return record_shards.shards(record_shards.plain())
+
+
+# Each reader's call, and what makes its files.
+FIRST_USES = {
+    "tfrecord": ("jd.tfrecord(files, features)", plain_records),
+    "unparsed-tfrecord": ("jd.tfrecord(files).map(len)", plain_records),
+    "array_record": (
+        "jd.array_record(files, features=features)",
+        lambda: array_record_files(images),
+    ),
+    "webdataset": ("jd.webdataset(files)", lambda: tar_files("arrays", "npy", small_arrays)),
+    "image_folder": ("jd.decode_images(jd.image_folder(*files), 224, crop='random')", jpeg_folder),
+    "parquet": ("jd.parquet(files)", lambda: parquet_files(pixel_rows, 60_000)),
+    "tokens": ("jd.tokens(files, 1024, dtype='uint16')", lambda: token_shards(1)),
+    "jsonl": ("jd.jsonl(files).select('id', 'score')", lambda: bench_text_files.shards("jsonl", 1)),
+    "csv": ("jd.csv(files).select('label', 'x0')", lambda: bench_text_files.shards("csv", 1)),
+}
+
+
+def first_use(dataset, make_files):
+    # An untimed run brings the data into the page cache.
+    program, files = OURS.format(dataset), make_files()
+    _, *runs = (one_run(program, files, 1, first_use=True)[0] for _ in range(4))
+    label = f"first batch, of three runs from {min(runs):.2f} to {max(runs):.2f} s"
+    yield Figure(label, np.median(runs), "s", most=2)
+
+
+for name, settings in FIRST_USES.items():
+    case(f"first-use/{name}")(partial(first_use, *settings))
