@@ -131,6 +131,15 @@ def test_the_private_parts_serve_while_they_are_there(package):
     assert jit.target()[0]
 
 
+def test_compiling_leaves_blas_to_the_code_that_needs_it(package):
+    program = """
+import atexit, sys, numba, numpy as np
+dot = numba.njit(lambda values: np.dot(values, values))
+atexit.register(lambda: print("scipy.linalg" in sys.modules, dot(np.ones(2))))
+"""
+    assert result_and_cache_hits(package, program) == ["2", "0", "False", "2.0"]
+
+
 def built_ins(one, other):
     blank = np.zeros((2, 3), np.int16)
     extremes = min(one, other), max(one, other), min(other, one), max(other, 3)
@@ -146,6 +155,28 @@ def test_the_lean_compiler_agrees_with_numbas_own(pair, caplog):
     plain = numba.njit(built_ins)
     np.testing.assert_equal(found, plain(*pair))
     assert lean.nopython_signatures == plain.nopython_signatures
+
+
+def indexing(grid, column, records, row):
+    grid[row, np.uint8(1)] = column[row] * 300.7
+    grid[0, -1] += records[row].side ** 2
+    column[row] = grid[row][1] > 0
+    return grid[row, 1], grid[row][1:].shape, records[-1].side
+
+
+def test_the_lean_compiler_indexes_as_numpy_does(caplog):
+    def arguments():
+        records = np.array([(1, 2), (3, 4)], [("flag", "u1"), ("side", "i4")])
+        return np.zeros((4, 6), np.int32).T[::2], np.arange(8.0)[::-3], records, -2
+
+    found, expected = arguments(), arguments()
+    with caplog.at_level(logging.DEBUG, "jaxdata"):
+        result = jit._compiled(indexing)(*found)
+    assert not caplog.records
+    assert result == indexing(*expected[:2], expected[2].view(np.recarray), -2)
+    np.testing.assert_equal(found, expected)
+    with pytest.raises(IndexError):
+        jit._compiled(lambda values: values[len(values)], boundscheck=True)(np.zeros(2))
 
 
 def test_what_the_lean_compiler_cannot_do_is_left_to_numba(caplog, monkeypatch):

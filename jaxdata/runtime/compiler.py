@@ -5,15 +5,26 @@ again for every caller. Here only a whole kernel is optimised, and only once.
 """
 # mypy: allow-untyped-calls
 
+import functools
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any
 
 from numba.core import codegen, compiler, typed_passes, untyped_passes
+from numba.np import linalg
 
+from jaxdata.runtime.quick_passes import STAND_INS
 from jaxdata.runtime.quick_typing import quick_context
 
-# They serve closures, `with`, array expressions, `literally` and reports. Kernels do without.
+# They serve closures, `with`, `raise`, array expressions, `literally` and reports. Kernels do
+# without. What the first does, the rewrites after it do again.
 _IDLE_PASSES = (
+    untyped_passes.IRProcessing,
+    untyped_passes.RewriteSemanticConstants,
+    untyped_passes.RewriteDynamicRaises,
+    untyped_passes.LiteralPropagationSubPipelinePass,
     untyped_passes.WithLifting,
     untyped_passes.InlineClosureLikes,
     untyped_passes.MakeFunctionToJitFunction,
@@ -21,11 +32,13 @@ _IDLE_PASSES = (
     untyped_passes.DeadBranchPrune,
     untyped_passes.FindLiterallyCalls,
     untyped_passes.LiteralUnroll,
+    typed_passes.InlineOverloads,
     typed_passes.NopythonRewrites,
     typed_passes.AnnotateTypes,
 )
 
 _log = logging.getLogger("jaxdata")
+_sizes: dict[str, int] = {}
 
 
 class _KernelLibrary(codegen.JITCodeLibrary):
@@ -55,11 +68,34 @@ class _StepLibrary(_KernelLibrary):
         self._finalized = True
 
 
+def _sizeof(layout: Any, kind: Any) -> int:
+    """Numba asks for every variable, and LLVM parses a module to answer."""
+    if (name := str(kind)) not in _sizes:
+        _sizes[name] = kind.get_abi_size(layout)
+    return _sizes[name]
+
+
+@contextmanager
+def _without_importing_blas() -> Iterator[None]:
+    """To learn whether scipy is there, numba imports its BLAS, which takes 0.1 s.
+
+    Code that needs BLAS still imports it when it is compiled.
+    """
+    ensure = linalg.ensure_blas
+    linalg.ensure_blas = lambda: find_spec("scipy") or ensure()
+    try:
+        yield
+    finally:
+        linalg.ensure_blas = ensure
+
+
 class _LeanCompiler(compiler.CompilerBase):
     def define_pipelines(self) -> list[Any]:
         state = self.state
         state.typingctx = quick_context(state.typingctx)
-        changes, library = {"typing_context": state.typingctx}, _KernelLibrary
+        sizeof = functools.partial(_sizeof, state.targetctx.target_data)
+        changes = {"typing_context": state.typingctx, "get_abi_sizeof": sizeof}
+        library = _KernelLibrary
         if state.flags.no_cpython_wrapper:
             # Numba files a callee under its entry point, which any new built-in can stand in for.
             changes["get_executable"], library = lambda *_: object().__dir__, _StepLibrary
@@ -69,7 +105,9 @@ class _LeanCompiler(compiler.CompilerBase):
         passes = compiler.DefaultPassBuilder.define_nopython_pipeline(state)
         # The last notes where each variable dies, which only matters to a count of references.
         idle = _IDLE_PASSES if state.flags.nrt else (*_IDLE_PASSES, typed_passes.IRLegalization)
-        passes.passes = [each for each in passes.passes if each[0] not in idle]
+        passes.passes = [
+            (STAND_INS.get(each, each), text) for each, text in passes.passes if each not in idle
+        ]
         passes.finalize()
         return [passes]
 
@@ -78,7 +116,8 @@ class Compiler(compiler.Compiler):
     """Tries the lean way first. Whatever stops that, numba's own way may still work."""
 
     def __init__(self, *settings: Any) -> None:
-        super().__init__(*settings)
+        with _without_importing_blas():
+            super().__init__(*settings)
         self._settings = settings
 
     def compile_extra(self, function: Any) -> Any:

@@ -160,7 +160,8 @@ def _save(cache: Any, save: Any, signature: Any, data: Any) -> None:
 
 @functools.cache
 def _compiler_digest() -> str:
-    ours = (Path(__file__).with_name(name) for name in ("compiler.py", "quick_typing.py"))
+    names = "compiler.py", "quick_passes.py", "quick_typing.py"
+    ours = (Path(__file__).with_name(name) for name in names)
     digest = hashlib.sha256(b"".join(map(Path.read_bytes, ours))).hexdigest()
     return f"{numba.__version__} {digest}"
 

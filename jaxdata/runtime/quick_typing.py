@@ -65,6 +65,10 @@ _IN_PLACE = [
 ]
 
 
+# Code that gives an array differs with whether its caller counts references.
+_UNCOUNTED = (types.Number, types.Boolean, types.NoneType, types.RangeType, types.Record)
+
+
 class _Operator(types.Function):
     def get_call_type(self, context: Any, args: Any, named: Any) -> Any:
         return self._signature(context, tuple(args))
@@ -83,7 +87,20 @@ def quick_context(context: Any) -> Any:
         is_operator = getattr(value, "__module__", None) == "_operator"
         return operator_of(found) if found and is_operator else found
 
+    def resolve(function: Any, args: Any, named: Any) -> Any:
+        """Numba asks about each call again in each round of its inference."""
+        has_values = not all(isinstance(each, types.Type) for each in args)  # a constant index
+        if named or has_values or isinstance(function, types.Dispatcher):
+            return resolve_anew(function, args, named)
+        if (signature := signatures.get(call := (function, *args))) is None:
+            signature = resolve_anew(function, args, named)
+            if signature is not None and isinstance(signature.return_type, _UNCOUNTED):
+                signatures[call] = signature
+        return signature
+
+    signatures: dict[Any, Any] = {}
     operator_of = functools.cache(lambda found: _Operator(found.templates))
     quick = copy.copy(context)
-    quick._lookup_global = look_up
+    resolve_anew = quick.resolve_function_type
+    quick._lookup_global, quick.resolve_function_type = look_up, resolve
     return quick

@@ -162,7 +162,8 @@ def resize(
     firsts, weights = _taps(left, width, out_width, pixels.shape[1], antialias)
     pairs = (weights.shape[1] + 1) // 2
     start, stop = firsts[0], firsts[-1] + 2 * pairs
-    starts, vectors = np.empty_like(firsts), np.zeros((out_width, pairs * _LANES), np.uint16)
+    starts = np.empty(out_width, np.int64)
+    vectors = np.zeros((out_width, pairs * _LANES), np.uint16)
     for x in range(out_width):
         column = out_width - 1 - x if mirrored else x
         starts[x] = 3 * (firsts[column] - start)
