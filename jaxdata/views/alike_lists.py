@@ -1,21 +1,27 @@
-"""Lets chats be joined whose messages differ in their keys, or come from a table and from code."""
+"""Lets lists be joined that come from a table and from code, or whose dicts differ in keys."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
-from jaxdata.core.batches import Batch, column_name
+from jaxdata.core.batches import Batch, column_name, objects
+from jaxdata.core.blame import BadRow
 from jaxdata.core.lists import depth_of, has_lists, list_key, with_lists
 from jaxdata.core.request import Request
 from jaxdata.core.source import Source
 from jaxdata.core.view import View
+from jaxdata.indices import Array
 from jaxdata.runtime.lazy import cached_property
+from jaxdata.views.lengths import columns_of, dense, sequence_columns, with_names
 from jaxdata.views.maps import for_examples
+from jaxdata.views.ragged import blanks_of
 
 
 def with_alike_lists(children: Sequence[Source]) -> Sequence[Source]:
     """The children, in which a ragged list of dicts is one column unless it is alike in all."""
+    children = _with_alike_sequences(children)
     specs: list[Any] = [child.spec if child.size else {} for child in children]
     if not any(map(has_lists, specs)):
         return children
@@ -31,6 +37,34 @@ def with_alike_lists(children: Sequence[Source]) -> Sequence[Source]:
     unlike = [[name for name, node in own.items() if differs(name, node)] for own in nodes]
     listed = [_Listed(c, names) if names else c for c, names in zip(children, unlike, strict=True)]
     return _with_alike_keys(listed)
+
+
+def _with_alike_sequences(children: Sequence[Source]) -> Sequence[Source]:
+    """A column that one child declares ragged is so where users' code makes it, with its dtype."""
+    specs = [columns_of(child.spec) if child.size else {} for child in children]
+    stacked = [
+        [name for name, leaf in spec.items() if leaf.shape and leaf.dtype.kind in "biuf"]
+        if child.may_draw
+        else []
+        for child, spec in zip(children, specs, strict=True)
+    ]
+    wanted, dtypes = set[str]().union(*stacked), dict[str, np.dtype[Any]]()
+    for child, spec in zip(children, specs, strict=True):
+        if any(spec[name].dtype == object for name in wanted & spec.keys() - dtypes.keys()):
+            dtypes = _ragged_dtypes(child) | dtypes
+    changes = [{name: dtypes[name] for name in names if name in dtypes} for names in stacked]
+    return [_Ragged(c, own) if own else c for c, own in zip(children, changes, strict=True)]
+
+
+def _ragged_dtypes(source: Source) -> dict[str, np.dtype[Any]]:
+    """The dtype of the values in each column that is declared ragged."""
+    named = with_names(source)
+    spec = columns_of(named.spec)
+    names = [name for name in sequence_columns(named) if spec[name].dtype == object]
+    dtypes = {name: blank.dtype for name, blank in blanks_of(named, names).items()}
+    if named is not source:  # A bare array goes by another name.
+        return {column_name(()): dtype for dtype in dtypes.values()}
+    return dtypes | {name: np.dtype(object) for name, is_text in _marks(source.spec) if is_text}
 
 
 def _with_alike_keys(children: Sequence[Source]) -> Sequence[Source]:
@@ -76,7 +110,58 @@ class _Listed(View):
         return list(columns)
 
 
-class _Marked(_Listed):
+class _OnlyInBatches(_Listed):
+    """Changes how examples are collated, and not the examples."""
+
+    @property
+    def uncollated(self) -> Source | None:
+        return None if (twin := for_examples(self.child)) is self.child else twin
+
+    def example(self, index: int) -> Any:
+        return super().example(index) if self.uncollated is None else self.child.example(index)
+
+
+class _Ragged(_OnlyInBatches):
+    def __init__(self, child: Source, dtypes: Mapping[str, np.dtype[Any]]) -> None:
+        super().__init__(child, sorted(dtypes))
+        self.dtypes = dtypes
+        self.get(Request.direct(np.zeros(1, np.int64)))  # to refuse another kind of number now
+
+    def key(self) -> tuple[Any, ...]:
+        return "ragged-1", [(name, self.dtypes[name].name) for name in self.names]
+
+    def combine(self, batches: list[Batch], request: Request) -> Batch:
+        def ragged(path: Any, column: Array) -> Array:
+            if (dtype := self.dtypes.get(name := column_name(path))) is None:
+                return column
+            return objects(_as_row(row, values, dtype, name) for row, values in enumerate(column))
+
+        return jax.tree.map_with_path(ragged, batches[0])
+
+    @cached_property
+    def spec(self) -> Any:
+        def ragged(path: Any, leaf: Any) -> Any:
+            return jax.ShapeDtypeStruct((), object) if column_name(path) in self.dtypes else leaf
+
+        return jax.tree.map_with_path(ragged, self.child.spec)
+
+
+def _as_row(row: int, values: Any, dtype: np.dtype[Any], name: str) -> Array:
+    """Floats may be rounded, as Python has only float64. Other numbers must stay as they are."""
+    given = np.array(values, object) if dtype.hasobject and type(values) is list else dense(values)
+    kinds = "O" if dtype.hasobject else "biuf" if dtype.kind == "f" else "biu"
+    if given.ndim and (given.dtype.kind in kinds or not given.size):
+        cast: Array = given.astype(dtype)
+        if dtype.kind in "fO" or np.array_equal(cast, given):
+            return cast
+    problem = (
+        f"It holds {given.tolist()!r:.80}, where another dataset has lists of "
+        f"{'text' if dtype.hasobject else dtype}. Make them agree with select or map."
+    )
+    raise BadRow(row, problem, name)
+
+
+class _Marked(_OnlyInBatches):
     def key(self) -> tuple[Any, ...]:
         return "marked-1", self.names
 
@@ -92,13 +177,6 @@ class _Marked(_Listed):
 
     def combine(self, batches: list[Batch], request: Request) -> Batch:
         return self._rekeyed(batches[0])
-
-    @property
-    def uncollated(self) -> Source | None:
-        return None if (twin := for_examples(self.child)) is self.child else twin
-
-    def example(self, index: int) -> Any:
-        return super().example(index) if self.uncollated is None else self.child.example(index)
 
     @cached_property
     def spec(self) -> Any:

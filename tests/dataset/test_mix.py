@@ -3,6 +3,8 @@ from itertools import islice
 
 import cloudpickle
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import stored_loaders
 from contract import assert_same, check_dataset
@@ -258,3 +260,27 @@ def test_by_name_errors_name_the_datasets():
     pets = {"cats": web.with_classes(["cat"]), "dogs": web.with_classes(["dog"])}
     with pytest.raises(ValueError, match="'cat' in dataset 'cats' and 'dog' in dataset 'dogs'"):
         jd.mix(pets, dict.fromkeys(pets, 1))
+
+
+def test_lists_from_code_join_a_tables_ragged_columns(tmp_path):
+    ids = pa.array([[1], [2, 3]], pa.list_(pa.int32()))
+    pq.write_table(pa.table({"ids": ids, "tags": [["a"], []]}), tmp_path / "a.parquet")
+    table = jd.parquet(tmp_path / "a.parquet")
+    own = jd.from_source([{"ids": [], "tags": []}, {"ids": [4, 5], "tags": ["b", "c"]}])
+    both = jd.concat([own, table])
+    assert both[1] == own[1] and both.map(lambda row: type(row["ids"]) is list)[1]
+    assert list(map(list, both.to_numpy()["tags"])) == [[], ["b", "c"], ["a"], []]
+    padded = check_dataset(jd.pad(both.select("ids"), 2))
+    assert_same(padded["ids"], np.int32([[0, 0], [4, 5], [1, 0], [2, 3]]))
+    [batch] = jd.Loader(jd.mix([table, own], [1, 1], length=4), 4, sharding="host")
+    assert sorted(row.tolist() for row in batch["ids"]) == [[], [1], [2, 3], [4, 5]]
+
+    ids = table.select("ids")
+    with pytest.raises(
+        jd.DataError, match=r"holds \[0.5\], where another dataset has lists of int32"
+    ):
+        jd.concat([ids, jd.from_source([{"ids": [0.5]}])])
+    with pytest.raises(jd.DataError, match=r"record 1, column 'ids': It holds \[2147483648\]"):
+        jd.concat([ids, jd.from_source([{"ids": [1]}, {"ids": [2**31]}])]).to_numpy()
+    bare = jd.concat([jd.from_source([[1], [2, 3]]), jd.from_arrays([[4], [5, 6]])])
+    assert jd.pad(bare, 2).to_numpy()["tokens"].tolist() == [[1, 0], [2, 3], [4, 0], [5, 6]]
