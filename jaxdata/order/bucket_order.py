@@ -3,17 +3,17 @@
 All buckets then go through the files together, so a block is fetched once for all of them.
 """
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Callable
 from functools import lru_cache
 from operator import itemgetter
-from typing import NamedTuple
 
 import numpy as np
 
 from jaxdata.indices import Array, Indices, group_rows, stable_order, starts_of
 from jaxdata.order.decision import OrderTree
 from jaxdata.order.schedule import Schedule
+from jaxdata.runtime.lazy import cached_property
 from jaxdata.runtime.locks import Lock
 
 _STRETCH = 1 << 16
@@ -22,16 +22,22 @@ _EPOCHS_KEPT = 4
 _BUFFERS_A_WINDOW = 2
 
 
-class _Stretch(NamedTuple):
-    """Consecutive positions of an epoch, sorted by bucket.
+class _Stretch:
+    """Consecutive positions of an epoch, from `first` on. It is sorted only if it is read."""
 
-    Attributes:
-        members: A line of the positions, and a line of their indices.
-        starts: Where each bucket begins in those.
-    """
+    def __init__(self, first: int, indices: Indices, buckets: Array, bucket_count: int) -> None:
+        self._first, self._indices, self._buckets = first, indices, buckets
+        self.counts = np.bincount(buckets, minlength=bucket_count)
+        self._starts = starts_of(self.counts)
 
-    members: Indices
-    starts: Indices
+    @cached_property
+    def _order(self) -> Indices:
+        return self._buckets.argsort(kind="stable")
+
+    def members(self, bucket: int) -> Indices:
+        """A line of a bucket's positions, and a line of their indices."""
+        own = self._order[self._starts[bucket] : self._starts[bucket + 1]]
+        return np.stack([own + self._first, self._indices[own]])
 
 
 class BucketOrder:
@@ -57,7 +63,7 @@ class BucketOrder:
         self._counts: Callable[[int], list[Indices]] = lru_cache(_EPOCHS_KEPT)(
             lambda epoch: [np.zeros(len(buckets), np.int64)]
         )
-        self._stretch = lru_cache(2 * len(buckets) + 4)(self._sorted_stretch)
+        self._stretch = lru_cache(2 * len(buckets) + 4)(self._new_stretch)
         self._window = lru_cache(_EPOCHS_KEPT * len(buckets))(self._seated_window)
 
     def indices(self, bucket: int, epochs: Indices, positions: Indices) -> Indices:
@@ -89,30 +95,19 @@ class BucketOrder:
 
     def _members(self, epoch: int, bucket: int, start: int, stop: int) -> Indices:
         """The positions and indices of a bucket's examples, from its `start`th to its `stop`th."""
-        counts = self._counts(epoch)
-        while counts[-1][bucket] < stop:
-            buckets = self._in_stretch(epoch, len(counts) - 1)[1]
-            counts.append(counts[-1] + np.bincount(buckets, minlength=len(self._buckets)))
-        first = bisect_right(counts, start, key=itemgetter(bucket)) - 1
-        end = bisect_left(counts, stop, key=itemgetter(bucket))
-        found = []
-        for number in range(first, end):
-            before, after = counts[number][bucket], counts[number + 1][bucket]
-            if before < after:
-                members, starts = self._stretch(epoch, number)
-                own = members[:, starts[bucket] : starts[bucket + 1]]
+        counts, found = self._counts(epoch), []
+        number = bisect_right(counts, start, key=itemgetter(bucket)) - 1
+        while (before := counts[number][bucket]) < stop:
+            if number + 1 == len(counts):
+                counts.append(counts[-1] + self._stretch(epoch, number).counts)
+            if counts[number + 1][bucket] > max(before, start):
+                own = self._stretch(epoch, number).members(bucket)
                 found.append(own[:, max(start - before, 0) : stop - before])
+            number += 1
         return np.concatenate(found, axis=1)
 
-    def _in_stretch(self, epoch: int, number: int) -> tuple[Indices, Array]:
-        positions = np.arange(
-            number * self._stretch_length, min((number + 1) * self._stretch_length, self._size)
-        )
+    def _new_stretch(self, epoch: int, number: int) -> _Stretch:
+        first = number * self._stretch_length
+        positions = np.arange(first, min(first + self._stretch_length, self._size))
         indices = self._orders.order.in_epoch(epoch, positions)
-        return indices, self._buckets_at(indices)
-
-    def _sorted_stretch(self, epoch: int, number: int) -> _Stretch:
-        indices, buckets = self._in_stretch(epoch, number)
-        order = buckets.argsort(kind="stable")
-        starts = starts_of(np.bincount(buckets, minlength=len(self._buckets)))
-        return _Stretch(np.stack([order + number * self._stretch_length, indices[order]]), starts)
+        return _Stretch(first, indices, self._buckets_at(indices), len(self._buckets))

@@ -283,3 +283,14 @@ def bucketed():
 def test_bad_settings_are_refused_at_once(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_each_stretch_of_the_order_is_computed_once(monkeypatch):
+    computed, compute = [], bucket_order.BucketOrder._new_stretch
+    monkeypatch.setattr(
+        bucket_order.BucketOrder, "_new_stretch", lambda *a: computed.append(a[1:]) or compute(*a)
+    )
+    loader = on_host(jd.buckets(sentences(), LENGTHS), shuffle=True, remainder="short", threads=0)
+    for step in range(len(loader)):
+        loader.indices_at(step)
+    assert computed == [(0, number) for number in range(5)]
