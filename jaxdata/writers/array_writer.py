@@ -71,7 +71,8 @@ class ArrayWriter:
         Args:
             outputs: A pytree of arrays with one row for each example. Columns on the host, such as
                 string ids, hold this host's rows, as they do in a batch.
-            mask: Which rows are real, such as the batch's "row_mask".
+            mask: Which rows are real, such as the batch's "row_mask". If it has several axes, as
+                with `groups`, all outputs start with those, and each flag stands for a row.
             step: The batch's number. By default it is the one after the last written. Writing a
                 step again replaces it.
         """
@@ -91,7 +92,7 @@ class ArrayWriter:
             self._records[step] = record
         else:
             name = f"step-{step:09d}.{jax.process_index()}-of-{jax.process_count()}"
-            self._check_batch_size(header["height"], self._folder / name)
+            self._check_batch_size(step_records.rows_in(header), self._folder / name)
             # If the write fails, the next batch must not take this one's number.
             self._cursor = None
             with atomic_write(self._folder / name) as stream:

@@ -34,12 +34,18 @@ def encode(outputs: Any, mask: Any) -> tuple[dict[str, Any], bytes]:
     ]
     if mask is not None and not isinstance(mask, jax.Array):
         mask = np.asarray(mask)
-    if not named or (mask is not None and mask.ndim != 1):
+    if not named or (mask is not None and not mask.ndim):
         raise ValueError("write needs a pytree of arrays, and a mask with one flag for each row.")
     given = [*([] if mask is None else [("mask", mask)]), *named]
     for name, leaf in given:
         if not leaf.ndim:
             raise ValueError(f"Column {name!r} is a scalar. Every output needs a row per example.")
+        if mask is not None and leaf.shape[1 : mask.ndim] != mask.shape[1:]:
+            raise ValueError(
+                f"Column {name!r} has the shape {leaf.shape}, and the mask {mask.shape}. Every "
+                "output must start with the mask's axes. Give it those, or write it with a mask "
+                "of its own to another ArrayWriter."
+            )
     on_devices = [leaf for _, leaf in given if isinstance(leaf, jax.Array)]
     height = len(on_devices[0] if on_devices else given[0][1])
     if mask is None:
@@ -76,22 +82,27 @@ def decode(records: Sequence[bytes]) -> tuple[dict[str, Any], list[Array]]:
         )
         left = iter(outputs)
         rebuild(first["tree"], left)
-        if mask.ndim != 1 or not outputs or list(left):
+        if not outputs or list(left):
             raise ValueError("its columns are not those of its tree")
         return first, [column[mask.astype(bool)] for column in outputs]
 
 
 def columns_of(header: dict[str, Any]) -> list[str]:
     """The name, dtype and row shape of each output."""
-    return [
-        f"{each['name']}: {each['dtype']}{list(each['shape'])}" for each in header["columns"][1:]
-    ]
+    mask, *outputs = header["columns"]
+    masked = len(mask["shape"])
+    return [f"{each['name']}: {each['dtype']}{list(each['shape'][masked:])}" for each in outputs]
+
+
+def rows_in(header: dict[str, Any]) -> int:
+    """The rows of a step, on all hosts, with padding: one for each flag of its mask."""
+    return _count([header["height"], *header["columns"][0]["shape"]])
 
 
 def height_of(record: bytes) -> int:
-    """The rows of a step, on all hosts, with padding. Raises a ValueError on a damaged header."""
+    """`rows_in` for a record. Raises a ValueError on a damaged header."""
     with _refusing():
-        return int(_header(record)[0]["height"])
+        return rows_in(_header(record)[0])
 
 
 @contextmanager

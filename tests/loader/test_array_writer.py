@@ -101,3 +101,29 @@ def test_a_list_of_uneven_rows_is_a_ragged_column():
     writer = jd.ArrayWriter()
     writer.write({"tokens": [[1], [2, 3]]})
     assert [row.tolist() for row in writer.result()["tokens"]] == [[1], [2, 3]]
+
+
+def test_a_mask_of_groups_keeps_a_row_for_each_true_flag(tmp_path):
+    def write(batch_size):
+        writer = jd.ArrayWriter(tmp_path)
+        loader = jd.Loader(DATA, batch_size, remainder="pad", groups=8, collate=stacked)
+        for step, batch in enumerate(loader):
+            mask = batch.pop("row_mask")
+            writer.write(batch, mask, step)
+        return writer
+
+    def stacked(rows):
+        return {"x": np.stack([row["x"] for row in rows]), "id": [r["more"]["id"] for r in rows]}
+
+    assert_same(write(16).result(), {"x": DATA["x"], "id": DATA["more"]["id"]})
+    with pytest.raises(ValueError, match="have 16 rows, and this one has 24"):
+        write(24)
+
+
+def test_a_mask_of_tokens_joins_steps_of_any_length():
+    writer = jd.ArrayWriter()
+    for tokens in (np.array([[1, 2], [3, 0]]), jnp.array([[4, 0, 0], [5, 6, 7]])):
+        writer.write(tokens.astype(np.int32), tokens > 0)
+    assert writer.result().tolist() == [1, 2, 3, 4, 5, 6, 7]
+    with pytest.raises(ValueError, match=r"'loss' has the shape \(2,\), and the mask \(2, 3\)"):
+        writer.write({"loss": np.ones(2)}, tokens > 0)
