@@ -61,12 +61,19 @@ def parser() -> ArgumentParser:
 
     option = command(bench, "measure how fast this machine loads the data, and what limits it")
     option("--seconds", type=_at_least(0.0), default=5.0, help="how long to run (default: 5)")
-    option("--batch-size", type=_at_least(1), default=256, help="rows a batch (default: 256)")
+    option("--batch-size", type=_at_least(1), help="rows a batch (default: 256; video: 32)")
     option("--threads", type=_at_least(0), help="threads that read (default: up to one a core)")
     option("--no-shuffle", action="store_true", help="read in order")
     option("--columns", help="load only these columns, joined by commas")
     option("--image-size", type=_at_least(1), default=224, help="a crop's side (default: 224)")
-    option("--raw", action="store_true", help="do not parse Examples or decode images")
+    option("--frames", type=_at_least(1), default=8, help="a video clip's frames (default: 8)")
+    option(
+        "--sound-seconds",
+        type=_at_least(0.001),
+        default=10.0,
+        help="a sound's length (default: 10)",
+    )
+    option("--raw", action="store_true", help="do not parse Examples or decode media")
     option("--step-ms", type=_at_least(0.0), default=0.0, help="a training step's time to sleep")
     return program
 

@@ -7,24 +7,37 @@ from typing import Any
 
 import jax
 
-from jaxdata.cli.media import IMAGE, media_columns
+from jaxdata.cli.media import SOUND, VIDEO, Medium, media_columns
 from jaxdata.cli.report import Report, in_bytes, in_flags
 from jaxdata.cli.targets import Target, split_names
+from jaxdata.formats.audio import decode_audio
 from jaxdata.formats.images import decode_images
+from jaxdata.formats.video import decode_video
 from jaxdata.loader.loader import Loader
 from jaxdata.loader.stats import Stats
 from jaxdata.rendering import counted, text_table
 from jaxdata.views.dataset import Dataset
 
+_RATE = 16_000
+# 256 clips would take 300 MB.
+_BATCH_SIZE, _CLIPS_A_BATCH = 256, 32
 _NO_STEP_ADVICE = "Batches are ready as fast as a Python loop can take them."
 
 
 def bench(target: Target, arguments: Namespace) -> Report:
     started = time.perf_counter()
     dataset, work = _dataset(target, arguments)
+    can_decode = not arguments.raw and dataset and isinstance(dataset.spec, dict)
+    media = media_columns(dataset, in_lists=False) if can_decode else {}
+    for column, medium in media.items():
+        dataset, result = _decoded(dataset, column, medium, arguments)
+        work.append(f"decode {column} to {result}")
+    batch_size = arguments.batch_size or (
+        _CLIPS_A_BATCH if VIDEO in media.values() else _BATCH_SIZE
+    )
     loader = Loader(
         dataset,
-        arguments.batch_size,
+        batch_size,
         shuffle=not arguments.no_shuffle,
         epochs=None,
         threads=arguments.threads,
@@ -34,7 +47,7 @@ def bench(target: Target, arguments: Namespace) -> Report:
         startup = time.perf_counter() - started
         _run(loader, arguments.seconds, arguments.step_ms / 1000)
         stats = loader.stats
-    facts = {"format": target.format.name, "work": work, "batch_size": arguments.batch_size}
+    facts = {"format": target.format.name, "work": work, "batch_size": batch_size}
     facts |= _figures(stats, len(dataset), startup)
     if stats.bottleneck == "step" and not arguments.step_ms:
         facts["advice"] = _NO_STEP_ADVICE
@@ -54,7 +67,7 @@ def _run(loader: Loader, seconds: float, step_seconds: float) -> None:
 
 
 def _dataset(target: Target, arguments: Namespace) -> tuple[Dataset, list[str]]:
-    """The dataset as a training job would have it, and what is done to each record."""
+    """The columns that a training job would read, and what is done to each record."""
     splits = target.open()
     names = split_names(splits, arguments.split)
     name = "train" if "train" in names else names[0]
@@ -63,13 +76,22 @@ def _dataset(target: Target, arguments: Namespace) -> tuple[Dataset, list[str]]:
         dataset, work = target.open(features=features)[name], [*work, "parse"]
     if arguments.columns:
         dataset = dataset.select(*arguments.columns.split(","))
-    if not arguments.raw and dataset and isinstance(dataset.spec, dict):
-        side = arguments.image_size
-        for column, medium in media_columns(dataset, in_lists=False).items():
-            if medium is IMAGE and column in dataset.spec:
-                dataset = decode_images(dataset, side, crop="random", column=column, mode="RGB")
-                work.append(f"decode {column} to {side} pixels square")
     return dataset, work
+
+
+def _decoded(
+    dataset: Dataset, column: str, medium: Medium, arguments: Namespace
+) -> tuple[Dataset, str]:
+    """The dataset with a random part of each file in a column, and that part in words."""
+    side, seconds, frames = arguments.image_size, arguments.sound_seconds, arguments.frames
+    if medium is SOUND:
+        sounds = decode_audio(dataset, _RATE, seconds=seconds, crop="random", column=column)
+        return sounds, f"{seconds:g} s at {_RATE:,} Hz"
+    if medium is VIDEO:
+        clips = decode_video(dataset, frames, side, crop="random", column=column)
+        return clips, f"{counted(frames, 'frame')} of {side} pixels square"
+    images = decode_images(dataset, side, crop="random", column=column, mode="RGB")
+    return images, f"{side} pixels square"
 
 
 def _figures(stats: Stats, size: int, startup: float) -> dict[str, Any]:

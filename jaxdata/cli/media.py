@@ -62,11 +62,9 @@ def _decode_video(content: bytes) -> None:
 
 
 IMAGE = Medium(is_encoded_image, IMAGE_NAME, _decode_image)
-_MEDIA = (
-    IMAGE,
-    Medium(_is_sound, re.compile(r"(?i)\.(wav|flac|mp3|ogg|opus)$"), _decode_sound),
-    Medium(_VIDEO_START.match, re.compile(r"(?i)\.(mp4|mov|webm|mkv)$"), _decode_video),
-)
+SOUND = Medium(_is_sound, re.compile(r"(?i)\.(wav|flac|mp3|ogg|opus)$"), _decode_sound)
+VIDEO = Medium(_VIDEO_START.match, re.compile(r"(?i)\.(mp4|mov|webm|mkv)$"), _decode_video)
+_MEDIA = IMAGE, SOUND, VIDEO
 
 
 def medium_of(value: Any) -> Medium | None:

@@ -346,6 +346,14 @@ def test_bench_names_the_limit(run, path, monkeypatch):
     assert "Reading is the limit" in text and "parse" not in text
 
 
+def test_bench_decodes_sound_and_video(run, path):
+    path.write_bytes(framed([example({"said": sound(0.1), "seen": video()})] * 2))
+    options = "--image-size", 8, "--frames", 2, "--sound-seconds", 0.05
+    report = run("bench", path, "--seconds", 0, *options, "--json")
+    decoded = ["decode said to 0.05 s at 16,000 Hz", "decode seen to 2 frames of 8 pixels square"]
+    assert (report["work"], report["batch_size"]) == (["read", "parse", *decoded], 32)
+
+
 def test_control_characters_are_spelt_out(run, path):
     """`run` checks all output for them."""
     nasty = path.with_name("a\x1b]0;b\x07\r\x9b\u202e")
