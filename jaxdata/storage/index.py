@@ -164,23 +164,11 @@ class Indexer:
         )
 
     def _published(self, file: File) -> tuple[Claim, Index | None]:
-        index, sample = self._scanned_anew(file), file.sample()
+        self._forget(file)
+        index, sample = self.scan(file), file.sample()
         if self.has_sidecars:
             self.write_sidecar(file, index, sample)
         return Claim(sample, self.summarize(index), True), index if index.get("problem") else None
-
-    def write_sidecars(self, files: Sequence[File]) -> list[Index]:
-        """Scans each file, writes its index beside it, and returns the indexes."""
-
-        def write(file: File) -> Index:
-            self.write_sidecar(file, index := self._scanned_anew(file))
-            return index
-
-        return _for_each(write, files)
-
-    def _scanned_anew(self, file: File) -> Index:
-        self._forget(file)
-        return self.scan(file)
 
     def _forget(self, file: File) -> None:
         """The cache is asked first, and may hold what an older sidecar said."""

@@ -59,7 +59,8 @@ def over_the_network(folder: Path, label: str) -> Iterator[Figure]:
     """Each run is the first epoch of a dataset just opened, so nothing comes from memory."""
     files = shards.shards(folder)
     if not all(Path(f"{file}.jdindex").exists() for file in files):
-        INDEXER.write_sidecars(expand(files))
+        for file in expand(files):
+            INDEXER.write_sidecar(file, INDEXER.scan(file))
     needed = sum(file.stat().st_size for file in files)
     records = len(jd.tfrecord(files))
     rounds = ROUNDS if records == shards.RECORDS else 1

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from contract import check_dataset
 from forking import assert_in_child
+from sidecars import write_sidecars
 from tar_files import tar
 from tfrecord_files import COMPRESS, framed, random_records, write_shards
 from web_server import WebServer
@@ -119,7 +120,7 @@ def test_a_resume_fetches_the_beginnings_and_does_not_keep_them(
     records = write(tmp_path, kind, compression)
     source = source_of(kind, server.url + "/x-{00..03}")
     if sidecars:
-        source.indexer.write_sidecars(expand(tmp_path / "x-*"))
+        write_sidecars(source.indexer, expand(tmp_path / "x-*"))
     for indices in steps(4, 100, 110):
         assert read(source, indices) == [records[index] for index in indices]
     # A sidecar gives whole blocks, of which these files have only two or three.

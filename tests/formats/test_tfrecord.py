@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from contract import check_dataset
 from protos import example
+from sidecars import write_sidecars
 from tfrecord_files import COMPRESS, framed, random_records, write_shards
 
 import jaxdata as jd
@@ -99,7 +100,7 @@ def test_the_order_is_the_same_from_a_scan_a_sidecar_or_counts(tmp_path, cache, 
 
     scanned = described()
     assert described(counts=counts) == scanned
-    INDEXER.write_sidecars(expand(tmp_path / "x-*"))
+    write_sidecars(INDEXER, expand(tmp_path / "x-*"))
     assert described() == scanned
     assert not cache.exists()
 

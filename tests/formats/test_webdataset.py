@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from contract import assert_same, check_dataset
 from mutations import fuzz, mutated, rewrite
+from sidecars import write_sidecars
 from tar_files import headers_of, tar, with_right_checksums
 from web_server import WebServer
 
@@ -284,7 +285,7 @@ def test_over_http_with_faults(shard, tmp_path, wrap):
 
 def test_sidecars_spare_the_scan(shard, monkeypatch):
     file = shard(samples(range(4)))
-    scan.INDEXER.write_sidecars(expand(file))
+    write_sidecars(scan.INDEXER, expand(file))
     monkeypatch.delattr("jaxdata.formats.scanner.Scanner")
     assert jd.webdataset(file)[3]["label"] == 3
 

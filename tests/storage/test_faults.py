@@ -15,6 +15,7 @@ from itertools import islice
 from pathlib import Path
 
 import pytest
+from sidecars import write_sidecars
 from tfrecord_files import COMPRESS, framed, random_records, write_shards
 from web_server import Handler, WebServer
 
@@ -65,7 +66,7 @@ def python(script, *arguments):
 def test_an_index_ends_with_a_rewrite_that_keeps_size_and_time(folder, sidecar):
     (path := folder / "x").write_bytes(framed(BEFORE))
     if sidecar:
-        INDEXER.write_sidecars(expand(path))
+        write_sidecars(INDEXER, expand(path))
     assert list(jd.tfrecord(path)) == BEFORE
     rows = sorted(AFTER, reverse=True) if sidecar else AFTER
     rewrite_keeping_the_time(path, rows)
@@ -81,20 +82,20 @@ def test_a_stale_sidecar_is_not_substituted_and_the_advice_mends_it(tmp_path, fo
             self.reply(200)
 
     (tmp_path / "x").write_bytes(framed(BEFORE))
-    INDEXER.write_sidecars(expand(tmp_path / "x"))
+    write_sidecars(INDEXER, expand(tmp_path / "x"))
     shutil.copy(tmp_path / "x.jdindex", folder)
     (folder / "x").write_bytes(framed(AFTER))
     with WebServer(folder, handler=Writable) as server:
         path = server.url + "/x" if remote else folder / "x"
         with pytest.raises(jd.DataError, match="jaxdata index"):
             jd.tfrecord(path, on_error="substitute").to_numpy()
-        INDEXER.write_sidecars(expand(path))
+        INDEXER.publish(expand(path))
         assert list(jd.tfrecord(path)) == AFTER
 
 
 def test_a_good_copy_does_not_inherit_a_break(tmp_path, folder):
     (tmp_path / "x").write_bytes(framed(AFTER).replace(b"\n\0\0\0", bytes(4)))
-    [index] = INDEXER.write_sidecars(expand(tmp_path / "x"))
+    [index] = INDEXER.publish(expand(tmp_path / "x"))[2].values()
     assert index["problem"]
     shutil.copy(tmp_path / "x.jdindex", folder)
     (folder / "x").write_bytes(framed(AFTER))
@@ -193,7 +194,7 @@ def test_a_full_disk_leaves_no_part_of_an_index(folder, cache):
     try:
         rows = list(jd.tfrecord(folder / "x-0").to_numpy())
         with pytest.raises(OSError, match="too large"):
-            INDEXER.write_sidecars(expand(folder / "x-0"))
+            write_sidecars(INDEXER, expand(folder / "x-0"))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert (rows, os.listdir(cache), os.listdir(folder)) == (records, [], ["x-0"])

@@ -3,6 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
+from sidecars import write_sidecars
 
 from jaxdata.storage.file import LocalFile
 from jaxdata.storage.index import Indexer
@@ -47,7 +48,7 @@ def test_a_damaged_or_unwritable_cache_costs_only_a_scan(path, tmp_path, monkeyp
 
 
 def test_a_sidecar_follows_a_copy_but_not_a_change(path, tmp_path, caplog):
-    Indexer("test-1", Scans()).write_sidecars([LocalFile.at(path)])
+    write_sidecars(Indexer("test-1", Scans()), [LocalFile.at(path)])
     copy = shutil.copytree(path.parent, tmp_path / "copy", copy_function=shutil.copyfile) / "x"
     os.utime(copy, (2, 2))
     assert [scans_for(path), scans_for(copy)] == [0, 0]

@@ -9,6 +9,7 @@ import zlib
 import numpy as np
 import pytest
 from mutations import fuzz, mutated, mutated_tree, rewrite
+from sidecars import write_sidecars
 from tar_files import tar
 from tfrecord_files import framed
 
@@ -51,7 +52,7 @@ def the_record(rows):
 
 def with_a_sidecar_of(before, after, kind, path):
     """Leaves `after` at `path`, beside the sidecar that `before` had in another place."""
-    INDEXERS[kind].write_sidecars([LocalFile.at(rewrite(path.with_name("old"), before))])
+    write_sidecars(INDEXERS[kind], [LocalFile.at(rewrite(path.with_name("old"), before))])
     path.with_name("old.jdindex").replace(f"{path}.jdindex")
     return rewrite(path, after)
 
@@ -135,7 +136,7 @@ def test_fuzz_index_in_use(path, tmp_path, monkeypatch, kind, stored):
         file = rewrite(path.with_name(wrap.__name__), wrap(packed(kind, RECORDS)))
         if stored == "sidecar":
             monkeypatch.setenv("JAXDATA_CACHE", os.devnull)
-            INDEXERS[kind].write_sidecars([LocalFile.at(file)])
+            write_sidecars(INDEXERS[kind], [LocalFile.at(file)])
             index = tmp_path / f"{file.name}.jdindex"
         else:
             opened(kind, file)
@@ -173,7 +174,7 @@ def test_fuzz_index_format():
 def test_a_header_that_rots_under_a_sidecar_is_substituted(path, byte):
     content = bytearray(framed([END, *RECORDS, END]))
     path.write_bytes(content)
-    framing.INDEXER.write_sidecars([LocalFile.at(path)])
+    write_sidecars(framing.INDEXER, [LocalFile.at(path)])
     content[len(END) + 16 + byte] ^= 1
     (copy := path.with_name("copy")).write_bytes(content)
     path.with_suffix(".jdindex").rename(copy.with_suffix(".jdindex"))

@@ -4,6 +4,7 @@ import socket
 
 import pytest
 from contract import check_dataset
+from sidecars import write_sidecars
 from tfrecord_files import framed, write_shards
 from web_server import Handler, WebServer
 
@@ -48,7 +49,7 @@ def test_faults_change_no_batch(tmp_path, server, monkeypatch, compression, budg
 
 def test_each_block_is_fetched_once(tmp_path, server):
     records = write_shards(tmp_path, [3000] * 3, 1600)
-    INDEXER.write_sidecars(expand(tmp_path / "x-*"))
+    write_sidecars(INDEXER, expand(tmp_path / "x-*"))
     epoch(jd.tfrecord(server.url + "/x-*"), threads=3)
     assert len(server.requests) < len(records) / 100
     assert server.bytes_sent < 1.05 * len(framed(records))
@@ -143,7 +144,7 @@ def test_s3_sidecars_and_long_listings(bucket, tmp_path, monkeypatch):
     url, options, upload = bucket
     write_shards(tmp_path, [7] * 5)
     upload()
-    INDEXER.write_sidecars(expand(url + "/x-*", options))
+    write_sidecars(INDEXER, expand(url + "/x-*", options))
     monkeypatch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "2")
     monkeypatch.setattr("jaxdata.formats.scanner.Scanner", None)  # a scan would fail
     assert len(jd.tfrecord(url + "/x-*", storage_options=options)) == 35

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from sidecars import write_sidecars
 
 import jaxdata as jd
 from jaxdata.formats.tfrecord.framing import INDEXER
@@ -47,7 +48,7 @@ def kill_before_naming(name, program, folder):
 
 def test_a_kill_among_the_renames_leaves_no_mix_of_old_and_new_shards(tmp_path):
     paths = jd.write_tfrecord(jd.from_source(OLD), tmp_path / "x", 4)
-    INDEXER.write_sidecars(expand(paths))
+    write_sidecars(INDEXER, expand(paths))
     kill_before_naming(
         "x-00002-of-00004", f"jd.write_tfrecord(jd.from_source({NEW}), 'x', 4)", tmp_path
     )
