@@ -199,7 +199,7 @@ def plain_records():
 # Each reader's call, and what makes its files.
 FIRST_USES = {
     "tfrecord": ("jd.tfrecord(files, features)", plain_records),
-    "inferred-tfrecord": ("jd.tfrecord(files, 'infer')", plain_records),
+    "inferred-tfrecord": ("jd.tfrecord(files, 'infer').select('label')", plain_records),
     "unparsed-tfrecord": ("jd.tfrecord(files).map(len)", plain_records),
     "array_record": (
         "jd.array_record(files, features=features)",
