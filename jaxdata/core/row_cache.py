@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from jaxdata.core.batches import take_rows
+from jaxdata.core.batches import objects, take_rows
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
 from jaxdata.indices import BLOCK_BYTES, Array, Indices, ranges, runs_at, starts_of
@@ -31,6 +31,13 @@ _log = logging.getLogger("jaxdata")
 # Decodes the pieces from `first` up to `stop`, and maybe others. It yields a piece's number with
 # the columns of that piece, or of several from there on.
 Load: TypeAlias = Callable[[int, int], Iterable[tuple[int, Sequence[Array]]]]
+
+
+class Owner(list[Any]):
+    """The buffers that a piece's rows point into. A column that has it in each row keeps them."""
+
+    def column(self, rows: int) -> Array:
+        return objects([self]).repeat(rows)
 
 
 class RowCache(budget.Holder):
@@ -360,6 +367,8 @@ def _content_bytes(column: Array) -> int:
     """The size of a column's numbers, or of the objects that it refers to."""
     if column.dtype != object:
         return column.nbytes
+    if column.size and type(owner := column.item(0)) is Owner:
+        return sum(map(len, owner))
     values = column.ravel().tolist()
     extra = len(values) * _ALLOCATOR_BYTES
     with suppress(TypeError, IndexError):  # Text and bytes need no Python for each row.

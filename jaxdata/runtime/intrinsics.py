@@ -77,6 +77,26 @@ def top_bits(typing: Any, data: Any, offset: Any) -> Any:
     return types.uint64(data, types.int64), generate
 
 
+def _comparison(operator: str) -> Callable[..., Any]:
+    """Compares each of 64 bytes with one, as signed numbers, and gives the answers as one word."""
+
+    def compare(typing: Any, data: Any, offset: Any, byte: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            vector = ir.VectorType(ir.IntType(8), 64)
+            block = _load(context, builder, signature, args, vector, 64)
+            one = builder.trunc(args[2], vector.element)
+            first = builder.insert_element(vector(None), one, ir.IntType(32)(0))
+            spread = builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), 64)(None))
+            return builder.bitcast(builder.icmp_signed(operator, block, spread), ir.IntType(64))
+
+        return types.uint64(data, types.int64, types.int64), generate
+
+    return intrinsic(compare)
+
+
+bits_equal, bits_below = _comparison("=="), _comparison("<")
+
+
 @intrinsic
 def put(typing: Any, out: Any, offset: Any, value: Any) -> Any:
     """Stores an integer in as many bytes as its type has."""
@@ -158,6 +178,16 @@ def lowest_bit(typing: Any, word: Any) -> Any:
         return builder.cttz(args[0], _FALSE)
 
     return types.int64(types.uint64), generate
+
+
+@intrinsic
+def multiply_add(typing: Any, one: Any, other: Any, added: Any) -> Any:
+    """`one * other + added`, rounded only once."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return call(builder, "llvm.fma", ir.DoubleType(), args, [ir.DoubleType()])
+
+    return types.float64(types.float64, types.float64, types.float64), generate
 
 
 @uncounted

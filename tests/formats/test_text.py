@@ -463,3 +463,17 @@ def test_fuzz_text(kind, monkeypatch):
             raise
 
     fuzz(attempt, 20_000, "Pass decimal=|no name for column|is good", some_are_read=True)
+
+
+@pytest.mark.parametrize("read", [jd.jsonl, jd.csv])
+def test_text_that_the_cache_cannot_keep_comes_as_that_which_it_can(read, monkeypatch):
+    rng = random.Random(0)
+    rows = [{"n": n, "a": words(rng) * 20, "b": n % 3 and words(rng) or None} for n in range(300)]
+    csv.writer(table := io.StringIO()).writerows([rows[0], *map(dict.values, rows)])
+    content = json_lines(rows) + b"{\n" if read is jd.jsonl else table.getvalue() + "1,2\n"
+    name, settings = written(content), {"fill": {"b": "none"}, "on_error": "substitute"}
+    kept = read(name, **settings)
+    monkeypatch.setenv("JAXDATA_READ_CACHE_MIB", "0")
+    streamed = read(name, **settings)
+    assert columns(streamed)["b"] == [row["b"] or "none" for row in [*rows, rows[0]]]
+    assert_same(*([*jd.Loader(each, 48, shuffle=True)] for each in (streamed, kept)))

@@ -190,7 +190,7 @@ class ArrowColumn:
             kind, nulls = pa.from_numpy_dtype(self.dtype), _null_mask(leaf)
             leaf = leaf if leaf.type == kind else leaf.cast(kind)  # which hands the GIL over
             if nulls is None:
-                return leaf.to_numpy(zero_copy_only=False), None
+                return _numbers(leaf, self.dtype), None
             values = np.full(len(leaf), np.nan if self.dtype.kind == "f" else 0, self.dtype)
             values[~nulls] = leaf.drop_null().to_numpy(zero_copy_only=False)
         if nulls is not None and (self.fill is not None or self.dtype == _OBJECT):
@@ -275,6 +275,15 @@ def _to_objects(array: pa.Array) -> Array:
     if pa.types.is_timestamp(array.type) or pa.types.is_duration(array.type):
         return objects(array.to_numpy(zero_copy_only=False))  # Python's own have no nanoseconds
     return objects(array.to_pylist())
+
+
+def _numbers(array: pa.Array, dtype: np.dtype[Any]) -> Array:
+    """`to_numpy` would hand the GIL over, which takes longer than all the rest."""
+    if dtype == bool or not len(array):
+        values: Array = array.to_numpy(zero_copy_only=False)
+        return values
+    content = memoryview(array.buffers()[1]).toreadonly()
+    return np.frombuffer(content, dtype, len(array), array.offset * dtype.itemsize)
 
 
 def _null_mask(array: pa.Array) -> Array | None:

@@ -2,9 +2,9 @@
 
 import json
 from abc import abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -13,13 +13,15 @@ import pyarrow as pa
 from jaxdata.core.batches import Batch, nested
 from jaxdata.core.blame import BadRow
 from jaxdata.core.request import Request
-from jaxdata.formats.arrow.columns import ArrowColumn, columns_of
+from jaxdata.formats.arrow.columns import ArrowColumn, Converted, columns_of
 from jaxdata.formats.sharded import OBJECT_ROW
 from jaxdata.indices import BLOCK_BYTES, Array
 from jaxdata.runtime.lazy import cached_property
 from jaxdata.views.ragged import Joined, JoinsRows
 
 _BYTES_PER_COLUMN = 32 << 10
+
+Conversion: TypeAlias = Callable[[ArrowColumn, pa.Array, bool], Converted]
 
 
 def piece_rows(columns: int, rows: int, nbytes: int) -> int:
@@ -88,19 +90,19 @@ class ArrowRows(JoinsRows):
         except (AttributeError, KeyError, TypeError, ValueError):
             return None
 
-    def convert(self, batch: Any) -> list[Array]:
+    def convert(self, batch: Any, how: Conversion = ArrowColumn.convert) -> list[Array]:
         codes = np.zeros(batch.num_rows, np.int64)
         arrays = []
         for column in self.columns:
             try:
                 field = batch.column(column.path[0])
-                values, misfits, nulls = column.convert(field, self.keeps_paths)
+                values, misfits, nulls = how(column, field, self.keeps_paths)
             except (pa.ArrowException, OverflowError, ValueError) as error:
                 if batch.num_rows == 1:
                     return self.unreadable(1, f"It cannot be converted: {error}", column.name)
                 # Arrow does not say which row is bad, and the others must not suffer for it.
                 half = batch.num_rows // 2
-                halves = self.convert(batch[:half]), self.convert(batch[half:])
+                halves = self.convert(batch[:half], how), self.convert(batch[half:], how)
                 return [np.concatenate(pair) for pair in zip(*halves, strict=True)]
             arrays.append(values)
             if misfits is not None:

@@ -19,10 +19,11 @@ from jaxdata.core.batches import objects
 from jaxdata.core.request import Request
 from jaxdata.core.row_cache import STALE_PART, RowCache
 from jaxdata.formats.arrow.columns import ArrowColumn
+from jaxdata.formats.arrow.spans import as_arrow, gathered
 from jaxdata.formats.parquet import page_kernels as kernels
 from jaxdata.formats.parquet.footers import INFLATED, OFFSET, STORED
 from jaxdata.formats.parquet.page_kernels import FIRST_UNTAKEN, LAST_TAKEN, LAST_USED, TAKEN
-from jaxdata.formats.parquet.pages import Header, PageDecoder, UnusualPage, Values, gathered
+from jaxdata.formats.parquet.pages import Header, PageDecoder, UnusualPage, Values
 from jaxdata.formats.parquet.reader import PageReader, lead_bytes
 from jaxdata.indices import Array, Indices, group_rows, runs_at, starts_of
 from jaxdata.runtime import budget
@@ -133,10 +134,7 @@ class PageCache(budget.Holder):
         return self._as_arrow(spans, data, offsets), absent
 
     def _as_arrow(self, spans: Indices, data: Array, offsets: Indices) -> Any:
-        valid = np.packbits(spans[:, 1] >= 0, bitorder="little")
-        kind = pa.large_string() if self.column.kind == "text" else pa.large_binary()
-        buffers = list(map(pa.py_buffer, (valid, offsets, data)))
-        values = pa.Array.from_buffers(kind, len(spans), buffers)
+        values = as_arrow(spans, data, offsets, self.column.kind == "text")
         is_file = self.column.kind == "file"
         return pa.StructArray.from_arrays([values], ["bytes"]) if is_file else values
 

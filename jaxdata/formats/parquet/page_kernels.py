@@ -1,20 +1,19 @@
-"""Finds and gathers the values of Parquet pages of text or bytes. Importing this loads numba.
+"""Finds the values of Parquet pages of text or bytes. Importing this loads numba.
 
-A *span* is a value's address and its length, which is -1 for a null. The address 0 means absent.
+`arrow.spans` says what a span is.
 """
 
 import numpy as np
 
 from jaxdata.formats.parquet.snappy import little_endian
 from jaxdata.indices import Array, Indices
-from jaxdata.runtime.intrinsics import address_of, byte_at, bytes_at, move, prefetch, put, word_at
+from jaxdata.runtime.intrinsics import address_of, byte_at, bytes_at, put, word_at
 from jaxdata.runtime.jit import inlined, kernel, uncounted
 
 # A page's marks are these numbers, and then one for each row that says whether it was taken.
 FIRST_UNTAKEN, LAST_TAKEN, LAST_USED, TAKEN = range(4)
 # fastparquet ends each page with this many zeros.
 _PADDING = 8
-_SPANS_AHEAD = 4
 
 
 @uncounted
@@ -106,18 +105,3 @@ def look_up(table: Indices, indices: Indices, spans: Indices, clock: int, spent:
                 spent[count] = table[page, 0]
                 count += 1
     return count
-
-
-@uncounted
-@kernel
-def gather(spans: Indices, out: Array, offsets: Indices) -> None:
-    """Copies the values into `out`, end to end, and points their spans there."""
-    offsets[0] = 0
-    for number in range(len(spans)):
-        if number + _SPANS_AHEAD < len(spans):
-            prefetch(spans[number + _SPANS_AHEAD, 0])
-        length = max(spans[number, 1], 0)
-        if spans[number, 0]:
-            move(address_of(out) + offsets[number], spans[number, 0], length)
-            spans[number, 0] = address_of(out) + offsets[number]
-        offsets[number + 1] = offsets[number] + length

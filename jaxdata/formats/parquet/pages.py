@@ -201,11 +201,3 @@ def _unpacked(data: Array, width: int, count: int) -> Indices:
 def _require(condition: object) -> None:
     if not condition:
         raise UnusualPage
-
-
-def gathered(spans: Indices) -> tuple[Array, Indices]:
-    """Moves values to new memory, end to end. Returns that, and their offsets in it."""
-    data = np.empty(int(np.maximum(spans[:, 1], 0).sum()) + 1, np.uint8)
-    offsets = np.empty(len(spans) + 1, np.int64)
-    kernels.gather(spans, data, offsets)
-    return data, offsets

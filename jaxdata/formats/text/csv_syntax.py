@@ -21,6 +21,7 @@ from jaxdata.formats.text.syntax import (
     Syntax,
     as_utf8,
     checked_encoding,
+    lines_in,
     one_batch,
     rows_found,
 )
@@ -188,9 +189,8 @@ class Csv(Syntax):
         from jaxdata.formats.text.kernels import EMPTY, OTHER, PADDED, csv_numbers
 
         data, names = as_utf8(data, self.encoding), header["names"]
-        is_usual = header["separator"] in _SEPARATORS and not any(map(_is_number, self.gaps))
         hides_fields = header["separator"] in "-.e0123456789"  # The kernel takes it into numbers.
-        least = EMPTY if is_usual else PADDED if hides_fields else OTHER
+        least = EMPTY if self._is_usual(header) else PADDED if hides_fields else OTHER
         holds = np.full(len(names), least, np.int64)
         count = csv_numbers(np.frombuffer(data, np.uint8), *self._marks(header), holds)
         kinds = {n: _PLAIN[held] for n, held in zip(names, holds, strict=True) if held < OTHER}
@@ -258,15 +258,39 @@ class Csv(Syntax):
             or (name in self.types and kind == pa.bool_())
         }
         data = as_utf8(data, self.encoding)
-        batch = self._read(data, header, column_types=types | written, include_columns=[*types])
-        arrays = [
-            self._numbers(array, types[name]) if name in written else self._texts(array, header)
-            for name, array in zip(types, batch.columns, strict=True)
+        arrays = self._plain(data, header, {n: types[n] for n in types if n not in written})
+        if others := [name for name in types if name not in arrays]:
+            batch = self._read(data, header, column_types=types | written, include_columns=others)
+            arrays.update(zip(others, batch.columns, strict=True))
+        columns = [
+            self._numbers(arrays[name], kind)
+            if name in written
+            else self._texts(arrays[name], header, name in others)
+            for name, kind in types.items()
         ]
-        return pa.record_batch(arrays, schema=schema)
+        return pa.record_batch(columns, schema=schema)
 
-    def _texts(self, array: pa.Array, header: Header) -> pa.Array:
-        if array.type != pa.string():
+    def _is_usual(self, header: Header) -> bool:
+        """Whether what looks like a number is one, as the kernels take it to be."""
+        return header["separator"] in _SEPARATORS and not any(map(_is_number, self.gaps))
+
+    def _plain(
+        self, data: bytes, header: Header, types: Mapping[str, pa.DataType]
+    ) -> dict[str, pa.Array]:
+        """Those of these columns that the kernel can read, several times quicker than pyarrow."""
+        from jaxdata.formats.text.cells import SKIPPED, WAYS, Cells
+        from jaxdata.formats.text.csv_kernels import fill_cells
+
+        ways = [WAYS.get(types.get(name), SKIPPED) for name in header["names"]]
+        if not (self._is_usual(header) and any(ways)):
+            return {}
+        cells = Cells.blank(ways, lines_in(data, len(data)) + 1, len(data))
+        rows = fill_cells(np.frombuffer(data, np.uint8), *self._marks(header), *cells)
+        arrays = {name: cells.array(n, rows) for n, name in enumerate(header["names"]) if rows}
+        return {name: array for name, array in arrays.items() if array is not None}
+
+    def _texts(self, array: pa.Array, header: Header, has_empty: bool) -> pa.Array:
+        if array.type != pa.string() or not (has_empty or self.gaps or header.get("spaced")):
             return array
         return _null_if(
             pc.ascii_ltrim(array, " ") if header.get("spaced") else array, ["", *self.gaps]

@@ -1,7 +1,7 @@
 """JSON Lines, and arrays of objects. Importing this loads pyarrow.
 
-pyarrow parses what it can. Python's parser takes the rest, such as `NaN` and mixed types, and has
-the last word on what is bad.
+Kernels take the plain columns, and pyarrow parses what it can of the others. Python's parser takes
+the rest, such as `NaN` and mixed types, and has the last word on what is bad.
 """
 
 import json
@@ -55,9 +55,7 @@ class Json(Syntax):
 
     def survey(self, data: bytes, header: Header) -> Survey:
         with suppress(pa.ArrowException, OverflowError, UnicodeError):
-            batch = _by_arrow(data, None)
-            found = dict(zip(batch.schema.names, map(kinds.kind_of, batch.columns), strict=True))
-            return Survey(batch.num_rows, found, _shapes(batch, found))
+            return _survey(data)
         rows = list(_by_python(data))
         found = kinds.merged({name: _kind_of(row[name]) for name in row} for row in rows)
         schema = pa.schema({name: kinds.arrow_type(kind) for name, kind in found.items()})
@@ -65,9 +63,38 @@ class Json(Syntax):
 
     def parse(self, data: bytes, header: Header, schema: pa.Schema) -> pa.RecordBatch:
         try:
-            return _by_arrow(data, schema)
+            return _parse(data, schema)
         except pa.ArrowException:
             return _batch_of(list(_by_python(data)), schema)
+
+
+def _survey(data: bytes) -> Survey:
+    from jaxdata.formats.text.json_members import Members
+
+    plain: dict[str, Kind] = {}
+    if members := Members.of(data):
+        plain = members.plain_kinds()
+        if len(plain) == len(members.names):
+            return Survey(members.rows, plain, {})
+        data = members.lines_with(members.names.keys() - plain)
+    batch = _by_arrow(data, None)
+    found = dict(zip(batch.schema.names, map(kinds.kind_of, batch.columns), strict=True))
+    in_order = dict.fromkeys(members.names if members else ()) | plain | found
+    return Survey(batch.num_rows, in_order, _shapes(batch, found))
+
+
+def _parse(data: bytes, schema: pa.Schema) -> pa.RecordBatch:
+    from jaxdata.formats.text.json_members import Members
+
+    if not (members := Members.of(data)):
+        return _by_arrow(data, schema)
+    arrays = members.arrays(schema)
+    others = [name for name, array in arrays.items() if array is None]
+    # A row is bad even if its fault lies in a column that nobody wants.
+    if left := members.unchecked().union(others):
+        batch = _by_arrow(members.lines_with(left), pa.schema(map(schema.field, others)))
+        arrays.update(zip(others, batch.columns, strict=True))
+    return pa.record_batch([*arrays.values()], schema=schema)
 
 
 def _by_arrow(data: bytes, schema: pa.Schema | None) -> pa.RecordBatch:

@@ -1,4 +1,4 @@
-"""Finds where rows start and end. What is in them is left to pyarrow.
+"""Finds where rows start and end.
 
 Each kernel that takes `out` fills it with each row's start, end and flaw, and returns how many
 whole rows it found. With `final`, the end of the data ends a row too.

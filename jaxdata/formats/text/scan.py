@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxdata.errors import DataError
 from jaxdata.formats.text import kinds
-from jaxdata.formats.text.syntax import Header, Survey, Syntax
+from jaxdata.formats.text.syntax import Header, Survey, Syntax, lines_in
 from jaxdata.hashing import digest
 from jaxdata.indices import Indices, starts_of
 from jaxdata.runtime.limits import usable_cores
@@ -156,12 +156,6 @@ class _Cutter:
         except ValueError as error:
             blank = len(stream.data) - len(stream.data.lstrip())
             self.problem = f"Line {self.lines[-1] + lines_in(stream.data, blank):,}: {error}"
-
-
-def lines_in(data: bytes, end: int) -> int:
-    from jaxdata.formats.text.kernels import count_lines
-
-    return int(count_lines(np.frombuffer(data, np.uint8), min(end, len(data))))
 
 
 def _scan(syntax: Syntax, file: File) -> Index:

@@ -12,11 +12,11 @@ from jaxdata.core.batches import Batch, objects
 from jaxdata.core.blame import BadRow
 from jaxdata.core.blocks import RANDOM_ACCESS_BYTES, Blocks
 from jaxdata.core.request import Request
-from jaxdata.core.row_cache import RowCache
+from jaxdata.core.row_cache import Owner, RowCache
 from jaxdata.core.selection import is_selected
 from jaxdata.core.source import Source
 from jaxdata.errors import DataError
-from jaxdata.formats.arrow.columns import OBJECT_BYTES, ArrowColumn
+from jaxdata.formats.arrow.columns import OBJECT_BYTES, ArrowColumn, Converted
 from jaxdata.formats.arrow.rows import ArrowRows, chosen_columns
 from jaxdata.formats.arrow.settings import NULL_ADVICE, checked_names, filled, shaped
 from jaxdata.formats.sharded import OBJECT_ROW, ShardedFiles
@@ -25,6 +25,7 @@ from jaxdata.formats.text.pieces import PieceReader
 from jaxdata.formats.text.scan import PIECE_BYTES, Stream, indexer_of
 from jaxdata.formats.text.syntax import Syntax, as_utf8, attempt
 from jaxdata.indices import Array, starts_of
+from jaxdata.runtime import budget
 from jaxdata.runtime.lazy import cached_property
 from jaxdata.storage.file import File
 from jaxdata.storage.index import MISPLACED, Index
@@ -87,6 +88,9 @@ class _Rows(ArrowRows, ShardedFiles):
     """Parses a piece at a time, and the cache keeps its rows.
 
     What follows a break in a file cannot be counted, so it is one bad row, in a piece of its own.
+
+    Where the cache cannot keep all rows, it keeps spans of Arrow's text, and a `str` is made when
+    its row is taken. One made earlier would have left the processor's cache by then.
     """
 
     null_advice = NULL_ADVICE
@@ -117,6 +121,8 @@ class _Rows(ArrowRows, ShardedFiles):
         runs = np.where(self._is_run, self._firsts[self._numbers], np.arange(len(self._numbers)))
         counts = [count for each in rows for count in each]
         self.cache = RowCache(starts_of(counts), runs, self._nbytes)
+        texts = (n for n, c in enumerate(columns) if c.kind == "text" and _is_flat(c))
+        self._spanned = {columns[n].path: n for n in texts if self._nbytes > budget.limit()}
         self._pieces = PieceReader(files, indexes, self.cache)
         self.lookahead = self._pieces.ranges.lookahead(self.size)
 
@@ -127,11 +133,31 @@ class _Rows(ArrowRows, ShardedFiles):
 
     def converted(self, request: Request) -> list[Array]:
         request.report.bytes_used += len(request) * self._text_bytes // max(self.size, 1)
-        *arrays, codes, lines = self.cache.take(request, partial(self._load, request))
+        arrays = self.cache.take(request, partial(self._load, request))
+        count = len(self.columns)
+        codes, lines = arrays[count : count + 2]
         for row in np.flatnonzero(codes):
             problem, column = self._problems[codes[row]]
             raise BadRow(row, f"Line {lines[row]:,}: {problem}" if lines[row] else problem, column)
-        return [*arrays, codes]
+        for place in self._spanned.values():
+            with request.report.stage("decode"):
+                arrays[place] = _texts_at(arrays[place], self.columns[place])
+        return arrays[: count + 1]
+
+    def unreadable(self, rows: int, problem: str, column: str | None = None) -> list[Array]:
+        arrays = super().unreadable(rows, problem, column)
+        for place in self._spanned.values():
+            arrays[place] = np.zeros((rows, 2), np.int64)
+        return arrays
+
+    def _column(self, owner: Owner, column: ArrowColumn, field: pa.Array, paths: bool) -> Converted:
+        if column.path not in self._spanned:
+            return column.convert(field, paths)
+        from jaxdata.formats.arrow.spans import spans_of
+
+        spans, memory = spans_of(field)
+        owner.append(memory)
+        return Converted(spans, None, [])
 
     def _load(self, request: Request, first: int, stop: int) -> Iterator[tuple[int, list[Array]]]:
         confirm([self.files[self._numbers[first]]])
@@ -141,9 +167,10 @@ class _Rows(ArrowRows, ShardedFiles):
         if self.lookahead:
             self._pieces.prefetch(pieces)
         for piece in pieces.tolist():
-            yield piece, self._parsed(piece, request)
+            arrays = self._parsed(piece, request, owner := Owner())
+            yield piece, [*arrays, owner.column(len(arrays[0]))] if self._spanned else arrays
 
-    def _parsed(self, piece: int, request: Request) -> list[Array]:
+    def _parsed(self, piece: int, request: Request, owner: Owner) -> list[Array]:
         """A piece's rows as `convert` gives them, and their line numbers if any is bad."""
         number = self._numbers[piece]
         index, at, syntax = self.indexes[number], piece - self._firsts[number], self.syntax
@@ -152,9 +179,10 @@ class _Rows(ArrowRows, ShardedFiles):
         data, header = self._pieces.read(piece, request.report), index["header"]
         count = int(index["rows"][at + 1] - index["rows"][at])
         work = partial(syntax.parse, header=header, schema=self._read_schema)
+        convert = partial(self.convert, how=partial(self._column, owner))
         with request.report.stage("decode"):
             batch = "" if index["flawed"][at] else attempt(work, data, count)
-            arrays = None if isinstance(batch, str) else self.convert(batch)
+            arrays = None if isinstance(batch, str) else convert(batch)
             if arrays and not arrays[-1].any():
                 return [*arrays, np.zeros(count, np.int64)]
             rows = syntax.split(data, header, final=True)
@@ -162,7 +190,7 @@ class _Rows(ArrowRows, ShardedFiles):
                 raise DataError(MISPLACED, file=self.files[number].path)
             if not arrays:
                 parts = (
-                    self.unreadable(1, part) if isinstance(part, str) else self.convert(part)
+                    self.unreadable(1, part) if isinstance(part, str) else convert(part)
                     for part in syntax.around_bad_rows(work, data, rows, header)
                 )
                 arrays = [*map(np.concatenate, zip(*parts, strict=True))]
@@ -187,6 +215,16 @@ class _Rows(ArrowRows, ShardedFiles):
     def select_columns(self, columns: Sequence[str]) -> Source:
         chosen = [column for column in self.columns if is_selected(column.path, columns)]
         return _Rows(self.syntax, self.files, self.indexes, self.schema, chosen, self.row_bytes)
+
+
+def _is_flat(column: ArrowColumn) -> bool:
+    return len(column.path) == 1 and not column.sizes
+
+
+def _texts_at(spans: Array, column: ArrowColumn) -> Array:
+    from jaxdata.formats.arrow.spans import as_arrow, gathered
+
+    return column.convert(as_arrow(spans, *gathered(spans)), paths=False).values
 
 
 class WholeFiles(ShardedFiles):

@@ -120,6 +120,12 @@ def rows_found(kernel: Callable[..., int], data: bytes, *settings: Any) -> Indic
     return out[:count]
 
 
+def lines_in(data: bytes, end: int) -> int:
+    from jaxdata.formats.text.kernels import count_lines
+
+    return int(count_lines(np.frombuffer(data, np.uint8), min(end, len(data))))
+
+
 def one_batch(table: pa.Table) -> pa.RecordBatch:
     if len(batches := table.to_batches()) > 1:
         batches = table.combine_chunks().to_batches()
