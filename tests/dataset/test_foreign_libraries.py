@@ -4,6 +4,7 @@ import grain
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import scipy.sparse
 from contract import assert_same, check_dataset
@@ -133,6 +134,22 @@ def test_hugging_face(table, monkeypatch, fits):
     part = table.train_test_split(0.3, seed=0)["train"].with_format("numpy", columns=["text"])
     assert check_dataset(jd.from_source(part))["text"].tolist() == list(part["text"])
     assert list(jd.from_source(part).spec) == ["text"]
+
+
+@pytest.mark.parametrize("kind", [pa.string(), pa.large_string()])
+def test_hugging_face_text_beyond_the_cache_is_read_in_place(datasets, monkeypatch, kind):
+    monkeypatch.setenv("JAXDATA_READ_CACHE_MIB", "0")
+    texts = ["x" * 70 * n + "é猫😀"[: n % 4] for n in range(20)]
+    broken = pa.array([b"\xff" * 200], pa.binary()).view(pa.string()).cast(kind)
+    chunks = [pa.array(["", *texts[:9]], kind)[1:], pa.array(texts[9:], kind), broken]
+    table = pa.table(
+        {"n": range(21), "text": pa.chunked_array(chunks), "gap": [None, "a"] * 10 + ["b"]}
+    )
+    dataset = jd.from_source(datasets.Dataset(table, fingerprint="a"))
+    rows = pickle.loads(pickle.dumps(dataset)).subset(np.arange(20)[::-1]).to_numpy()
+    assert {name: rows[name].tolist()[::-1] for name in rows} == table[:20].to_pydict()
+    with pytest.raises(jd.DataError, match=r"record 20.*cannot be converted"):
+        dataset[20]
 
 
 def test_hugging_face_transforms_apply(table):

@@ -14,6 +14,7 @@ from mutations import fuzz, mutated, rewrite
 from web_server import WebServer
 
 import jaxdata as jd
+from jaxdata.formats.arrow.spans import as_arrow
 from jaxdata.formats.parquet import page_cache, reader, snappy, source
 from jaxdata.formats.parquet.cursors import Cursor
 from jaxdata.formats.parquet.pages import PageDecoder
@@ -191,6 +192,9 @@ def test_fuzz_parquet_pages(write, monkeypatch):
     # pyarrow, which would get the damaged pages, allocates whatever their headers claim.
     monkeypatch.setattr(source, "sizes_of", lambda *_: [source.Size(1, 1)])
 
+    def as_bytes(spans):
+        return [as_arrow(spans, is_text=False).to_numpy(zero_copy_only=False)]
+
     def attempt(rng):
         content = rng.choice(contents)
         end = len(content) - 8 - int.from_bytes(content[-8:-4], "little")
@@ -198,8 +202,7 @@ def test_fuzz_parquet_pages(write, monkeypatch):
         damaged = mutated(content[at : at + 48], rng)[:48].ljust(48)
         file = rewrite(files[0], content[:at] + damaged + content[at + 48 :])
         pages = jd.parquet(file).source.parts[0]._page_cache
-        values, _ = pages.take(jd.Request.direct(range(100)))
-        values.cast(pa.large_binary()).validate(full=True)
+        [values], _ = pages.take(jd.Request.direct(range(100)), as_bytes)
         assert len(values) == 100
 
     assert not fuzz(attempt, 20_000)

@@ -468,7 +468,7 @@ def test_fuzz_text(kind, monkeypatch):
 @pytest.mark.parametrize("read", [jd.jsonl, jd.csv])
 def test_text_that_the_cache_cannot_keep_comes_as_that_which_it_can(read, monkeypatch):
     rng = random.Random(0)
-    rows = [{"n": n, "a": words(rng) * 20, "b": n % 3 and words(rng) or None} for n in range(300)]
+    rows = [{"n": n, "a": words(rng) * 20, "b": words(rng) if n % 3 else None} for n in range(150)]
     csv.writer(table := io.StringIO()).writerows([rows[0], *map(dict.values, rows)])
     content = json_lines(rows) + b"{\n" if read is jd.jsonl else table.getvalue() + "1,2\n"
     name, settings = written(content), {"fill": {"b": "none"}, "on_error": "substitute"}

@@ -77,6 +77,11 @@ class ArrowColumn:
     def is_binary(self) -> bool:
         return self.kind in ("text", "bytes", "file")
 
+    @property
+    def is_plain_text(self) -> bool:
+        """Whether it is text that lies in no list or struct."""
+        return self.kind == "text" and len(self.path) == 1 and not self.sizes
+
     def describe(self) -> str:
         return "list of " * len(self.sizes) + self.kind
 
@@ -279,7 +284,7 @@ def _to_objects(array: pa.Array) -> Array:
 
 def _numbers(array: pa.Array, dtype: np.dtype[Any]) -> Array:
     """`to_numpy` would hand the GIL over, which takes longer than all the rest."""
-    if dtype == bool or not len(array):
+    if dtype.kind == "b" or not len(array):
         values: Array = array.to_numpy(zero_copy_only=False)
         return values
     content = memoryview(array.buffers()[1]).toreadonly()

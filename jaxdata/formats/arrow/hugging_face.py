@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,9 +21,13 @@ from jaxdata.formats.arrow.columns import OBJECT_BYTES, ArrowColumn, columns_of
 from jaxdata.formats.arrow.rows import ArrowRows, chosen_columns, piece_rows
 from jaxdata.formats.content_sample import digest_of_values, sampled_indices
 from jaxdata.indices import Array, Indices, runs_at, starts_of
+from jaxdata.runtime import budget
 from jaxdata.runtime.lazy import cached_property
 from jaxdata.storage.file import LocalFile
 from jaxdata.views.subset import Subset
+
+if TYPE_CHECKING:
+    from jaxdata.formats.arrow.spans import TableText
 
 _PIECES_PER_LOAD = 16
 _LEAST_CHUNK_ROWS = 64
@@ -129,7 +133,45 @@ class _Table(ArrowRows):
         runs = np.arange(len(starts)) // _PIECES_PER_LOAD
         self.cache = RowCache(np.append(starts, self.size), runs, nbytes)
 
+    @cached_property
+    def _texts(self) -> dict[int, "TableText"]:
+        """By their places, the columns of text that are read in place, if the rows do not fit."""
+        if self.cache.nbytes <= budget.limit():
+            return {}
+        from jaxdata.formats.arrow.spans import TableText
+
+        return {
+            place: TableText(self.data, column.name)
+            for place, column in enumerate(self.columns)
+            if column.is_plain_text
+            if (field := self.data.column(column.name)).type in (pa.string(), pa.large_string())
+            if not field.null_count
+        }
+
+    @cached_property
+    def _others(self) -> "_Table | None":
+        columns = [column for n, column in enumerate(self.columns) if n not in self._texts]
+        if not columns:
+            return None
+        others = _Table(self.data, self.version, self.schema, columns, self._files, self._decoded)
+        others._problems = self._problems
+        return others
+
     def converted(self, request: Request) -> list[Array]:
+        if not self._texts:
+            return self._through_arrow(request)
+        self._files.check(request.indices)
+        with request.report.stage("decode"):
+            texts = {place: each.take(request.indices) for place, each in self._texts.items()}
+        good = np.zeros(len(request), np.int64)
+        arrays = self._others._through_arrow(request) if self._others else [good]
+        for place, column in texts.items():
+            if column is None:  # Arrow tells which row is bad.
+                return self._through_arrow(request)
+            arrays.insert(place, column)
+        return arrays
+
+    def _through_arrow(self, request: Request) -> list[Array]:
         def load(first: int, stop: int) -> Iterator[tuple[int, list[Array]]]:
             start, end = self.cache.starts[[first, stop]].tolist()
             self._files.check(np.array([start, end - 1]), between=True)

@@ -6,20 +6,19 @@ of row groups open. Here an open group holds that page alone, and nothing else i
 
 from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import IntEnum, auto
 from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-import pyarrow as pa
 
 from jaxdata.core.batches import objects
 from jaxdata.core.request import Request
 from jaxdata.core.row_cache import STALE_PART, RowCache
 from jaxdata.formats.arrow.columns import ArrowColumn
-from jaxdata.formats.arrow.spans import as_arrow, gathered
+from jaxdata.formats.arrow.spans import gathered
 from jaxdata.formats.parquet import page_kernels as kernels
 from jaxdata.formats.parquet.footers import INFLATED, OFFSET, STORED
 from jaxdata.formats.parquet.page_kernels import FIRST_UNTAKEN, LAST_TAKEN, LAST_USED, TAKEN
@@ -34,6 +33,8 @@ _MOST_KEPT_PAGES = 1 << 15
 _MOST_TICKS_A_READ = 256
 _STALE_TICKS = 64 * _MOST_TICKS_A_READ
 _LEAST_TRIMMED_BYTES = 64 << 10
+
+Convert: TypeAlias = Callable[[Indices], list[Array]]
 
 
 class _Loss(IntEnum):
@@ -86,6 +87,12 @@ class _Page(NamedTuple):
         return _Page(self.first, Values(kept, gathered(kept)[0]), self.marks)
 
 
+def _converted(spans: Indices, convert: Convert) -> tuple[list[Array], Indices]:
+    absent = np.flatnonzero(spans[:, 0] == 0)
+    spans[absent, 1] = -1
+    return convert(spans), absent
+
+
 class PageCache(budget.Holder):
     """The pages of the one column that `reader` reads.
 
@@ -112,42 +119,41 @@ class PageCache(budget.Holder):
     def __reduce__(self) -> Any:
         return PageCache, (self.column, self.reader, self.owner)
 
-    def take(self, request: Request) -> tuple[Any, Indices]:
-        """The rows as an Arrow array, and the places of those that are left out as nulls."""
+    def take(self, request: Request, convert: Convert) -> tuple[list[Array], Indices]:
+        """What `convert` makes of the rows' spans, and the places of those left out as nulls."""
         self.owner.use()
         self._rereading = request.rereading
         self._clock += min(len(request), _MOST_TICKS_A_READ)
-        spans = np.zeros((len(request), 2), np.int64)
-        data, offsets = self._copy_out(self._held, request.indices, spans)
-        absent = np.flatnonzero(spans[:, 0] == 0)
+        spans, held = np.zeros((len(request), 2), np.int64), self._held
+        self._look_up(held, request.indices, spans)
+        columns, absent = _converted(spans, convert)
+        del held  # Pages may have to make room.
         if len(absent):
             with request.report.stage("decode"):
-                copies = [data, *self._load_rows(request, spans, absent)]
-            absent = np.flatnonzero(spans[:, 0] == 0)
-            spans[absent, 1] = -1
-            data, offsets = gathered(spans)
+                copies = [*self._load_rows(request, spans, absent)]
+            loaded, still_absent = _converted(spans[absent], convert)
             del copies
+            for column, rest in zip(columns, loaded, strict=True):
+                column[absent] = rest
+            absent = absent[still_absent]
             # A shuffle's first read decodes a page of each open group, whatever the budget.
-            held = max(len(self._held[0]), budget.Decoders.MOST) * self._page_rows
-            self.owner.warn_of_waste(self._rows_loaded, self._rows_taken, held, self._page_rows)
+            rows = max(len(self._held[0]), budget.Decoders.MOST) * self._page_rows
+            self.owner.warn_of_waste(self._rows_loaded, self._rows_taken, rows, self._page_rows)
         self._rows_taken += len(request)
-        return self._as_arrow(spans, data, offsets), absent
+        return columns, absent
 
-    def _as_arrow(self, spans: Indices, data: Array, offsets: Indices) -> Any:
-        values = as_arrow(spans, data, offsets, self.column.kind == "text")
-        is_file = self.column.kind == "file"
-        return pa.StructArray.from_arrays([values], ["bytes"]) if is_file else values
-
-    def _copy_out(
-        self, held: tuple[Indices, Array], indices: Indices, spans: Indices
-    ) -> tuple[Array, Indices]:
-        """Fills in the spans that these pages have. All point into the memory that it returns."""
+    def _look_up(self, held: tuple[Indices, Array], indices: Indices, spans: Indices) -> None:
+        """Fills in the spans that these pages have."""
         spent = np.empty(len(indices), np.int64)
         count = kernels.look_up(held[0], indices, spans, self._clock, spent)
         if count and not self._keeps_all:
             for first in spent[:count].tolist():
                 self._replace(first, None)
-        return gathered(spans)
+
+    def _copy_out(self, held: tuple[Indices, Array], indices: Indices, spans: Indices) -> Array:
+        """`_look_up`, after which the spans point into the memory that it returns."""
+        self._look_up(held, indices, spans)
+        return gathered(spans)[0]
 
     @property
     def _keeps_all(self) -> bool:
@@ -163,7 +169,7 @@ class PageCache(budget.Holder):
                 # Another thread may have loaded them in the meantime.
                 due = places[group]
                 found = spans[due]
-                yield self._copy_out(self._held, request.indices[due], found)[0]
+                yield self._copy_out(self._held, request.indices[due], found)
                 spans[due] = found
                 yield from self._load_group(group, request, spans, due[found[:, 0] == 0])
 
@@ -187,7 +193,7 @@ class PageCache(budget.Holder):
                 self._unusual.add(first)
                 continue
             found = spans[here]
-            yield self._copy_out((page.entry(), objects([page])), indices[is_here], found)[0]
+            yield self._copy_out((page.entry(), objects([page])), indices[is_here], found)
             spans[here] = found
             self._keep(group, page)
 

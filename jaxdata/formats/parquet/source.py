@@ -208,14 +208,24 @@ class _LongValues(_Rows):
         return PageCache(self.columns[0], self.pages, self.cache)
 
     def converted(self, request: Request) -> list[Array]:
-        values, absent = self._page_cache.take(request)
+        columns, absent = self._page_cache.take(request, partial(self._at_spans, request))
         request.report.bytes_used += int((len(request) - len(absent)) * self.stored_per_row)
-        with request.report.stage("decode"):
-            columns = self.convert(pa.record_batch([values], self.names))
         if len(absent):
             for column, rest in zip(columns, super().converted(request.take(absent)), strict=True):
                 column[absent] = rest
         return columns
+
+    def _at_spans(self, request: Request, spans: Indices) -> list[Array]:
+        from jaxdata.formats.arrow.spans import as_arrow, texts_at
+
+        [column] = self.columns
+        with request.report.stage("decode"):
+            if column.kind == "text" and (texts := texts_at(spans, column.fill)) is not None:
+                return [texts, np.zeros(len(texts), np.int64)]
+            values = as_arrow(spans, column.kind == "text")
+            if column.kind == "file":
+                values = pa.StructArray.from_arrays([values], ["bytes"])
+            return self.convert(pa.record_batch([values], self.names))
 
     def prefetch(self, request: Request) -> None:
         self._page_cache.prefetch(request.indices)

@@ -46,7 +46,7 @@ def _next(data: Array, at: int, one: int, other: int, third: int) -> int:
 def _field_end(data: Array, at: int, separator: int, quote: int) -> int:
     """That of a quoted field is after its closing quote, or beyond the data if it has none."""
     if byte_or_zero(data, at) != quote:
-        return _next(data, at, separator, _LF, _CR)
+        return int(_next(data, at, separator, _LF, _CR))
     while byte_or_zero(data, at) == quote:  # two stand for one
         at = _next(data, at + 1, quote, quote, quote) + 1
     return at

@@ -125,7 +125,7 @@ def _past_string(data: Array, at: int) -> int:
             at = _past_character(data, at)
         else:
             at = _escape(data, at)[1] if byte == _BACKSLASH else _past_ordinary(data, at)
-    return at + 1
+    return int(at + 1)
 
 
 @inlined
@@ -168,7 +168,7 @@ def _value(data: Array, at: int) -> tuple[int, int]:
     if byte | _LOWER == _BRACE:
         return OTHER, _past_nested(data, at)
     if byte < _A:
-        return _number(data, at)
+        return _number(data, at)  # type: ignore[no-any-return]
     word = _NULL if byte == _N else _TRUE if byte == _TRUE[0] else _FALSE
     return BOOL * (byte != _N), at + len(word) if _has(data, at, word, 0, len(word)) else -1
 

@@ -121,7 +121,7 @@ class _Rows(ArrowRows, ShardedFiles):
         runs = np.where(self._is_run, self._firsts[self._numbers], np.arange(len(self._numbers)))
         counts = [count for each in rows for count in each]
         self.cache = RowCache(starts_of(counts), runs, self._nbytes)
-        texts = (n for n, c in enumerate(columns) if c.kind == "text" and _is_flat(c))
+        texts = (n for n, c in enumerate(columns) if c.is_plain_text)
         self._spanned = {columns[n].path: n for n in texts if self._nbytes > budget.limit()}
         self._pieces = PieceReader(files, indexes, self.cache)
         self.lookahead = self._pieces.ranges.lookahead(self.size)
@@ -217,14 +217,12 @@ class _Rows(ArrowRows, ShardedFiles):
         return _Rows(self.syntax, self.files, self.indexes, self.schema, chosen, self.row_bytes)
 
 
-def _is_flat(column: ArrowColumn) -> bool:
-    return len(column.path) == 1 and not column.sizes
-
-
 def _texts_at(spans: Array, column: ArrowColumn) -> Array:
-    from jaxdata.formats.arrow.spans import as_arrow, gathered
+    from jaxdata.formats.arrow.spans import texts_at
 
-    return column.convert(as_arrow(spans, *gathered(spans)), paths=False).values
+    if (texts := texts_at(spans, column.fill)) is None:
+        raise MemoryError  # The parsers have checked the encoding.
+    return texts
 
 
 class WholeFiles(ShardedFiles):
