@@ -181,6 +181,14 @@ def lowest_bit(typing: Any, word: Any) -> Any:
 
 
 @intrinsic
+def count_bits(typing: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ctpop(args[0])
+
+    return types.int64(types.uint64), generate
+
+
+@intrinsic
 def multiply_add(typing: Any, one: Any, other: Any, added: Any) -> Any:
     """`one * other + added`, rounded only once."""
 

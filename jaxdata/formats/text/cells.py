@@ -3,13 +3,13 @@
 Importing this loads numba.
 """
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 
 from jaxdata.indices import Array
-from jaxdata.runtime.intrinsics import byte_at, multiply_add
+from jaxdata.runtime.intrinsics import byte_at, lowest_bit, multiply_add, word_at
 from jaxdata.runtime.jit import inlined
 
 # How a kernel reads a column. It gives one up by setting that to SKIPPED.
@@ -22,6 +22,7 @@ _MINUS, _PLUS, _POINT, _ZERO, _E, _CAPITAL_E = b"-+.0eE"
 _POWERS = np.array([float(10**n) for n in range(23)])
 _MOST_EXACT = 2**53
 _DOUBT = 2.0**-40
+_EACH_BYTE = 0x0101010101010101
 
 
 class Cells(NamedTuple):
@@ -72,6 +73,29 @@ def mark_valid(valid: Array, column: int, row: int) -> None:
 
 
 @inlined
+def short_number_at(data: Array, at: int) -> tuple[int, int, int]:
+    """Reads digits and a point at once, since a loop's end is a branch that is hard to foresee.
+
+    Returns:
+        The digits as an integer, how many come before any point, and the size of it all, which is
+        0 if it starts with no digit or takes over 7 bytes.
+    """
+    if at + 8 > len(data):
+        return 0, 0, 0
+    word = int(np.int64(word_at(data, at))) ^ _ZERO * _EACH_BYTE
+    others = (word + (128 - 10) * _EACH_BYTE | word) & _EACH_BYTE << 7
+    whole = (lowest_bit(np.uint64(others)) >> 3) & 7
+    has_point = word >> 8 * whole & 255 == _POINT ^ _ZERO
+    size = (lowest_bit(np.uint64(others & others - has_point)) >> 3) & 7
+    before = (1 << 8 * whole) - 1
+    word = (word & before | word >> 8 & ~before) << (64 - 8 * (size - has_point) & 63)
+    # Neighbours join into pairs, fours and eights.
+    word = (10 * word + (word >> 8)) & 0x00FF00FF00FF00FF
+    word = (100 * word + (word >> 16)) & 0x0000FFFF0000FFFF
+    return (10_000 * word + (word >> 32)) & 0xFFFFFFFF, whole, size if whole else 0
+
+
+@inlined
 def _with_digits(data: Array, at: int, number: int) -> tuple[int, int]:
     while np.uint8(byte_or_zero(data, at) - _ZERO) < 10:
         number, at = 10 * number + byte_at(data, at) - _ZERO, at + 1
@@ -91,10 +115,20 @@ def _quotient(digits: int, power: float) -> float:
 
 
 @inlined
+def _bits(value: float) -> Any:
+    return np.float64(value).view(np.int64)
+
+
+@inlined
 def number_at(data: Array, at: int, way: int) -> tuple[int, int]:
     """A number as `Cells` holds it, and where it ends. That is -1 unless it is plain and exact."""
     is_negative = int(byte_or_zero(data, at) == _MINUS)
     first, sign = at + is_negative, 1 - 2 * is_negative
+    digits, whole, size = short_number_at(data, first)
+    if way == INTEGER and 0 < size == whole:
+        return sign * digits, first + size
+    if way == DECIMAL and size and byte_at(data, first + size) not in (_E, _CAPITAL_E):
+        return _bits(sign * (digits / _POWERS[max(size - whole - 1, 0)])), first + size
     digits, at = _with_digits(data, first, 0)
     count, places = at - first, 0
     if way == INTEGER or not count:
@@ -113,5 +147,5 @@ def number_at(data: Array, at: int, way: int) -> tuple[int, int]:
         places = places if 0 < at - first <= 3 else -1
     if count > SAFE_DIGITS or not 0 <= places < len(_POWERS):
         return 0, -1
-    value = np.float64(sign * _quotient(digits, _POWERS[places]))
-    return value.view(np.int64), -1 if np.isnan(value) else at  # type: ignore[return-value]
+    value = sign * _quotient(digits, _POWERS[places])
+    return _bits(value), -1 if np.isnan(value) else at

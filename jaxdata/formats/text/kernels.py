@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata.formats.text.cells import SAFE_DIGITS, short_number_at
 from jaxdata.indices import Array
-from jaxdata.runtime.intrinsics import byte_at
-from jaxdata.runtime.jit import inlined, kernel, uncounted
+from jaxdata.runtime.intrinsics import bits_equal, byte_at, count_bits, lowest_bit
+from jaxdata.runtime.jit import inlined, kernel, uncounted, with_gil
 
 # A CSV row that has the wrong number of fields has that number as its flaw.
 TOO_DEEP, NO_OBJECT, OPEN_QUOTE, STRAY_QUOTE = -1, -2, -3, -4
@@ -18,7 +19,6 @@ _LF, _CR, _SPACE, _QUOTE, _COMMA, _BACKSLASH, _BRACKET_END, _BRACE, _BRACE_END =
 _MINUS, _PLUS, _POINT, _ZERO, _E, _TAB = b"-+.0e\t"
 # What a CSV column holds, each of which includes those before it. PADDED starts as 007 does.
 EMPTY, INTEGERS, DECIMALS, OTHER, PADDED = range(5)
-_SAFE_DIGITS = 18
 _STRIDE = 64
 # Setting this bit turns brackets into braces.
 _CURLY = 32
@@ -55,11 +55,13 @@ def _value_end(data: Array, at: int, end: int) -> tuple[int, int]:
 
 
 @uncounted
-@kernel
+@with_gil
 def count_lines(data: Array, end: int) -> Any:
     count = 0
-    for at in range(end):
-        count += np.uint8(byte_at(data, at)) == _LF
+    for at in range(0, end - _STRIDE + 1, _STRIDE):
+        count += count_bits(bits_equal(data, at, _LF))
+    for at in range(end - end % _STRIDE, end):
+        count += byte_at(data, at) == _LF
     return count
 
 
@@ -132,6 +134,17 @@ def csv_rows(data: Array, final: bool, separator: int, quote: int, width: int, o
     count = start = at = flaw = separators = 0
     size = len(data)
     while at < size + final:
+        while at + _STRIDE <= size:
+            marks = bits_equal(data, at, quote) | bits_equal(data, at, _LF)
+            marks |= bits_equal(data, at, _CR)
+            separators += count_bits(
+                bits_equal(data, at, separator) & ~marks & marks - np.uint64(1)
+            )
+            at += lowest_bit(marks)
+            if marks:
+                break
+        if at == size and not final:
+            break
         byte = byte_at(data, at) if at < size else _LF
         separators += byte == separator
         if byte == _LF or byte == _CR:  # noqa: SIM109
@@ -197,8 +210,14 @@ def csv_numbers(data: Array, separator: int, quote: int, holds: Array) -> Any:
     size = len(data)
     while at < size:
         start, first = at, at + _is_at(data, at, _MINUS)
+        _, whole, length = short_number_at(data, first)
+        if length and byte_at(data, first + length) == separator and column < len(holds):
+            is_padded = (whole > 1) & (byte_at(data, first) == _ZERO)
+            holds[column] = max(holds[column], INTEGERS + (length > whole), PADDED * is_padded)
+            rows, column, at = rows + (not column), column + 1, first + length + 1
+            continue
         at = _digits_end(data, first)
-        kind = EMPTY if at == start else INTEGERS if 0 < at - first <= _SAFE_DIGITS else OTHER
+        kind = EMPTY if at == start else INTEGERS if 0 < at - first <= SAFE_DIGITS else OTHER
         if kind == INTEGERS and _is_at(data, at, _POINT):
             kind, at = DECIMALS, _digits_end(data, at + 1)
         if kind and _is_at(data, at, _E) and _is_at(data, at + 1, _MINUS):

@@ -2,10 +2,10 @@
 
 import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -32,8 +32,13 @@ _MOST_PIECE_BYTES = 4 << 20
 _USUAL_RATIO = 6
 _READS_AHEAD = 8
 _MOST_THREADS = 8
+# By then, the scans that began with this one are under way.
+_PIECES_ALONE = 4
 _OTHER_PACKERS = re.compile(rb"BZh[1-9]1AY&SY|\xfd7zXZ\0|\x04\x22\x4d\x18")
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+
+# The pieces of each scan that is under way.
+_scans: set[object] = set()
 
 
 def indexer_of(syntax: Syntax) -> Indexer:
@@ -117,6 +122,9 @@ class _Piece(NamedTuple):
     first_line: int
 
 
+_Surveyed: TypeAlias = tuple[_Piece, list[Survey | str]]
+
+
 class _Cutter:
     def __init__(self, syntax: Syntax, file: File) -> None:
         self.syntax, self.stream = syntax, Stream(file)
@@ -168,10 +176,9 @@ def _scan(syntax: Syntax, file: File) -> Index:
         raise DataError(f"The first line cannot be read. {error}", file=file.path) from None
     found: dict[str, Any] = dict.fromkeys(header.get("names", ()))
     counts, flawed, shapes, bad = list[int](), [], list[kinds.Shapes](), None
-    threads = min(usable_cores(), _MOST_THREADS)
     # Nothing is wider than text, so later pieces need not look at such columns.
     survey = partial(_survey, syntax, header | {"texts": (texts := set[str]())})
-    for piece, results in ordered_map(survey, cutter.pieces(header), threads):
+    for piece, results in _shared_out(survey, cutter.pieces(header)):
         row = 0
         for result in results:
             if isinstance(result, Survey):
@@ -202,7 +209,22 @@ def _scan(syntax: Syntax, file: File) -> Index:
     }
 
 
-def _survey(syntax: Syntax, header: Header, piece: _Piece) -> tuple[_Piece, list[Survey | str]]:
+def _shared_out(
+    survey: Callable[[_Piece], _Surveyed], pieces: Iterator[_Piece]
+) -> Iterator[_Surveyed]:
+    """Threads help only once the scans of other files leave cores idle, as a handover is dear."""
+    threads = min(usable_cores(), _MOST_THREADS)
+    _scans.add(pieces)
+    try:
+        for number, piece in enumerate(pieces):
+            yield survey(piece)
+            if number > _PIECES_ALONE and len(_scans) < threads:
+                yield from ordered_map(survey, pieces, threads)
+    finally:
+        _scans.discard(pieces)
+
+
+def _survey(syntax: Syntax, header: Header, piece: _Piece) -> _Surveyed:
     work, step = partial(syntax.survey, header=header), syntax.rows_at_once
     parts = (piece.rows[first : first + step] for first in range(0, len(piece.rows), step))
     return piece, [
