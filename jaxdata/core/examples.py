@@ -1,6 +1,7 @@
 """Examples as users' functions get them. Between two functions, they are not collated."""
 
 from collections.abc import Container, Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
@@ -79,7 +80,7 @@ def detached(rows: Iterable[Any], own: Container[int] = ()) -> Iterator[Any]:
         copy: Any
         if (kind := type(row)) is dict:
             copy, items = row.copy(), row.items()
-        elif kind is tuple:
+        elif _is_tuple(kind):
             copy, items = list(row), enumerate(row)
         else:
             yield _detached(row, own)
@@ -89,7 +90,13 @@ def detached(rows: Iterable[Any], own: Container[int] = ()) -> Iterator[Any]:
                 copy[key] = value.copy()
             elif type(value) not in IMMUTABLE:
                 copy[key] = _detached(value, own)
-        yield copy if kind is dict else tuple(copy)
+        yield copy if kind is dict else tuple.__new__(kind, copy)
+
+
+@lru_cache(256)
+def _is_tuple(kind: type) -> bool:
+    """Whether it is a tuple that holds nothing but its items, as a named tuple is."""
+    return kind is tuple or (kind.__base__ is tuple and hasattr(kind, "_fields"))
 
 
 def _detached(value: Any, own: Container[int]) -> Any:
@@ -98,7 +105,7 @@ def _detached(value: Any, own: Container[int]) -> Any:
         return value
     if kind is list or kind is _ARRAY:
         return unshared(value)
-    if kind is dict or kind is tuple:
+    if kind is dict or _is_tuple(kind):
         return next(detached([value], own))
     if not jax.tree_util.all_leaves([value]):
         return jax.tree.map(lambda v: _detached(v, own), value, is_leaf=list.__instancecheck__)

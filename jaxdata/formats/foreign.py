@@ -154,10 +154,10 @@ class Foreign(Wrapper):
             else:
                 fetched = (obj[index] for index in indices)
             # It may write the next example over this one, and a collate function may pad in place.
-            if not self._collates:
-                fetched = detached(fetched)
-            elif self.custom_collate or not self._thread_safe:
+            if self.custom_collate:
                 fetched = map(unshared, fetched)
+            elif not (self._collates and self._thread_safe):
+                fetched = detached(fetched)
             rows = list(fetched)
         if len(rows) != len(indices):
             raise ValueError(
