@@ -1,7 +1,8 @@
-"""`ds[i]` takes a short way to a row on a disk. It must give what a batch gives, errors too."""
+"""`ds[i]` takes a short way to a row. It must give what a batch gives, errors too."""
 
 import os
 
+import jax
 import numpy as np
 import pytest
 
@@ -71,3 +72,48 @@ def test_a_mapped_row_is_a_copy_from_an_unchanged_file(tmp_path):
     os.truncate(tmp_path / "x.npy", 0)
     with pytest.raises(jd.DataError, match="changed"):
         ds[2]
+
+
+def shaped():
+    rng = np.random.default_rng(0)
+    ragged = [rng.integers(9, size=count, dtype=np.int16) for count in rng.integers(6, size=40)]
+    steps = jd.from_arrays({"x": rng.random((600, 2)), "id": np.arange(600) // 7})
+    documents = jd.from_arrays({"z": np.arange(40), "ids": ragged, "text": list("ab" * 20)})
+    return {
+        "ragged": documents,
+        "pad": jd.pad(documents, 5),
+        "pad of a subset": jd.pad(documents[::-2], 6),
+        "windows": jd.windows(steps, range(-1, 2), within="id", stride=2),
+        "windows with gaps": jd.windows(steps, [0, 2]),
+        "windows of bare rows": jd.windows(jd.from_arrays(np.arange(9)), [1, 2]),
+        "unnest": documents.select("z", "ids").unnest("ids", "episode"),
+        "unnest with text": documents.unnest("ids"),
+        "sample": jd.sample(steps, rng.random(600)),
+        "sample of a random map": jd.sample(
+            steps[:9].random_map(lambda _, r: r.random(2)), [1] * 9
+        ),
+    }
+
+
+@pytest.mark.parametrize("name", shaped())
+def test_a_views_row_is_a_copy_of_its_row_in_a_batch(name):
+    ds = shaped()[name]
+    for _ in range(2):
+        for index, row in enumerate(ds):
+            alone = ds[index]
+            assert repr(alone) == repr(row)
+            for values in jax.tree.leaves(alone):
+                if isinstance(values, np.ndarray):
+                    values[...] = 0
+
+
+def test_a_row_too_long_to_pad_is_named():
+    with pytest.raises(jd.DataError, match="3 long, and is to be padded to 2"):
+        jd.pad(jd.from_arrays({"ids": [[1], [2, 3, 4]]}), 2)[1]
+
+
+def test_a_sample_read_row_by_row_in_a_map_follows_the_epoch():
+    drawn = jd.sample(jd.from_arrays(np.arange(64)), np.ones(64))
+    wrapped = jd.from_arrays(np.arange(64)).map(lambda index: drawn[index])
+    first, second = jd.Loader(wrapped, 64, epochs=2, sharding="host")
+    assert sorted(first) == sorted(second) and (first != second).any()

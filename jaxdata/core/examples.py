@@ -1,7 +1,6 @@
 """Examples as users' functions get them. Between two functions, they are not collated."""
 
 from collections.abc import Container, Iterable, Iterator, Mapping
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
@@ -93,7 +92,6 @@ def detached(rows: Iterable[Any], own: Container[int] = ()) -> Iterator[Any]:
         yield copy if kind is dict else tuple.__new__(kind, copy)
 
 
-@lru_cache(256)
 def _is_tuple(kind: type) -> bool:
     """Whether it is a tuple that holds nothing but its items, as a named tuple is."""
     return kind is tuple or (kind.__base__ is tuple and hasattr(kind, "_fields"))

@@ -90,6 +90,11 @@ class Serving:
 serving: ContextVar[Serving | None] = ContextVar("serving", default=None)
 
 
+def may_be_nested() -> bool:
+    """Whether a read that is made now serves a request, or could be a stray."""
+    return serving.get() is not None or threading.current_thread() is not threading.main_thread()
+
+
 class _Strays:
     """The latest reads of random datasets that served no request. They may be anybody's."""
 

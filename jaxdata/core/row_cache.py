@@ -12,7 +12,7 @@ import numpy as np
 from jaxdata.core.batches import objects, take_rows
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.request import Request
-from jaxdata.indices import BLOCK_BYTES, Array, Indices, ranges, runs_at, starts_of
+from jaxdata.indices import BLOCK_BYTES, Array, Indices, place_of, ranges, runs_at, starts_of
 from jaxdata.runtime import budget
 from jaxdata.runtime.buffers import empty, release, reserve
 from jaxdata.runtime.locks import Lock
@@ -131,6 +131,15 @@ class RowCache(budget.Holder):
             with budget.lock:
                 self.tidy()
         return taken
+
+    def row(self, index: int, only: Sequence[int]) -> list[Any] | None:
+        """One row of `only` these columns of numbers, if it is at hand."""
+        columns = self._ordered
+        if not columns or self._places.item(place_of(self.starts, index)[0]) < 0:
+            return None
+        self.use()
+        row = [columns[number][index].copy() for number in only]
+        return row if self._ordered is columns else None
 
     def look_up(self, indices: Indices, load: Load) -> list[Array]:
         """`take` for a table that loads a piece at a time. A long stretch passes the cache by."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxdata.core.batches import Batch
 from jaxdata.core.blame import BadRow
+from jaxdata.core.lists import has_lists
 from jaxdata.core.request import Request
 from jaxdata.core.selection import selected_names
 from jaxdata.core.source import Source, source_of, tree_of
@@ -108,6 +109,29 @@ class Padded(View):
                     rows = rows.reshape(*lengths.shape, *rows.shape[1:])
                 put(batch, self._places[name], rows, length=lengths.astype(np.int32))
         return batch
+
+    def example(self, index: int) -> Any:
+        if not self._pads_examples:
+            return super().example(index)
+        example = self.child.example(index)
+        for name, blank in self.blanks.items():
+            values, width = example[name], self.widths[name]
+            is_usual = type(values) is np.ndarray and values.ndim == 1 and len(values) <= width
+            if not (is_usual and values.dtype == blank.dtype):
+                return super().example(index)
+            example[name] = row = np.zeros(width, blank.dtype)
+            row[: len(values)] = values
+            example[f"{name}_length"] = np.int32(len(values))
+        return {name: example[name] for name in sorted(example)}
+
+    @cached_property
+    def _pads_examples(self) -> bool:
+        """Whether the child's examples have flat columns to pad, just as its batches do."""
+        is_flat = all(
+            self._places[name] == [name] and b.ndim == 1 for name, b in self.blanks.items()
+        )
+        is_plain = type(self.child.spec) is dict and not has_lists(self.child.spec)
+        return is_flat and is_plain and not (self.may_draw or self.frames)
 
     @cached_property
     def spec(self) -> Any:

@@ -9,13 +9,14 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxdata.core.batches import fetched
 from jaxdata.core.blocks import Blocks
+from jaxdata.core.nested_reads import may_be_nested
 from jaxdata.core.pieces import Pieces
 from jaxdata.core.request import Request, frozen_draws
 from jaxdata.core.source import ENDLESS, Source, source_of
@@ -37,6 +38,7 @@ _ROWS_AT_ONCE = 1 << 20
 _MOST_PLACED_ROWS = 1 << 30
 _LANES = 256
 _SEEDS_KEPT = 4
+_DRAWS_AT_ONCE, _RUNS_KEPT = 256, 4096
 # With fewer draws than this for each row, it is cheaper to fetch rows than blocks.
 _DENSE = 0.25
 _MOST_CLOSE_REPEATS = 16
@@ -190,7 +192,7 @@ class _Mixed(LeanPickle, View):
     """
 
     derives_lengths = False
-    _not_pickled = "_stream", "_shuffle", "pieces"
+    _not_pickled = "_stream", "_shuffle", "_draws", "pieces"
 
     def __init__(self, strata: _Strata) -> None:
         super().__init__([strata])
@@ -234,6 +236,29 @@ class _Mixed(LeanPickle, View):
         elif request.streaming and np.ptp(indices) < 2 * len(indices):
             part.streaming, part.streams = True, self._decision["streams"]
         return [(self.child, part)]
+
+    def example(self, index: int) -> Any:
+        [rows] = self.child.children
+        if rows.may_draw or may_be_nested():
+            return super().example(index)
+        run, place = divmod(index, _DRAWS_AT_ONCE)
+        if (draws := self._draws.get(run)) is None:
+            if len(self._draws) >= _RUNS_KEPT:
+                self._draws.clear()
+            draws = self._draws[run] = self._draw(run)
+        return rows.example(draws.item(place))
+
+    @cached_property
+    def _draws(self) -> dict[int, Indices]:
+        """The rows behind runs of direct reads. A run costs little more than one draw does."""
+        return {}
+
+    def _draw(self, run: int) -> Indices:
+        first = run * _DRAWS_AT_ONCE
+        request = Request.direct(np.arange(first, min(first + _DRAWS_AT_ONCE, self.size)))
+        [(strata, request)] = self.parts(request)
+        [(_, request)] = cast(View, strata).parts(request)
+        return request.indices
 
     def lengths(self, indices: Indices) -> None:
         """They change with the epoch."""

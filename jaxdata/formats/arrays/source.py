@@ -17,6 +17,7 @@ from jaxdata.core.batches import (
     owned,
     spec_of,
     take_rows,
+    unshared,
 )
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.lists import has_lists
@@ -163,11 +164,31 @@ class Arrays(ReadsRuns):
 
     def example(self, index: int) -> Any:
         columns, structure = self._flat
+        if self._all_plain:
+            rows = [
+                column[index].copy() if column.ndim > 1 else column[index] for column in columns
+            ]
+        elif self._all_mapped:
+            rows = [column.row(index) for column in columns]
+        elif self._all_plain_or_objects:
+            rows = [unshared(column[index]) for column in columns]
+        else:
+            return super().example(index)
+        return structure.unflatten(rows)
+
+    def run(self, first: int, count: int) -> Batch | None:
+        columns, structure = self._flat
         if not self._all_plain:
-            if not self._all_mapped:
-                return super().example(index)
-            return structure.unflatten([column.row(index) for column in columns])
-        return structure.unflatten([c[index].copy() if c.ndim > 1 else c[index] for c in columns])
+            return None
+        return structure.unflatten([column[first : first + count].copy() for column in columns])
+
+    @cached_property
+    def _all_plain_or_objects(self) -> bool:
+        def is_quick(column: Any) -> bool:
+            is_array = type(column) is np.ndarray
+            return is_array and (is_plain(column) or (column.dtype, column.ndim) == (object, 1))
+
+        return all(map(is_quick, self._flat[0])) and not has_lists(self.tree)
 
     @cached_property
     def _all_mapped(self) -> bool:

@@ -10,14 +10,14 @@ import jax
 import numpy as np
 
 from jaxdata.core.batches import Batch, column_name
-from jaxdata.core.lists import depth_of, list_key
+from jaxdata.core.lists import depth_of, has_lists, list_key
 from jaxdata.core.one_pass import check_fixed
 from jaxdata.core.pieces import Pieces
 from jaxdata.core.request import Request
 from jaxdata.core.selection import Selection, selected_names
 from jaxdata.core.source import Source
 from jaxdata.core.view import Route, Select, View
-from jaxdata.indices import Indices, runs_at, starts_of
+from jaxdata.indices import Indices, place_of, runs_at, starts_of
 from jaxdata.runtime.lazy import cached_property
 from jaxdata.views.lengths import columns_of, lengths_of
 from jaxdata.views.subset import Subset
@@ -163,6 +163,22 @@ class Unnested(View):
         if self.id_column is not None:
             batch[self.id_column] = runs_at(self.starts, request.indices)
         return batch
+
+    def example(self, index: int) -> Any:
+        numbers, structure = self._flat
+        if not (self._is_numeric and (step := self.store.step(index, numbers))):
+            return super().example(index)
+        example = structure.unflatten(step)
+        if self.id_column is None:
+            return example
+        example[self.id_column] = np.int64(place_of(self.starts, index)[0])
+        return dict(sorted(example.items()))
+
+    @cached_property
+    def _is_numeric(self) -> bool:
+        """Whether a step is just a row of each column in the store."""
+        are_objects = (c.is_kept_once or c.dtype.hasobject for c in jax.tree.leaves(self.columns))
+        return not (any(are_objects) or has_lists(self.columns))
 
     def prefetch(self, request: Request) -> None:
         if self.columns:

@@ -141,6 +141,11 @@ class StepStore:
                 found[number] = collate(found[number].tolist(), request)
         return [owned(found[n]) if found[n].dtype.hasobject else found[n] for n in numbers]
 
+    def step(self, index: int, numbers: Sequence[int]) -> list[Any] | None:
+        """One step of columns of numbers that each step keeps, if it is at hand and good."""
+        row = self.cache.row(index, numbers)
+        return None if self._problems or self._stand_ins else row
+
     def prefetch(self, request: Request) -> None:
         """Announces each episode once, since a reader keeps it for as many reads as it expects."""
         if not self.child.lookahead:

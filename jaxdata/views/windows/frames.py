@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -29,6 +29,10 @@ class ReadsRuns(Source):
     @abstractmethod
     def read_runs(self, firsts: Indices, count: int) -> Batch | None:
         """The `count` rows from each of `firsts` on, on a second axis, if that is quick."""
+
+    @abstractmethod
+    def run(self, first: int, count: int) -> Batch | None:
+        """The same for one run, as a batch."""
 
 
 class Places(NamedTuple):
@@ -62,6 +66,7 @@ class Frames:
         self.source, self.has_axis = source, offsets is not None
         self.offsets = np.array(offsets or (0,), np.int64)
         self._are_consecutive = bool((np.diff(self.offsets) == 1).all())
+        self._runs = source if self._are_consecutive and isinstance(source, ReadsRuns) else None
         leaves = jax.tree.leaves(source.spec)
         nbytes = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
         self._is_costly = source.may_draw or nbytes >= _COSTLY_FRAME_BYTES
@@ -80,6 +85,10 @@ class Frames:
         if batch is None:
             batch = self.source.get(self.part(request, frames))
         return jax.tree.map(lambda each: each.reshape(*frames.shape, *each.shape[1:]), batch)
+
+    def example(self, anchor: int) -> Any:
+        """The frames of a window that lies inside its episode, if that is quick."""
+        return self._runs and self._runs.run(anchor + self.offsets.item(0), len(self.offsets))
 
     def part(self, request: Request, frames: Indices) -> Request:
         """The request for all of each window's frames."""

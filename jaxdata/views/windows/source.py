@@ -14,7 +14,7 @@ from jaxdata.core.request import Request
 from jaxdata.core.selection import is_selected, selected_names
 from jaxdata.core.source import Origin, Source
 from jaxdata.core.view import Route, Select, View
-from jaxdata.indices import Indices, runs_at, starts_of
+from jaxdata.indices import Indices, place_of, runs_at, starts_of
 from jaxdata.runtime.lazy import cached_property
 from jaxdata.views.unnest.source import sharing_episodes
 from jaxdata.views.windows.frames import Frames, Places
@@ -97,6 +97,14 @@ class Windows(View):
         places = self._places(request.indices)
         masks = [places.mask(np.array(offsets)) for offsets in self.masks.values()]
         return self._joined([group.read(request, places) for group in self._groups], masks)
+
+    def example(self, index: int) -> Any:
+        if not self.repeats_edges and isinstance(self.offsets, tuple):
+            episode, number = place_of(self.starts, index)
+            anchor = self.borders.item(episode) + self.margins[0] + number * self.stride
+            if (window := self._groups[0].example(anchor)) is not None:
+                return window
+        return super().example(index)
 
     def _joined(self, groups: list[Any], masks: list[Any]) -> Any:
         return reduce(_merged, [*groups, nested(self.masks, masks)] if masks else groups)
