@@ -119,14 +119,39 @@ def test_a_stream_decodes_a_large_frame_once_for_all_its_windows(work):
     pixels = np.arange(60, dtype=np.uint8)[:, None, None, None] * np.ones((64, 64, 3), np.uint8)
     records = [example({"steps/image": list(map(png, run))}) for run in np.split(pixels, 3)]
     steps = dataset(records, {"steps": {"image": F.VarLen(F.Image((64, 64, 3)))}}).unnest("steps")
-    windows = jd.windows(steps, [-2, -1, 0])
+    windows, firsts = jd.windows(steps, [-2, -1, 0]), np.flatnonzero(np.arange(60) % 20 < 18)
     loader = jd.Loader(windows, 2, shuffle=jd.StreamShuffle(), sharding="host")
     for step in range(len(loader)):
         images = loader.batch_at(step)["steps"]["image"]
-        assert_same(images, pixels[loader.indices_at(step)[:, None] + np.arange(3)])
+        assert_same(images, pixels[firsts[loader.indices_at(step), None] + np.arange(3)])
         images[...] = 0
     assert work["steps/image"] == 60
     check_dataset(windows[:9])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda steps, _: steps,
+        lambda steps, _: steps[2:9],
+        lambda steps, _: steps[::-1],
+        lambda steps, _: steps.filter(lambda step: step["t"] != 5),
+        lambda steps, _: steps.map(dict),
+        lambda steps, _: steps.map(dict, on_error="substitute"),
+        lambda steps, _: steps.cache(),
+        lambda steps, folder: steps.cache(folder),
+        lambda steps, _: jd.concat([steps[4:], steps[:0], steps]),
+        lambda steps, _: jd.zip(
+            {"t": steps.map(lambda step: step["t"]), "id": steps.to_numpy()["id"]}
+        ),
+    ],
+)
+def test_windows_keep_to_unnested_rows_by_default(change, tmp_path):
+    episodes = jd.from_arrays({"t": [[0, 1, 2], [], [3], [4, 5, 6, 7], [8, 9]]})
+    steps = change(episodes.unnest("t", "id"), tmp_path)
+    rows = steps.to_numpy()
+    firsts = np.flatnonzero(np.diff(rows["id"]) == 0)
+    assert_same(jd.windows(steps, [0, 1]).to_numpy()["t"], rows["t"][firsts[:, None] + [0, 1]])
 
 
 def test_lengths_are_measured_once(work, episodes, tmp_path):

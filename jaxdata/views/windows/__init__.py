@@ -40,6 +40,7 @@ def windows(
         offsets: Integers for all columns, as `range(8)` or `[-1, 0]`, or a dict of them by column.
             Columns that a dict leaves out come from row i, with no new axis.
         within: A column, such as an episode's number. No window crosses a change in it.
+            Without it, steps from `unnest` keep to the row that they came from.
         edge: "drop" leaves out windows that do not fit. "repeat" keeps them, with the nearest row
             in place of each one that is missing, and adds `<column>_mask`, which is False there.
         stride: The distance from one i to the next.
@@ -84,10 +85,11 @@ def windows(
         by_column = _checked("offsets", offsets)
         named = {(name,): by_column for name in spec} if edge == "repeat" else {}
     masks = {_mask_path(spec, p): each for p, each in named.items()} if edge == "repeat" else None
-    borders = np.array([0, source.size]) if within is None else borders_of(source, within)
+    borders = borders_of(source, within)
     view = Windows(source, by_column, borders, stride, masks)
     if not view.size:
-        holder = "the dataset" if within is None else f"the longest episode by {within!r}"
+        unnamed = "the dataset" if len(borders) == 2 else "the longest episode"
+        holder = unnamed if within is None else f"the longest episode by {within!r}"
         raise ValueError(
             f"The offsets need {sum(view.margins) + 1:,} rows, from {-view.margins[0]} to "
             f"{view.margins[1]}, but {holder} has {np.diff(borders).max():,}. "

@@ -1,4 +1,4 @@
-"""Where a column changes from one row to the next."""
+"""Where episodes start: where a column changes, or with the rows that `unnest` took apart."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,11 +9,12 @@ import numpy as np
 from jaxdata.core.batches import Batch
 from jaxdata.core.one_pass import one_pass
 from jaxdata.core.request import Request
-from jaxdata.core.source import Source
+from jaxdata.core.source import Source, tree_of
 from jaxdata.core.view import Route, Select, View
-from jaxdata.indices import Indices, ranges
+from jaxdata.indices import Indices, ranges, runs_at
 from jaxdata.views.concat import Concat
 from jaxdata.views.kept import Home
+from jaxdata.views.subset import Subset
 from jaxdata.views.substitute import Substituting
 from jaxdata.views.unnest.source import Unnested
 
@@ -22,11 +23,13 @@ _ROWS_AS_ONE = 256
 _ROWS_CHECKED = 32
 
 
-def borders_of(source: Source, within: str) -> Indices:
-    """The first row of each run of equal values, and then the number of rows."""
+def borders_of(source: Source, within: str | None) -> Indices:
+    """The first row of each episode, and then the number of rows."""
+    if within is None:
+        return _borders_of_steps(source)
     narrow = Select(source, [within])
-    if (known := _borders_of_ids(narrow)) is not None:
-        return known
+    if _is_id_column(narrow):
+        return _borders_of_steps(narrow)
     _check_column(narrow, within)
     home = Home.of(narrow, "episodes", [])
     if not (found := home and home.read()):
@@ -36,21 +39,34 @@ def borders_of(source: Source, within: str) -> Indices:
     return np.asarray(found["borders"], np.int64)
 
 
-def _borders_of_ids(narrow: Source) -> Indices | None:
-    """Those of an `id_column`, which need no pass. In a concat, each part's ids start anew."""
-    if isinstance(narrow, Select | Substituting):
-        return _borders_of_ids(narrow.child)
-    if isinstance(narrow, Unnested) and not narrow.columns:
-        return np.unique(narrow.starts)
-    if not isinstance(narrow, Concat):
-        return None
-    parts = []
-    for child, start in zip(narrow.children, narrow.starts, strict=False):
-        if child.size:
-            if (borders := _borders_of_ids(child)) is None:
-                return None
-            parts.append(borders[:-1] + start)
-    return np.concatenate([*parts, [narrow.size]])
+def _is_id_column(narrow: Source) -> bool:
+    """Whether it needs no pass. In a concat, each part's ids start anew."""
+    if isinstance(narrow, Select | Substituting | Concat):
+        return all(_is_id_column(child) for child in narrow.children if child.size)
+    return isinstance(narrow, Unnested) and not narrow.columns
+
+
+def _borders_of_steps(source: Source) -> Indices:
+    """Rows that did not come from `unnest` are one episode."""
+    inner: list[Indices] = []
+    if isinstance(source, Unnested):
+        inner = [source.starts]
+    elif isinstance(source, View) and any(isinstance(node, Unnested) for node in tree_of(source)):
+        beneath = [_borders_of_steps(child) for child in source.children]
+        if isinstance(source, Concat):
+            inner = [each + start for each, start in zip(beneath, source.starts, strict=False)]
+        elif isinstance(source, Subset):
+            inner = [_picked(beneath[0], source.rows)]
+        elif source.is_rowwise or isinstance(source, Substituting):
+            inner = beneath
+    return np.unique(np.concatenate([[0, source.size], *inner]))
+
+
+def _picked(borders: Indices, rows: range | Indices) -> Indices:
+    """The places at which some rows go on to another episode."""
+    if isinstance(rows, range) and rows.step == 1:
+        return (borders - rows.start).clip(0, len(rows))
+    return np.flatnonzero(np.diff(runs_at(borders, np.asarray(rows)))) + 1
 
 
 def _check_column(narrow: Source, within: str) -> None:
