@@ -35,6 +35,7 @@ from jaxdata.views.maps import Map, MapBatch, RandomMap, for_examples
 from jaxdata.views.subset import Subset, draws_rows
 from jaxdata.views.substitute import OnError
 from jaxdata.views.summary import facts_of, size_of
+from jaxdata.views.text_keys import with_text_keys
 from jaxdata.views.unnest.source import unnested
 from jaxdata.views.wrapper import Wrapper
 from jaxdata.workers import workers_of
@@ -191,7 +192,7 @@ class Dataset(ABC):
         """
         if not columns or not all(isinstance(name, str) for name in columns):
             raise TypeError(f'select takes names, as in select("image", "label"), not {columns}.')
-        return SourceDataset(Select(source_of(self), columns))
+        return SourceDataset(Select(with_text_keys(source_of(self), columns), columns))
 
     def with_classes(self, classes: Sequence[str] | None) -> "Dataset":
         """The same rows, with other names for the labels. No label changes.

@@ -26,7 +26,7 @@ from jaxdata.views.ragged import (
     places_of,
     put,
 )
-from jaxdata.views.text_keys import TextKeys, names_without_text
+from jaxdata.views.text_keys import with_text_keys
 from jaxdata.views.windows.source import Windows
 
 
@@ -65,9 +65,7 @@ def pad(ds: Dataset, length: int | Mapping[str, int]) -> Dataset:
             + " To pad the frames of windows, do so before any map of those."
             * has_windows
         )
-    if isinstance(source.spec, Mapping) and lengths.keys() & names_without_text(source.spec):
-        source = TextKeys([source])
-    return SourceDataset(Padded(source, lengths, frames))
+    return SourceDataset(Padded(with_text_keys(source, lengths), lengths, frames))
 
 
 class Padded(View):

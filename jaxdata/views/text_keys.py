@@ -3,13 +3,14 @@
 JAX sorts a dict's keys, so it refuses one that has both 0 and "0_mask".
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
 
 from jaxdata.core.batches import Batch, column_name
 from jaxdata.core.request import Request
+from jaxdata.core.source import Source
 from jaxdata.core.view import View
 
 
@@ -18,6 +19,13 @@ def names_without_text(spec: Any) -> Iterator[str]:
     for path, _ in jax.tree.leaves_with_path(spec):
         if not all(isinstance(getattr(step, "key", ""), str) for step in path):
             yield column_name(path)
+
+
+def with_text_keys(source: Source, names: Iterable[str]) -> Source:
+    """The source, or if it names one of these columns by a number, its rows with text for keys."""
+    is_dict = source.size and isinstance(source.spec, Mapping)
+    needs_text = is_dict and not set(names).isdisjoint(names_without_text(source.spec))
+    return TextKeys([source]) if needs_text else source
 
 
 class TextKeys(View):

@@ -299,3 +299,8 @@ def test_columns_that_integers_name_get_masks_under_names_of_text(offsets):
     assert rows["0"].tolist() == [[0, 1], [1, 1], [2, 2]]
     assert rows["0_mask"].tolist() == [[True, True], [True, False], [True, False]]
     assert list(jd.windows(ds, range(2))[0]) == [0, 1]
+
+
+def test_select_finds_a_column_that_an_integer_names():
+    rows = jd.from_arrays({0: [1, 2], 1: [3, 4]})
+    assert_same(rows.select("1").to_numpy(), {"1": np.array([3, 4])})
