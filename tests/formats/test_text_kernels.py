@@ -95,3 +95,13 @@ def test_floats_are_the_nearest_ones(sign):
         found = Csv()._plain(data, header, {"x": pa.float64()})
         if found or texts is usual:  # It leaves an exact tie to pyarrow.
             assert found["x"].to_pylist() == [float(sign + text) for text in texts]
+
+
+def test_only_utf8_is_taken_wherever_it_lies():
+    rng = random.Random(0)
+    edges = bytes.fromhex("41 80 8f 90 9f a0 bf c0 c1 c2 df e0 e1 ed ef f0 f1 f4 f5 ff")
+    for _ in range(10_000):
+        odd = bytearray(rng.choice("é\u0800\ud7ff猫😀\U0010ffff").encode())
+        odd[rng.randrange(len(odd))] = rng.choice(edges)
+        line = b'{"t":"%s%s%s"}' % (b"x" * rng.randrange(130), odd, b"x" * rng.choice([0, 70]))
+        assert bool(Members.of(line)) == (line.decode(errors="ignore").encode() == line)

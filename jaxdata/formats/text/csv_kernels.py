@@ -17,6 +17,8 @@ from jaxdata.indices import Array
 from jaxdata.runtime.intrinsics import bits_equal, byte_at, copy, lowest_bit
 from jaxdata.runtime.jit import inlined, kernel, uncounted
 
+# If pyarrow has to read a greater share of the columns anyway, it is quicker alone.
+MOST_LEFT = 0.25
 _LF, _CR = b"\n\r"
 _STRIDE = 64
 # A text's start and end share one number until the texts are copied.
@@ -75,13 +77,13 @@ def fill_cells(
     ends: Array,
     texts: Array,
 ) -> Any:
-    """Returns the count of rows, or 0 if one is odd. An empty field is a null."""
-    row = at = size = 0
+    """Returns the count of rows, or 0 if it gives up. An empty field is a null."""
+    row = at = size = given_up = 0
     while at < len(data):
         if byte_at(data, at) in (_LF, _CR):
             at += 1
             continue
-        if row == numbers.shape[1]:
+        if row == numbers.shape[1] or given_up > MOST_LEFT * len(ways):
             return 0
         for column in range(len(ways)):
             start, way = at, ways[column]
@@ -92,6 +94,7 @@ def fill_cells(
                 else:
                     at = _field_end(data, start, separator, quote)
                     ways[column] = way if at == start else SKIPPED
+                    given_up += at != start
             else:
                 at = _field_end(data, start, separator, quote)
                 numbers[column, row] = start << _HALF | at

@@ -279,12 +279,14 @@ class Csv(Syntax):
     ) -> dict[str, pa.Array]:
         """Those of these columns that the kernel can read, several times quicker than pyarrow."""
         from jaxdata.formats.text.cells import SKIPPED, WAYS, Cells
-        from jaxdata.formats.text.csv_kernels import fill_cells
+        from jaxdata.formats.text.csv_kernels import MOST_LEFT, fill_cells
 
         ways = [WAYS.get(types.get(name), SKIPPED) for name in header["names"]]
-        if not (self._is_usual(header) and any(ways)):
+        left = len(types) - sum(map(bool, ways))
+        if not (self._is_usual(header) and any(ways)) or left > MOST_LEFT * len(ways):
             return {}
-        cells = Cells.blank(ways, lines_in(data, len(data)) + 1, len(data))
+        most_rows = min(lines_in(data, len(data)), len(data) // len(ways)) + 1
+        cells = Cells.blank(ways, most_rows, len(data))
         rows = fill_cells(np.frombuffer(data, np.uint8), *self._marks(header), *cells)
         arrays = {name: cells.array(n, rows) for n, name in enumerate(header["names"]) if rows}
         return {name: array for name, array in arrays.items() if array is not None}

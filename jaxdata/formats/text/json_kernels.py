@@ -19,8 +19,15 @@ from jaxdata.formats.text.cells import (
 )
 from jaxdata.formats.text.cells import byte_or_zero as _byte
 from jaxdata.indices import Array
-from jaxdata.runtime.intrinsics import bits_below, bits_equal, byte_at, copy, lowest_bit
-from jaxdata.runtime.jit import called, inlined, kernel, uncounted
+from jaxdata.runtime.intrinsics import (
+    bits_below,
+    bits_equal,
+    byte_at,
+    copy,
+    lowest_bit,
+    stack_bytes,
+)
+from jaxdata.runtime.jit import inlined, kernel, uncounted
 
 # A key holds some of the ways of `Cells`, as bits, or lists, objects and large numbers.
 OTHER = 16
@@ -34,9 +41,15 @@ _BRACE, _BRACE_END, _MINUS, _PLUS, _POINT, _ZERO, _A, _E, _N, _U = b"{}-+.0aenu"
 # Setting this bit turns brackets into braces, and capitals into small letters.
 _LOWER = 32
 _STRIDE = 64
+# How many bytes of a character may lie before a block.
+_OVERLAP = 3
+# If these first rows are mostly lists and objects, pyarrow alone is quicker.
+_TRIAL_ROWS = 8
 _NULL, _TRUE, _FALSE = (np.frombuffer(word, np.uint8) for word in (b"null", b"true", b"false"))
 _ESCAPES = np.zeros(256, np.uint8)
 _ESCAPES[[*b'"\\/bfnrt']] = [*b'"\\/\b\f\n\r\t']
+_HEXADECIMAL = np.full(256, -1)
+_HEXADECIMAL[[*b"0123456789abcdefABCDEF"]] = [*range(16), *range(10, 16)]
 
 
 @inlined
@@ -61,16 +74,15 @@ def _has(data: Array, at: int, other: Array, start: int, end: int) -> bool:
     return start == end
 
 
-@called
+@inlined
 def _code_unit(data: Array, at: int) -> int:
-    """The number in an escape of four hexadecimal digits, or -1."""
+    """The number in an escape of four hexadecimal digits, or else a negative one."""
+    if at + 6 > len(data) or byte_at(data, at) != _BACKSLASH or byte_at(data, at + 1) != _U:
+        return -1
     unit = 0
-    for place in range(at + 2, at + 6):
-        digit, letter = _byte(data, place) - _ZERO, (_byte(data, place) | _LOWER) - _A
-        if not (0 <= digit < 10 or 0 <= letter < 6):
-            return -1
-        unit = unit << 4 | (digit if 0 <= digit < 10 else letter + 10)
-    return unit if _byte(data, at) == _BACKSLASH and _byte(data, at + 1) == _U else -1
+    for place in range(2, 6):
+        unit = unit << 4 | _HEXADECIMAL[byte_at(data, at + place)]
+    return unit
 
 
 @inlined
@@ -88,28 +100,46 @@ def _escape(data: Array, at: int) -> tuple[int, int]:
 
 
 @inlined
-def _past_character(data: Array, at: int) -> int:
-    """Where a character of several bytes ends, if it is UTF-8."""
-    lead, second = _byte(data, at), _byte(data, at + 1)
-    end = at + 2 + (lead >= 0xE0) + (lead >= 0xF0)
-    least = 0xA0 if lead == 0xE0 else 0x90 if lead == 0xF0 else 0x80
-    most = 0x9F if lead == 0xED else 0x8F if lead == 0xF4 else 0xBF
-    is_good = 0xC2 <= lead <= 0xF4 and least <= second <= most
-    for place in range(at + 2, end):
-        is_good &= _byte(data, place) >> 6 == 2
-    return end if is_good else -1
+def _is_utf8_block(data: Array, at: int) -> bool:
+    """Checks 64 bytes but the first three. As signed numbers, those beyond ASCII are lowest."""
+    high = bits_below(data, at, 0)
+    if not high:
+        return True
+    follows = bits_below(data, at, 0xC0)
+    leads = high & ~follows
+    due = leads << 1 | (high & ~bits_below(data, at, 0xE0)) << 2
+    due |= (high & ~bits_below(data, at, 0xF0)) << 3
+    bad = due ^ follows | leads & bits_below(data, at, 0xC2) | high & ~bits_below(data, at, 0xF5)
+    # Longer spellings than needed, surrogates, and what lies beyond the last code point.
+    below_a0, below_90 = bits_below(data, at, 0xA0), bits_below(data, at, 0x90)
+    bad |= bits_equal(data, at, 0xE0) << 1 & below_a0 | bits_equal(data, at, 0xED) << 1 & ~below_a0
+    bad |= bits_equal(data, at, 0xF0) << 1 & below_90 | bits_equal(data, at, 0xF4) << 1 & ~below_90
+    return not bad >> _OVERLAP
+
+
+@inlined
+def _is_utf8(data: Array) -> bool:
+    is_good, padded = True, stack_bytes()
+    for at in range(-_OVERLAP, len(data) - _OVERLAP + 1, _STRIDE - _OVERLAP):
+        if 0 <= at <= len(data) - _STRIDE:
+            is_good &= _is_utf8_block(data, at)
+        else:
+            for place in range(_STRIDE):
+                padded[place] = _byte(data, at + place)
+            is_good &= _is_utf8_block(padded, 0)
+    return is_good
 
 
 @inlined
 def _past_ordinary(data: Array, at: int) -> int:
-    """The next quote, backslash, control character or byte that is not ASCII."""
+    """The next quote, backslash or control character."""
     while at + _STRIDE <= len(data):
         marks = bits_equal(data, at, _QUOTE) | bits_equal(data, at, _BACKSLASH)
-        marks |= bits_below(data, at, _SPACE)
+        marks |= bits_below(data, at, _SPACE) & ~bits_below(data, at, 0)
         if marks:
             return at + int(lowest_bit(marks))
         at += _STRIDE
-    while _SPACE <= _byte(data, at) < 0x80 and _byte(data, at) not in (_QUOTE, _BACKSLASH):
+    while _byte(data, at) >= _SPACE and _byte(data, at) not in (_QUOTE, _BACKSLASH):
         at += 1
     return at
 
@@ -117,15 +147,11 @@ def _past_ordinary(data: Array, at: int) -> int:
 @inlined
 def _past_string(data: Array, at: int) -> int:
     at = _past_ordinary(data, at + 1)
-    while _byte(data, at) != _QUOTE:
-        byte = _byte(data, at)
-        if byte < _SPACE:
-            return -1
-        if byte >= 0x80:
-            at = _past_character(data, at)
-        else:
-            at = _escape(data, at)[1] if byte == _BACKSLASH else _past_ordinary(data, at)
-    return int(at + 1)
+    while _byte(data, at) == _BACKSLASH:
+        while _byte(data, at) == _BACKSLASH:
+            at = _escape(data, at)[1]
+        at = _past_ordinary(data, at) if at >= 0 else -1
+    return at + 1 if _byte(data, at) == _QUOTE else -1
 
 
 @inlined
@@ -193,14 +219,14 @@ def _key_at(data: Array, at: int, keys: Array, width: int, guess: int) -> int:
 @uncounted
 @kernel
 def find_members(data: Array, keys: Array, members: Array) -> Any:
-    """Fills both tables. Returns the counts of rows, keys and members, or zeros if it cannot."""
-    rows = width = count = at = 0
+    """Fills both tables. Returns the counts of rows, keys and members, with no keys if it cannot."""
+    rows = width = count = nested = at = 0
     while True:
         while _byte(data, at) in (_LF, _CR, _SPACE, _TAB):
             at += 1
         if at == len(data):
-            return rows, width, count
-        if _byte(data, at) != _BRACE:
+            return rows, width * _is_utf8(data), count
+        if _byte(data, at) != _BRACE or (rows == _TRIAL_ROWS and 2 * nested > at):
             return 0, 0, 0
         key, first, inside = -1, count, _past_spaces(data, at + 1)
         at = inside if _byte(data, inside) == _BRACE_END else at
@@ -220,6 +246,7 @@ def find_members(data: Array, keys: Array, members: Array) -> Any:
             keys[key, LAST_ROW] = rows
             keys[key, HOLDS] |= holds
             keys[key, BYTES] += end - start
+            nested += (end - start) * (holds == OTHER)
             count, at = count + 1, _past_spaces(data, end)
         if _byte(data, at) != _BRACE_END:
             return 0, 0, 0
@@ -243,10 +270,16 @@ def _next_backslash(data: Array, at: int, end: int) -> int:
 
 @inlined
 def _put_utf8(out: Array, at: int, point: int) -> int:
-    more = int(point >= 0x80) + int(point >= 0x800) + int(point >= 0x10000)
-    out[at] = point >> 6 * more | (0xFF80 >> more & 0xFF if more else 0)
-    for place in range(1, more + 1):
-        out[at + place] = 0x80 | point >> 6 * (more - place) & 0x3F
+    if point < 0x80:
+        out[at] = point
+        return at + 1
+    more = 1 if point < 0x800 else 2 if point < 0x10000 else 3
+    out[at] = point >> 6 * more | 0xFF80 >> more & 0xFF
+    out[at + more] = 0x80 | point & 0x3F
+    if more > 1:
+        out[at + more - 1] = 0x80 | point >> 6 & 0x3F
+    if more > 2:
+        out[at + 1] = 0x80 | point >> 12 & 0x3F
     return at + more + 1
 
 
@@ -281,7 +314,8 @@ def fill_cells(
         size += keys[key, BYTES] * (ways[key] == TEXT)
     for row in range(numbers.shape[1]):
         for key in range(len(keys)):
-            ends[key, row + 1], numbers[key, row] = ends[key, row], 0
+            if ways[key] != SKIPPED:
+                ends[key, row + 1], numbers[key, row] = ends[key, row], 0
         while member < len(members) and members[member, ROW] == row:
             key, at, end = members[member, KEY], members[member, START], members[member, END]
             member += 1

@@ -1,4 +1,4 @@
-"""Finds where rows start and end.
+"""Finds where rows start and end, and which columns of a table hold plain numbers.
 
 Each kernel that takes `out` fills it with each row's start, end and flaw, and returns how many
 whole rows it found. With `final`, the end of the data ends a row too.
