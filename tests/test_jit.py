@@ -111,7 +111,8 @@ def add_argument(kind, name):
         "hide_modules()",
         "hide(dispatcher.Dispatcher, '_cache', '_compiler', 'get_call_template', 'targetoptions')",
         "hide(caching.Cache, '_load_overload', '_cache_file'); hide(base.BaseContext, 'subtarget')",
-        "add_argument(type(nrt.rtsys), 'initialize'); add_argument(numba.types, 'unliteral')",
+        "add_argument(type(nrt.rtsys), 'initialize'); add_argument(numba.types, 'unliteral')"
+        "; del numba.core.typed_passes.NativeLowering",
     ],
 )
 def test_kernels_run_and_are_cached_without_numbas_private_parts(package, change):

@@ -19,8 +19,9 @@ with uncollected():
 # Numba's types lack the options and the methods that are used here.
 _numba: Any = numba
 # What a private part of numba raises once it is gone or has changed. Each only adds speed or
-# bears a damaged cache, so numba's public behaviour then takes its place.
-_CHANGED = (ImportError, AttributeError, TypeError, LookupError)
+# bears a damaged cache, so numba's public behaviour then takes its place. It asserts that no pass
+# is registered twice, as ours are if their import failed halfway.
+_CHANGED = (ImportError, AttributeError, TypeError, LookupError, AssertionError)
 _DAMAGED = (OSError, EOFError, pickle.UnpicklingError)  # unreadable, or cut short by a crash
 _PACKAGE_IMPORT = re.compile(r"^from (jaxdata[\w.]*) import", re.MULTILINE)
 
