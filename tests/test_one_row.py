@@ -1,6 +1,7 @@
 """`ds[i]` takes a short way to a row. It must give what a batch gives, errors too."""
 
 import os
+from collections import OrderedDict
 
 import jax
 import numpy as np
@@ -87,6 +88,8 @@ def shaped():
         "windows with gaps": jd.windows(steps, [0, 2]),
         "windows of bare rows": jd.windows(jd.from_arrays(np.arange(9)), [1, 2]),
         "unnest": documents.select("z", "ids").unnest("ids", "episode"),
+        "unnest of ordered dicts": jd.from_arrays(OrderedDict(ids=ragged)).unnest("ids", "episode"),
+        "windows of uneven rows": jd.windows(jd.from_source([[1], [2, 3], [4], [5, 6]]), [0, 1]),
         "unnest with text": documents.unnest("ids"),
         "sample": jd.sample(steps, rng.random(600)),
         "sample of a random map": jd.sample(

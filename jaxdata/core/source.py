@@ -10,7 +10,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from jaxdata.core import blame
-from jaxdata.core.batches import Batch, adopt, spec_of, spread_rows
+from jaxdata.core.batches import Batch, adopt, plain, spec_of, spread_rows
 from jaxdata.core.blame import BadRow, Location
 from jaxdata.core.blocks import Blocks
 from jaxdata.core.examples import examples_in
@@ -137,7 +137,7 @@ class Source(ABC):
 
     def example(self, index: int) -> Any:
         """One row of a direct request."""
-        return next(examples_in(self.get_directly(np.array([index]))))
+        return next(examples_in(plain(self.get_directly(np.array([index])))))
 
     @property
     def uncollated(self) -> "Source | None":

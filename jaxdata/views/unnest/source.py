@@ -172,7 +172,7 @@ class Unnested(View):
         if self.id_column is None:
             return example
         example[self.id_column] = np.int64(place_of(self.starts, index)[0])
-        return dict(sorted(example.items()))
+        return dict(sorted(example.items())) if type(example) is dict else example
 
     @cached_property
     def _is_numeric(self) -> bool:
