@@ -1,6 +1,6 @@
 """How long the rows of ragged columns are: as the format says, or measured once and kept."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -70,15 +70,18 @@ def sequence_columns(source: Source) -> list[str]:
     return [name for name, column in _ragged_sample(source).items() if _holds_numbers(column)]
 
 
-def framed_columns(source: Source) -> dict[str, tuple[int, ...]]:
-    """The columns in which each frame of a window is a sequence of numbers, and their frames."""
+def framed_columns(source: Source, named: Container[str]) -> dict[str, tuple[int, ...]]:
+    """The columns in which each frame of a window is a sequence of numbers, and their frames.
+
+    Those that are `named` may hold any objects, such as Python's lists.
+    """
     leaves = jax.tree.leaves(source.spec)
     if not (source.may_draw or any(leaf.dtype == object and leaf.shape for leaf in leaves)):
         return {}
     return {
         name: column.shape[1:]
         for name, column in _ragged_sample(with_names(source)).items()
-        if column.ndim > 1 and _holds_numbers(column.ravel())
+        if column.ndim > 1 and (name in named or _holds_numbers(column.ravel()))
     }
 
 

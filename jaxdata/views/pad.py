@@ -40,7 +40,7 @@ def pad(ds: Dataset, length: int | Mapping[str, int]) -> Dataset:
         ds: Examples that are dicts, or bare arrays, which come out as "tokens".
         length: One length for all ragged columns of numbers, or one for some columns by name.
             A list or a map does not say which columns are ragged, so 32 of its rows decide.
-            Name a column whose rows may all be equally long there.
+            Name a column whose rows may all be equally long there, and pad it before `windows`.
 
     Examples:
         >>> batch = jd.pad(jd.from_source([{"ids": [7, 8]}, {"ids": [9]}]), 3).to_numpy()
@@ -49,10 +49,9 @@ def pad(ds: Dataset, length: int | Mapping[str, int]) -> Dataset:
     """
     source = source_of(ds)
     has_windows = any(isinstance(node, Windows) for node in tree_of(source))
-    frames = framed_columns(source) if has_windows and source.size else {}
-    if isinstance(length, Mapping):
-        lengths = {str(name): each for name, each in length.items()}
-    else:
+    lengths = {str(name): n for name, n in length.items()} if isinstance(length, Mapping) else {}
+    frames = framed_columns(source, lengths) if has_windows and source.size else {}
+    if not isinstance(length, Mapping):
         ragged = [*sequence_columns(source), *frames]
         lengths = dict.fromkeys(ragged, whole_number("length", length, 1))
     if not source.size:

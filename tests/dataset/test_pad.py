@@ -127,6 +127,12 @@ def test_frames_are_padded_whether_or_not_a_read_stacks_them():
         jd.pad(windows.map(dict), 2)
 
 
+def test_frames_that_are_pythons_lists_are_padded_by_name():
+    rows = np.fromiter([np.array([1]), [2, 3], np.array([4])], object)
+    padded = jd.pad(jd.windows(jd.from_arrays({"x": rows}), range(2)), {"x": 2})
+    assert padded.to_numpy()["x"].tolist() == [[[1, 0], [2, 3]], [[2, 3], [4, 0]]]
+
+
 @pytest.mark.parametrize("place", [0, 1, 50, 99])
 def test_a_lone_number_among_lists_names_its_record(place):
     ds = jd.from_source([{"x": 5 if row == place else [1] * (row % 3 + 1)} for row in range(100)])
