@@ -219,7 +219,7 @@ def _key_at(data: Array, at: int, keys: Array, width: int, guess: int) -> int:
 @uncounted
 @kernel
 def find_members(data: Array, keys: Array, members: Array) -> Any:
-    """Fills both tables. Returns the counts of rows, keys and members, with no keys if it cannot."""
+    """Fills both tables. Returns the counts of rows, keys and members, or no keys if it cannot."""
     rows = width = count = nested = at = 0
     while True:
         while _byte(data, at) in (_LF, _CR, _SPACE, _TAB):
