@@ -3,7 +3,6 @@
 Only allocating them needs the GIL. Waiting for memory, which takes longer, is done without it.
 """
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,8 @@ _decoded = _external("PyUnicode_DecodeUTF8", _word(_word, _word, _word))
 _release = _external("Py_DecRef", types.void(_word))
 _clear_error = _external("PyErr_Clear", types.void())
 # How far into an ASCII `str` its characters start. Only a closing zero follows them.
-_HEADER = sys.getsizeof("") - 1
+# It is a new one, since Python 3.11 counts any wide copy that a library has asked of an old one.
+_HEADER = b"new".decode().__sizeof__() - len("new") - 1
 _ASCII_END = 128
 # For a shorter one, a second visit costs more than it spares.
 _LEAST_DEFERRED_BYTES = 128
