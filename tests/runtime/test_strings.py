@@ -1,8 +1,11 @@
+import ctypes
+import runpy
 import sys
 
 import numpy as np
 import pytest
 
+from jaxdata.runtime import strings
 from jaxdata.runtime.strings import strings_at
 
 
@@ -25,3 +28,10 @@ def test_strings_are_those_that_python_makes(longest):
 def test_what_is_not_utf8_gives_none(bad):
     values = [b"x" * 300, b"x" * 300 + bad]
     assert strings_at(spans_of(values)) is None
+
+
+def test_characters_are_found_whatever_an_extension_did_to_the_empty_text():
+    if widen := getattr(ctypes.pythonapi, "PyUnicode_AsUnicode", None):  # until Python 3.11
+        widen(ctypes.py_object(""))
+    header, text = runpy.run_path(strings.__file__)["_HEADER"], b"some text".decode()
+    assert ctypes.string_at(id(text) + header) == b"some text"
