@@ -219,6 +219,8 @@ def test_a_column_of_csv_gets_the_type_that_pyarrow_gives_it():
         ("a,b\n07,01.5\n", {"types": {"a": int, "b": float}}, {"a": [7], "b": [1.5]}),
         ("a,b,c\n0,-0.05,1e-05\n", {}, {"a": [0], "b": [-0.05], "c": [1e-5]}),
         ("a\n00\n5\n", {"gaps": ["00"], "fill": -1}, {"a": [-1, 5]}),
+        ("a\n-99.\n5.\n", {"gaps": ["-99."], "fill": 0}, {"a": [0.0, 5.0]}),
+        ("\ufeff\ufeffx\n", {"names": ["a"]}, {"a": ["x"]}),
         ("a-b\n-07\n", {"separator": "-", "fill": 0}, {"a": [0], "b": ["07"]}),
         ("land,2020\nPeru,2020\n", {}, {"land": ["Peru"], "2020": [2020]}),
         ('a,b\n"1,000",1\n', {"types": {"a": int}, "thousands": ","}, {"a": [1000], "b": [1]}),
@@ -239,6 +241,11 @@ def test_a_leading_zero_anywhere_makes_its_column_text(early, separator):
         data = jd.csv(names, separator=separator)
         assert [*plain(data[0]).values()] == [*[early.strip('"')] * 6, 0]
         assert [*plain(data[-1]).values()] == [*(each.strip('"') for each in ids), 0]
+
+
+def test_a_zero_byte_is_no_quote():
+    with pytest.raises(ValueError, match="quote must be None or one ASCII character"):
+        jd.csv(written("1,\n"), names=["a", "b"], quote="\0")
 
 
 def test_gaps_and_chosen_types():

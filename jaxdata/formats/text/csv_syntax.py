@@ -1,5 +1,6 @@
 """Tables with a separator. Importing this loads pyarrow."""
 
+import codecs
 import csv
 import re
 from collections import Counter
@@ -38,6 +39,7 @@ _INTEGER = r"^\s*[-+]?\d+\s*$"
 _PADDED = r"^\s*[-+]?0\d"
 _NUMBER = r"^ *[-+]?(\d+|\d{1,3}([., '’\xa0 ]\d{3})+)([.,]\d+)?([eE][-+]?\d+)? *$"  # noqa: RUF001
 _is_number = re.compile(_NUMBER).match
+_starts_as_number = re.compile(r"-?\d").match
 _PLAIN = [None, "int64", "float64"]
 _COMPARED_ROWS = 256
 _UNNAMED = "Unnamed: "
@@ -65,8 +67,8 @@ class Csv(Syntax):
         whole_number("skip_rows", self.skip_rows)
         one_of("decimal", self.decimal, None, ".", ",")
         for setting, mark in {"separator": self.separator, "quote": self.quote}.items():
-            if mark is not None and not (len(mark) == 1 and mark.isascii()):
-                raise ValueError(f"{setting} must be one ASCII character, not {mark!r}.")
+            if mark is not None and not (len(mark) == 1 and "\0" < mark < "\x80"):
+                raise ValueError(f"{setting} must be None or one ASCII character, not {mark!r}.")
         if self.thousands == (self.decimal or "."):
             raise ValueError(f"thousands={self.thousands!r} needs another mark as decimal=.")
         if isinstance(self.gaps, str):
@@ -284,6 +286,9 @@ class Csv(Syntax):
         ways = [WAYS.get(types.get(name), SKIPPED) for name in header["names"]]
         left = len(types) - sum(map(bool, ways))
         if not (self._is_usual(header) and any(ways)) or left > MOST_LEFT * len(ways):
+            return {}
+        # pyarrow knows gaps such as "-9999.", and drops a byte order mark.
+        if any(map(_starts_as_number, self.gaps)) or data.startswith(codecs.BOM_UTF8):
             return {}
         most_rows = min(lines_in(data, len(data)), len(data) // len(ways)) + 1
         cells = Cells.blank(ways, most_rows, len(data))
