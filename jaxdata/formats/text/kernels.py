@@ -213,7 +213,8 @@ def csv_numbers(data: Array, separator: int, quote: int, holds: Array) -> Any:
         _, whole, length = short_number_at(data, first)
         if length and byte_at(data, first + length) == separator and column < len(holds):
             is_padded = (whole > 1) & (byte_at(data, first) == _ZERO)
-            holds[column] = max(holds[column], INTEGERS + (length > whole), PADDED * is_padded)
+            kind = max(INTEGERS + (length > whole), PADDED * is_padded)
+            holds[column] = max(holds[column], kind)
             rows, column, at = rows + (not column), column + 1, first + length + 1
             continue
         at = _digits_end(data, first)
