@@ -107,6 +107,13 @@ def write_rows(
     return count, np.unique(np.array(substituted, np.int64))
 
 
+def _as_array(value: Any) -> Array:
+    try:
+        return np.asarray(value)
+    except ValueError:  # Its items differ in length, as the frames of a window may.
+        return objects(value)
+
+
 class ColumnWriter:
     """Writes a column's values to a stream, run by run, and keeps the shapes of its rows."""
 
@@ -133,7 +140,7 @@ class ColumnWriter:
         for value in rows:
             kind = "text" if isinstance(value, str) else "bytes" if isinstance(value, bytes) else ""
             content = value.encode(errors="surrogatepass") if kind == "text" else value
-            row = np.frombuffer(content, np.uint8) if kind else np.asarray(value)
+            row = np.frombuffer(content, np.uint8) if kind else _as_array(value)
             self._write_values(kind or "array", row, row.ndim)
             shapes.append(row.shape)
         self._shapes.append(np.array(shapes, np.int64))
