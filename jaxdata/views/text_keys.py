@@ -15,10 +15,11 @@ from jaxdata.core.view import View
 
 
 def names_without_text(spec: Any) -> Iterator[str]:
-    """The full names of the columns to which a key leads that is no text, such as an integer."""
+    """The full names of the columns and groups to which a key leads that is no text, such as 0."""
     for path, _ in jax.tree.leaves_with_path(spec):
-        if not all(isinstance(getattr(step, "key", ""), str) for step in path):
+        while not all(isinstance(getattr(step, "key", ""), str) for step in path):
             yield column_name(path)
+            path = path[:-1]
 
 
 def with_text_keys(source: Source, names: Iterable[str]) -> Source:

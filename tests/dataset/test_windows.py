@@ -304,3 +304,14 @@ def test_columns_that_integers_name_get_masks_under_names_of_text(offsets):
 def test_select_finds_a_column_that_an_integer_names():
     rows = jd.from_arrays({0: [1, 2], 1: [3, 4]})
     assert_same(rows.select("1").to_numpy(), {"1": np.array([3, 4])})
+
+
+def test_integers_may_name_groups_and_their_members():
+    assert jd.from_arrays({0: {"a": [1]}, 1: [2]}).select("0")[0] == {"0": {"a": 1}}
+    windows = jd.windows(jd.from_arrays({"ids": {0: [7, 7, 8]}}), range(2), within="ids/0")
+    assert windows.to_numpy()["ids"]["0"].tolist() == [[7, 7]]
+
+
+def test_a_cache_on_disk_names_a_column_of_uneven_frames(tmp_path):
+    with pytest.raises(TypeError, match="column 'x' holds"):
+        jd.windows(jd.from_arrays({"x": [[1], [2, 3]]}), range(2)).cache(tmp_path)

@@ -73,7 +73,7 @@ def windows(
             'Make some with jd.zip({"x": dataset}).'
         )
     names_top_level = within is not None or edge == "repeat"
-    if (is_by_column and any(names_without_text(spec))) or (
+    if any(is_by_column or name == within for name in names_without_text(spec)) or (
         names_top_level and not all(isinstance(name, str) for name in spec)
     ):
         source = TextKeys([source])
