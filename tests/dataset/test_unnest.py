@@ -154,6 +154,12 @@ def test_windows_keep_to_unnested_rows_by_default(change, tmp_path):
     assert_same(jd.windows(steps, [0, 1]).to_numpy()["t"], rows["t"][firsts[:, None] + [0, 1]])
 
 
+def test_repeated_text_keeps_its_axes():
+    names = np.array([["a", "b"], ["c", "d"]], object)
+    steps = jd.from_arrays({"t": [[0, 1], [2]], "names": names}).unnest("t")
+    assert check_dataset(steps)["names"].tolist() == names[[0, 0, 1]].tolist()
+
+
 def test_lengths_are_measured_once(work, episodes, tmp_path):
     episodes.unnest("steps")
     work["parsed"] = 0

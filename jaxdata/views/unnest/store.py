@@ -137,8 +137,9 @@ class StepStore:
             episodes = runs_at(self.starts, request.indices)
             request.mark_substituted(np.flatnonzero(np.isin(episodes, list(self._stand_ins))))
         for number in once:
-            if self.columns[number].shape:
-                found[number] = collate(found[number].tolist(), request)
+            if (column := self.columns[number]).shape:
+                rows = found[number].tolist()
+                found[number] = np.stack(rows) if column.dtype.hasobject else collate(rows, request)
         return [owned(found[n]) if found[n].dtype.hasobject else found[n] for n in numbers]
 
     def step(self, index: int, numbers: Sequence[int]) -> list[Any] | None:
