@@ -18,7 +18,7 @@ def ratios(section):
     page = (DOCS / "performance.md").read_text("utf-8")
     table = page.split(f"## {section}\n")[1].split("\n## ")[0]
     rows = re.findall(r"^\| `\S+` \| ([^|]+) \|.*\| ([\d.]+)x \|$", table, re.MULTILINE)
-    return {work.strip(" †"): float(ratio) for work, ratio in rows}
+    return {work.strip(): float(ratio) for work, ratio in rows}
 
 
 def main():
@@ -29,7 +29,7 @@ def main():
         widths = [ratio - 1 for ratio in rows.values()]
         bars = axes.barh(list(rows), widths, left=1, color=SECTIONS[section], label=section)
         axes.bar_label(bars, [f"{ratio:g}x" for ratio in rows.values()], padding=3)
-    axes.set(xscale="log", xlim=(0.35, 30), xlabel="jaxdata's speed over the best peer's")
+    axes.set(xscale="log", xlim=(0.4, 45), xlabel="jaxdata's speed over the best peer's")
     axes.set_xticks(ticks := [0.5, 1, 2, 5, 10, 20], [f"{tick:g}x" for tick in ticks])
     axes.minorticks_off()
     axes.axvline(1, color="black", linewidth=0.8)
