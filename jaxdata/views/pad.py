@@ -58,11 +58,11 @@ def pad(ds: Dataset, length: int | Mapping[str, int]) -> Dataset:
         return ds
     if not lengths:
         names = list(columns_of(with_names(source).spec))
+        advice = " To pad the frames of windows, do so before any map of those."
         raise ValueError(
             f"pad found no ragged column of numbers among {names}. Make one with jd.tokenize, "
             f"or name the columns to pad, as in pad(ds, {{{names[0]!r}: 128}})."
-            + " To pad the frames of windows, do so before any map of those."
-            * has_windows
+            + (advice if has_windows else "")
         )
     return SourceDataset(Padded(with_text_keys(source, lengths), lengths, frames))
 

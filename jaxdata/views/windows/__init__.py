@@ -15,7 +15,7 @@ from jaxdata.core.view import View
 from jaxdata.errors import one_of, whole_number
 from jaxdata.views.dataset import Dataset, SourceDataset
 from jaxdata.views.subset import draws_rows
-from jaxdata.views.text_keys import TextKeys, names_without_text
+from jaxdata.views.text_keys import names_without_text, with_text_keys
 from jaxdata.views.windows.episodes import borders_of
 from jaxdata.views.windows.source import ColumnOffsets, Offsets, Windows
 
@@ -72,12 +72,11 @@ def windows(
             'within, edge="repeat" and offsets by column need examples that are dicts. '
             'Make some with jd.zip({"x": dataset}).'
         )
-    names_top_level = within is not None or edge == "repeat"
-    if any(is_by_column or name == within for name in names_without_text(spec)) or (
-        names_top_level and not all(isinstance(name, str) for name in spec)
-    ):
-        source = TextKeys([source])
-        spec = source.spec
+    if is_by_column:
+        source = with_text_keys(source, names_without_text(spec))
+    elif within is not None or edge == "repeat":
+        source = with_text_keys(source, [*map(str, spec), *filter(None, [within])])
+    spec = source.spec
     by_column: ColumnOffsets
     if isinstance(offsets, Mapping):
         by_column, named = _by_column(spec, offsets)
