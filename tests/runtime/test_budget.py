@@ -120,7 +120,13 @@ def test_a_budget_is_kept_and_changes_no_batch(tmp_path, set_budget, make):
             for batch in islice(loader_of(dataset, shuffle), 8):
                 batches.append(batch)
                 held.append(budget.held_bytes())
-        results.append([batches, list(loader_of(dataset, size=100, threads=3))])
+        others = set(threading.enumerate())
+        threaded = loader_of(dataset, size=100, threads=3)
+        results.append([batches, list(threaded)])
+        threaded.close()
+        # A read ahead that ended later would leave its chunk under the next budget.
+        for thread in set(threading.enumerate()) - others:
+            thread.join(0.5)
         peaks.append(max(held))
     assert_same(results[1], results[0])
     assert_same(results[2], results[0])
